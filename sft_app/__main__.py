@@ -1,0 +1,4 @@
+from sft_app.cli import run
+
+if __name__ == "__main__":
+    run()

@@ -1,0 +1,1 @@
+"""Profile, verify, trace and evaluate. They return data and print nothing."""

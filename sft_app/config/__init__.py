@@ -1,0 +1,38 @@
+"""The typed config. Defaults live here; `conf/` holds the groups and recipes that change them."""
+
+from dataclasses import dataclass, field
+
+from sft_app.config.data import DataConfig, PreviewConfig
+from sft_app.config.fields import option
+from sft_app.config.model import LoraConfig, ModelConfig, VerifyConfig
+from sft_app.config.packing import BatchConfig, PackingConfig, ProfileConfig
+from sft_app.config.reporting import EvaluateConfig, LoggerConfig
+from sft_app.config.training import CheckpointConfig, ExportConfig, OptimizerConfig, SchedulerConfig, TrainerConfig
+
+
+@dataclass
+class Config:
+    name: str = option("sft", "Names the run's default folder and its W&B run.")
+    run_dir: str = option("", "Where results go. Default: `runs/<name>/<time>`.")
+    seed: int = option(0, "Seeds the order of samples, new weights and dropout.", at_least=0, below=2**32)
+    step: int | None = option(None, "The step that `trace` lists.", at_least=1)
+    sample: str | None = option(None, "The sample id whose steps `trace` finds.")
+    model: ModelConfig = field(default_factory=ModelConfig)
+    lora: LoraConfig = field(default_factory=LoraConfig)
+    data: DataConfig = field(default_factory=DataConfig)
+    batch: BatchConfig = field(default_factory=BatchConfig)
+    packing: PackingConfig = field(default_factory=PackingConfig)
+    trainer: TrainerConfig = field(default_factory=TrainerConfig)
+    optimizer: OptimizerConfig = field(default_factory=OptimizerConfig)
+    scheduler: SchedulerConfig = field(default_factory=SchedulerConfig)
+    checkpoint: CheckpointConfig = field(default_factory=CheckpointConfig)
+    logger: LoggerConfig = field(default_factory=LoggerConfig)
+    preview: PreviewConfig = field(default_factory=PreviewConfig)
+    profile: ProfileConfig = field(default_factory=ProfileConfig)
+    verify: VerifyConfig = field(default_factory=VerifyConfig)
+    evaluate: EvaluateConfig = field(default_factory=EvaluateConfig)
+    export: ExportConfig = field(default_factory=ExportConfig)
+
+    @property
+    def tokens_per_micro_batch(self) -> int:
+        return self.batch.tokens_per_micro_batch or self.data.max_length

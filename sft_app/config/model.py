@@ -1,0 +1,36 @@
+"""Which model is trained, and how it runs."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from sft_app.config.fields import option
+
+
+@dataclass
+class ModelConfig:
+    name: str = option("HuggingFaceTB/SmolLM2-135M-Instruct", "Hub id or folder.")
+    revision: str | None = option(None, "Hub branch, tag or commit. A run saves the commit it used.")
+    trust_remote_code: bool = option(False, "Allow the model's repository to run its own Python code.")
+    chat_template: str | None = option(None, "A Jinja file, or `chatml`. Default: the tokenizer's.")
+    template_args: dict[str, Any] = option({}, "Arguments for the template, such as `enable_thinking`.")
+    attention: str = option("auto", "Attention back end.", choices=("auto", "flash", "varlen", "portable"))
+    dropout: float | None = option(
+        0.0, "Replaces every dropout rate in the model's config; `null` keeps the model's own.", at_least=0, below=1
+    )
+    gradient_checkpointing: bool = option(False, "Recompute each layer in the backward pass, to save memory.")
+    compile: bool = option(False, "Compile each decoder layer with `torch.compile`.")
+
+
+@dataclass
+class LoraConfig:
+    enabled: bool = option(False, "Set by `lora=none` or `lora=default`.")
+    rank: int = option(16, "Rank of the update.", at_least=1)
+    alpha: float = option(32.0, "The update is scaled by `alpha / rank`.", above=0)
+    dropout: float = option(0.0, "Dropout on the adapters' input.", at_least=0, below=1)
+    target_modules: list[str] | None = option(None, "Module names. Default: every linear layer but the head.")
+
+
+@dataclass
+class VerifyConfig:
+    packs: int = option(2, "How many real micro-batches `verify` replays.", at_least=1)
+    at_start: bool = option(True, "Check packing before step 1. Without the check, packing is taken on trust.")

@@ -1,0 +1,1 @@
+"""Files to conversations to a tokenized corpus. No torch."""

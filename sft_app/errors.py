@@ -1,0 +1,21 @@
+"""Failures that end a command with a short message and an exit code, not a traceback."""
+
+
+class CommandError(Exception):
+    exit_code = 1
+
+
+class RunError(CommandError):
+    """A check or the training failed."""
+
+
+class InputError(CommandError):
+    """Bad input or config. The message gives the cause and the fix."""
+
+    exit_code = 2
+
+
+class Stopped(CommandError):
+    """A signal stopped the run, and it was saved first."""
+
+    exit_code = 75

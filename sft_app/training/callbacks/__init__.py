@@ -1,0 +1,1 @@
+"""Work that happens around optimizer steps."""

@@ -1,0 +1,35 @@
+import os
+
+import pytest
+
+from tests.helpers import random_chats, save_tiny_model, write_jsonl
+
+# Tiny models gain nothing from threads, and test workers share the cores.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+os.environ["WANDB_MODE"] = "offline"
+os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    return save_tiny_model(tmp_path_factory.mktemp("tiny_model"))
+
+
+@pytest.fixture(scope="session")
+def chat_file(tmp_path_factory):
+    return write_jsonl(tmp_path_factory.mktemp("data") / "chats.jsonl", random_chats(200))
+
+
+@pytest.fixture
+def overrides(tiny_model, chat_file, tmp_path):
+    """A small, complete run. Overrides added after these win."""
+    return [
+        f"model.name={tiny_model}",
+        f"data.path={chat_file}",
+        f"data.cache_dir={tmp_path / 'cache'}",
+        f"run_dir={tmp_path / 'run'}",
+        "data.max_length=128",
+        "batch.tokens_per_step=512",
+        "trainer.precision=32-true",
+        "logger=none",
+    ]
