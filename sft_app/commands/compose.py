@@ -13,7 +13,7 @@ from hydra.core.config_store import ConfigStore
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.errors import HydraException, MissingConfigException
-from omegaconf import OmegaConf
+from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from sft_app.config import Config
@@ -53,16 +53,25 @@ def compose_config(overrides: Sequence[str], config_dir: str | None = None, *, f
 
 def _compose(name: str, words: list[str], saved: dict[str, Any] | None = None) -> Config:
     store = ConfigStore.instance()
-    store.store(name="schema", node=Config)
+    store.store(name="schema", node=_schema(words))
     try:
         if saved is not None:
-            store.store(name=name, node=OmegaConf.merge(OmegaConf.structured(Config), _literal(saved)))
+            store.store(name=name, node=OmegaConf.merge(_schema(words), _literal(saved)))
         with initialize_config_dir(str(conf_dir()), version_base="1.3"):
             composed = compose(name, words)
         # Merging into the schema again refuses unknown keys that were forced in with "+".
         return cast(Config, OmegaConf.to_object(OmegaConf.merge(OmegaConf.structured(Config), composed)))
     except (HydraException, OmegaConfBaseException) as error:
         raise InputError(_explain(error, words)) from error
+
+
+def _schema(words: Sequence[str]) -> DictConfig:
+    """The defaults, with an entry for each source that an override names: Hydra cannot create typed entries."""
+    config = Config()
+    for word in words:
+        if named := re.match(r"\+*data\.sources\.([^.=]+)", word):
+            config.data.sources[named[1]] = SourceConfig()
+    return cast(DictConfig, OmegaConf.structured(config))
 
 
 def _literal(value: Any) -> Any:
@@ -83,8 +92,8 @@ def _as_hydra_reads_it(word: str) -> str:
     key, equals, value = word.partition("=")
     if not equals and not word.startswith("~"):
         raise InputError(f"'{word}' is not an override. Write key=value, such as data.path={word}")
-    if key.startswith(_OPEN_MAPS):
-        key = f"++{key}"
+    if key.lstrip("+").startswith(_OPEN_MAPS):
+        key = f"++{key.lstrip('+')}"
     try:
         if not OverridesParser.create().parse_override(word).is_sweep_override():
             return key + equals + value
