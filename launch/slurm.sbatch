@@ -1,0 +1,68 @@
+#!/usr/bin/env bash
+# Train under SLURM: save ten minutes before the time limit, requeue, and resume. Submit from the checkout:
+#
+#   sbatch --nodes=4 --gpus-per-node=8 launch/slurm.sbatch +experiment=code_7b_hsdp
+#
+# Options on the command line win over those below. docs/clusters.md lists the variables.
+#SBATCH --job-name=sft-app
+#SBATCH --ntasks-per-node=1
+#SBATCH --exclusive
+#SBATCH --time=04:00:00
+#SBATCH --signal=USR1@600
+#SBATCH --requeue
+#SBATCH --open-mode=append
+set -euo pipefail
+
+readonly BAD_INPUT=2 STOPPED=75
+
+refuse() {
+    echo "error: $*" >&2
+    exit "$BAD_INPUT"
+}
+
+[[ -n ${SLURM_JOB_ID:-} ]] || refuse "Submit this script with sbatch."
+if [[ ${NNODES:-$SLURM_JOB_NUM_NODES} != "$SLURM_JOB_NUM_NODES" ]]; then
+    refuse "NNODES=$NNODES, but the job has $SLURM_JOB_NUM_NODES. Unset NNODES, and use sbatch --nodes."
+fi
+
+# A requeued job keeps its id, so it comes back to the same folder and resumes.
+export RUN_DIR=${RUN_DIR:-$PWD/runs/$SLURM_JOB_NAME/$SLURM_JOB_ID}
+export NNODES=$SLURM_JOB_NUM_NODES
+export MASTER_PORT=${MASTER_PORT:-$((20000 + SLURM_JOB_ID % 10000))}
+hosts=$(scontrol show hostnames "$SLURM_JOB_NODELIST")
+export MASTER_ADDR=${hosts%%$'\n'*}
+unset NODE_RANK # each node takes its own from SLURM_NODEID
+
+if [[ -z ${CONTAINER_IMAGE:-} ]]; then
+    # sbatch runs a copy of this file, so the launcher cannot be found beside it.
+    launcher=("${LAUNCHER:-$PWD/launch/torchrun.sh}")
+    [[ -x ${launcher[0]} ]] || refuse "${launcher[0]} is missing. Submit from the checkout, or set LAUNCHER."
+else
+    cache=${CONTAINER_CACHE:-$HOME/.cache}
+    mkdir -p "$cache" "$RUN_DIR"
+    RUN_DIR=$(realpath "$RUN_DIR")
+    mounts="$PWD:$PWD,$RUN_DIR:$RUN_DIR,$cache:/cache${CONTAINER_MOUNTS:+,$CONTAINER_MOUNTS}"
+    case ${CONTAINER_RUNTIME:-apptainer} in
+    apptainer) launcher=(apptainer exec --nv --bind "$mounts" --pwd "$PWD" "$CONTAINER_IMAGE") ;;
+    pyxis) launcher=(--container-image="$CONTAINER_IMAGE" --container-mounts="$mounts" --container-workdir="$PWD") ;;
+    *) refuse "CONTAINER_RUNTIME=$CONTAINER_RUNTIME is not known. Use apptainer or pyxis." ;;
+    esac
+    launcher+=(/opt/sft-app/launch/torchrun.sh)
+    unset PYTHON # the image has its own
+fi
+
+# SLURM sends SIGUSR1 to the step and not to this shell. One node's 75 must not kill the others, but a
+# node that is gone ends them after a minute. srun does not inherit --cpus-per-task in every version.
+code=0
+srun --ntasks="$NNODES" --ntasks-per-node=1 ${SLURM_CPUS_PER_TASK:+"--cpus-per-task=$SLURM_CPUS_PER_TASK"} \
+    --kill-on-bad-exit=0 --wait=60 "${launcher[@]}" "$@" || code=$?
+
+if ((code == STOPPED)); then
+    if ((${SLURM_RESTART_COUNT:-0} < ${MAX_REQUEUES:-100})); then
+        echo "Requeueing job $SLURM_JOB_ID."
+        scontrol requeue "$SLURM_JOB_ID"
+    else
+        echo "Not requeued: MAX_REQUEUES is reached. To go on, submit again with RUN_DIR=$RUN_DIR" >&2
+    fi
+fi
+exit "$code"
