@@ -1,0 +1,1 @@
+"""One attention interface over `cu_seqlens`, and its three back ends."""

@@ -1,0 +1,94 @@
+"""The attention function that transformers models call. An argument is either implemented or refused."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import AttentionInterface, AttentionMaskInterface
+
+from sft_app.model.attention.backends import Backend
+from sft_app.model.attention.segments import AttentionTerms, Segments
+from sft_app.model.traits import NotPackable
+
+# transformers treats a name with "flash" in it specially.
+IMPLEMENTATION = "sft_app_packed"
+
+# Arguments that models pass along, and that have no part in attention itself.
+_UNRELATED = {
+    "cache_position",
+    "logits_to_keep",
+    "output_router_logits",
+    "position_embeddings",
+    "position_ids",
+    "return_dict",
+    "use_cache",
+}
+
+
+class PackedAttention:
+    """Travels down the model's forward pass as the argument `packed_attention`, and counts the kernel's calls."""
+
+    def __init__(self, segments: Segments, backend: Backend, dtype: torch.dtype) -> None:
+        self.segments, self.backend, self.dtype = segments, backend, dtype
+        self.calls = 0
+
+
+class MaskRequest:
+    """Stands in for the mask that a model asked for. Some families state their window nowhere else."""
+
+    def __init__(self, window: int | None) -> None:
+        self.window = window
+
+
+def _mask_request(local_size: int | None = None, **_: Any) -> MaskRequest:
+    # A chunk size also arrives as `local_size`. Samples longer than a chunk are never packed, so it cuts nothing.
+    return MaskRequest(local_size)
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]  # boundaries differ in every pack, and would recompile
+def _attend(
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: object = None,
+    *,
+    packed_attention: PackedAttention | None = None,
+    scaling: float | None = None,
+    dropout: float = 0.0,
+    sliding_window: int | None = None,
+    softcap: float | None = None,
+    s_aux: Tensor | None = None,
+    is_causal: bool | None = None,
+    **others: Any,
+) -> tuple[Tensor, None]:
+    if packed_attention is None:
+        raise NotPackable("its layers do not hand the sample boundaries to attention")
+    if attention_mask is not None and not isinstance(attention_mask, MaskRequest):
+        raise NotPackable("it builds an attention mask of its own")
+    if is_causal is False:
+        raise NotPackable("its attention is not causal")
+    if unknown := [name for name, given in others.items() if name not in _UNRELATED and _is_set(given)]:
+        raise NotPackable(f"its attention takes an argument that is not implemented: {', '.join(unknown)}")
+    segments, backend = packed_attention.segments, packed_attention.backend
+    if not (len(query) == 1 and query.shape[2] == key.shape[2] == segments.offsets[-1]):
+        raise NotPackable("its attention covers other tokens than cu_seqlens does")
+    used = {"dropout": dropout, "softcap": softcap, "sinks": s_aux is not None}
+    if lacking := [name for name, given in used.items() if given and name not in backend.features]:
+        raise NotPackable(f"the {backend.name} back end has no {lacking[0]} (model.attention=portable has)")
+
+    # The model's own eager attention obeys the mask, so the mask wins where both give a window.
+    window = sliding_window if attention_mask is None else attention_mask.window
+    terms = AttentionTerms(query.shape[3] ** -0.5 if scaling is None else scaling, window, softcap, dropout, s_aux)
+    query, key, value = (t[0].transpose(0, 1).to(packed_attention.dtype) for t in (query, key, value))
+    packed_attention.calls += 1
+    with torch.autocast(query.device.type, enabled=False):
+        return backend.kernel(query, key, value, segments, terms)[None], None
+
+
+def _is_set(argument: object) -> bool:
+    return argument is not None and argument is not False
+
+
+AttentionInterface.register(IMPLEMENTATION, _attend)
+AttentionMaskInterface.register(IMPLEMENTATION, _mask_request)

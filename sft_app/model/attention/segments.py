@@ -1,0 +1,55 @@
+"""Who may see whom in a micro-batch, and the other terms of one attention call."""
+
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from typing import Any, TypeVar, cast
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from sft_app.model.batch import PackedBatch
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class AttentionTerms:
+    scale: float
+    window: int | None = None  # how many keys a query sees, itself included
+    softcap: float | None = None
+    dropout: float = 0.0
+    sinks: Tensor | None = None  # one logit per head, which takes probability and has no value
+
+
+class Segments:
+    """A segment's queries are its own tokens. Its keys are its ancestors' tokens, and then its own."""
+
+    def __init__(self, batch: PackedBatch) -> None:
+        self.cu_seqlens = batch.cu_seqlens
+        self.max_seqlen = batch.max_seqlen
+        self.offsets: list[int] = batch.host.cu_seqlens.tolist()
+        self.parents: list[int] = batch.host.parents.tolist()
+        self.shares_prefixes = any(parent >= 0 for parent in self.parents)
+        self._derived: dict[Hashable, Any] = {}
+
+    def derived(self, key: Hashable, build: Callable[[], T]) -> T:
+        """Index tensors are built by the first layer, and serve all the others."""
+        if key not in self._derived:
+            self._derived[key] = build()
+        return cast(T, self._derived[key])
+
+    def keys_of(self, segment: int) -> NDArray[np.int64]:
+        spans = []
+        while segment >= 0:
+            spans.append(np.arange(self.offsets[segment], self.offsets[segment + 1]))
+            segment = self.parents[segment]
+        return np.concatenate(spans[::-1])
+
+    def on_device(self, values: NDArray[Any]) -> Tensor:
+        return torch.from_numpy(values).to(self.cu_seqlens.device, non_blocking=True)
+
+
+# Query, key and value are (tokens, heads, head size); so is the result.
+Kernel = Callable[[Tensor, Tensor, Tensor, Segments, AttentionTerms], Tensor]

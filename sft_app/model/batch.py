@@ -1,0 +1,41 @@
+"""One micro-batch, as tensors."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, fields, replace
+
+import torch
+from torch import Tensor
+
+from sft_app.packing.arrays import PackArrays
+
+
+@dataclass(frozen=True)
+class PackedBatch:
+    """The fields of `PackArrays`, which says what each means."""
+
+    input_ids: Tensor
+    labels: Tensor
+    position_ids: Tensor
+    cu_seqlens: Tensor
+    max_seqlen: int
+    sample_ids: tuple[str, ...]
+    target_positions: Tensor
+    target_ids: Tensor
+    target_samples: Tensor
+    # Shapes and boundaries are read from this copy, so that the host never waits for the device.
+    host: PackArrays
+
+    @classmethod
+    def from_arrays(cls, arrays: PackArrays) -> "PackedBatch":
+        tensors = {spec.name: torch.tensor(getattr(arrays, spec.name)) for spec in fields(cls) if spec.type is Tensor}
+        return cls(**tensors, max_seqlen=arrays.max_seqlen, sample_ids=arrays.sample_ids, host=arrays)
+
+    def pin_memory(self) -> "PackedBatch":
+        return self._with_tensors(Tensor.pin_memory)
+
+    def to(self, device: torch.device | str, non_blocking: bool = True) -> "PackedBatch":
+        return self._with_tensors(lambda tensor: tensor.to(device, non_blocking=non_blocking))
+
+    def _with_tensors(self, change: Callable[[Tensor], Tensor]) -> "PackedBatch":
+        changed = {spec.name: change(getattr(self, spec.name)) for spec in fields(self) if spec.type is Tensor}
+        return replace(self, **changed)  # type: ignore[arg-type]

@@ -1,0 +1,62 @@
+"""The two sides of model FLOPs utilization: the work in a step, and what the device can do."""
+
+import time
+from functools import cache
+from typing import Any
+
+import torch
+
+from sft_app.model.precision import compute_dtype
+from sft_app.model.traits import expert_counts, head_size, setting
+
+# Dense bf16 and fp16 TFLOP/s from NVIDIA's data sheets. The first name that matches counts.
+_CARD_PEAKS = {"H100 NVL": 835, "H100 PCIe": 756, "H100": 989, "H200 NVL": 835, "H200": 989, "A100": 312, "L40S": 362}
+_MEASURE_SECONDS = 0.3
+
+
+def training_flops(
+    model_config: Any, *, computed_tokens: int, targets: int, attention_pairs: float, lora: bool
+) -> float:
+    """Matrix products of the forward and backward pass, estimated from the config. Recomputation is not counted."""
+    config = model_config.get_text_config()
+    hidden = setting(config, "hidden_size", "d_model", default=0)
+    layers = setting(config, "num_hidden_layers", default=0)
+    heads = setting(config, "num_attention_heads", default=0)
+    query_width = heads * head_size(config)
+    key_width = setting(config, "num_key_value_heads", default=heads) * head_size(config)
+    inner = setting(config, "intermediate_size", "ffn_dim", "n_inner", default=4 * hidden)
+    experts, active = expert_counts(config)
+    if experts:
+        inner = active * setting(config, "moe_intermediate_size", default=inner)
+    activation = str(setting(config, "hidden_activation", "hidden_act", default=""))
+    gated = activation in ("silu", "swish") or config.model_type.startswith("gemma")
+    layer_weights = hidden * (2 * query_width + 2 * key_width + (3 if gated else 2) * inner)
+    products = computed_tokens * layers * layer_weights + targets * hidden * config.vocab_size
+    # Frozen weights need no gradient, which saves one product of the three.
+    return float((4 if lora else 6) * products + 12 * attention_pairs * layers * query_width)
+
+
+@cache
+def peak_flops(device: torch.device, precision: str) -> float:
+    if device.type == "cuda" and precision != "32-true":
+        card = torch.cuda.get_device_name(device)
+        for name, teraflops in _CARD_PEAKS.items():
+            if name in card:
+                return teraflops * 1e12
+    return matrix_product_rate(device, compute_dtype(precision))
+
+
+def matrix_product_rate(device: torch.device, dtype: torch.dtype) -> float:
+    """FLOP/s of the fastest of a few square products."""
+    size = 8192 if device.type == "cuda" else 1024
+    generator = torch.Generator(device).manual_seed(0)
+    left = torch.randn(size, size, device=device, dtype=dtype, generator=generator)
+    result = torch.empty_like(left)
+    times: list[float] = []
+    while sum(times) < _MEASURE_SECONDS or len(times) < 2:
+        start = time.perf_counter()
+        torch.mm(left, left.T, out=result)
+        if device.type == "cuda":
+            torch.cuda.synchronize(device)
+        times.append(time.perf_counter() - start)
+    return 2 * size**3 / min(times)

@@ -1,0 +1,151 @@
+"""Configs and weights from the Hub or a folder."""
+
+from contextlib import nullcontext
+from pathlib import Path
+from typing import Any, cast
+
+import torch
+import transformers
+from accelerate import init_empty_weights
+from safetensors import SafetensorError
+from torch import nn
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, PreTrainedModel
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+from sft_app.config.model import ModelConfig
+from sft_app.errors import InputError
+from sft_app.model.attention.backends import AttentionNeeds, choose_backend
+from sft_app.model.dropout import set_dropout
+from sft_app.model.traits import rope_variants, setting
+
+
+def load_model_config(options: ModelConfig) -> Any:
+    try:
+        config = AutoConfig.from_pretrained(
+            options.name, revision=options.revision, trust_remote_code=options.trust_remote_code
+        )
+    except (OSError, ValueError) as error:
+        if "trust_remote_code" in str(error):
+            raise InputError(
+                f"{options.name} needs to run its own Python code. If you trust it, add model.trust_remote_code=true."
+            ) from error
+        raise InputError(
+            f"model.name={options.name} could not be read: {str(error).splitlines()[0]}\n"
+            "Give a Hub id or a folder with a config.json. For a private or gated model, set HF_TOKEN."
+        ) from error
+    auto_class(config)
+    if getattr(config, "quantization_config", None):
+        raise InputError(f"{options.name} is quantized, and cannot be trained. Use its unquantized checkpoint.")
+    return config
+
+
+def auto_class(config: Any) -> Any:
+    if type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or "AutoModelForCausalLM" in (
+        getattr(config, "auto_map", None) or {}
+    ):
+        return AutoModelForCausalLM
+    if type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING and not config.is_encoder_decoder:
+        return AutoModelForImageTextToText
+    raise InputError(f"A {config.model_type} model is not a causal language model. Set model.name to one that is.")
+
+
+def pinned_revision(options: ModelConfig) -> str | None:
+    """The Hub commit that `model.revision` stands for now. A folder has none."""
+    if Path(options.name).is_dir():
+        return None
+    cached = transformers.utils.cached_file(options.name, "config.json", revision=options.revision)
+    return Path(cached).parent.name if cached else options.revision
+
+
+def base_dtype(config: Any) -> torch.dtype:
+    return cast(torch.dtype, config.dtype or config.get_text_config().dtype or torch.float32)
+
+
+def check_before_loading(
+    model: ModelConfig, hf_config: Any, *, longest: int, device_type: str, precision: str
+) -> list[str]:
+    """Refuse what the config alone shows to be impossible, and return warnings."""
+    config = hf_config.get_text_config()
+    choose_backend(model.attention, AttentionNeeds.of(config, model.dropout), device_type, precision)
+    context = setting(config, "max_position_embeddings", "max_seq_len", default=0)
+    if context <= 0 or longest <= context:
+        return []
+    problem = f"The longest sample has {longest} tokens, and {model.name} has a context of {context}"
+    fix = f"Set data.max_length={context}."
+    kinds = [rope.get("rope_type", "") for rope in rope_variants(config)]
+    if not kinds:
+        raise InputError(f"{problem}, with no position embeddings beyond it. {fix}")
+    if any("dynamic" in kind for kind in kinds):
+        raise InputError(f"{problem}. Beyond it, dynamic RoPE makes a sample depend on the ones before it. {fix}")
+    return [f"{problem}. RoPE reaches further, but the model was not trained there. To stay within it: {fix}"]
+
+
+def load_model(
+    options: ModelConfig, *, dtype: torch.dtype, vocab_size: int | None = None, empty: bool = False
+) -> PreTrainedModel:
+    """On the CPU. With `empty`, the parameters are on the meta device and only the buffers are real."""
+    config = load_model_config(options)
+    with init_empty_weights(include_buffers=False) if empty else nullcontext():
+        if empty:
+            model = auto_class(config).from_config(config, dtype=dtype, trust_remote_code=options.trust_remote_code)
+        else:
+            model = _read_weights(options, config, dtype)
+        _grow_embeddings(model, vocab_size or 0)
+    if empty:
+        model.tie_weights()
+    if options.dropout is not None:
+        set_dropout(model, options.dropout)
+    _freeze_other_modalities(model)
+    return cast(PreTrainedModel, model)
+
+
+def _read_weights(options: ModelConfig, config: Any, dtype: torch.dtype) -> Any:
+    transformers.utils.logging.disable_progress_bar()
+    try:
+        model, info = auto_class(config).from_pretrained(
+            options.name,
+            revision=options.revision,
+            trust_remote_code=options.trust_remote_code,
+            dtype=dtype,
+            output_loading_info=True,
+        )
+    except (OSError, SafetensorError) as error:
+        raise InputError(f"The weights of {options.name} could not be read: {error}\nFetch them again.") from error
+    if missing := sorted(info["missing_keys"]):
+        raise InputError(
+            f"{options.name} has no weights for {', '.join(missing[:3])} ({len(missing)} in all), which would start "
+            "at random. Set model.name to a whole causal language model."
+        )
+    return model
+
+
+@torch.no_grad()
+def _grow_embeddings(model: Any, vocab_size: int) -> None:
+    known = model.get_input_embeddings().weight.shape[0]
+    if vocab_size <= known:
+        return
+    model.resize_token_embeddings(vocab_size, mean_resizing=False)
+    # The mean of the known rows is the same on every rank, and hardly moves the model's predictions.
+    for layer in (model.get_input_embeddings(), model.get_output_embeddings()):
+        for rows in layer.parameters():
+            rows[known:] = rows[:known].float().mean(0)
+
+
+def _text_model(model: Any) -> nn.Module:
+    return cast(nn.Module, model if model.config.get_text_config() is model.config else model.get_decoder())
+
+
+def _freeze_other_modalities(model: Any) -> None:
+    """A vision or audio tower gets no gradient from text, and DDP would wait for one."""
+    parts = (_text_model(model), model.get_input_embeddings(), model.get_output_embeddings())
+    text = {id(weight) for part in parts if part is not None for weight in part.parameters()}
+    for weight in model.parameters():
+        if id(weight) not in text:
+            weight.requires_grad_(False)
+
+
+def decoder_layers(model: nn.Module) -> list[nn.Module]:
+    body = _text_model(model)
+    layers: list[nn.Module] = [module for module in body.modules() if isinstance(module, GradientCheckpointingLayer)]
+    stacks = [list(module) for module in body.modules() if isinstance(module, nn.ModuleList)]
+    return layers or max(stacks, key=len, default=[])

@@ -1,0 +1,139 @@
+"""Cross-entropy over the vocabulary in chunks, and the load-balancing loss of a mixture of experts."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
+
+from sft_app.model.batch import PackedBatch
+from sft_app.model.head import LogitTransform
+
+# Logits in one chunk: 128 MiB in fp32.
+CHUNK_LOGITS = 2**25
+# With fewer rows than this, reading the head's weights costs more than multiplying by them.
+MIN_CHUNK_ROWS = 256
+
+
+class TokenLosses(NamedTuple):
+    total: Tensor  # the only one with a gradient
+    each: Tensor
+    correct: Tensor | None
+
+
+def from_logits(logits: Tensor, targets: Tensor, accuracy: bool) -> TokenLosses:
+    each = functional.cross_entropy(logits.float(), targets, reduction="none")
+    return TokenLosses(each.sum(), each.detach(), (logits.argmax(-1) == targets).sum() if accuracy else None)
+
+
+def from_hidden(
+    hidden: Tensor, head: nn.Module, transform: LogitTransform, targets: Tensor, dtype: torch.dtype, accuracy: bool
+) -> TokenLosses:
+    """`hidden` has one row per target. With no rows, the head still gets a gradient, of zero."""
+    vocabulary = head.weight.shape[0]  # type: ignore[index]
+    chunks = max(1, -(-len(hidden) // max(MIN_CHUNK_ROWS, CHUNK_LOGITS // vocabulary)))
+    if type(head) is nn.Linear:
+        settings = (transform, chunks, dtype, accuracy, torch.is_grad_enabled())
+        with torch.autocast(hidden.device.type, enabled=False):
+            total, each, correct = _LinearCrossEntropy.apply(hidden, head.weight, head.bias, targets, *settings)
+        return TokenLosses(total, each, correct if accuracy else None)
+
+    # Any other head, such as one with an adapter, runs its own code, and runs it again in the backward pass.
+    def run(rows: Tensor, wanted: Tensor) -> TokenLosses:
+        return from_logits(transform(head(rows).float()), wanted, accuracy)
+
+    pairs = zip(hidden.tensor_split(chunks), targets.tensor_split(chunks), strict=True)
+    totals, eaches, corrects = zip(*(checkpoint(run, *pair, use_reentrant=False) for pair in pairs), strict=True)
+    return TokenLosses(torch.stack(totals).sum(), torch.cat(eaches), torch.stack(corrects).sum() if accuracy else None)
+
+
+class _LinearCrossEntropy(torch.autograd.Function):
+    """Makes each chunk's gradient while its logits are at hand, so they are neither kept nor computed twice."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        targets: Tensor,
+        transform: LogitTransform,
+        chunks: int,
+        dtype: torch.dtype,
+        accuracy: bool,
+        training: bool,
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        wants_hidden, wants_weight, wants_bias = (training and needed for needed in ctx.needs_input_grad[:3])
+        hidden, weight, bias = hidden.to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype)
+        losses, grad_rows, correct = [], [], targets.new_zeros(())
+        grad_weight = grad_bias = None
+        for rows, wanted in zip(hidden.tensor_split(chunks), targets[:, None].tensor_split(chunks), strict=True):
+            logits, slope = functional.linear(rows, weight, bias), None
+            if transform.scale != 1:
+                logits.mul_(transform.scale)
+            if transform.cap is not None:
+                slope = logits.div_(transform.cap).tanh_().square().neg_().add_(1)
+                logits.mul_(transform.cap)
+            if accuracy:
+                correct += (logits.argmax(-1, keepdim=True) == wanted).sum()
+            logits = logits.log_softmax(-1, dtype=torch.float32)
+            picked = logits.gather(1, wanted)
+            losses.append(-picked[:, 0])
+            if not training:
+                continue
+            grad = logits.exp_().scatter_(1, wanted, picked.expm1()).to(dtype)
+            if slope is not None:
+                grad.mul_(slope)
+            if wants_hidden:
+                grad_rows.append((grad @ weight).float())
+            if wants_weight:
+                grad_weight = _add_product(grad_weight, grad.T, rows)
+            if wants_bias:
+                grad_bias = grad.sum(0, dtype=torch.float32) + (0 if grad_bias is None else grad_bias)
+            del logits, grad, slope  # before the next chunk's are made
+        ctx.gradients = (torch.cat(grad_rows) if wants_hidden else None, grad_weight, grad_bias)
+        ctx.scale = transform.scale
+        each = torch.cat(losses)
+        ctx.mark_non_differentiable(each, correct)
+        return each.sum(), each, correct
+
+    @staticmethod
+    def backward(ctx: Any, grad_total: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
+        gradients = ctx.gradients
+        del ctx.gradients  # they are scaled in place, so a second backward pass has to fail
+        return *(None if grad is None else grad.mul_(grad_total * ctx.scale) for grad in gradients), *[None] * 6
+
+
+def _add_product(total: Tensor | None, left: Tensor, right: Tensor) -> Tensor:
+    if total is None:
+        return (left @ right).float()
+    return total.addmm_(left, right) if left.dtype == total.dtype else total.add_(left @ right)
+
+
+def load_balancing_loss(router_logits: Sequence[Tensor], experts_per_token: int, batch: PackedBatch) -> Tensor:
+    """Each sample's own loss, as if it ran alone, times its count of targets: no layout can change the sum."""
+    count, device = len(batch.sample_ids), batch.input_ids.device
+    if not count:
+        return torch.zeros((), device=device)
+    chances = [layer.flatten(0, -2).softmax(-1) for layer in router_logits]
+    chosen = [torch.zeros_like(c).scatter_(1, c.topk(experts_per_token).indices, 1.0) for c in chances]
+    places = [batch.host.sample_positions(sample) for sample in range(count)]
+    lengths = np.array([len(own) for own in places])
+    index, owner, weights = (
+        torch.from_numpy(values).to(device, non_blocking=True)
+        for values in (
+            np.concatenate(places),
+            np.repeat(np.arange(count), lengths),
+            (np.bincount(batch.host.target_samples, minlength=count) / lengths**2).astype(np.float32),
+        )
+    )
+
+    def per_sample(layers: list[Tensor]) -> Tensor:
+        mean = torch.stack(layers).float().mean(0)
+        return mean.new_zeros(count, mean.shape[1]).index_add(0, owner, mean[index])
+
+    experts = chances[0].shape[1]
+    return ((per_sample(chances) * per_sample(chosen)).sum(1) * weights).sum() * experts  # type: ignore[no-any-return]
