@@ -1,0 +1,149 @@
+"""Tokenized samples, as the planner and the trainer see them: a selection of rows from the sources' stores."""
+
+import hashlib
+import json
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from sft_app.data.store import LOSS, Store, digest
+
+
+@dataclass(frozen=True)
+class Origin:
+    id: str
+    user_id: str | None
+    source: str
+    file: str
+    line: int  # for Parquet and Arrow, the row
+    domain: str
+
+
+@dataclass(frozen=True)
+class StoredSource:
+    """A store with the names that are no part of its cache key."""
+
+    name: str
+    domain: str  # for rows that name none
+    files: tuple[str, ...]
+    store: Store
+
+
+@dataclass(frozen=True, eq=False)
+class Corpus:
+    """Samples in file order. A length below the stored one means that the sample is cut there."""
+
+    stored: tuple[StoredSource, ...]
+    domains: tuple[str, ...]
+    source_ids: NDArray[np.int32]
+    rows: NDArray[np.int64]  # each sample's row in its source's store
+    domain_ids: NDArray[np.int32]
+    lengths: NDArray[np.int32]
+    supervised: NDArray[np.int32]
+
+    @classmethod
+    def of(cls, stored: Sequence[StoredSource]) -> "Corpus":
+        """Every sample of the sources, whole."""
+        domains: dict[str, int] = {}
+        domain_ids = []
+        for source in stored:
+            encoded = source.store.table["domain"].fill_null(source.domain).combine_chunks().dictionary_encode()
+            ids = [domains.setdefault(name, len(domains)) for name in encoded.dictionary.to_pylist()]
+            domain_ids.append(np.array(ids, np.int32)[encoded.indices.to_numpy()])
+        stores = [source.store for source in stored]
+        return cls(
+            stored=tuple(stored),
+            domains=tuple(domains),
+            source_ids=np.repeat(np.arange(len(stores), dtype=np.int32), [len(store) for store in stores]),
+            rows=np.concatenate([np.arange(len(store), dtype=np.int64) for store in stores]),
+            domain_ids=np.concatenate(domain_ids),
+            lengths=np.concatenate([store.lengths for store in stores]),
+            supervised=np.concatenate([store.numbers("supervised") for store in stores]),
+        )
+
+    def where(self, keep: NDArray[np.bool_]) -> "Corpus":
+        """The chosen samples. `sources` and `domains` stay as they are, so some may have no sample."""
+        arrays = ("source_ids", "rows", "domain_ids", "lengths", "supervised")
+        return replace(self, **{name: getattr(self, name)[keep] for name in arrays})
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    @property
+    def sources(self) -> tuple[str, ...]:
+        return tuple(source.name for source in self.stored)
+
+    def tokens(self, index: int) -> NDArray[np.int32]:
+        store, span = self._span(index)
+        return store.tokens[span]
+
+    def flags(self, index: int) -> NDArray[np.uint8]:
+        store, span = self._span(index)
+        return store.flags[span]
+
+    def loss_mask(self, index: int) -> NDArray[np.bool_]:
+        """True where the token is a target. Not shifted."""
+        return (self.flags(index) & LOSS).astype(np.bool_)
+
+    def sample_id(self, index: int) -> str:
+        source, row = self._row(index)
+        record, part = source.store.records[row], source.store.parts[row]
+        return f"{source.name}:{record}.{part}" if part else f"{source.name}:{record}"
+
+    def origin(self, index: int) -> Origin:
+        source, row = self._row(index)
+        return Origin(
+            id=self.sample_id(index),
+            user_id=source.store.cell("user_id", row),
+            source=source.name,
+            file=source.files[source.store.cell("file", row)],
+            line=source.store.cell("line", row),
+            domain=self.domains[self.domain_ids[index]],
+        )
+
+    def index_of(self, sample_id: str) -> int | None:
+        match = re.fullmatch(r"(.+):([0-9]{1,18})(?:\.([0-9]{1,9}))?", sample_id)
+        if match is None or match[1] not in self.sources:
+            return None
+        source_id = self.sources.index(match[1])
+        row = np.searchsorted(self.stored[source_id].store.records, int(match[2])) + max(int(match[3] or 0) - 1, 0)
+        start, end = np.searchsorted(self.source_ids, [source_id, source_id + 1])
+        index = int(start + np.searchsorted(self.rows[start:end], row))
+        return index if index < end and self.sample_id(index) == sample_id else None
+
+    def numbers(self, column: str) -> NDArray[Any]:
+        """A numeric column of the stores, for these samples."""
+        return np.concatenate([source.store.numbers(column)[rows] for source, rows in self._rows_by_source()])
+
+    def column(self, name: str) -> list[str]:
+        """Each sample's value in a short column of the user's data, or "" where the row has none."""
+        key = name.strip().lower()
+        return [
+            json.loads(extras).get(key, "") if extras else ""
+            for source, rows in self._rows_by_source()
+            for extras in source.store.table["extras"].take(rows).to_pylist()
+        ]
+
+    @cached_property
+    def fingerprint(self) -> str:
+        selection = hashlib.sha256()
+        for array in (self.source_ids, self.rows, self.lengths):
+            selection.update(array.tobytes())
+        used = [self.stored[source_id].store.fingerprint for source_id in np.unique(self.source_ids)]
+        return digest(used, selection.hexdigest())
+
+    def _rows_by_source(self) -> list[tuple[StoredSource, NDArray[np.int64]]]:
+        return [(source, self.rows[self.source_ids == number]) for number, source in enumerate(self.stored)]
+
+    def _row(self, index: int) -> tuple[StoredSource, int]:
+        return self.stored[self.source_ids[index]], int(self.rows[index])
+
+    def _span(self, index: int) -> tuple[Store, slice]:
+        source, row = self._row(index)
+        start = int(source.store.offsets[row])
+        return source.store, slice(start, start + int(self.lengths[index]))

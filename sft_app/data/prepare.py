@@ -1,0 +1,122 @@
+"""From the config to a tokenized training and validation corpus."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from sft_app.config import Config
+from sft_app.data.cache import Progress, cached_store
+from sft_app.data.chat_format import load_chat_format
+from sft_app.data.corpus import Corpus, StoredSource
+from sft_app.data.encoding import Encoder, MaskOptions
+from sft_app.data.overflow import DomainLoss, check_overflow, count_losses, fit
+from sft_app.data.remarks import check_rows, describe_rows
+from sft_app.data.sources import find_sources
+from sft_app.data.split import split_samples
+from sft_app.data.store import digest
+from sft_app.errors import InputError
+
+__all__ = ["DomainLoss", "PreparedData", "Progress", "prepare_data", "write_rejected"]
+
+_CUTTING_STRATEGIES = ("bfd_split", "wrapped")
+
+
+@dataclass(frozen=True)
+class PreparedData:
+    train: Corpus
+    validation: Corpus  # may be empty
+    rendered: Corpus  # every sample of both splits, before any is dropped or cut
+    kept: Corpus  # the same after `data.overflow`
+    tokenizer: Any  # with the template in use, the tokens added for it, and a pad token
+    stop_ids: tuple[int, ...]
+    new_token_ids: tuple[int, ...]  # tokens of the template that the model has never been trained on
+    template_hash: str
+    source_weights: dict[str, float] | None
+    losses: dict[str, DomainLoss]
+    dropped_token_ratio: float
+    truncated_token_ratio: float
+    notes: list[str]
+    warnings: list[str]
+    identity: dict[str, str]  # named fingerprints, so that a resume can say what differs
+    revisions: dict[str, str]  # the commit of each Hub data set, by source
+
+
+def prepare_data(config: Config, *, progress: Progress | None = None, enforce_limits: bool = True) -> PreparedData:
+    """Tokenize what the cache lacks, then fit and split it. Any number of processes may call this at once.
+
+    Without `enforce_limits`, losing too many samples to `data.max_length` is a warning.
+    """
+    options = config.data
+    sources = find_sources(options)
+    chat = load_chat_format(config.model)
+    mask = MaskOptions(options.train_on, options.train_on_eos, options.special_tokens)
+    encoder = Encoder(chat, mask)
+
+    stored, notes, warnings = [], [*chat.notes], [*chat.warnings]
+    for source in sources:
+        store = cached_store(source, encoder, options, progress)
+        check_rows(source, store, options.bad_rows)
+        row_notes, row_warnings = describe_rows(source, store)
+        notes += row_notes
+        warnings += row_warnings
+        stored.append(StoredSource(source.name, source.domain, source.file_names, store))
+
+    rendered = fitted = Corpus.of(stored)
+    _check_group_by(rendered, config.profile.group_by)
+    if config.packing.strategy not in _CUTTING_STRATEGIES:
+        fitted = fit(rendered, options.max_length, options.overflow)
+    warnings += check_overflow(rendered, fitted, options, enforce=enforce_limits)
+    kept = fitted.where(fitted.supervised > 0)
+    split = split_samples(kept, options)
+    losses = count_losses(rendered, fitted)
+    tokens = sum(loss.tokens for loss in losses.values())
+    weights = {source.name: source.options.weight for source in sources if source.options.weight is not None}
+    return PreparedData(
+        train=kept.where(split.train),
+        validation=kept.where(split.validation),
+        rendered=rendered,
+        kept=kept,
+        tokenizer=chat.tokenizer,
+        stop_ids=chat.stop_ids,
+        new_token_ids=chat.new_token_ids,
+        template_hash=chat.template_hash,
+        source_weights=weights or None,
+        losses=losses,
+        dropped_token_ratio=sum(loss.dropped_tokens for loss in losses.values()) / tokens,
+        truncated_token_ratio=sum(loss.truncated_tokens for loss in losses.values()) / tokens,
+        notes=notes + split.notes,
+        warnings=warnings + split.warnings,
+        identity={
+            **{f"data of source '{source.name}'": source.fingerprint for source in sources},
+            "tokenizer": chat.tokenizer_hash,
+            "chat template": chat.template_hash,
+            "data.train_on": mask.train_on,
+            "data.train_on_eos": str(mask.train_on_eos),
+            "data.special_tokens": mask.special_tokens,
+            "data.overflow": options.overflow,
+            "validation split": digest(options.val_path is not None or options.val_fraction, options.val_max_samples),
+        },
+        revisions={source.name: source.revision for source in sources if source.revision is not None},
+    )
+
+
+def write_rejected(data: PreparedData, run_dir: str | Path) -> Path:
+    """List the rows that `data.bad_rows=skip` passed over."""
+    path = Path(run_dir) / "rejected.jsonl"
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with path.open("w", encoding="utf-8") as out:
+            for source in data.rendered.stored:
+                for row in source.store.rejections():
+                    place = {"id": f"{source.name}:{row.record}", "file": source.files[row.file], "line": row.line}
+                    out.write(json.dumps(place | {"cause": row.cause}) + "\n")
+    except OSError as error:
+        raise InputError(f"{path} cannot be written ({error.strerror}). Choose another run_dir.") from error
+    return path
+
+
+def _check_group_by(corpus: Corpus, names: list[str]) -> None:
+    for name in names:
+        if not any(corpus.column(name)):
+            raise InputError(f"profile.group_by names '{name}', but no row has a short value in such a column.")

@@ -1,0 +1,52 @@
+"""Loading the model's tokenizer."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from sft_app.config.model import ModelConfig
+from sft_app.errors import InputError
+
+
+def load_tokenizer(model: ModelConfig) -> Any:
+    """The tokenizer as the model ships it."""
+    folder = Path(model.name).expanduser()
+    if not folder.is_dir() and (model.name.startswith((".", "/", "~")) or model.name.count("/") > 1 or folder.exists()):
+        raise InputError(f"model.name={model.name} is not a folder. Name a model's folder, or a Hub id (owner/name).")
+
+    from transformers import AutoTokenizer  # takes seconds, so it comes after the checks that need none
+
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(
+            _location(model), revision=model.revision, trust_remote_code=model.trust_remote_code
+        )
+    except Exception as error:  # the Hub client, the JSON parser and `tokenizers` share no narrower base
+        if "trust_remote_code" in str(error):
+            raise InputError(
+                f"{model.name} needs to run its own Python code. If you trust it, set model.trust_remote_code=true."
+            ) from error
+        cause = str(error).strip().partition("\n")[0]
+        raise InputError(
+            f"No tokenizer could be loaded from model.name={model.name}: {cause}\n"
+            "Check the name and model.revision. A private or gated model needs `hf auth login`."
+        ) from error
+    if not hasattr(tokenizer, "backend_tokenizer") or len(tokenizer) <= len(tokenizer.added_tokens_decoder):
+        raise InputError(f"{model.name} has no usable tokenizer.json. Save a fast tokenizer beside the model.")
+    return tokenizer
+
+
+def generation_stop_ids(model: ModelConfig) -> list[int]:
+    """The ids at which the model's own generation config stops."""
+    from transformers.utils.hub import cached_file
+
+    try:
+        path = cached_file(_location(model), "generation_config.json", revision=model.revision)
+        ids = json.loads(Path(path).read_text(encoding="utf-8")).get("eos_token_id") if path else None
+    except (OSError, ValueError):  # the file is optional
+        return []
+    return [ids] if isinstance(ids, int) else list(ids or [])
+
+
+def _location(model: ModelConfig) -> str:
+    folder = Path(model.name).expanduser()
+    return str(folder) if folder.is_dir() else model.name
