@@ -1,5 +1,6 @@
 """Which samples form a step, and how a step is laid out."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,7 +13,16 @@ class BatchConfig:
     tokens_per_micro_batch: int | None = option(
         None, "Computed tokens per forward pass: the memory knob. Default: `data.max_length`.", at_least=2
     )
-    length_buckets: Any = option(None, "Length limits such as `[128,512]`, `auto`, or none.")
+    length_buckets: Any = option(None, "Length limits such as `[128,512]`, `auto`, or `none`.")
+    weight_by: str = option(
+        "effective", "Which tokens a source's `weight` is a share of.", choices=("effective", "supervised")
+    )
+
+    def problems(self) -> Iterator[str]:
+        limits = self.length_buckets
+        listed = isinstance(limits, list) and all(type(limit) is int and limit > 0 for limit in limits)
+        if not listed and limits not in (None, "none", "auto"):
+            yield f"batch.length_buckets={limits} is not known. Use lengths such as [128,512], auto, or none."
 
 
 @dataclass
@@ -21,6 +31,20 @@ class PackingConfig:
     allow_split: bool = option(False, "Consent to cutting samples, which `bfd_split` and `wrapped` do.")
     share_prefixes: Any = option("auto", "Compute equal prefixes once: `auto`, `true` or `false`.")
     require: bool = option(False, "Stop if the model cannot be packed exactly, instead of falling back.")
+
+    def problems(self) -> Iterator[str]:
+        if self.strategy in ("bfd_split", "wrapped") and not self.allow_split:
+            yield (
+                f"packing={self.strategy} cuts samples, so their later pieces are trained without their start. "
+                "Set packing.allow_split=true to accept that, or use packing=bfd."
+            )
+        if self.share_prefixes != "auto" and not isinstance(self.share_prefixes, bool):
+            yield f"packing.share_prefixes={self.share_prefixes} is not known. Use one of: auto, true, false."
+        if self.share_prefixes is True and self.strategy in ("pad", "bucket"):
+            yield (
+                f"packing={self.strategy} keeps each sample in a row of its own, so it cannot share prefixes. "
+                "Use packing=bfd, or packing.share_prefixes=auto."
+            )
 
 
 @dataclass

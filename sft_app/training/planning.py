@@ -1,0 +1,175 @@
+"""From the config and the corpus to a plan and a layout. `train` and `profile` both go through here."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import replace
+from fractions import Fraction
+from functools import cache
+
+import numpy as np
+
+from sft_app.config import Config
+from sft_app.config.model import ModelConfig
+from sft_app.data.corpus import Corpus
+from sft_app.data.prepare import PreparedData
+from sft_app.errors import InputError
+from sft_app.packing.layout import PADDED, LayoutOptions, attention_cost, lay_out
+from sft_app.packing.passes import Cutting
+from sft_app.packing.plan import Plan, PlanOptions, Step, Weights, auto_bucket_limits, make_plan
+
+# Below this gain, the extra segments cost about what the saved tokens bring.
+SHARING_PAYS_FROM = 1.02
+_CUTTING: dict[str, Cutting] = {"bfd_split": "split", "wrapped": "wrapped"}
+_PROBED_STEPS = 8
+_FILLER_LIMIT = 0.1
+# Each rank holds the whole plan, at 12 bytes for each sample that the run trains on.
+_MOST_PLANNED_SAMPLES = 2**31
+
+
+def plan_run(config: Config, data: PreparedData) -> Plan:
+    """Of several run lengths, the shortest holds. Samples in `data.exclude` are already out of the steps."""
+    corpus, trainer = data.train, config.trainer
+    if len(corpus) == 0:
+        raise InputError("No sample is left to train on. Raise data.max_length, or lower data.val_fraction.")
+    options = _plan_options(config, data)
+    _check_budgets(config, data, options)
+    corpus_tokens = int(corpus.lengths.sum())
+    limits = [] if trainer.max_tokens is None else [trainer.max_tokens]
+    if trainer.epochs is not None and math.isfinite(trainer.epochs):
+        limits.append(math.ceil(Fraction(str(trainer.epochs)) * corpus_tokens))
+    tokens = min(limits, default=math.inf if trainer.epochs or trainer.max_steps else corpus_tokens)
+    if trainer.max_steps is not None:
+        # A step holds no more than its budget, nor, without weights, more than an epoch.
+        step_tokens = options.tokens_per_step if options.weights else min(options.tokens_per_step, corpus_tokens)
+        tokens = min(tokens, trainer.max_steps * step_tokens)
+    if tokens > _MOST_PLANNED_SAMPLES * corpus_tokens // len(corpus):
+        raise InputError(
+            f"The run would train on over {_MOST_PLANNED_SAMPLES:,} samples, which is too many to plan. "
+            "Lower trainer.max_steps, trainer.max_tokens or trainer.epochs."
+        )
+    excluded = _excluded(config, data)
+    return make_plan(corpus, options, max_steps=trainer.max_steps, max_tokens=int(tokens), excluded=excluded)
+
+
+def _plan_options(config: Config, data: PreparedData) -> PlanOptions:
+    corpus, buckets, weights = data.train, config.batch.length_buckets, None
+    limits = tuple(sorted(set(buckets))) if isinstance(buckets, list) else ()
+    if buckets == "auto":
+        limits = auto_bucket_limits(np.minimum(corpus.lengths, config.data.max_length))
+    if data.source_weights:
+        present = {corpus.sources[source] for source in np.unique(corpus.source_ids)}
+        if empty := [name for name in data.source_weights if name not in present]:
+            raise InputError(
+                f"Source '{empty[0]}' has a weight, but no sample to train on. Raise data.max_length, or remove it."
+            )
+        weights = Weights(data.source_weights, supervised=config.batch.weight_by == "supervised")
+    cutting = _CUTTING.get(config.packing.strategy, "none")
+    return PlanOptions(config.seed, config.data.max_length, config.batch.tokens_per_step, limits, cutting, weights)
+
+
+def _check_budgets(config: Config, data: PreparedData, options: PlanOptions) -> None:
+    longest = max(int(corpus.lengths.max(initial=0)) for corpus in (data.train, data.validation))
+    longest = min(longest, options.longest_piece)
+    budgets = {"tokens_per_step": options.tokens_per_step, "tokens_per_micro_batch": config.tokens_per_micro_batch}
+    problems = [
+        f"batch.{key}={budget} is below the longest sample, which has {longest} tokens. "
+        f"Set batch.{key}={longest} or more, or data.max_length={budget}."
+        for key, budget in budgets.items()
+        if budget < longest
+    ]
+    if problems:
+        raise InputError("\n".join(problems))
+
+
+def _excluded(config: Config, data: PreparedData) -> list[int]:
+    """Ids of dropped samples are accepted, since those are not trained on either."""
+    indices = []
+    for name in config.data.exclude:
+        if (index := data.train.index_of(name)) is not None:
+            indices.append(index)
+        elif data.validation.index_of(name) is not None:
+            raise InputError(
+                f"data.exclude names {name}, which is held out and never trained on. Remove it from the list."
+            )
+        elif data.rendered.index_of(name) is None:
+            raise InputError(
+                f"data.exclude names {name}, but no sample has that id. An id looks like {data.train.sample_id(0)}; "
+                "`trace` and `preview` list them."
+            )
+    return indices
+
+
+def validation_steps(config: Config, corpus: Corpus) -> list[Step]:
+    """Each sample once, whatever the seed. Only a sample that no training pack could hold is cut."""
+    if len(corpus) == 0:
+        return []
+    cutting = _CUTTING.get(config.packing.strategy, "none")
+    options = PlanOptions(0, config.data.max_length, config.batch.tokens_per_step, cutting=cutting)
+    plan = make_plan(corpus, replace(options, max_length=options.longest_piece, cutting="split"))
+    return plan.spread_steps(plan.total_steps)
+
+
+def layout_options(config: Config, *, world_size: int, mode: str = "packed", share_prefixes: bool) -> LayoutOptions:
+    """`mode` is how the model can run: "packed", in padded "rows", or a "single" sample at a time."""
+    strategy, model = config.packing.strategy, config.model
+    if mode == "single":
+        strategy = "single"
+    elif mode == "rows" and strategy not in PADDED:
+        strategy = "bucket"
+    return LayoutOptions(
+        strategy=strategy,
+        world_size=world_size,
+        tokens_per_micro_batch=config.tokens_per_micro_batch,
+        max_length=config.data.max_length,
+        share_prefixes=share_prefixes,
+        attention_cost=_attention_cost(model.name, model.revision, model.trust_remote_code),
+    )
+
+
+@cache
+def _attention_cost(name: str, revision: str | None, trust_remote_code: bool) -> float:
+    # These import torch, which planning alone does not need.
+    from sft_app.model.loading import load_model_config
+    from sft_app.model.traits import setting
+
+    config = load_model_config(ModelConfig(name=name, revision=revision, trust_remote_code=trust_remote_code))
+    hidden_size = setting(config.get_text_config(), "hidden_size", "d_model")
+    return attention_cost(hidden_size) if hidden_size else LayoutOptions.attention_cost
+
+
+def sharing_gain(config: Config, data: PreparedData, plan: Plan, world_size: int) -> float:
+    """Computed tokens without sharing over those with it. It reads the first steps, which no run length changes."""
+    steps = [plan.step(number) for number in range(1, min(plan.total_steps, _PROBED_STEPS) + 1)]
+
+    def computed_tokens(share_prefixes: bool) -> int:
+        options = layout_options(config, world_size=world_size, share_prefixes=share_prefixes)
+        return sum(lay_out(step, data.train, options).computed_tokens for step in steps)
+
+    return computed_tokens(False) / computed_tokens(True)
+
+
+def sharing_pays(config: Config, data: PreparedData, plan: Plan, world_size: int) -> bool:
+    return sharing_gain(config, data, plan, world_size) >= SHARING_PAYS_FROM
+
+
+def filler_advice(config: Config, data: PreparedData, plan: Plan, options: LayoutOptions) -> str | None:
+    """If fillers take over a tenth of the micro-batches, a warning with a step budget that was tried and avoids it."""
+    share = _filler_share(plan.spread_steps(_PROBED_STEPS), data.train, options)
+    if share <= _FILLER_LIMIT or options.world_size == 1:
+        return None
+    problem = f"On {options.world_size} ranks, {share:.0%} of the micro-batches would be fillers, which train nothing."
+    one_round = options.world_size * config.data.max_length
+    first = config.batch.tokens_per_step // one_round + 1
+    for rounds in (first, first + 1, 2 * first + 1, 4 * first + 2):
+        budget = rounds * one_round
+        if budget > data.train.lengths.sum():
+            break
+        trial = make_plan(data.train, replace(plan.options, tokens_per_step=budget), max_steps=_PROBED_STEPS)
+        if _filler_share(trial.spread_steps(_PROBED_STEPS), data.train, options) <= _FILLER_LIMIT:
+            return f"{problem} Set batch.tokens_per_step={budget}, or use fewer ranks."
+    return f"{problem} The data is too small for a batch.tokens_per_step that fills them: use fewer ranks."
+
+
+def _filler_share(steps: Iterable[Step], corpus: Corpus, options: LayoutOptions) -> float:
+    layouts = [lay_out(step, corpus, options) for step in steps]
+    return sum(layout.fillers for layout in layouts) / sum(len(layout.micro_batches) for layout in layouts)
