@@ -79,7 +79,8 @@ def main(argv: Sequence[str] | None = None) -> int:
             return 0
         importlib.import_module(f"sft_app.commands.{args.command}").run(config, words)
     except CommandError as error:
-        say(str(error) if isinstance(error, Stopped) else f"error: {error}", stderr=True)
+        if str(error):  # only one rank has the message
+            say(str(error) if isinstance(error, Stopped) else f"error: {error}", stderr=True)
         return error.exit_code
     except KeyboardInterrupt:
         say("Interrupted.", stderr=True)

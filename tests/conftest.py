@@ -7,6 +7,7 @@ from tests.helpers import random_chats, save_tiny_model, write_jsonl
 # Tiny models gain nothing from threads, and test workers share the cores.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ["WANDB_MODE"] = "offline"
+os.environ["WANDB_ERROR_REPORTING"] = "false"
 os.environ["GLOO_SOCKET_IFNAME"] = "lo"
 
 
@@ -32,4 +33,6 @@ def overrides(tiny_model, chat_file, tmp_path):
         "batch.tokens_per_step=512",
         "trainer.precision=32-true",
         "logger=none",
+        "logger.report=false",
+        "logger.generations=0",
     ]

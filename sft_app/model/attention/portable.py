@@ -1,6 +1,6 @@
 """Attention in plain batched matrix products, for any device.
 
-Scores exist for one tile at a time and are computed again in the backward pass, so memory is linear in a sample's length.
+Scores exist for one tile at a time and are computed again in the backward pass, so memory is linear in the length.
 The query heads that share a key head are folded into the rows of one product.
 """
 

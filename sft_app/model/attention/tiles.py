@@ -1,6 +1,7 @@
 """Cuts a micro-batch into short runs of queries, each with just the keys it may see."""
 
 from dataclasses import dataclass
+from itertools import pairwise
 
 import numpy as np
 import torch
@@ -55,5 +56,5 @@ def _query_runs(segments: Segments, rows: int) -> list[tuple[int, int]]:
             runs[-1] = (runs[-1][0], end)
         else:
             cuts = np.linspace(start, end, -(-(end - start) // rows) + 1).astype(int).tolist()
-            runs.extend(zip(cuts, cuts[1:], strict=False))
+            runs.extend(pairwise(cuts))
     return runs

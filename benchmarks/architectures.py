@@ -1,0 +1,84 @@
+"""Builds every causal-LM type in the installed transformers tiny, and says how each is trained.
+
+The start-up check chooses the mode. The loss and gradient of that mode are then compared, on other samples, with a copy
+of the model that this package never touched.
+
+    python -m benchmarks.architectures [--write docs/architectures.md] [TYPE ...]
+"""
+
+import argparse
+import copy
+import logging
+import warnings
+from collections import defaultdict
+from pathlib import Path
+
+import numpy as np
+import transformers
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+from sft_app.audit.execution import choose_execution
+from sft_app.errors import InputError
+from tests.families import VOCABULARY, tiny_family_model
+from tests.reference import errors, packed_lm, packs_for, random_samples, stock_step, training_step
+
+TOLERANCE = 1e-4
+MARKER = "<!-- The rest of this page is written by benchmarks/architectures.py. -->"
+OUTCOMES = {"packed": "packed", "rows": "falls back to rows", "single": "falls back to single samples"}
+
+
+def examine(model_type: str) -> tuple[str, str, float]:
+    """The outcome, its reason, and the larger of the relative errors in loss and gradient."""
+    samples = random_samples([31, 9, 44, 20], prefix=8)
+    try:
+        model = tiny_family_model(model_type)
+        stock = stock_step(copy.deepcopy(model), samples)
+    except Exception as error:
+        return "not built", f"{type(error).__name__}: {str(error)[:150]!r}", 0.0
+    trained = packed_lm(model)
+    try:
+        execution = choose_execution(trained, np.arange(3, VOCABULARY), longest=64, pack_length=128, share=True)
+    except InputError as error:
+        return "refused", _cause(str(error).removesuffix(". Set model.name to a causal language model.")), 0.0
+    error = max(
+        max(errors(training_step(trained, packs_for(execution.mode, samples, share)), stock))
+        for share in {False, execution.can_share}
+    )
+    reason = execution.obstacles.get("packed") or execution.obstacles.get("sharing", "")
+    return OUTCOMES[execution.mode] if error <= TOLERANCE else "WRONG", _cause(reason), error
+
+
+def _cause(complaint: str) -> str:
+    return complaint.rpartition("Likely cause: ")[2]
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("types", nargs="*", default=sorted(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES))
+    parser.add_argument("--write", type=Path, help="the docs page whose table is replaced")
+    args = parser.parse_args()
+    warnings.simplefilter("ignore")
+    logging.disable(logging.ERROR)
+    groups, worst = defaultdict(list), 0.0
+    for model_type in args.types:
+        outcome, reason, error = examine(model_type)
+        print(f"{model_type:28} {outcome:30} {error:8.1e} {reason}", flush=True)
+        groups[outcome, "" if outcome == "not built" else reason].append(model_type)
+        worst = max(worst, error)
+    order = ["WRONG", *OUTCOMES.values(), "refused", "not built"]
+    lines = [
+        f"With transformers {transformers.__version__}, the largest relative error in a loss or gradient is {worst:.0e}.",
+        "",
+        "| Outcome | Count | Why | Model types |",
+        "|---|---|---|---|",
+    ]
+    for (outcome, reason), types in sorted(groups.items(), key=lambda item: (order.index(item[0][0]), -len(item[1]))):
+        lines.append(f"| {outcome} | {len(types)} | {reason} | {', '.join(types)} |")
+    print("\n".join(lines))
+    if args.write:
+        args.write.write_text(args.write.read_text().partition(MARKER)[0] + "\n".join([MARKER, "", *lines, ""]))
+    return int(any(outcome == "WRONG" for outcome, _ in groups))
+
+
+if __name__ == "__main__":
+    raise SystemExit(main())

@@ -1,0 +1,105 @@
+"""Runs the same samples through the training path and, one at a time, through the stock model."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+from torch.nn.utils import get_total_norm
+
+from sft_app.model.batch import PackedBatch
+from sft_app.model.packed_lm import STOCK, PackedLM
+from sft_app.packing.arrays import Ints, PackArrays
+from sft_app.packing.assemble import pack_samples
+
+# Logits are compared at every position for this many tokens of the vocabulary. The losses cover the rest.
+_LOGIT_COLUMNS = 1024
+
+
+class Sample(NamedTuple):
+    id: str
+    tokens: Ints
+    mask: NDArray[np.bool_]
+
+
+@dataclass(frozen=True)
+class Outputs:
+    logits: list[Tensor]  # for each sample
+    token_losses: list[Tensor]
+    total: float
+    aux_loss: float
+    kernel_calls: int
+
+
+def device_of(model: PackedLM) -> torch.device:
+    return next(model.parameters()).device
+
+
+def logit_columns(model: PackedLM) -> Tensor:
+    vocabulary = model.text_config.vocab_size
+    return torch.arange(0, vocabulary, -(-vocabulary // _LOGIT_COLUMNS), device=device_of(model))
+
+
+def run_packs(model: PackedLM, packs: Sequence[PackArrays]) -> Outputs:
+    """In the model's current mode. Where gradients are enabled, they add up in the weights."""
+    logits, token_losses, total, aux_loss, calls = [], [], 0.0, 0.0, 0
+    for arrays in packs:
+        batch = PackedBatch.from_arrays(arrays)
+        result = model(batch.to(device_of(model)), logit_columns=logit_columns(model))
+        if torch.is_grad_enabled():
+            result.total.backward()
+        all_logits, all_losses = result.logits.cpu(), result.token_losses.cpu()
+        for sample in range(len(arrays.sample_ids)):
+            logits.append(all_logits[arrays.sample_positions(sample)])
+            token_losses.append(all_losses[batch.target_samples == sample])
+        total += float(result.total.detach())
+        aux_loss += 0.0 if result.aux_loss is None else float(result.aux_loss)
+        calls += result.kernel_calls
+    return Outputs(logits, token_losses, total, aux_loss, calls)
+
+
+def run_stock(model: PackedLM, samples: Sequence[Sample]) -> Outputs:
+    with model.in_mode(STOCK):
+        return run_packs(model, [pack_samples([sample]) for sample in samples])
+
+
+@contextmanager
+def rounding_nudged(model: PackedLM) -> Iterator[None]:
+    """Moves the embeddings by one rounding error, so that every later rounding falls differently.
+
+    The change in the outputs is then the model's own rounding error. Unlike a second run in fp32, this also works on
+    weights that are sharded or stored in half precision.
+    """
+    generator = torch.Generator().manual_seed(0)
+
+    def nudge(_module: Any, _inputs: Any, embedded: Tensor) -> Tensor:
+        noise = torch.randn(embedded.shape, generator=generator).to(embedded.device) * torch.finfo(model.dtype).eps / 2
+        return (embedded * (1 + noise)).to(embedded.dtype)
+
+    with model.model.get_input_embeddings().register_forward_hook(nudge):
+        yield
+
+
+def take_gradients(model: PackedLM) -> dict[str, Tensor]:
+    gradients = {name: weight.grad for name, weight in model.named_parameters() if weight.grad is not None}
+    model.zero_grad(set_to_none=True)
+    return gradients
+
+
+def norm(gradients: dict[str, Tensor]) -> float:
+    total = get_total_norm(list(gradients.values()))
+    return float(total.full_tensor() if isinstance(total, DTensor) else total)
+
+
+def take_gradient_error(model: PackedLM, reference: dict[str, Tensor]) -> tuple[float, float]:
+    """The norm of the gradient in the weights, and of its difference from `reference`. Needs no third copy."""
+    gradients = take_gradients(model)
+    size = norm(gradients)
+    for name, expected in reference.items():
+        gradients[name] = gradients[name].sub_(expected) if name in gradients else expected
+    return size, norm(gradients)

@@ -1,0 +1,121 @@
+"""The check before step 1: is packing exact for this model on this device, and does the largest micro-batch fit?"""
+
+import time
+
+import numpy as np
+import torch
+from torch.distributed.tensor import DTensor
+
+from sft_app.audit.execution import Execution, choose_execution, undisturbed
+from sft_app.config import Config
+from sft_app.errors import InputError
+from sft_app.model.batch import PackedBatch
+from sft_app.model.dropout import has_dropout
+from sft_app.model.packed_lm import MODES
+from sft_app.model.traits import length_obstacles
+from sft_app.packing.arrays import Ints
+from sft_app.packing.assemble import pack_samples
+from sft_app.training.planning import sharing_pays
+from sft_app.training.runtime import CheckOutcome, Runtime
+
+_FALLBACKS = {"rows": "one sample per row", "single": "one sample per micro-batch"}
+
+
+def check_at_start(runtime: Runtime) -> CheckOutcome:
+    started = time.perf_counter()
+    execution, outcome = decide(runtime, probe=runtime.config.verify.at_start)
+    enforce_demands(runtime.config, execution)
+    if runtime.config.verify.at_start:
+        _run_largest_micro_batch(runtime)
+        seconds = time.perf_counter() - started
+        outcome.notes.insert(0, f"Check passed in {seconds:.0f} s: loss and gradient equal the stock model's.")
+        outcome.report.update(
+            passed=True, seconds=seconds, verdicts=[verdict.as_dict() for verdict in execution.verdicts]
+        )
+    else:
+        outcome.warnings.append("verify.at_start=false: nothing has checked that this model can be packed.")
+    return outcome
+
+
+def decide(runtime: Runtime, *, probe: bool = True) -> tuple[Execution, CheckOutcome]:
+    """How the run executes: the model's mode, and whether prefixes are shared."""
+    config, model = runtime.config, runtime.model
+    sharing = str(config.packing.share_prefixes).lower()
+    not_shared = _reason_not_to_share(runtime, sharing)
+    longest, pack_length = _longest(runtime), config.tokens_per_micro_batch
+    if probe:
+        execution = choose_execution(
+            model, _real_tokens(runtime), longest=longest, pack_length=pack_length, share=not_shared is None
+        )
+    else:
+        obstacles = length_obstacles(model.text_config, longest=longest, pack_length=pack_length)
+        model.mode = next(mode for mode in MODES if mode not in obstacles)
+        execution = Execution(model.mode, model.mode == "packed" and not_shared is None, obstacles=obstacles)
+
+    notes, warnings = [], []
+    if execution.mode != "packed":
+        warnings.append(
+            f"{_why_not_packed(config, execution)} Falling back to {_FALLBACKS[execution.mode]}: "
+            "the same result, more slowly."
+        )
+    if not execution.can_share and sharing != "false":
+        failed = "sharing" in execution.obstacles
+        execution.sharing_off = not_shared or execution.obstacles.get("sharing", "the model is not packed")
+        (warnings if failed else notes).append(f"Prefixes are not shared: {execution.sharing_off}.")
+    report = {"mode": execution.mode, "share_prefixes": execution.can_share, "obstacles": execution.obstacles}
+    return execution, CheckOutcome(execution.mode, execution.can_share, notes, warnings, report)
+
+
+def enforce_demands(config: Config, execution: Execution) -> None:
+    """What the user asked for by name is never dropped in favour of a fallback."""
+    if execution.mode != "packed" and (config.packing.require or config.model.attention != "auto"):
+        undo = "packing.require=false" if config.packing.require else "model.attention=auto"
+        raise InputError(f"{_why_not_packed(config, execution)} To train on {_FALLBACKS[execution.mode]}, set {undo}.")
+    if str(config.packing.share_prefixes).lower() == "true" and not execution.can_share:
+        raise InputError(f"Prefixes cannot be shared: {execution.sharing_off}. Set packing.share_prefixes=auto.")
+
+
+def _why_not_packed(config: Config, execution: Execution) -> str:
+    return f"{config.model.name} cannot be packed exactly: {execution.obstacles['packed']}."
+
+
+def _reason_not_to_share(runtime: Runtime, sharing: str) -> str | None:
+    config = runtime.config
+    if sharing == "false":
+        return "packing.share_prefixes=false"
+    if config.packing.strategy in ("pad", "bucket"):
+        return f"packing={config.packing.strategy} gives each sample a row of its own"
+    if has_dropout(runtime.model):
+        return "with dropout, equal prefixes do not have equal activations"
+    if sharing == "auto" and not sharing_pays(config, runtime.data, runtime.plan, runtime.world_size):
+        return "too few tokens are in common"
+    return None
+
+
+def _longest(runtime: Runtime) -> int:
+    longest = max(int(corpus.lengths.max(initial=0)) for corpus in (runtime.data.train, runtime.data.validation))
+    return min(longest, runtime.config.data.max_length)
+
+
+def _real_tokens(runtime: Runtime) -> Ints:
+    corpus = runtime.data.train
+    return np.concatenate([corpus.tokens(index) for index in range(min(8, len(corpus)))])
+
+
+def _run_largest_micro_batch(runtime: Runtime) -> None:
+    """The worst case: a full micro-batch of the longest samples, all supervised, beside gradients and optimizer state."""
+    model, config, longest = runtime.model, runtime.config, _longest(runtime)
+    budget = min(config.tokens_per_micro_batch, config.batch.tokens_per_step, runtime.plan.total_tokens)
+    whole, rest = divmod(max(budget, longest), longest)
+    lengths = [longest] * (1 if model.mode == "single" else whole)
+    if model.mode == "packed" and rest > 1:
+        lengths.append(rest)
+    tokens = _real_tokens(runtime)
+    samples = [("largest", np.resize(tokens, length), np.ones(length, dtype=bool)) for length in lengths]
+    batch = PackedBatch.from_arrays(pack_samples(samples, padded=model.mode == "rows"))
+    trained = [weight for weight in model.parameters() if weight.requires_grad]
+    with undisturbed(model):
+        shards = [weight.to_local() if isinstance(weight, DTensor) else weight for weight in trained]
+        held = [torch.empty_like(shard) for shard in shards for _ in ("gradient", "mean", "variance")]
+        model(batch.to(runtime.device)).total.backward()
+        del held

@@ -1,0 +1,23 @@
+"""The verdict of `verify`, in the terminal."""
+
+from sft_app.audit.verify import Verification
+from sft_app.report.console import say, show_table, warn
+
+
+def show_verification(verification: Verification) -> None:
+    say(", ".join(f"{name}: {value}" for name, value in verification.settings.items()))
+    for note in verification.notes:
+        say(note)
+    for warning in verification.warnings:
+        warn(warning)
+    for verdict in verification.verdicts:
+        rows = [
+            (
+                check.name,
+                "pass" if check.passed else "FAIL",
+                check.finding,
+                f"{check.tolerance:.1e}" if check.tolerance else "",
+            )
+            for check in verdict.checks
+        ]
+        show_table(verdict.title, ("check", "verdict", "finding", "tolerance"), rows)

@@ -1,0 +1,70 @@
+"""The independent reference: an untouched transformers model, with eager attention, on one sample at a time."""
+
+import numpy as np
+import torch
+
+from sft_app.config.model import ModelConfig
+from sft_app.model.batch import PackedBatch
+from sft_app.model.dropout import set_dropout
+from sft_app.model.packed_lm import PackedLM
+from sft_app.packing.assemble import pack_samples
+
+
+def random_samples(lengths, *, prefix=0, seed=0, vocabulary=300):
+    """(id, tokens, mask) triples that begin with the same `prefix` tokens."""
+    rng = np.random.default_rng(seed)
+    start = rng.integers(3, vocabulary, prefix)
+    samples = []
+    for number, length in enumerate(lengths):
+        mask = rng.random(length) < 0.6
+        mask[0], mask[-1] = False, True
+        samples.append((f"s:{number}", np.concatenate([start, rng.integers(3, vocabulary, length)])[:length], mask))
+    return samples
+
+
+def _gradient(model):
+    parts = [torch.zeros_like(weight) if weight.grad is None else weight.grad for weight in model.parameters()]
+    model.zero_grad(set_to_none=True)
+    return torch.cat([part.flatten() for part in parts]).double().cpu()
+
+
+def stock_step(model, samples):
+    """The mean loss over all supervised tokens, and its gradient."""
+    model.eval().set_attn_implementation("eager")
+    config = model.config.get_text_config()
+    has_aux = getattr(config, "router_aux_loss_coef", 0) or getattr(config, "aux_loss_coef", 0)
+    has_experts = any("expert" in name or "moe" in name for name, _ in model.named_parameters())
+    extra = {"output_router_logits": True} if has_aux and has_experts else {}
+    supervised, total = sum(mask[1:].sum() for _, _, mask in samples), 0.0
+    for _, tokens, mask in samples:
+        ids, labels = (torch.tensor(row, device=model.device)[None] for row in (tokens, np.where(mask, tokens, -100)))
+        loss = model(input_ids=ids, labels=labels, use_cache=False, **extra).loss * (mask[1:].sum() / supervised)
+        loss.backward()
+        total += loss.item()
+    return total, _gradient(model)
+
+
+def packed_lm(model, precision="32-true", **options):
+    set_dropout(model, 0.0)
+    return PackedLM(model, ModelConfig(**options), precision=precision, device_type=model.device.type)
+
+
+def packs_for(mode, samples, share=False):
+    if mode == "single":
+        return [pack_samples([sample]) for sample in samples]
+    return [pack_samples(samples, padded=mode == "rows", share_prefixes=share, min_run=1)]
+
+
+def training_step(model, packs):
+    supervised, total = sum(len(pack.target_ids) for pack in packs), 0.0
+    with model.same_weights():
+        for pack in packs:
+            loss = model(PackedBatch.from_arrays(pack).to(model.model.device)).total / supervised
+            loss.backward()
+            total += loss.item()
+    return total, _gradient(model)
+
+
+def errors(found, wanted):
+    """Relative errors of the loss and of the gradient."""
+    return abs(found[0] - wanted[0]) / wanted[0], float((found[1] - wanted[1]).norm() / wanted[1].norm())
