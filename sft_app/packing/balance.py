@@ -39,6 +39,10 @@ def in_rounds(ranks: Ranks) -> Ranks:
     return [sorted(batches, key=lambda batch: -batch.cost) for batches in ranks]
 
 
+def rank_costs(ranks: Ranks) -> list[float]:
+    return [sum(batch.cost for batch in batches) for batches in ranks]
+
+
 def step_time(ranks: Ranks, round_cost: float) -> float:
     """The mean of two estimates: DDP ranks wait for each other once a step, and FSDP ranks in every round."""
     costs = np.array([[batch.cost for batch in batches] for batches in ranks])

@@ -19,18 +19,22 @@ from sft_app.packing.plan import Plan, PlanOptions, Step, Weights, auto_bucket_l
 
 # Below this gain, the extra segments cost about what the saved tokens bring.
 SHARING_PAYS_FROM = 1.02
-_CUTTING: dict[str, Cutting] = {"bfd_split": "split", "wrapped": "wrapped"}
+CUTTING: dict[str, Cutting] = {"bfd_split": "split", "wrapped": "wrapped"}
 _PROBED_STEPS = 8
 _FILLER_LIMIT = 0.1
 # Each rank holds the whole plan, at 12 bytes for each sample that the run trains on.
 _MOST_PLANNED_SAMPLES = 2**31
 
 
+class NoSamples(InputError):
+    """`data.max_length` leaves the run, or a weighted source, with nothing to train on."""
+
+
 def plan_run(config: Config, data: PreparedData) -> Plan:
     """Of several run lengths, the shortest holds. Samples in `data.exclude` are already out of the steps."""
     corpus, trainer = data.train, config.trainer
     if len(corpus) == 0:
-        raise InputError("No sample is left to train on. Raise data.max_length, or lower data.val_fraction.")
+        raise NoSamples("No sample is left to train on. Raise data.max_length, or lower data.val_fraction.")
     options = _plan_options(config, data)
     _check_budgets(config, data, options)
     corpus_tokens = int(corpus.lengths.sum())
@@ -59,11 +63,11 @@ def _plan_options(config: Config, data: PreparedData) -> PlanOptions:
     if data.source_weights:
         present = {corpus.sources[source] for source in np.unique(corpus.source_ids)}
         if empty := [name for name in data.source_weights if name not in present]:
-            raise InputError(
+            raise NoSamples(
                 f"Source '{empty[0]}' has a weight, but no sample to train on. Raise data.max_length, or remove it."
             )
         weights = Weights(data.source_weights, supervised=config.batch.weight_by == "supervised")
-    cutting = _CUTTING.get(config.packing.strategy, "none")
+    cutting = CUTTING.get(config.packing.strategy, "none")
     return PlanOptions(config.seed, config.data.max_length, config.batch.tokens_per_step, limits, cutting, weights)
 
 
@@ -103,7 +107,7 @@ def validation_steps(config: Config, corpus: Corpus) -> list[Step]:
     """Each sample once, whatever the seed. Only a sample that no training pack could hold is cut."""
     if len(corpus) == 0:
         return []
-    cutting = _CUTTING.get(config.packing.strategy, "none")
+    cutting = CUTTING.get(config.packing.strategy, "none")
     options = PlanOptions(0, config.data.max_length, config.batch.tokens_per_step, cutting=cutting)
     plan = make_plan(corpus, replace(options, max_length=options.longest_piece, cutting="split"))
     return plan.spread_steps(plan.total_steps)

@@ -1,0 +1,34 @@
+"""`profile`: lengths, waste and the plan, before any GPU is rented."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import asdict, replace
+from pathlib import Path
+
+from sft_app.audit.profile import profile_run
+from sft_app.config import Config
+from sft_app.data.prepare import prepare_data
+from sft_app.errors import InputError
+from sft_app.report.console import say
+from sft_app.report.data_summary import show_data_summary, tokenizing_progress
+from sft_app.report.profile import show_profile, write_profile_page
+
+
+def run(config: Config, argv: Sequence[str]) -> None:
+    with tokenizing_progress() as progress:
+        data = prepare_data(config, progress=progress, enforce_limits=False)
+    show_data_summary(data)
+    profile = profile_run(config, data)
+    show_profile(profile)
+
+    folder = Path(config.run_dir)
+    profile = replace(profile, warnings=[*data.warnings, *profile.warnings])
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        (folder / "profile.json").write_text(json.dumps(asdict(profile), indent=1) + "\n", encoding="utf-8")
+        write_profile_page(folder / "profile.html", profile)
+    except OSError as error:
+        raise InputError(
+            f"The profile cannot be written to {folder} ({error.strerror}). Choose another run_dir."
+        ) from error
+    say(f"\nWrote {folder / 'profile.json'} and {folder / 'profile.html'}")

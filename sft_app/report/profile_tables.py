@@ -1,0 +1,127 @@
+"""A profile as tables of text, which the terminal and the page both show."""
+
+from dataclasses import dataclass
+
+from sft_app.audit.profile import Group, Profile
+from sft_app.report.mix import MIX_HEADER, mix_table
+
+
+@dataclass(frozen=True)
+class Table:
+    title: str
+    header: list[str]
+    rows: list[list[str]]
+    note: str = ""
+    labelled: bool = True  # whether the first column names the rows
+
+
+def percent(share: float | None) -> str:
+    return "-" if share is None else f"{share:.1%}"
+
+
+def breakdowns(profile: Profile) -> dict[str, dict[str, Group]]:
+    """By each key's display name, its groups, largest first. Sources are left out where they repeat the domains."""
+    return {
+        key.removeprefix("column:") + (" column" if key in ("column:domain", "column:source") else ""): dict(
+            sorted(groups.items(), key=lambda entry: -entry[1].tokens)
+        )
+        for key, groups in profile.groups.items()
+        if key != "overall" and (key != "source" or (len(groups) > 1 and groups != profile.groups["domain"]))
+    }
+
+
+def length_tables(profile: Profile) -> list[Table]:
+    header = ["samples", "tokens", "P50", "P90", "P95", "P99", "longest", f"over {profile.max_length:,}"]
+    header += ["prompt", "supervised", "duplicates", "in shared prefixes"]
+    tables = []
+    for key, groups in breakdowns(profile).items():
+        named = list(groups.items())
+        if key == "domain" and len(groups) > 1:
+            named.insert(0, ("(all)", profile.groups["overall"]["all"]))
+        tables.append(Table(f"Lengths by {key}", [key, *header], [[name, *_lengths(group)] for name, group in named]))
+    return tables
+
+
+def _lengths(group: Group) -> list[str]:
+    counts = (group.samples, group.tokens, group.p50, group.p90, group.p95, group.p99, group.longest)
+    shares = (group.over_max_length, group.prompt_tokens / group.tokens, group.supervised_tokens / group.tokens)
+    return [
+        *(f"{n:,}" for n in counts),
+        *map(percent, shares),
+        f"{group.duplicates:,}",
+        percent(group.shared_prefix_share),
+    ]
+
+
+def strategy_table(profile: Profile) -> Table:
+    header = ["strategy", "steps", "token utilization", "fill rate", "fill P10", "fill P50", "padded", "truncated"]
+    header += ["dropped", "cut", "cut samples", *(["fillers", "slowest rank"] if profile.ranks > 1 else [])]
+    rows = [
+        [
+            name,
+            f"{row.steps:,}",
+            *map(percent, (row.token_utilization, row.fill_rate, row.fill_rate_p10, row.fill_rate_p50)),
+            *(f"{n:,}" for n in (row.padded_tokens, row.truncated_tokens, row.dropped_tokens, row.cut_tokens)),
+            f"{row.cut_samples:,}",
+            *([percent(row.filler_share), f"{row.slowest_rank - 1:+.1%}"] if profile.ranks > 1 else []),
+        ]
+        for name, row in profile.strategies.items()
+    ]
+    note = "Padded, truncated, dropped and cut are counted in tokens."
+    if any(row.steps_laid_out < row.steps for row in profile.strategies.values()):
+        note += " Utilization, fill and padding are estimated from evenly spaced steps."
+    return Table("Strategies", header, rows, note)
+
+
+def utilization_tables(profile: Profile) -> list[Table]:
+    return [
+        Table(
+            f"Token utilization by {key}",
+            [key, *profile.strategies],
+            [
+                [name, *(percent(waste.token_utilization) for waste in group.strategies.values())]
+                for name, group in groups.items()
+            ],
+        )
+        for key, groups in breakdowns(profile).items()
+        if len(groups) > 1
+    ]
+
+
+def mix_tables(profile: Profile) -> list[Table]:
+    run = profile.run
+    return [Table(f"Mix, in {run.mix_unit} tokens", list(MIX_HEADER), mix_table(run.mix))] if run else []
+
+
+def memory_table(profile: Profile) -> Table:
+    memory = profile.memory
+    sharded = f", sharded over {memory.shards} ranks" if memory.shards > 1 else ""
+    return Table(
+        "Memory per device, estimated",
+        [*memory.parts_gib, "total"],
+        [[f"{size:,.2f} GiB" for size in (*memory.parts_gib.values(), memory.total_gib)]],
+        f"{memory.parameters:,} parameters, {memory.trained_parameters:,} of them trained, in {memory.precision}"
+        f"{sharded}. Leave room beside this for the CUDA context and for fragmentation.",
+        labelled=False,
+    )
+
+
+def headline(profile: Profile) -> dict[str, str]:
+    if (run := profile.run) is None:
+        return {"samples": f"{profile.groups['overall']['all'].samples:,}", "steps": "0"}
+    return {
+        "steps": f"{run.steps:,}",
+        "effective tokens": f"{run.effective_tokens:,}",
+        "tokens per step": f"{run.effective_tokens / run.steps:,.0f}",
+        "token utilization": percent(run.token_utilization),
+        "gain from shared prefixes" + ("" if run.share_prefixes else " (off)"): f"{run.sharing_gain:.2f}×",
+        "memory per device": f"{profile.memory.total_gib:,.1f} GiB",
+    }
+
+
+def settings_line(profile: Profile) -> str:
+    layout = f", packing={profile.run.strategy}" if profile.run else ""
+    return (
+        f"{profile.model} on {profile.ranks} rank{'s' if profile.ranks > 1 else ''}{layout}, "
+        f"max_length {profile.max_length:,}, up to {profile.tokens_per_step:,} tokens per step"
+    )
