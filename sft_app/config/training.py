@@ -1,5 +1,6 @@
 """The run's length, its hardware, the optimizer and what is saved."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from sft_app.config.fields import option
@@ -10,12 +11,27 @@ class TrainerConfig:
     strategy: str = option("auto", "Set by `trainer=`.", choices=("auto", "ddp", "fsdp", "hsdp"))
     devices: int | None = option(None, "Ranks per node. Default: the launcher's count, or every GPU.", at_least=1)
     num_nodes: int | None = option(None, "Nodes. Default: the launcher's count, or 1.", at_least=1)
+    shard_size: int | None = option(
+        None, "Under `hsdp`, how many ranks share one copy of the model. Default: a node's.", at_least=1
+    )
     precision: str = option("auto", "Precision.", choices=("auto", "bf16-mixed", "16-mixed", "32-true"))
     deterministic: bool = option(False, "Use only deterministic kernels.")
     max_steps: int | None = option(None, "Run length in optimizer steps.", at_least=1)
     max_tokens: int | None = option(None, "Run length in effective tokens.", at_least=1)
     epochs: float | None = option(None, "Run length in epochs. With no length given, a run lasts one.", above=0)
-    val_every_steps: int | None = option(100, "Also validate every so many steps.", at_least=1)
+    val_every_steps: int | None = option(
+        100, "Validate every so many steps, as well as before the first and after the last.", at_least=1
+    )
+    timeout_minutes: float = option(30.0, "How long a rank waits for the others during training.", above=0)
+
+    def problems(self) -> Iterator[str]:
+        if self.strategy in ("fsdp", "hsdp") and self.precision == "16-mixed":
+            yield (
+                f"trainer={self.strategy} cannot scale an fp16 loss. "
+                "Use trainer.precision=bf16-mixed or 32-true, or trainer=ddp."
+            )
+        if self.shard_size is not None and self.strategy != "hsdp":
+            yield "trainer.shard_size is for trainer=hsdp. Add trainer=hsdp, or set trainer.shard_size=null."
 
 
 @dataclass
@@ -23,11 +39,17 @@ class OptimizerConfig:
     lr: float = option(2e-5, "Peak learning rate.", above=0)
     weight_decay: float = option(0.0, "AdamW's decay; norms and biases have none.", at_least=0)
     max_grad_norm: float | None = option(1.0, "Clip the global gradient norm to this.", above=0)
+    beta1: float = option(0.9, "AdamW's decay of the mean gradient.", at_least=0, below=1)
+    beta2: float = option(0.999, "AdamW's decay of the squared gradient.", at_least=0, below=1)
+    eps: float = option(1e-8, "AdamW's epsilon.", above=0)
 
 
 @dataclass
 class SchedulerConfig:
     name: str = option("cosine", "Set by `scheduler=`.", choices=("cosine", "linear", "constant", "wsd"))
+    warmup_steps: int | None = option(None, "Steps of linear warm-up. Default: 3% of the run.", at_least=0)
+    min_lr_ratio: float = option(0.1, "Where the decay ends, as a share of `optimizer.lr`.", at_least=0, below=1)
+    decay_fraction: float = option(0.2, "Under `wsd`, the last share of the run, which decays.", above=0, below=1)
 
 
 @dataclass
@@ -35,9 +57,14 @@ class CheckpointConfig:
     every_steps: int | None = option(None, "Save every so many steps.", at_least=1)
     every_minutes: float | None = option(30.0, "Save every so many minutes.", above=0)
     keep: int = option(2, "How many of the newest checkpoints stay, beside the best.", at_least=1)
+    keep_best: bool = option(True, "Also save, and keep, the step with the lowest validation loss.")
     resume_from: str | None = option(None, "A checkpoint of another run, to branch into this `run_dir`.")
 
 
 @dataclass
 class ExportConfig:
-    checkpoint: str | None = option(None, "A checkpoint folder, or `best`. Default: the newest.")
+    checkpoint: str | None = option(None, "A checkpoint of the run, or `best`. Default: the newest.")
+    dtype: str | None = option(
+        None, "The exported weights' type. Default: the base model's.", choices=("float32", "bfloat16", "float16")
+    )
+    merge_lora: bool = option(True, "Merge LoRA into the weights. `false` exports the adapter alone.")

@@ -1,0 +1,37 @@
+"""A trace in the terminal."""
+
+from sft_app.audit.trace import Trace, TracedSample
+from sft_app.report.console import say, show_table, warn
+
+_HEADER = ("Step", "Sample", "Your id", "File", "Line", "Domain", "Rank", "Pack", "Tokens", "Loss")
+
+
+def show_trace(title: str, trace: Trace) -> None:
+    """Within a step, the highest loss comes first, after any that was not finite."""
+    for warning in trace.warnings:
+        warn(warning)
+    if trace.samples:
+        ordered = sorted(trace.samples, key=lambda sample: (sample.step, sample.loss is not None, -(sample.loss or 0)))
+        show_table(title, _HEADER, [_cells(sample, trace.last_trained_step) for sample in ordered])
+    if trace.template_hash:
+        say(f"Chat template {trace.template_hash}")
+
+
+def _cells(sample: TracedSample, last_trained_step: int) -> list[object]:
+    if sample.loss is not None:
+        loss = f"{sample.loss:.4f}"
+    elif sample.step > last_trained_step:
+        loss = "to come"
+    else:
+        loss = "not finite" if sample.supervised_tokens else ""
+    cells = (
+        sample.id,
+        sample.user_id,
+        sample.file,
+        sample.line,
+        sample.domain,
+        sample.rank,
+        sample.pack,
+        sample.tokens,
+    )
+    return [sample.step, *("" if cell is None else cell for cell in cells), loss]

@@ -1,0 +1,102 @@
+"""From a config to a `Runtime`: first all that can be checked without weights, then the model."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from transformers import PretrainedConfig, PreTrainedModel
+
+from sft_app.config import Config
+from sft_app.data.prepare import PreparedData, prepare_data
+from sft_app.errors import InputError
+from sft_app.model.loading import check_before_loading, load_model, load_model_config
+from sft_app.model.lora import add_lora
+from sft_app.model.memory import keep_freed_memory
+from sft_app.model.packed_lm import PackedLM
+from sft_app.model.precision import compute_dtype, resolve_precision
+from sft_app.packing.plan import Plan
+from sft_app.training.parallel import SHARDED, fill_from_first_rank, named_tensors, shard, strategy_name
+from sft_app.training.planning import plan_run
+from sft_app.training.ranks import Ranks
+from sft_app.training.runtime import Runtime
+
+TokenizingProgress = Callable[[str, int, int], None]
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    """A run that has passed every check that needs no weights."""
+
+    config: Config
+    model_config: PretrainedConfig
+    data: PreparedData
+    plan: Plan
+    strategy: str
+    precision: str
+    warnings: list[str]
+
+
+def draw_up(config: Config, ranks: Ranks, progress: TokenizingProgress | None) -> Blueprint:
+    strategy = strategy_name(config.trainer, ranks.world_size)
+    precision = resolve_precision(config.trainer.precision, ranks.device.type)
+    if strategy in SHARDED and precision == "16-mixed":
+        raise InputError(
+            f"This GPU has no bf16, and trainer={strategy} cannot scale an fp16 loss. "
+            "Use trainer.precision=32-true, or trainer=ddp."
+        )
+    model_config = load_model_config(config.model)
+    data = prepare_data(config, progress=progress if ranks.rank == 0 else None)
+    plan = plan_run(config, data)
+    longest = max(int(corpus.lengths.max(initial=0)) for corpus in (data.train, data.validation))
+    warnings = check_before_loading(
+        config.model,
+        model_config,
+        longest=min(longest, config.data.max_length),
+        device_type=ranks.device.type,
+        precision=precision,
+    )
+    blueprint = Blueprint(config, model_config, data, plan, strategy, precision, warnings)
+    if config.lora.enabled:
+        _trainable_model(blueprint, empty=True)  # shows wrong target modules before any weights load
+    return blueprint
+
+
+def build_runtime(blueprint: Blueprint, ranks: Ranks) -> Runtime:
+    config, sharded = blueprint.config, blueprint.strategy in SHARDED
+    if ranks.device.type == "cpu":
+        keep_freed_memory()
+
+    def packed_model() -> PackedLM:
+        base = _trainable_model(blueprint, empty=sharded)
+        return PackedLM(base, config.model, precision=blueprint.precision, device_type=ranks.device.type)
+
+    model = ranks.together(packed_model)
+    if sharded:
+        weights = ranks.together(lambda: named_tensors(_trainable_model(blueprint)) if ranks.rank == 0 else {})
+        shard(model, config.trainer, ranks, blueprint.precision)
+        model.to_empty(device=ranks.device)
+        fill_from_first_rank(model.model, weights, ranks.device)
+    else:
+        model.to(ranks.device)
+    return Runtime(
+        config=config,
+        data=blueprint.data,
+        plan=blueprint.plan,
+        model=model,
+        device=ranks.device,
+        precision=blueprint.precision,
+        rank=ranks.rank,
+        world_size=ranks.world_size,
+        sharded=sharded,
+    )
+
+
+def _trainable_model(blueprint: Blueprint, *, empty: bool = False) -> PreTrainedModel:
+    """Trained weights are fp32. Frozen ones get no updates to round away, so they are kept as they are computed."""
+    config, data = blueprint.config, blueprint.data
+    dtype = compute_dtype(blueprint.precision) if config.lora.enabled else torch.float32
+    torch.manual_seed(config.seed)
+    model = load_model(config.model, dtype=dtype, vocab_size=len(data.tokenizer), empty=empty)
+    if config.lora.enabled:
+        add_lora(model, config.lora, data.new_token_ids)
+    return model

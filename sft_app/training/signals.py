@@ -1,0 +1,62 @@
+"""SIGTERM, SIGUSR1 and Ctrl-C. Imports nothing heavy, so that it can guard the slow imports too."""
+
+import shlex
+import signal
+import threading
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from types import FrameType
+
+from sft_app.errors import RunError, Stopped
+
+_SIGNALS = [getattr(signal, name) for name in ("SIGTERM", "SIGUSR1", "SIGINT") if hasattr(signal, name)]
+# A launcher may pass on the Ctrl-C that the terminal has already delivered.
+_ECHO_SECONDS = 2.0
+STOPPED_BEFORE_TRAINING = "Stopped before training began, with nothing new to save."
+
+
+class _StopNow(BaseException):
+    """Not an Exception, so that no library's `except Exception` swallows it."""
+
+
+class StopSignal:
+    """Until `defer`, a signal ends the command at once. After it, a signal only sets `received`."""
+
+    def __init__(self) -> None:
+        self.received = False
+        self._deferred = False
+        self._first_interrupt: float | None = None
+
+    def defer(self) -> None:
+        self._deferred = True
+
+    def handle(self, number: int, frame: FrameType | None) -> None:
+        is_first, self.received = not self.received, True
+        if is_first and not self._deferred:
+            raise _StopNow
+        if number != signal.SIGINT:
+            return
+        if self._first_interrupt is None:
+            self._first_interrupt = time.monotonic()
+        elif time.monotonic() - self._first_interrupt > _ECHO_SECONDS:
+            raise RunError("Interrupted twice, so the current step was not saved. Earlier checkpoints are whole.")
+
+
+@contextmanager
+def stop_signals() -> Iterator[StopSignal]:
+    stop = StopSignal()
+    in_main_thread = threading.current_thread() is threading.main_thread()
+    previous = {number: signal.signal(number, stop.handle) for number in _SIGNALS} if in_main_thread else {}
+    try:
+        yield stop
+    except _StopNow:
+        raise Stopped(STOPPED_BEFORE_TRAINING) from None
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, signal.SIG_DFL if handler is None else handler)
+
+
+def resume_command(argv: Sequence[str], run_dir: str) -> str:
+    words = [word for word in argv if not word.startswith("run_dir=")]
+    return shlex.join(["sft-app", *words, f"run_dir={run_dir}"])
