@@ -108,7 +108,6 @@ def _show_plan(start: RunStart) -> None:
     resumed = f", resuming after step {start.completed_steps:,}" if start.completed_steps else ""
     lines = {
         "Model": config.model.name + (f", LoRA of rank {config.lora.rank}" if config.lora.enabled else ""),
-        "Samples": f"{len(start.data.train):,} to train on, {len(start.data.validation):,} to validate on",
         "Plan": f"{plan.total_tokens:,} tokens in {plan.total_steps:,} steps"
         f" of up to {config.batch.tokens_per_step:,}{resumed}",
         "Running": f"{ranks}, {start.precision}, {start.attention} attention, packing={config.packing.strategy}",

@@ -1,0 +1,28 @@
+# @package _global_
+# Full fine-tuning of a 7B code model, sharded over the eight 80 GB GPUs of one node.
+defaults:
+  - override /trainer: fsdp
+
+name: code_7b_fsdp
+model:
+  name: Qwen/Qwen2.5-Coder-7B-Instruct
+  gradient_checkpointing: true
+data:
+  sources:
+    oss_instruct:
+      path: ise-uiuc/Magicoder-OSS-Instruct-75K
+      columns: { prompt: problem, response: solution }
+    evol_instruct:
+      path: ise-uiuc/Magicoder-Evol-Instruct-110K
+      columns: { prompt: instruction, response: response }
+  max_length: 4096
+  val_fraction: 0.005
+batch:
+  tokens_per_step: 262144 # two micro-batches on each of eight GPUs
+  tokens_per_micro_batch: 16384
+trainer:
+  devices: 8
+  precision: bf16-mixed
+  val_every_steps: 50
+optimizer:
+  lr: 1.0e-5

@@ -1,0 +1,17 @@
+# @package _global_
+# The model and data of code_7b_fsdp, with LoRA on one GPU of 24 GB or more.
+defaults:
+  - code_7b_fsdp
+  - override /trainer: auto
+  - override /lora: default
+
+name: code_7b_lora
+batch:
+  tokens_per_step: 32768
+  tokens_per_micro_batch: 4096
+trainer:
+  devices: 1
+  precision: auto
+  val_every_steps: 500
+optimizer:
+  lr: 2.0e-4

@@ -1,0 +1,173 @@
+"""Batched greedy generation that computes a common prefix once.
+
+No row is ever padded. The rows of a batch move through the same positions together, and a row whose prompt is
+longer than the others' is fed the rest of it while they generate. So each row sees the positions, window and cache
+that it would see alone.
+"""
+
+import copy
+import inspect
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from transformers import GenerationConfig
+from transformers.cache_utils import Cache, DynamicLayer, DynamicSlidingWindowLayer
+
+Tokens = Sequence[int]
+
+# Prompts form a family, with a prefix of its own, when so many of them agree in so many tokens.
+_FAMILY_SIZE = 4
+_FAMILY_TOKENS = 64
+# Each token by which a batch's prompts differ in length costs one more decoding step.
+_LENGTH_SPREAD = 32
+# Keys and values held by one batch, in tokens: long prompts get fewer rows.
+_CACHED_TOKENS = 65_536
+
+
+@dataclass(frozen=True)
+class Generation:
+    tokens: tuple[int, ...]  # without the stop token
+    stopped: bool
+
+
+@torch.no_grad()
+def generate(
+    model: Any,
+    prompts: Sequence[Tokens],
+    *,
+    stop_ids: Collection[int],
+    max_new_tokens: int,
+    batch_size: int,
+    progress: Callable[[int], None] = lambda done: None,
+) -> list[Generation]:
+    """What the stock model, in eval mode, writes greedily for each prompt alone."""
+    context = getattr(model.config.get_text_config(), "max_position_embeddings", None)
+    limits = [
+        min(max_new_tokens, context - len(prompt)) if context and len(prompt) < context else max_new_tokens
+        for prompt in prompts
+    ]
+    written: dict[int, list[int]] = {}
+    if prompts and can_batch(model, prompts[0]):
+        for family in _families(prompts):
+            shared = _common_length([prompts[index] for index in family])
+            prefix = _forward(model, [prompts[family[0]][:shared]], None)[1] if shared else None
+            for batch in _batches(family, prompts, batch_size, max_new_tokens):
+                suffixes = [prompts[index][shared:] for index in batch]
+                rows = _decode(model, copy.deepcopy(prefix), suffixes, [limits[index] for index in batch], stop_ids)
+                written.update(zip(batch, rows, strict=True))
+                progress(len(written))
+    else:
+        for index, prompt in enumerate(prompts):
+            written[index] = _generate_alone(model, prompt, limits[index], stop_ids)
+            progress(len(written))
+    return [
+        Generation(tuple(tokens[:-1]), True) if tokens[-1] in stop_ids else Generation(tuple(tokens), False)
+        for _, tokens in sorted(written.items())
+    ]
+
+
+@torch.no_grad()
+def can_batch(model: Any, prompt: Tokens) -> bool:
+    """Whether a cache of this model can be copied to several rows and continued, with no change in the logits."""
+    rope = str(getattr(model.config.get_text_config(), "rope_parameters", None))
+    if "dynamic" in rope or "longrope" in rope:
+        return False  # a prefix's keys depend on the length of the whole prompt, which a short probe cannot show
+    tokens = (list(prompt) * 8)[:8]
+    try:
+        _, cache = _forward(model, [tokens[:4]], None)
+        if not all(type(layer) in (DynamicLayer, DynamicSlidingWindowLayer) for layer in cache.layers):
+            return False
+        _select_rows(cache, [0, 0], model.device)
+        continued, _ = _forward(model, [tokens[4:]] * 2, cache)
+    except (AttributeError, TypeError, ValueError, IndexError, RuntimeError):
+        return False
+    whole, _ = _forward(model, [tokens] * 2, None)
+    tolerance = 1e-3 if model.dtype == torch.float32 else 5e-2
+    return bool((continued - whole).norm() <= tolerance * whole.norm())
+
+
+def _forward(model: Any, rows: Sequence[Tokens], cache: Cache | None) -> tuple[torch.Tensor, Cache]:
+    """The logits after each row's last token, and the cache that now holds the rows."""
+    input_ids = torch.tensor(rows, device=model.device)
+    # The name depends on the version of transformers.
+    name = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
+    output = model(input_ids=input_ids, use_cache=True, logits_to_keep=1, **{name: cache})
+    return output.logits[:, -1].float(), getattr(output, name)
+
+
+def _select_rows(cache: Any, rows: Sequence[int], device: torch.device) -> None:
+    cache.reorder_cache(torch.tensor(rows, device=device))
+
+
+def _families(prompts: Sequence[Tokens]) -> list[list[int]]:
+    openings = [tuple(prompt[:_FAMILY_TOKENS]) for prompt in prompts]
+    sizes = Counter(openings)
+    families: dict[tuple[int, ...], list[int]] = defaultdict(list)
+    for index, opening in enumerate(openings):
+        families[opening if sizes[opening] >= _FAMILY_SIZE else ()].append(index)
+    return list(families.values())
+
+
+def _common_length(prompts: Sequence[Tokens]) -> int:
+    """Leaves each prompt a last token of its own, whose output starts the answer."""
+    longest = min(map(len, prompts)) - 1
+    return next((at for at in range(longest) if any(prompt[at] != prompts[0][at] for prompt in prompts)), longest)
+
+
+def _batches(family: list[int], prompts: Sequence[Tokens], size: int, max_new_tokens: int) -> Iterator[list[int]]:
+    batch: list[int] = []
+    for index in sorted(family, key=lambda index: len(prompts[index])):
+        length = len(prompts[index])
+        full = len(batch) == size or (len(batch) + 1) * (length + max_new_tokens) > _CACHED_TOKENS
+        if batch and (full or length - len(prompts[batch[0]]) > _LENGTH_SPREAD):
+            yield batch
+            batch = []
+        batch.append(index)
+    yield batch
+
+
+def _decode(
+    model: Any, cache: Cache | None, prompts: Sequence[Tokens], limits: Sequence[int], stop_ids: Collection[int]
+) -> list[list[int]]:
+    if cache is not None:
+        _select_rows(cache, [0] * len(prompts), model.device)
+    written: list[list[int]] = [[] for _ in prompts]
+    running = list(range(len(prompts)))
+    position = min(map(len, prompts))
+    inputs = [prompt[:position] for prompt in prompts]
+    while True:
+        logits, cache = _forward(model, inputs, cache)
+        inputs, kept = [], []
+        for slot, (row, choice) in enumerate(zip(running, logits.argmax(-1).tolist(), strict=True)):
+            if position < len(prompts[row]):
+                token = prompts[row][position]
+            else:
+                token = choice
+                written[row].append(token)
+                if token in stop_ids or len(written[row]) == limits[row]:
+                    continue
+            inputs.append([token])
+            kept.append(slot)
+        if not kept:
+            return written
+        if len(kept) < len(running):
+            _select_rows(cache, kept, model.device)
+            running = [running[slot] for slot in kept]
+        position += 1
+
+
+def _generate_alone(model: Any, prompt: Tokens, limit: int, stop_ids: Collection[int]) -> list[int]:
+    input_ids = torch.tensor([prompt], device=model.device)
+    # The model's own settings would be merged into any that are passed, and may hold a repetition penalty.
+    own_settings = model.generation_config
+    model.generation_config = GenerationConfig(
+        do_sample=False, max_new_tokens=limit, eos_token_id=list(stop_ids) or None, pad_token_id=0
+    )
+    try:
+        output = model.generate(input_ids, attention_mask=torch.ones_like(input_ids))
+    finally:
+        model.generation_config = own_settings
+    return [int(token) for token in output[0, len(prompt) :]]

@@ -1,0 +1,11 @@
+"""`dashboard`: create the W&B workspace."""
+
+from collections.abc import Sequence
+
+from sft_app.config import Config
+from sft_app.report.console import say
+from sft_app.report.dashboard import create_workspace
+
+
+def run(config: Config, argv: Sequence[str]) -> None:
+    say(f"The workspace is at {create_workspace(config.logger)}")

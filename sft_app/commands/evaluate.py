@@ -1,0 +1,31 @@
+"""`evaluate`: held-out loss and generations."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import asdict
+from pathlib import Path
+
+from sft_app.audit.evaluate import evaluate
+from sft_app.audit.evaluate_inputs import choose_models, choose_rows
+from sft_app.config import Config
+from sft_app.errors import InputError
+from sft_app.report.console import say
+from sft_app.report.data_summary import tokenizing_progress
+from sft_app.report.evaluation import show_evaluation
+from sft_app.training.files import write_atomically
+
+
+def run(config: Config, argv: Sequence[str]) -> None:
+    typed = {word.partition("=")[0].lstrip("+") for word in argv}
+    models = choose_models(config, typed)
+    path = Path(config.run_dir) / "evaluation.json"
+    with tokenizing_progress() as progress:
+        data, corpus, title = choose_rows(config, typed, progress)
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise InputError(f"{path.parent} cannot be made ({error.strerror}). Choose another run_dir.") from error
+        evaluation = evaluate(config, data, corpus, models, title, progress)
+    show_evaluation(evaluation)
+    write_atomically(path, json.dumps(asdict(evaluation), indent=2) + "\n")
+    say(f"Scores and generations are in {path}")

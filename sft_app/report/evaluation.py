@@ -1,0 +1,34 @@
+"""The result of `evaluate`, in the terminal."""
+
+from sft_app.audit.evaluate import Evaluation
+from sft_app.report.console import say, show_table, warn
+
+_HEADER = ("domain", "model", "samples", "loss", "perplexity", "token accuracy", "exact match", "stopped")
+_MAX_DOMAINS = 20
+
+
+def show_evaluation(evaluation: Evaluation) -> None:
+    first = next(iter(evaluation.models.values()))
+    domains = sorted(first.domains, key=lambda name: -first.domains[name].samples) if len(first.domains) > 1 else []
+    rows = []
+    for domain in [None, *domains[:_MAX_DOMAINS]]:
+        for label, result in evaluation.models.items():
+            scores = result.overall if domain is None else result.domains[domain]
+            shares = (scores.token_accuracy, scores.exact_match, scores.stop_rate)
+            rows.append(
+                [
+                    "(all)" if domain is None else domain,
+                    label,
+                    f"{scores.samples:,}",
+                    "not finite" if scores.loss is None else f"{scores.loss:.4f}",
+                    "-" if scores.perplexity is None else f"{scores.perplexity:,.2f}",
+                    *("-" if share is None else f"{share:.1%}" for share in shares),
+                ]
+            )
+    show_table(f"Evaluation on {evaluation.data}", _HEADER, rows)
+    if len(domains) > _MAX_DOMAINS:
+        say(f"and {len(domains) - _MAX_DOMAINS:,} smaller domains, which are in the file.")
+    for note in evaluation.notes:
+        say(note, style="dim")
+    for warning in evaluation.warnings:
+        warn(warning)

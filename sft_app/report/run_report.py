@@ -1,0 +1,217 @@
+"""report.html: whether a run was healthy, what it cost, and whether the model got better."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from markupsafe import Markup
+from numpy.typing import NDArray
+
+from sft_app.audit.answers import text_of
+from sft_app.config.saved import to_yaml
+from sft_app.report.console import warn
+from sft_app.report.html import write_page
+from sft_app.report.plots import COLORS, bar_plot, histogram_plot, line_plot
+from sft_app.report.run_facts import Table
+from sft_app.report.samples import NEW_TOKENS, Comparison, SampleGenerations
+from sft_app.report.terminal import duration
+from sft_app.training.events import Observer, RunEnd, RunStart, StepEnd
+from sft_app.training.files import read_lines
+from sft_app.training.run_folder import METRICS_FILE, SPIKES_FILE
+
+REPORT_FILE = "report.html"
+_FILL_EDGES = np.linspace(0, 1, 51)
+_POINTS_PER_LINE = 500
+_DOMAINS_IN_MIX = 20
+_SPIKES, _SAMPLES_PER_SPIKE, _TOKENS_PER_SAMPLE = 50, 3, 60
+
+History = dict[str, dict[int, float]]  # by metric, then by step
+
+
+class RunReport(Observer):
+    def __init__(self, samples: SampleGenerations) -> None:
+        self._samples = samples
+        self._start: RunStart | None = None
+        self._fill_counts = np.zeros(len(_FILL_EDGES) - 1, dtype=np.int64)
+        self._warnings: list[str] = []
+
+    def on_notice(self, text: str, *, warning: bool = False) -> None:
+        if warning and self._start is None:  # the later ones are spikes, which have a table
+            self._warnings.append(text)
+
+    def on_start(self, start: RunStart) -> None:
+        self._start = start
+
+    def on_step(self, step: StepEnd) -> None:
+        self._fill_counts += np.histogram(step.fill_rates, _FILL_EDGES)[0]
+
+    def on_end(self, end: RunEnd) -> None:
+        if self._start is None:
+            return
+        try:
+            _write(self._start, end, self._fill_counts, self._warnings, self._samples.rows)
+        except Exception as error:  # the run is saved, and its exit code must say so
+            warn(f"{REPORT_FILE} was not written: {error}")
+
+
+def _write(
+    start: RunStart, end: RunEnd, fill: NDArray[np.int64], warnings: list[str], generations: Sequence[Comparison]
+) -> None:
+    run_dir = Path(start.config.run_dir)
+    history = _by_metric(read_lines(run_dir / METRICS_FILE))
+    spikes = list(read_lines(run_dir / SPIKES_FILE))
+    actual = {row.name: _last(history[f"domain_share/{row.name}"]) or 0.0 for row in start.plan.mix}
+    write_page(
+        run_dir / REPORT_FILE,
+        "report.html",
+        start=start,
+        end=end,
+        warnings=[*start.data.warnings, *start.plan.warnings, *warnings],
+        cards=_cards(history, len(spikes)),
+        quality=_quality_plots(history, sorted(actual, key=lambda name: -actual[name]), spikes),
+        speed=_speed_plots(history, fill, start.completed_steps),
+        mix_plot=_mix_plot(start, actual),
+        domains=_domain_table(start, history, actual),
+        dropped=_dropped_table(start),
+        spikes=_spike_table(start, spikes[-_SPIKES:]),
+        spikes_left_out=max(len(spikes) - _SPIKES, 0),
+        generations=generations,
+        new_tokens=NEW_TOKENS,
+        settings=to_yaml(start.config),
+    )
+
+
+def _by_metric(lines: Iterable[dict[str, Any]]) -> History:
+    history: History = defaultdict(dict)
+    for line in lines:
+        for name, value in line.items():
+            history[name][line["step"]] = value
+    return history
+
+
+def _last(values: dict[int, float]) -> float | None:
+    return values[max(values)] if values else None
+
+
+def _shown(value: float | None, spec: str) -> str:
+    return "-" if value is None else format(value, spec)
+
+
+def _change(values: dict[int, float], spec: str) -> str:
+    if len(values) < 2:
+        return _shown(_last(values), spec)
+    return f"{values[min(values)]:{spec}} → {values[max(values)]:{spec}}"
+
+
+def _cards(history: History, spikes: int) -> dict[str, str]:
+    tokens = history["tokens/per_step"]
+    seconds = sum(tokens[step] / rate for step, rate in history["throughput/effective_tokens_per_s"].items() if rate)
+    costs = history["throughput/device_seconds_per_million_tokens"]
+    device_seconds = sum(tokens[step] * cost / 1e6 for step, cost in costs.items())
+    loss = "validation loss" if history["val/loss"] else "training loss"
+    return {
+        loss: _change(history["val/loss"] or history["train/loss"], ".2f"),
+        "validation token accuracy": _change(history["val/token_accuracy"], ".0%"),
+        "tokens trained on": _shown(_last(history["tokens/total"]), ",.0f"),
+        "tokens per second": _shown(sum(tokens.values()) / seconds if seconds else None, ",.0f"),
+        "device time in steps": duration(device_seconds),
+        "spikes and skipped steps": f"{spikes:,}",
+    }
+
+
+def _lines(history: History, metrics: dict[str, str], y_label: str, **options: Any) -> Markup | None:
+    """Long lines are thinned to the means of equal runs of steps."""
+    series = {}
+    for label, name in metrics.items():
+        if points := list(history[name].items()):
+            size = math.ceil(len(points) / _POINTS_PER_LINE)
+            means = np.array([np.mean(points[at : at + size], axis=0) for at in range(0, len(points), size)])
+            series[label] = (means[:, 0], means[:, 1])
+    return line_plot(series, x_label="step", y_label=y_label, **options) if series else None
+
+
+def _drawn(plots: dict[str, Markup | None]) -> dict[str, Markup]:
+    return {caption: plot for caption, plot in plots.items() if plot is not None}
+
+
+def _quality_plots(history: History, domains: list[str], spikes: list[dict[str, Any]]) -> dict[str, Markup]:
+    marks = [spike["step"] for spike in spikes[-_SPIKES:]]
+    plots = {"Loss": _lines(history, {"training": "train/loss", "validation": "val/loss"}, "loss", marks=marks)}
+    if len(domains) > 1:
+        largest = domains[: len(COLORS)]
+        which = "" if largest == domains else f", the largest {len(largest)}"
+        for split, prefix in (("Training", "train"), ("Validation", "val")):
+            metrics = {domain: f"{prefix}/loss/{domain}" for domain in largest}
+            plots[f"{split} loss per domain{which}"] = _lines(history, metrics, "loss")
+    norm = {"norm": "train/grad_norm"}
+    plots["Gradient norm, before clipping"] = _lines(history, norm, "norm", from_zero=True, marks=marks)
+    plots["Learning rate"] = _lines(history, {"rate": "train/lr"}, "learning rate", from_zero=True)
+    return _drawn(plots)
+
+
+def _speed_plots(history: History, fill: NDArray[np.int64], resumed_after: int) -> dict[str, Markup]:
+    rates = {kind: f"throughput/{kind}_tokens_per_s" for kind in ("effective", "supervised")}
+    counts = {"effective": "tokens/per_step"} | {kind: f"tokens/{kind}_per_step" for kind in ("supervised", "computed")}
+    plots = {
+        "Tokens per second": _lines(history, rates, "tokens/s", from_zero=True),
+        "Tokens per step": _lines(history, counts, "tokens", from_zero=True),
+        "Peak memory": _lines(history, {"memory": "throughput/peak_memory_gib"}, "GiB", from_zero=True),
+    }
+    if fill.any():
+        caption = "Fill distribution" + (f", from step {resumed_after + 1} on" if resumed_after else "")
+        plots[caption] = histogram_plot(_FILL_EDGES, {"packs": fill}, x_label="fill", y_label="packs", percent_x=True)
+    return _drawn(plots)
+
+
+def _mix_plot(start: RunStart, actual: dict[str, float]) -> dict[str, Markup]:
+    rows = sorted(start.plan.mix, key=lambda row: -row.planned_share)[:_DOMAINS_IN_MIX]
+    if len(rows) < 2:
+        return {}
+    aim = "planned" if rows[0].target_share is None else "target"
+    series = {
+        f"{aim} ({start.plan.mix_unit})": [row.target_share or row.planned_share for row in rows],
+        "actual (effective)": [actual[row.name] for row in rows],
+    }
+    plot = bar_plot([row.name for row in rows], series, x_label="share of the tokens", percent=True)
+    return {f"{aim.capitalize()} against actual mix": plot}
+
+
+def _domain_table(start: RunStart, history: History, actual: dict[str, float]) -> Table:
+    header = ("domain", "target share", "planned share", "actual share", "planned repeats", "validation loss")
+    rows = [
+        (
+            row.name,
+            *(_shown(share, ".1%") for share in (row.target_share, row.planned_share, actual[row.name])),
+            f"{row.repeats:.2f}",
+            _change(history[f"val/loss/{row.name}"], ".3f"),
+        )
+        for row in sorted(start.plan.mix, key=lambda row: -row.planned_share)
+    ]
+    return Table(header, rows)
+
+
+def _dropped_table(start: RunStart) -> Table:
+    rows = [
+        (name, loss.samples, loss.dropped_samples, loss.dropped_tokens, loss.truncated_samples, loss.truncated_tokens)
+        for name, loss in start.data.losses.items()
+        if loss.dropped_samples or loss.truncated_samples
+    ]
+    header = ("domain", "samples", "dropped", "tokens dropped", "truncated", "tokens cut off")
+    return Table(header, [(name, *(f"{count:,}" for count in counts)) for name, *counts in rows])
+
+
+def _spike_table(start: RunStart, spikes: list[dict[str, Any]]) -> Table:
+    corpus, rows = start.data.train, []
+    for spike in spikes:
+        event = f"Step {spike['step']}: " + ("spike" if spike["kind"] == "spike" else "skipped, not finite")
+        for sample in spike["samples"][:_SAMPLES_PER_SPIKE]:
+            index = corpus.index_of(sample["id"])
+            targets = [] if index is None else corpus.tokens(index)[corpus.loss_mask(index)].tolist()
+            text = text_of(start.data.tokenizer, targets[:_TOKENS_PER_SAMPLE])
+            place = f"{sample['id']}\n{sample['file']} line {sample['line']}"
+            cut = "…" if len(targets) > _TOKENS_PER_SAMPLE else ""
+            rows.append((event, place, text + cut, _shown(sample["loss"], ".2f")))
+    return Table(("step", "sample", "supervised text", "its loss"), rows)

@@ -1,0 +1,61 @@
+"""Static checks of the launch files."""
+
+import json
+import shutil
+import subprocess
+from pathlib import Path
+
+import kubernetes_validate
+import pytest
+import yaml
+
+from sft_app.commands.compose import compose_config
+from sft_app.errors import InputError, Stopped
+
+ROOT = Path(__file__).parents[2]
+SERVICE, JOB = yaml.safe_load_all((ROOT / "launch/kubernetes.yaml").read_text())
+OLDEST_KUBERNETES = "1.34"
+
+
+@pytest.mark.parametrize(
+    ("linter", "files"), [("shellcheck", ["launch/torchrun.sh", "launch/slurm.sbatch"]), ("hadolint", ["Dockerfile"])]
+)
+def test_linters_pass(linter, files):
+    if shutil.which(linter) is None:
+        pytest.skip(f"{linter} is not installed")
+    result = subprocess.run([linter, *files], cwd=ROOT, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout
+
+
+def test_the_manifest_fits_the_kubernetes_schema():
+    for resource in (SERVICE, JOB):
+        kubernetes_validate.validate(resource, OLDEST_KUBERNETES, strict=True)
+    misspelt = json.loads(json.dumps(JOB).replace("restartPolicy", "restartPolicies"))
+    with pytest.raises(kubernetes_validate.ValidationError):
+        kubernetes_validate.validate(misspelt, OLDEST_KUBERNETES, strict=True)
+
+
+def test_the_manifest_agrees_with_itself_and_with_the_trainer():
+    spec, pod = JOB["spec"], JOB["spec"]["template"]["spec"]
+    (container,) = pod["containers"]
+    env = {entry["name"]: entry.get("value") for entry in container["env"]}
+    config = compose_config(container["args"][1:])
+
+    assert int(env["NNODES"]) == spec["completions"] == spec["parallelism"]
+    assert int(env["NPROC_PER_NODE"]) == int(container["resources"]["limits"]["nvidia.com/gpu"])
+    assert int(env["NPROC_PER_NODE"]) == config.trainer.devices
+    assert pod["subdomain"] == SERVICE["metadata"]["name"]
+    assert env["MASTER_ADDR"] == f"{JOB['metadata']['name']}-0.{pod['subdomain']}"
+    assert list(SERVICE["spec"]["selector"].values()) == [JOB["metadata"]["name"]]
+    assert f"USER {pod['securityContext']['runAsUser']}\n" in (ROOT / "Dockerfile").read_text()
+    rules = [rule for rule in spec["podFailurePolicy"]["rules"] if "onExitCodes" in rule]
+    actions = {code: rule["action"] for rule in rules for code in rule["onExitCodes"]["values"]}
+    assert actions == {InputError.exit_code: "FailJob", Stopped.exit_code: "Ignore"}
+
+
+def test_the_image_copies_exactly_what_is_sent_to_the_builder():
+    lines = (ROOT / "Dockerfile").read_text().splitlines()
+    copied = {name for line in lines if line.startswith("COPY ") for name in line.split()[1:-1]}
+    sent = {line[1:] for line in (ROOT / ".dockerignore").read_text().splitlines() if line.startswith("!")}
+    assert copied == sent
+    assert all((ROOT / name).exists() for name in copied)

@@ -1,0 +1,31 @@
+"""Each GPU recipe composes, and trains once a tiny model and local files stand in for those on the Hub."""
+
+import math
+
+import pytest
+
+from sft_app import main
+from sft_app.commands.compose import compose_config
+from tests.helpers import random_chats, read_jsonl, write_jsonl
+
+
+@pytest.mark.parametrize(
+    ("recipe", "strategy", "devices", "lora"),
+    [("code_7b_fsdp", "fsdp", 8, False), ("code_7b_hsdp", "hsdp", 8, False), ("code_7b_lora", "auto", 1, True)],
+)
+def test_recipe_trains(recipe, strategy, devices, lora, tiny_model, tmp_path):
+    config = compose_config([f"+experiment={recipe}"])
+    assert (config.name, config.trainer.strategy, config.trainer.devices) == (recipe, strategy, devices)
+    assert config.lora.enabled is lora
+
+    words = [f"+experiment={recipe}", f"model.name={tiny_model}", f"run_dir={tmp_path / 'run'}"]
+    for seed, (name, source) in enumerate(config.data.sources.items()):
+        texts = [chat["messages"][0]["content"] for chat in random_chats(8, seed=seed)]
+        rows = [{source.columns.prompt: text, source.columns.response: text} for text in texts]
+        words.append(f"data.sources.{name}.path={write_jsonl(tmp_path / f'{name}.jsonl', rows)}")
+    words += [f"data.cache_dir={tmp_path / 'cache'}", "trainer.devices=1", "logger=none", "logger.report=false"]
+    assert main(["train", *words]) == 0
+
+    last = read_jsonl(tmp_path / "run" / "metrics.jsonl")[-1]
+    assert all(math.isfinite(last[f"train/loss/{name}"]) for name in config.data.sources)
+    assert (tmp_path / "run" / "export" / "model.safetensors").is_file()

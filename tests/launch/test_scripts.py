@@ -1,0 +1,138 @@
+"""The launch scripts around stand-ins: for the trainer under a real torchrun, and for SLURM's commands."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+LAUNCH = Path(__file__).parents[2] / "launch"
+AWKWARD = ['data.system=Say "hi", it\'s $HOME * `id`\nagain', "batch.length_buckets=[64, 128]", "--show-config"]
+
+# Found by `python -m sft_app` in the working folder, ahead of the real package.
+TRAINER = """
+import json, os, signal, sys
+from pathlib import Path
+
+rank = int(os.environ["RANK"])
+Path(f"argv{rank}").write_text(json.dumps(sys.argv[1:]))
+action = os.environ["ACTIONS"].split()[rank]
+if action == "save":
+    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+    os.write(1, b"ready\\n")
+    signal.sigwait([signal.SIGTERM])
+    sys.exit(75)
+if action == "hang":
+    signal.pause()
+if action == "die":
+    os.kill(os.getpid(), signal.SIGKILL)
+sys.exit(int(action))
+"""
+
+
+def start_torchrun(folder, actions, *words, **env):
+    (folder / "sft_app.py").write_text(TRAINER)
+    env = {"PYTHON": sys.executable, "NPROC_PER_NODE": "2", "ACTIONS": actions} | env
+    return subprocess.Popen(
+        [LAUNCH / "torchrun.sh", *words],
+        cwd=folder,
+        env=os.environ | env,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        start_new_session=True,
+    )
+
+
+def test_a_signal_reaches_every_rank_and_75_comes_back(tmp_path):
+    job = start_torchrun(tmp_path, "save save", *AWKWARD)
+    ready = (line for line in job.stdout if line == "ready\n")
+    assert next(ready) == next(ready)
+    os.killpg(job.pid, signal.SIGUSR1)  # torchrun gets it too, as under SLURM
+    output, _ = job.communicate(timeout=120)
+
+    assert job.returncode == 75
+    assert "Traceback" not in output
+    first, second = (json.loads((tmp_path / f"argv{rank}").read_text()) for rank in range(2))
+    assert first == second
+    assert first[0] == "train" and first[1].startswith("run_dir=runs/") and first[2:] == AWKWARD
+
+
+@pytest.mark.parametrize(("actions", "code"), [("2 hang", 2), ("hang die", 1)])
+def test_a_failed_rank_ends_the_job_with_the_right_code(tmp_path, actions, code):
+    job = start_torchrun(tmp_path, actions)
+    output, _ = job.communicate(timeout=120)
+    assert job.returncode == code
+    assert "Traceback" not in output
+
+
+@pytest.mark.parametrize(
+    ("env", "message"),
+    [
+        ({"NNODES": "two"}, "NNODES=two"),
+        ({"NNODES": "2", "NODE_RANK": "2"}, "from 0 to 1"),
+        ({"NNODES": "2", "NODE_RANK": "1", "MASTER_ADDR": ""}, "MASTER_ADDR"),
+        ({"NNODES": "2", "NODE_RANK": "1", "MASTER_ADDR": "127.0.0.1"}, "RUN_DIR"),
+        ({"NPROC_PER_NODE": "0"}, "NPROC_PER_NODE=0"),
+    ],
+)
+def test_an_impossible_launch_is_refused(tmp_path, env, message):
+    job = start_torchrun(tmp_path, "0 0", **env)
+    output, _ = job.communicate(timeout=120)
+    assert job.returncode == 2 and message in output
+
+
+SLURM_COMMAND = """#!{python} -S
+import json, os, sys
+name = os.path.basename(sys.argv[0])
+with open("calls", "a") as calls:
+    print(json.dumps({{"argv": [name, *sys.argv[1:]], "env": dict(os.environ)}}), file=calls)
+if sys.argv[1] == "show":
+    print("node3\\nnode4")
+sys.exit(int(os.environ["SRUN_CODE"]) if name == "srun" else 0)
+"""
+
+
+def run_batch_script(folder, srun_code, **env):
+    for name in ("srun", "scontrol"):
+        (folder / name).write_text(SLURM_COMMAND.format(python=sys.executable))
+        (folder / name).chmod(0o755)
+    job = {"SLURM_JOB_ID": "7", "SLURM_JOB_NAME": "job", "SLURM_JOB_NUM_NODES": "2", "SLURM_JOB_NODELIST": "node[3-4]"}
+    env = job | {"PATH": f"{folder}:{os.defpath}", "HOME": str(folder), "SRUN_CODE": str(srun_code)} | env
+    env.setdefault("LAUNCHER", str(LAUNCH / "torchrun.sh"))
+    result = subprocess.run([LAUNCH / "slurm.sbatch", *AWKWARD], cwd=folder, env=env, capture_output=True, text=True)
+    calls = (folder / "calls").read_text().splitlines() if (folder / "calls").exists() else []
+    return result, [json.loads(call) for call in calls]
+
+
+@pytest.mark.parametrize(
+    ("code", "restarts", "requeued"), [(0, 0, False), (1, 0, False), (75, 0, True), (75, 99, True), (75, 100, False)]
+)
+def test_only_a_saved_stop_is_requeued(tmp_path, code, restarts, requeued):
+    result, (_, srun, *later) = run_batch_script(tmp_path, code, SLURM_RESTART_COUNT=str(restarts))
+    assert result.returncode == code
+    assert [call["argv"] for call in later] == [["scontrol", "requeue", "7"]] * requeued
+    assert srun["argv"][-4:] == [str(LAUNCH / "torchrun.sh"), *AWKWARD]
+    assert [srun["env"][name] for name in ("NNODES", "MASTER_ADDR", "RUN_DIR")] == [
+        "2",
+        "node3",
+        f"{tmp_path}/runs/job/7",
+    ]
+
+
+@pytest.mark.parametrize(("runtime", "image"), [("apptainer", "app.sif"), ("pyxis", "--container-image=app.sif")])
+def test_a_container_gets_the_run_folder_and_the_overrides(tmp_path, runtime, image):
+    run_dir = tmp_path / "my run"
+    env = {"CONTAINER_IMAGE": "app.sif", "CONTAINER_RUNTIME": runtime, "RUN_DIR": str(run_dir)}
+    _, (_, srun) = run_batch_script(tmp_path, 0, **env)
+    assert image in srun["argv"]
+    assert any(f"{run_dir}:{run_dir}," in word for word in srun["argv"])
+    assert srun["argv"][-4:] == ["/opt/sft-app/launch/torchrun.sh", *AWKWARD]
+
+
+def test_a_node_count_that_contradicts_slurm_is_refused(tmp_path):
+    result, calls = run_batch_script(tmp_path, 0, NNODES="4")
+    assert result.returncode == 2 and "NNODES=4" in result.stderr and not calls

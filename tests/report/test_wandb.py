@@ -1,0 +1,148 @@
+import json
+import re
+import shlex
+import threading
+
+import pytest
+import wandb
+
+from sft_app import main
+from sft_app.report.dashboard import SECTIONS, Chart
+from sft_app.report.terminal import TerminalView
+from sft_app.report.wandb_run import FILL_HISTOGRAM
+from tests.helpers import read_jsonl
+from tests.report.wandb_helpers import isolated_wandb, logged_runs, server
+
+MADE_UP_KEY = "0" * 40
+
+
+def as_metrics_lines(history):
+    """Without what W&B adds to each row, and without the histogram."""
+    own = [
+        {name: value for name, value in row.items() if not name.startswith(("_", FILL_HISTOGRAM))} for row in history
+    ]
+    return [{"step": row["_step"]} | values for row, values in zip(history, own, strict=True)]
+
+
+def test_one_run_across_a_resume_holds_the_values_of_metrics_jsonl(watched_run):
+    first, second = logged_runs(watched_run.run_dir)
+    assert first.run.run_id == second.run.run_id
+    assert as_metrics_lines(first.history + second.history) == watched_run.metrics
+    assert [line["step"] for line in watched_run.metrics] == list(range(25))
+    assert (first.summary["outcome"], second.summary["outcome"]) == ("stopped", "finished")
+
+
+def test_with_no_key_the_printed_command_names_the_offline_folders(watched_run):
+    command = re.search(r"wandb sync .*", watched_run.printed).group()
+    *_, pattern = shlex.split(command)
+    run_dir = watched_run.run_dir
+    matched = run_dir.glob(pattern.removeprefix(f"{run_dir}/"))
+    assert sorted(matched) == [run.folder for run in logged_runs(run_dir)]
+
+
+def test_the_run_carries_config_tables_histogram_check_and_generations(watched_run):
+    run = logged_runs(watched_run.run_dir)[-1]
+    assert run.config["optimizer"]["lr"] == 0.02
+    assert run.config["data"]["sources"]["pets"]["system"].startswith("private-system-prompt")
+    assert {row["domain"]: row["target_share"] for row in run.table("mix")} == pytest.approx(
+        {"pets": 0.6, watched_run.markup: 0.4}
+    )
+    assert "pets" in [row["domain"] for row in run.table("profile")]
+    assert run.summary["startup_check"]["passed"] is True
+    assert all(sum(row[FILL_HISTOGRAM]["values"]) >= 1 for row in run.history)
+    generations = run.table("generations")
+    assert len(generations) == 4
+    assert any(row["after"] == row["reference"] != row["before"] for row in generations)
+
+
+@pytest.mark.parametrize("send_text", [True, False])
+def test_one_key_keeps_the_users_text_from_wandb(overrides, tmp_path, monkeypatch, send_text):
+    words = [*overrides, "logger=wandb", "logger.generations=1", "trainer.max_steps=1", "data.system=private-words"]
+    monkeypatch.setattr("sys.argv", ["sft-app", "train", *words])
+    with isolated_wandb(tmp_path):
+        assert main(["train", *words, f"logger.send_text={send_text}"]) == 0
+
+    (run,) = logged_runs(tmp_path / "run")
+    sent = b"".join(path.read_bytes() for path in [*run.folder.glob("*.wandb"), *run.folder.glob("files/**/*.*")])
+    assert (b"private-words" in sent) is send_text
+    assert ("generations" in run.summary) is send_text
+    assert len(run.history) == 2
+
+
+def test_training_does_not_wait_for_a_server_that_never_answers(overrides, tmp_path, monkeypatch, capsys):
+    last_step, init, on_step = threading.Event(), wandb.init, TerminalView.on_step
+    was_waiting = []
+
+    def init_after_training(**options):
+        was_waiting.append(last_step.wait(60))
+        return init(**options)
+
+    def note_last_step(self, step):
+        on_step(self, step)
+        if step.step == 3:
+            last_step.set()
+
+    monkeypatch.setattr(wandb, "init", init_after_training)
+    monkeypatch.setattr(TerminalView, "on_step", note_last_step)
+    released, requests = threading.Event(), []
+
+    def never_answer(request):
+        requests.append(request)
+        released.wait()
+
+    with server(never_answer) as url:
+        variables = {"WANDB_BASE_URL": url, "WANDB_API_KEY": MADE_UP_KEY, "WANDB_INIT_TIMEOUT": "1"}
+        with isolated_wandb(tmp_path, **variables):
+            assert main(["train", *overrides, "logger=wandb", "trainer.max_steps=3"]) == 0
+        released.set()
+
+    assert requests and all(was_waiting)
+    assert "logged offline" in capsys.readouterr().err
+    (run,) = logged_runs(tmp_path / "run")
+    assert as_metrics_lines(run.history) == read_jsonl(tmp_path / "run" / "metrics.jsonl")
+
+
+def test_a_fault_in_wandb_costs_one_warning(overrides, tmp_path, monkeypatch, capsys):
+    def fail(*_, **__):
+        raise BrokenPipeError("the service died")
+
+    monkeypatch.setattr(wandb.Run, "log", fail)
+    with isolated_wandb(tmp_path):
+        assert main(["train", *overrides, "logger=wandb", "trainer.max_steps=2"]) == 0
+    assert capsys.readouterr().err.count("the service died") == 1
+
+
+def test_every_panel_of_the_saved_workspace_shows_something_that_a_run_logs(watched_run, tmp_path, capsys):
+    views = []
+
+    def answer(request):
+        if "upsertView" in request["query"]:
+            views.append(request["variables"])
+            return {"upsertView": {"view": {"id": "1", "name": request["variables"]["name"]}, "inserted": True}}
+        return {"viewer": {"id": "1", "entity": "team", "username": "user", "teams": {"edges": []}}}
+
+    with server(answer) as url, isolated_wandb(tmp_path, WANDB_BASE_URL=url, WANDB_API_KEY=MADE_UP_KEY):
+        assert main(["dashboard", "logger.project=trial"]) == 0
+    assert "/team/trial?nw=" in capsys.readouterr().out
+
+    (view,) = views
+    run = logged_runs(watched_run.run_dir)[-1]
+    logged = {name for row in run.history for name in row}
+    sections = json.loads(view["spec"])["section"]["panelBankConfig"]["sections"]
+    assert [section["name"] for section in sections] == ["Quality", "Throughput", "Packing", "Data mix"]
+    for section in sections:
+        for panel, item in zip(section["panels"], SECTIONS[section["name"]], strict=True):
+            shown = panel["config"]
+            if not isinstance(item, Chart):
+                assert f'"{item}"' in json.dumps(shown) and run.table(item)
+            elif "metricRegex" in shown:
+                assert shown["useMetricRegex"]
+                assert sum(bool(re.search(shown["metricRegex"], name)) for name in logged) == 2  # one per domain
+            else:
+                assert shown["metrics"] and {shown["xAxis"], *shown["metrics"]} <= logged
+
+
+def test_dashboard_needs_a_key(tmp_path, capsys):
+    with isolated_wandb(tmp_path):
+        assert main(["dashboard"]) == 2
+    assert "wandb login" in capsys.readouterr().err
