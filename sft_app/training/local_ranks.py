@@ -10,7 +10,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 
 import torch
-import torch.distributed as dist
+from torch._C._distributed_c10d import Store
 
 from sft_app.errors import RunError, Stopped
 from sft_app.training.placement import LOOPBACK, PARENT_VARIABLE, Placement
@@ -43,7 +43,7 @@ class LocalRanks:
         self._released = threading.Event()
         threading.Thread(target=self._watch, daemon=True).start()
 
-    def wait_until_joined(self, store: dist.Store) -> None:
+    def wait_until_joined(self, store: Store) -> None:
         """Polls, because a blocking rendezvous would notice neither a signal nor a rank that died while starting."""
         while not store.check([joined_key(rank) for rank in self._processes]):
             if failure := self.failure():

@@ -22,4 +22,5 @@ class Progress:
 
     @classmethod
     def from_json(cls, saved: dict[str, Any]) -> "Progress":
-        return cls(**saved | {"schedule": Schedule(**saved["schedule"])})
+        values: dict[str, Any] = saved | {"schedule": Schedule(**saved["schedule"])}
+        return cls(**values)

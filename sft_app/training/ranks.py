@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
+from torch._C._distributed_c10d import PrefixStore, Store, TCPStore  # torch.distributed has them, but untyped
 
 from sft_app.config.training import TrainerConfig
 from sft_app.errors import CommandError, RunError
@@ -108,12 +109,12 @@ def join_ranks(trainer: TrainerConfig, argv: Sequence[str]) -> Iterator[Ranks]:
         _leave(ranks, started)
 
 
-def _meet(placement: Placement, argv: Sequence[str], stack: ExitStack) -> tuple[dist.Store, LocalRanks | None]:
+def _meet(placement: Placement, argv: Sequence[str], stack: ExitStack) -> tuple[Store, LocalRanks | None]:
     torchrun_hosts_store = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
     if placement.rank > 0 or (placement.launcher == "torchrun" and torchrun_hosts_store):
         if placement.launcher == "self":
             exit_with_parent()
-        store = dist.TCPStore(placement.address, placement.port, timeout=_JOIN_TIMEOUT)
+        store = TCPStore(placement.address, placement.port, timeout=_JOIN_TIMEOUT)
         store.set(joined_key(placement.rank), "")
         return store, None
     # TCPStore would listen on every interface, so on one machine it is handed a socket that listens on loopback.
@@ -121,7 +122,7 @@ def _meet(placement: Placement, argv: Sequence[str], stack: ExitStack) -> tuple[
         listener = socket.create_server((LOOPBACK, placement.port)) if placement.address == LOOPBACK else None
     except OSError as error:
         raise RunError(f"The ranks cannot meet on port {placement.port} ({error}). Set MASTER_PORT.") from error
-    store = dist.TCPStore(
+    store = TCPStore(
         placement.address,
         listener.getsockname()[1] if listener else placement.port,
         is_master=True,
@@ -138,13 +139,13 @@ def _meet(placement: Placement, argv: Sequence[str], stack: ExitStack) -> tuple[
     return store, started
 
 
-def _open_default_group(placement: Placement, device: torch.device, store: dist.Store, timeout: timedelta) -> None:
+def _open_default_group(placement: Placement, device: torch.device, store: Store, timeout: timedelta) -> None:
     on_gpu = device.type == "cuda"
     # torchrun's store outlives a restart of the ranks, and still holds their old addresses.
     attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
     dist.init_process_group(
         "nccl" if on_gpu else "gloo",
-        store=dist.PrefixStore(f"sft_app/{attempt}", store),
+        store=PrefixStore(f"sft_app/{attempt}", store),
         rank=placement.rank,
         world_size=placement.world_size,
         timeout=timeout,
