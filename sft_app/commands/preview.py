@@ -1,0 +1,26 @@
+"""`preview`: the samples as the model will see them."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from sft_app.config import Config
+from sft_app.data.prepare import prepare_data, write_rejected
+from sft_app.errors import InputError
+from sft_app.report.console import say
+from sft_app.report.data_summary import show_data_summary, tokenizing_progress
+from sft_app.report.preview import choose_samples, show_samples, write_samples
+
+
+def run(config: Config, argv: Sequence[str]) -> None:
+    with tokenizing_progress() as progress:
+        data = prepare_data(config, progress=progress, enforce_limits=False)
+    if not len(data.kept):
+        raise InputError("\n".join(["No sample is left to show.", *data.warnings]))
+    chosen = choose_samples(data.kept, config.preview.samples)
+    path = Path(config.run_dir) / "preview.jsonl"
+    write_samples(data.kept, chosen, path)
+    if config.data.bad_rows == "skip":
+        write_rejected(data, config.run_dir)
+    show_samples(data, chosen)
+    show_data_summary(data)
+    say(f"Wrote {len(chosen):,} samples to {path}")

@@ -1,0 +1,87 @@
+"""The cache of tokenized sources. A store is built once, under a lock, and appears whole or not at all."""
+
+import os
+import shutil
+from collections.abc import Callable, Iterator
+from contextlib import closing
+from dataclasses import asdict
+from pathlib import Path
+
+from filelock import FileLock
+
+from sft_app.config.data import DataConfig
+from sft_app.data.encoding import Encoder
+from sft_app.data.reading import read_batches
+from sft_app.data.records import RecordReader
+from sft_app.data.remarks import SHOWN_REJECTIONS, bad_rows_error
+from sft_app.data.sources import Source
+from sft_app.data.store import FORMAT_VERSION, Chunk, Rejection, Store, digest, is_whole, write_store
+from sft_app.data.workers import Job, run_batches
+from sft_app.errors import InputError
+
+Progress = Callable[[str, int, int], None]  # label, done, total
+
+
+def cache_folder(options: DataConfig) -> Path:
+    default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "sft_app"
+    return Path(options.cache_dir or default).expanduser().absolute()
+
+
+def cached_store(source: Source, encoder: Encoder, options: DataConfig, progress: Progress | None) -> Store:
+    stamps = _stamps(source)
+    key = digest(source.fingerprint, encoder.chat.tokenizer_hash, encoder.chat.template_hash, asdict(encoder.options))
+    root = cache_folder(options)
+    folder = root / f"v{FORMAT_VERSION}-{key}"
+    if is_whole(folder):  # without the lock, so that a full cache may be read-only
+        return Store(folder)
+    partial = folder.with_suffix(".partial")
+    try:
+        root.mkdir(parents=True, exist_ok=True)
+        with FileLock(folder.with_suffix(".lock")):
+            if not is_whole(folder):
+                shutil.rmtree(partial, ignore_errors=True)  # left by a job that was killed
+                try:
+                    partial.mkdir()
+                    write_store(partial, _chunks(source, encoder, options.bad_rows, progress))
+                    if _stamps(source) != stamps:
+                        raise InputError(f"{source.options.path} changed while it was read. Run the command again.")
+                    _publish(partial, folder)
+                finally:
+                    shutil.rmtree(partial, ignore_errors=True)
+    except OSError as error:
+        raise InputError(
+            f"The cache in {root} cannot be written ({error.strerror or error}). Set data.cache_dir to another folder."
+        ) from error
+    return Store(folder)
+
+
+def _stamps(source: Source) -> list[tuple[int, int] | None]:
+    stats = (path.stat() if path.exists() else None for path in source.files.values())
+    return [(stat.st_size, stat.st_mtime_ns) if stat else None for stat in stats]
+
+
+def _chunks(source: Source, encoder: Encoder, bad_rows: str, progress: Progress | None) -> Iterator[Chunk]:
+    job = Job(RecordReader(source.options, source.system, source.key), encoder, source.file_names)
+    label, total = f"Tokenizing {source.name}", sum(path.stat().st_size for path in source.files.values())
+    rejections: list[Rejection] = []
+    with closing(run_batches(job, read_batches(source), total)) as results:
+        for chunk, done in results:
+            if bad_rows == "error":
+                rejections += chunk.rejections
+                if len(rejections) >= SHOWN_REJECTIONS:
+                    break
+            if progress and done < total:
+                progress(label, done, total)
+            yield chunk
+    if rejections:
+        raise bad_rows_error(rejections, source.file_names)
+    if progress:
+        progress(label, total, total)
+
+
+def _publish(partial: Path, folder: Path) -> None:
+    for path in partial.iterdir():
+        with path.open("rb") as file:
+            os.fsync(file.fileno())
+    shutil.rmtree(folder, ignore_errors=True)  # a damaged store
+    partial.rename(folder)

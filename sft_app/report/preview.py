@@ -1,0 +1,77 @@
+"""Samples with their loss mask, on the terminal and in `preview.jsonl`."""
+
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from rich.text import Text
+
+from sft_app.data.corpus import Corpus
+from sft_app.data.prepare import PreparedData
+from sft_app.errors import InputError
+from sft_app.report.console import console, printable, say
+
+# Neighbouring tokens alternate between two shades, which shows where each begins.
+_SHADES = {True: ("bold green", "bold green underline"), False: ("dim", "dim underline")}
+_LONGEST_CHARACTER = 4  # in tokens: one for each byte
+
+
+def choose_samples(corpus: Corpus, wanted: str) -> list[int]:
+    """The first samples of each source, in turn until there are enough, and then put back in file order."""
+    if wanted == "all":
+        return list(range(len(corpus)))
+    place_in_source = np.arange(len(corpus)) - np.searchsorted(corpus.source_ids, corpus.source_ids)
+    return sorted(np.argsort(place_in_source, kind="stable")[: int(wanted)].tolist())
+
+
+def write_samples(corpus: Corpus, indices: Sequence[int], path: Path) -> None:
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with path.open("w", encoding="utf-8") as out:
+            for index in indices:
+                tokens = corpus.tokens(index)
+                sample = {
+                    "id": corpus.sample_id(index),
+                    "domain": corpus.domains[corpus.domain_ids[index]],
+                    "input_ids": tokens.tolist(),
+                    "labels": np.where(corpus.loss_mask(index), tokens, -100).tolist(),
+                }
+                out.write(json.dumps(sample) + "\n")
+    except OSError as error:
+        raise InputError(f"{path} cannot be written ({error.strerror}). Choose another run_dir.") from error
+
+
+def show_samples(data: PreparedData, indices: Sequence[int]) -> None:
+    out, corpus = console(), data.kept
+    in_colour = out.color_system is not None and not out.no_color
+    legend = "green, and every other token is underlined" if in_colour else "between ⟦ and ⟧"
+    say(f"Tokens that carry loss are {legend}.\n")
+    for index in indices:
+        origin = corpus.origin(index)
+        held_out = ", validation" if data.validation.index_of(origin.id) is not None else ""
+        sizes = f"{corpus.lengths[index]:,} tokens, {corpus.supervised[index]:,} supervised"
+        say(f"{origin.id}  {origin.file}:{origin.line}  ({origin.domain}{held_out}; {sizes})", style="bold cyan")
+        ids, mask = corpus.tokens(index).tolist(), corpus.loss_mask(index).tolist()
+        text, inside = Text(), False
+        for number, (piece, supervised) in enumerate(_pieces(data.tokenizer.backend_tokenizer, ids, mask)):
+            if in_colour:
+                text.append(printable(piece), _SHADES[supervised][number % 2])
+            else:
+                text.append(("" if supervised == inside else "⟦" if supervised else "⟧") + printable(piece))
+                inside = supervised
+        out.print(text.append("⟧\n" if inside else "\n"), soft_wrap=True)
+
+
+def _pieces(backend: Any, ids: list[int], mask: list[bool]) -> list[tuple[str, bool]]:
+    """Each token's text. Tokens that hold parts of one character come as one piece."""
+    pieces, before, start = [], 0, 0
+    for end in range(1, len(ids) + 1):
+        # Decoded after the piece before it, since some decoders strip a leading space.
+        text = backend.decode(ids[before:end], skip_special_tokens=False)
+        if text.endswith("\ufffd") and end - start < _LONGEST_CHARACTER and end < len(ids):
+            continue
+        pieces.append((text[len(backend.decode(ids[before:start], skip_special_tokens=False)) :], mask[end - 1]))
+        before, start = start, end
+    return pieces
