@@ -110,7 +110,7 @@ class Rehearsal:
         )
 
     def _piece_table(self, step: Step, layout: StepLayout) -> np.ndarray:
-        """For each piece: its sample in the rendered corpus; effective, computed and padded tokens; fill; cut tokens."""
+        """For each piece: its rendered sample; effective, computed and padded tokens; fill; cut tokens."""
         lengths = step.lengths
         padding, shared = np.zeros_like(lengths), np.zeros_like(lengths)
         for batch in layout.micro_batches:

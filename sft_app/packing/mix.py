@@ -84,8 +84,14 @@ class _SourceStream:
         return np.asarray(packs.totals(counted) / self._share)
 
     def _add_pass(self) -> None:
-        rng = random_order(*self._key, len(self._passes))
-        packs = pack_pass(self._samples, self._corpus.lengths[self._samples], self._rules, rng, self._room)
+        lengths = self._corpus.lengths[self._samples]
+        if copies := self._room // int(lengths.sum()):
+            # A tiny source fits into the open pack many times over, and there is nothing to choose.
+            samples = np.tile(self._samples, copies)
+            packs = Packs(samples, np.zeros_like(samples), np.tile(lengths, copies), np.array([len(samples)]))
+        else:
+            rng = random_order(*self._key, len(self._passes))
+            packs = pack_pass(self._samples, lengths, self._rules, rng, self._room)
         spans, last_tokens = self._spans(packs), int(packs.totals(packs.lengths)[-1])
         self._time += spans.sum()
         if self._room:

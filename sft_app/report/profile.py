@@ -10,18 +10,21 @@ from markupsafe import Markup
 
 from sft_app.audit.profile import Profile
 from sft_app.report import profile_tables as tables
-from sft_app.report.console import say, show_table, warn
+from sft_app.report.console import console, say, show_table, warn
 from sft_app.report.html import write_page
 from sft_app.report.plots import bar_plot, histogram_plot, line_plot
 
 _TERMINAL_ROWS, _PAGE_ROWS, _PLOTTED_GROUPS = 20, 500, 7
+_COLUMN_GAP = 3
 
 
 def show_profile(profile: Profile) -> None:
     plan = [*tables.mix_tables(profile), tables.memory_table(profile)]
     for whole in (*tables.length_tables(profile), tables.strategy_table(profile), *plan):
         table = _first_rows(whole, _TERMINAL_ROWS)
-        show_table(table.title, table.header, table.rows)
+        for part, columns in enumerate(_columns_that_fit(table, console().width)):
+            rows = [[row[column] for column in columns] for row in table.rows]
+            show_table("" if part else table.title, [table.header[column] for column in columns], rows)
         if table.note:
             say(f"{table.note}\n", style="dim")
     say(tables.settings_line(profile), style="bold")
@@ -59,6 +62,19 @@ def _first_rows(table: tables.Table, count: int) -> tables.Table:
     if len(table.rows) <= count:
         return table
     return replace(table, rows=table.rows[:count], note=f"{len(table.rows) - count:,} more rows are in profile.json.")
+
+
+def _columns_that_fit(table: tables.Table, width: int) -> list[list[int]]:
+    """A narrow terminal gets a wide table in parts, since figures folded over two lines cannot be read."""
+    widths = [_COLUMN_GAP + max(map(len, column)) for column in zip(table.header, *table.rows, strict=True)]
+    widths[0] = min(widths[0], width // 2)
+    labels = [0] if table.labelled else []
+    parts = [[0]]
+    for column in range(1, len(widths)):
+        if widths[column] + sum(widths[other] for other in parts[-1]) > width:
+            parts.append([*labels])
+        parts[-1].append(column)
+    return parts
 
 
 def _data_plots(profile: Profile) -> dict[str, Markup]:

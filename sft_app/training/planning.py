@@ -20,7 +20,7 @@ from sft_app.packing.plan import Plan, PlanOptions, Step, Weights, auto_bucket_l
 # Below this gain, the extra segments cost about what the saved tokens bring.
 SHARING_PAYS_FROM = 1.02
 CUTTING: dict[str, Cutting] = {"bfd_split": "split", "wrapped": "wrapped"}
-_PROBED_STEPS = 8
+_SHARING_STEPS, _FILLER_STEPS = 8, 32  # how many steps each estimate lays out
 _FILLER_LIMIT = 0.1
 # Each rank holds the whole plan, at 12 bytes for each sample that the run trains on.
 _MOST_PLANNED_SAMPLES = 2**31
@@ -143,7 +143,7 @@ def _attention_cost(name: str, revision: str | None, trust_remote_code: bool) ->
 
 def sharing_gain(config: Config, data: PreparedData, plan: Plan, world_size: int) -> float:
     """Computed tokens without sharing over those with it. It reads the first steps, which no run length changes."""
-    steps = [plan.step(number) for number in range(1, min(plan.total_steps, _PROBED_STEPS) + 1)]
+    steps = [plan.step(number) for number in range(1, min(plan.total_steps, _SHARING_STEPS) + 1)]
 
     def computed_tokens(share_prefixes: bool) -> int:
         options = layout_options(config, world_size=world_size, share_prefixes=share_prefixes)
@@ -158,7 +158,7 @@ def sharing_pays(config: Config, data: PreparedData, plan: Plan, world_size: int
 
 def filler_advice(config: Config, data: PreparedData, plan: Plan, options: LayoutOptions) -> str | None:
     """If fillers take over a tenth of the micro-batches, a warning with a step budget that was tried and avoids it."""
-    share = _filler_share(plan.spread_steps(_PROBED_STEPS), data.train, options)
+    share = _filler_share(plan.spread_steps(_FILLER_STEPS), data.train, options)
     if share <= _FILLER_LIMIT or options.world_size == 1:
         return None
     problem = f"On {options.world_size} ranks, {share:.0%} of the micro-batches would be fillers, which train nothing."
@@ -168,8 +168,8 @@ def filler_advice(config: Config, data: PreparedData, plan: Plan, options: Layou
         budget = rounds * one_round
         if budget > data.train.lengths.sum():
             break
-        trial = make_plan(data.train, replace(plan.options, tokens_per_step=budget), max_steps=_PROBED_STEPS)
-        if _filler_share(trial.spread_steps(_PROBED_STEPS), data.train, options) <= _FILLER_LIMIT:
+        trial = make_plan(data.train, replace(plan.options, tokens_per_step=budget), max_steps=_FILLER_STEPS)
+        if _filler_share(trial.spread_steps(_FILLER_STEPS), data.train, options) <= _FILLER_LIMIT:
             return f"{problem} Set batch.tokens_per_step={budget}, or use fewer ranks."
     return f"{problem} The data is too small for a batch.tokens_per_step that fills them: use fewer ranks."
 
