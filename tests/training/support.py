@@ -1,0 +1,108 @@
+"""Runs `train` in this process or on forked ranks, and reads what it wrote."""
+
+import multiprocessing
+import os
+import socket
+import sys
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+import sft_app
+from tests.helpers import read_jsonl
+
+# Importing the libraries takes far longer than a tiny run, so ranks are forked from a process that has done it.
+_FORKS = multiprocessing.get_context("forkserver")
+_FORKS.set_forkserver_preload(["tests.training.preload"])
+_PATIENCE = 180
+
+
+@dataclass(frozen=True)
+class Run:
+    folder: Path
+    words: tuple[str, ...]
+
+    def at(self, name, *more):
+        """The same command with another run_dir beside this one."""
+        return Run(self.folder.with_name(name), (*self.words, *more))
+
+    def argv(self, *more):
+        return ["train", *self.words, f"run_dir={self.folder}", *more]
+
+    def train(self, *more):
+        return sft_app.main(self.argv(*more))
+
+    def train_on_ranks(self, count, *more, fault=None):
+        """Each rank's exit code, with the environment that srun gives. `fault` is called on each rank first."""
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            port = probe.getsockname()[1]
+        ranks = [
+            _FORKS.Process(target=_rank, args=(rank, count, port, self.argv(*more), fault, self._log(rank)))
+            for rank in range(count)
+        ]
+        for process in ranks:
+            process.start()
+        deadline = time.monotonic() + _PATIENCE
+        try:
+            for process in ranks:
+                process.join(max(0, deadline - time.monotonic()))
+            return [process.exitcode for process in ranks]
+        finally:
+            for rank, process in enumerate(ranks):
+                process.kill()
+                print(f"--- rank {rank}\n{self.output(rank)}")
+
+    def output(self, rank=0):
+        return self._log(rank).read_text()
+
+    def _log(self, rank):
+        return self.folder.with_name(f"{self.folder.name}.rank{rank}.log")
+
+    def lines(self, name="metrics.jsonl"):
+        return read_jsonl(self.folder / name)
+
+    def series(self, key):
+        return [line[key] for line in self.lines() if key in line]
+
+    def checkpoints(self):
+        return sorted(int(path.name.removeprefix("step-")) for path in self.folder.glob("checkpoints/step-*"))
+
+    def weights(self):
+        return load_file(self.folder / "export" / "model.safetensors")
+
+
+def _rank(rank, count, port, argv, fault, log):
+    with log.open("w") as file:
+        os.dup2(file.fileno(), 1)
+        os.dup2(file.fileno(), 2)
+    os.environ.update(
+        SLURM_JOB_ID="1",
+        SLURM_STEP_NUM_TASKS=str(count),
+        SLURM_STEP_NUM_NODES="1",
+        SLURM_PROCID=str(rank),
+        SLURM_LOCALID=str(rank),
+        MASTER_PORT=str(port),
+    )
+    if fault:
+        fault(pytest.MonkeyPatch())
+    sys.exit(sft_app.main(argv))
+
+
+def untimed(lines):
+    return [{key: value for key, value in line.items() if not key.startswith("throughput/")} for line in lines]
+
+
+def assert_identical(run, reference):
+    assert untimed(run.lines()) == untimed(reference.lines())
+    assert run.lines("samples.jsonl") == reference.lines("samples.jsonl")
+    torch.testing.assert_close(run.weights(), reference.weights(), rtol=0, atol=0)
+
+
+def assert_same_curve(run, reference):
+    assert run.series("step") == reference.series("step")
+    for key in ("train/loss", "train/grad_norm", "train/lr", "val/loss", "tokens/total"):
+        assert run.series(key) == pytest.approx(reference.series(key), rel=1e-5), key
