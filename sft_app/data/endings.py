@@ -19,7 +19,7 @@ class Ending:
 class Endings:
     plain: Ending
     call: Ending  # of a turn with tool calls
-    missing_header: str  # the assistant's header, if the template has no generation prompt to supply it
+    header: str  # opens the assistant's turn, and carries no loss even where the prompt fails to supply it
     turn_markers: frozenset[str]  # tokens that mark turns, even if the tokenizer does not call them special
     warning: str | None
 
@@ -85,7 +85,9 @@ def find_endings(template: Template, added: Collection[str], known_stops: Collec
             call = Ending(plain.stop, addition=plain.stop)
 
     lead = between(finished, QUESTION.content, ANSWER.content)
-    missing_header = lead[len(after_question) :] if not has_prompt and lead.startswith(after_question) else ""
     opening = common_prefix(after_question, lead)
+    header = opening[len(between(template.try_probe([QUESTION]), QUESTION.content)) :]
+    if not has_prompt and lead.startswith(after_question):
+        header = lead[len(after_question) :]
     markers = {plain.stop, call.stop, *tokens.findall(mid_chat), *tokens.findall(opening)[:1]}
-    return Endings(plain, call, missing_header if missing_header.strip() else "", frozenset(markers), warning)
+    return Endings(plain, call, header if header.strip() else "", frozenset(markers), warning)

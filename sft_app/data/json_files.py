@@ -32,8 +32,8 @@ def _lines(text: TextIO) -> Iterator[Row]:
             yield Row(number, BadRow(TOO_LARGE), 0)
             while line and line[-1] not in "\r\n":
                 line = text.readline(_BLOCK)
-        elif line := line.strip(_BLANK):
-            yield Row(number, line.removesuffix(","), len(line))
+        elif line := line.lstrip("\ufeff").rstrip(_BLANK):
+            yield Row(number, line, len(line))
 
 
 def _is_line_by_line(start: list[Any]) -> bool:
@@ -42,15 +42,17 @@ def _is_line_by_line(start: list[Any]) -> bool:
         return False
     if isinstance(start[0], BadRow):
         return True
-    opens_document = start[0].startswith("[") or start[0] == "{" or start[0].endswith(("[", "{"))
-    return any(_is_whole_value(line) for line in (start[:1] if opens_document else start)) or not (
-        opens_document or start[0].startswith("{")
-    )
+    first = start[0].lstrip()
+    if first.startswith("["):
+        return _is_whole_value(first)
+    # Inside a document, a line that is a whole value would be indented, or end in a comma.
+    unindented = [line for line in start[1:] if isinstance(line, str) and line.startswith("{")]
+    return not first.startswith("{") or any(map(_is_whole_value, [first, *unindented]))
 
 
-def _is_whole_value(line: Any) -> bool:
+def _is_whole_value(line: str) -> bool:
     try:
-        return isinstance(line, str) and isinstance(parse_json(line), dict | list)
+        return isinstance(parse_json(line), dict | list)
     except BadRow:
         return False
 

@@ -138,6 +138,6 @@ class Template:
             )
             text = self.try_probe([QUESTION, CALL])
             # Python's notation or escaped quotes mean that the arguments were not encoded exactly once.
-            if ARGUMENT in text and f"'{ARGUMENT}'" not in text and f'\\"{ARGUMENT}' not in text:
+            if ARGUMENT in text and f": '{ARGUMENT}'" not in text and f'\\"{ARGUMENT}' not in text:
                 return
         self.dialect = plain

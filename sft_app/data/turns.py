@@ -78,8 +78,9 @@ class TurnRenderer:
         finished = self._run(chat, entries[: index + 1], prompt=False)
         if not finished.startswith(prompt):
             return self._join_at_header(chat, entries, index, prompt, finished, remarks)
-        header = self.endings.missing_header
-        start = len(prompt) + (len(header) if finished.startswith(header, len(prompt)) else 0)
+        start, header = len(prompt), self.endings.header
+        if finished.startswith(header, start) and not prompt.endswith(header):
+            start += len(header)
         return finished[:start], finished[start:]
 
     def _join_at_header(

@@ -1,0 +1,280 @@
+"""Every form of record becomes the same conversation."""
+
+import json
+import re
+import shlex
+
+import pyarrow as pa
+import pytest
+from pyarrow import parquet
+
+from sft_app.config.data import SourceConfig
+from sft_app.errors import InputError
+from tests.data.views import END, chat, exchange, ids_of, marked, supervised
+
+SYSTEM = f"<|im_start|>system\nrules{END}\n"
+ONE = exchange("q", "a")
+TWO = exchange("p", "b") + ONE
+CONTEXT = exchange("p", "b").replace("«", "").replace("»", "")
+
+
+def shared(*turns):
+    return {"conversations": [{"from": role, "value": text} for role, text in turns]}
+
+
+FORMS = {
+    "messages": (chat("p", "b", "q", "a"), TWO),
+    "bare list": (chat("q", "a")["messages"], ONE),
+    "messages as a string": ({"messages": json.dumps(chat("q", "a")["messages"])}, ONE),
+    "messages as pandas prints them": ({"messages": repr(chat("q", "a")["messages"])}, ONE),
+    "developer": ({"messages": [{"role": "developer", "content": "rules"}, *chat("q", "a")["messages"]]}, SYSTEM + ONE),
+    "typed parts": (chat({"role": "user", "content": [{"type": "text", "text": "q"}]}, "a"), ONE),
+    "unanswered last turn": (chat("q", "a", "thanks"), ONE),
+    "sharegpt": (shared(("Human", "p"), ("GPT", "b"), ("USER", "q"), ("model", "a")), TWO),
+    "sharegpt system": (shared(("human", "q"), ("gpt", "a")) | {"system": "rules"}, SYSTEM + ONE),
+    "alpaca": ({"instruction": "q", "input": "", "output": "a", "text": "ignored"}, ONE),
+    "alpaca input": ({" Instruction ": "q", "input": "x", "output": "a"}, exchange("q\n\nx", "a")),
+    "alpaca history": ({"instruction": "q", "output": "a", "system": "rules", "history": [["p", "b"]]}, SYSTEM + TWO),
+    "completion": ({"prompt": "q", "completion": "a"}, ONE),
+    "completion messages": (
+        {"prompt": chat("p", "b", "q")["messages"], "completion": [{"role": "assistant", "content": "a"}]},
+        CONTEXT + ONE,
+    ),
+    "question": ({"question": "q", "answer": "a"}, ONE),
+    "input and target": ({"input": "q", "target": "a"}, ONE),
+    "pairs": ({"history": [{"user": "p", "bot": "b"}, {"user": "q", "bot": "a"}]}, TWO),
+    "text": ({"text": "red cat", "id": 3, "url": "u"}, f"red« cat{END}»"),
+    "chosen": ({"prompt": "q", "chosen": "a", "rejected": "wrong"}, ONE),
+    "chosen chat": (
+        {"chosen": chat("p", "b", "q", "a")["messages"], "rejected": chat("p", "b", "q", "wrong")["messages"]},
+        CONTEXT + ONE,
+    ),
+    "chosen turn": (shared(("human", "q")) | {"chosen": {"from": "gpt", "value": "a"}, "rejected": {}}, ONE),
+}
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_a_form_is_detected(prepare, form):
+    row, expected = FORMS[form]
+    assert marked(prepare([row, row])) == [expected] * 2
+
+
+def test_columns_map_anything_else(prepare):
+    row = {"Ask": "q", "reply": {"texts": ["a"]}, "answer": "wrong", "Topic": "pets", "key": 7}
+    data = prepare(
+        [row], columns__prompt="ask", columns__response="reply.texts.0", columns__domain="topic", columns__id="key"
+    )
+    assert marked(data) == [ONE]
+    assert (data.train.origin(0).domain, data.train.origin(0).user_id) == ("pets", "7")
+
+
+@pytest.mark.parametrize("role", ["prompt", "response", "messages", "domain", "group", "system", "input"])
+def test_a_misspelt_column_is_an_error(prepare, role):
+    with pytest.raises(InputError, match=r"data\.columns"):
+        prepare([{"question": "q", "answer": "a"}], **{f"columns__{role}": "nope"})
+
+
+@pytest.mark.parametrize("other", ["code", "category", "the answer"])
+def test_text_beside_unknown_columns_is_refused_with_overrides_that_work(prepare, other):
+    rows = [{"text": "q", other: "a"}]
+    with pytest.raises(InputError, match=f"Columns: text, {other}") as error:
+        prepare(rows)
+    overrides = shlex.split(re.search(r"as in: (.*) \(or", str(error.value))[1])
+    settings = dict(word.removeprefix("data.").replace(".", "__").split("=") for word in overrides)
+    assert marked(prepare(rows, **settings)) == [ONE]
+    assert supervised(prepare(rows, columns__text="text")) == [[END]]
+
+
+def test_two_possible_answers_are_not_guessed_between(prepare):
+    with pytest.raises(InputError, match=r"data\.columns\.response=answer or data\.columns\.response=solution"):
+        prepare([{"problem": "q", "solution": "long", "answer": "short"}])
+
+
+def test_a_system_prompt_from_text_or_a_file(prepare, tmp_path):
+    (tmp_path / "rules.txt").write_text("rules\n")
+    for system in ("rules", tmp_path / "rules.txt"):
+        assert marked(prepare([chat("q", "a")], system=system)) == [SYSTEM + ONE]
+    assert "system\nrules\n\nown<" in marked(prepare([chat("q", "a", system="own")], system="rules"))[0]
+    with pytest.raises(InputError, match="looks like a file"):
+        prepare([chat("q", "a")], system="rulez.txt")
+
+
+def test_raw_pairs_skip_the_template(prepare):
+    assert marked(prepare([{"prompt": "red:", "completion": " cat"}], raw=True)) == [f"red:« cat{END}»"]
+
+
+def test_ready_token_ids(prepare):
+    rows = [{"input_ids": [5, 6, 7, 0], "labels": [5, -100, 7, -100], "attention_mask": [1, 1, 1, 0]}]
+    corpus = prepare(rows).train
+    assert (corpus.tokens(0).tolist(), corpus.loss_mask(0).tolist()) == ([5, 6, 7], [False, False, True])
+
+
+BAD_ROWS = {
+    "do not shift": {"input_ids": [5, 6, 7], "labels": [6, 7, -100]},
+    "labels has 1": {"input_ids": [5, 6], "labels": [5]},
+    "outside this tokenizer": {"input_ids": [5, 99_999]},
+    "type 'image_url'": chat({"role": "user", "content": [{"type": "image_url", "image_url": {"url": "x"}}]}, "a"),
+    "type 'input_audio'": chat({"role": "user", "content": [{"type": "input_audio", "input_audio": {}}]}, "a"),
+    "has an image": chat("<image>q", "a", image="cat.png"),
+    "role 'narrator'": chat({"role": "narrator", "content": "q"}, "a"),
+    "weight is 0.5": chat("q", {"role": "assistant", "content": "a", "weight": 0.5}),
+    "is an object": {"question": "q", "answer": {"text": ["a"]}},
+    "no prompt": {"chosen": "Human: q Assistant: a", "rejected": "Human: q Assistant: b"},
+    "arguments of a tool call": chat("q", {"role": "assistant", "function_call": {"name": "f", "arguments": "{x"}}),
+}
+
+
+@pytest.mark.parametrize("cause", BAD_ROWS)
+def test_a_bad_row_is_named(prepare, cause):
+    with pytest.raises(InputError, match=rf"\.jsonl:2: .*{cause}"):
+        prepare([chat("q", "a"), BAD_ROWS[cause]])
+
+
+@pytest.mark.parametrize("flag", [{"weight": 0}, {"loss": False}, {"loss_weight": 0.0}, {"train": False}])
+def test_a_flag_turns_off_the_loss_of_its_turn(prepare, flag):
+    rows = [
+        chat(
+            "p", {"role": "assistant", "content": "b", **flag}, "q", {"role": "assistant", "content": "a", "weight": 1}
+        )
+    ]
+    assert marked(prepare(rows)) == [CONTEXT + ONE]
+    with pytest.raises(InputError, match="train_on=all contradicts"):
+        prepare(rows, train_on="all")
+
+
+def test_only_preferred_answers_are_trained_and_the_summary_says_so(prepare):
+    data = prepare(
+        [
+            {"prompt": "q", "completion": "wrong", "label": False},
+            {"prompt": "q", "completion": "a", "label": True},
+            chat("q", "wrong", label=False),
+            {"prompt": "q", "chosen": "a", "rejected": "wrong"},
+        ]
+    )
+    assert marked(data) == [ONE, ONE]
+    assert sum("preferred" in note for note in data.notes) == 2
+
+
+def test_rows_with_no_answer_are_skipped_and_counted(prepare):
+    empty = [chat("q"), chat("q", " "), {"question": "q", "answer": ""}, {"text": ""}]
+    data = prepare([*empty, chat("q", "a"), {"question": "q", "answer": None}])
+    assert ids_of(data.train) == ["data:5"]
+    assert [re.search(r"(\d) rows? .* no answer", warning)[1] for warning in data.warnings] == ["4", "1"]
+    with pytest.raises(InputError, match=r"nothing to train on.*4 rows"):
+        prepare(empty)
+
+
+def call(arguments, **message):
+    return {"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": arguments}}], **message}
+
+
+def written(arguments):
+    return f'<tool_call>{{"name": "f", "arguments": {arguments}}}</tool_call>{END}'
+
+
+TOOL = {"name": "f", "description": "Finds.", "parameters": {}}
+RESULT = {"role": "tool", "content": "found"}
+TOOL_FORMS = {
+    "no content": chat("q", call('{"x": "é"}'), RESULT, "a", tools=[{"type": "function", "function": TOOL}]),
+    "null content": chat("q", call({"x": "é"}, content=None), RESULT, "a", tools=[TOOL]),
+    "legacy": chat(
+        "q",
+        {"role": "assistant", "content": None, "function_call": {"name": "f", "arguments": '{"x":"\\u00e9"}'}},
+        {"role": "function", "name": "f", "content": "found"},
+        "a",
+        functions=[TOOL],
+    ),
+    "sharegpt": shared(
+        ("human", "q"),
+        ("function_call", '{"name": "f", "arguments": {"x": "é"}}'),
+        ("observation", "found"),
+        ("gpt", "a"),
+    )
+    | {"tools": json.dumps([TOOL])},
+}
+
+
+@pytest.mark.parametrize("form", TOOL_FORMS)
+def test_a_call_has_loss_and_its_result_has_none(prepare, form):
+    data = prepare([TOOL_FORMS[form]], model__chat_template="chatml")
+    assert supervised(data) == [[written('{"x": "é"}'), "a" + END]]
+    assert "tool\nfound" in marked(data)[0]
+    assert json.dumps({"type": "function", "function": TOOL}) in marked(data)[0]
+
+
+def test_each_call_keeps_its_own_argument_names(prepare, tmp_path):
+    rows = [chat("q", call({"x": 1})), chat("q", call({"y": "b", "z": None}))]
+    expected = [[written('{"x": 1}')], [written('{"y": "b", "z": null}')]]
+    assert supervised(prepare(rows, model__chat_template="chatml")) == expected
+    # In a Parquet struct, a null cannot be told from a key that only other rows have.
+    parquet.write_table(pa.Table.from_pylist(rows), tmp_path / "calls.parquet")
+    expected[1] = [written('{"y": "b"}')]
+    assert supervised(prepare(tmp_path / "calls.parquet", model__chat_template="chatml")) == expected
+
+
+def test_json_columns_saved_by_datasets_keep_real_nulls(prepare, tmp_path):
+    messages = pa.array([json.dumps(chat("q", call({"z": None}))["messages"])], pa.json_())
+    parquet.write_table(pa.table({"messages": messages}), tmp_path / "calls.parquet")
+    assert supervised(prepare(tmp_path / "calls.parquet", model__chat_template="chatml")) == [[written('{"z": null}')]]
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        *(chat("q", {"role": "assistant", "content": "a", key: "hm"}) for key in ("reasoning_content", "thinking")),
+        chat("q", {"role": "assistant", "content": [{"type": "thinking", "thinking": "hm"}, "a"]}),
+        {"question": "q", "reasoning": "hm", "answer": "a"},
+    ],
+)
+def test_reasoning_is_trained(prepare, row):
+    assert supervised(prepare([row], model__chat_template="chatml")) == [[f"<think>\nhm\n</think>\na{END}"]]
+
+
+MODULE = '''
+class Box:
+    @property
+    def size(self):
+        """How big it is."""
+
+        return 1
+
+    def undocumented(self):
+        return 2
+
+    def abstract(self):
+        """Nothing to write here."""
+'''
+
+
+def test_python_source_gives_both_tasks_and_keeps_a_file_on_one_side(prepare, tmp_path):
+    (tmp_path / "code/site-packages").mkdir(parents=True)
+    for number in range(20):
+        (tmp_path / f"code/m{number:02}.py").write_text(MODULE.replace("return 1", f"return {number}"))
+    (tmp_path / "code/z_copy.py").write_text(MODULE)
+    (tmp_path / "code/z_broken.py").write_text("def (")
+    (tmp_path / "code/site-packages/other.py").write_text(MODULE.replace("1", "99"))
+    sources = {"code": SourceConfig(kind="python", path=str(tmp_path / "code"))}
+
+    data = prepare(sources=sources)
+    code = "@property\ndef size(self):\n    return 0"
+    assert marked(data)[:2] == [
+        exchange("Write this Python function.\n\n@property\ndef size(self):\n    How big it is.", code),
+        exchange(f"Write a docstring for this Python function.\n\n{code}", "How big it is."),
+    ]
+    assert len(data.train) == 40
+    assert data.train.domains == ("function_from_docstring", "docstring_from_function")
+    assert (data.train.origin(0).user_id, data.train.origin(0).line) == ("m00.py:Box.size", 4)
+    assert any("z_broken.py" in note for note in data.notes)
+
+    data = prepare(sources=sources, val_fraction=0.5)
+    train, validation = ({part.origin(i).file for i in range(len(part))} for part in (data.train, data.validation))
+    assert train and validation and not train & validation
+
+
+def test_python_source_defaults_to_the_standard_library_without_its_tests(configure):
+    from sft_app.data.sources import find_sources
+
+    [source] = find_sources(configure(kind="python").data)
+    names = {source.relative_name(path) for path in source.files.values()}
+    assert {"argparse.py", "json/decoder.py"} <= names
+    assert not [name for name in names if name.startswith(("test/", "site-packages/"))]
