@@ -20,7 +20,15 @@ from sft_app.model.packed_lm import MODES
 from sft_app.model.traits import length_obstacles, setting
 from sft_app.packing.layout import PADDED
 from sft_app.packing.plan import MixRow, Plan
-from sft_app.training.planning import CUTTING, NoSamples, filler_advice, layout_options, plan_run, sharing_pays
+from sft_app.training.planning import (
+    CUTTING,
+    NoSamples,
+    filler_advice,
+    layout_options,
+    longest_piece,
+    plan_run,
+    sharing_pays,
+)
 
 __all__ = ["Group", "Profile", "RunProfile", "length_table", "profile_run"]
 
@@ -140,10 +148,9 @@ def _as_configured(
     config: Config, data: PreparedData, plan: Plan, model: Any, world_size: int, gain: float, warnings: list[str]
 ) -> RunProfile:
     """It decides as the start-up check does, but has to take on trust that the model passes that check."""
-    longest = max(int(corpus.lengths.max(initial=0)) for corpus in (data.train, data.validation))
     obstacles = length_obstacles(
         model.config.get_text_config(),
-        longest=min(longest, config.data.max_length),
+        longest=longest_piece(data, plan.options),
         pack_length=config.tokens_per_micro_batch,
     )
     mode = next(mode for mode in MODES if mode not in obstacles)

@@ -46,7 +46,7 @@ def rank_costs(ranks: Ranks) -> list[float]:
 def step_time(ranks: Ranks, round_cost: float) -> float:
     """The mean of two estimates: DDP ranks wait for each other once a step, and FSDP ranks in every round."""
     costs = np.array([[batch.cost for batch in batches] for batches in ranks])
-    return float(costs.sum(axis=1).max() + costs.max(axis=0).sum()) / 2 + round_cost * costs.shape[1]
+    return float(costs.sum(axis=1).max() + costs.max(axis=0).sum()) / 2 + round_cost * len(ranks[0])
 
 
 def split_to(

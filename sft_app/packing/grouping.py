@@ -27,7 +27,7 @@ PADDED = ("pad", "bucket")
 # What one more round of micro-batches costs beside its tokens, as a share of the micro-batch budget.
 _ROUND_COST = 0.02
 # The slowest rank's cost over the mean: level enough, and worth one more round where there are many already.
-_LEVEL, _UNEVEN = 1.005, 1.03
+_LEVEL, _UNEVEN = 1.005, 1.028
 _MANY_ROUNDS = 4
 
 

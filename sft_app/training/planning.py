@@ -71,9 +71,14 @@ def _plan_options(config: Config, data: PreparedData) -> PlanOptions:
     return PlanOptions(config.seed, config.data.max_length, config.batch.tokens_per_step, limits, cutting, weights)
 
 
-def _check_budgets(config: Config, data: PreparedData, options: PlanOptions) -> None:
+def longest_piece(data: PreparedData, options: PlanOptions) -> int:
+    """The most tokens that one sample, or piece of one, brings into training or validation."""
     longest = max(int(corpus.lengths.max(initial=0)) for corpus in (data.train, data.validation))
-    longest = min(longest, options.longest_piece)
+    return min(longest, options.longest_piece)
+
+
+def _check_budgets(config: Config, data: PreparedData, options: PlanOptions) -> None:
+    longest = longest_piece(data, options)
     budgets = {"tokens_per_step": options.tokens_per_step, "tokens_per_micro_batch": config.tokens_per_micro_batch}
     problems = [
         f"batch.{key}={budget} is below the longest sample, which has {longest} tokens. "

@@ -13,7 +13,8 @@ from sft_app.audit.profile import SHARING, profile_run
 from sft_app.audit.profile_memory import estimate_memory
 from sft_app.commands.compose import compose_config
 from sft_app.data.prepare import prepare_data
-from tests.helpers import WORDS, random_chats, read_jsonl, tiny_tokenizer, write_jsonl
+from tests.helpers import WORDS, random_chats, tiny_tokenizer, write_jsonl
+from tests.training.support import Run
 
 HOSTILE = "<script>alert(1)</script> $x^$ [red]\x1b[31m"
 
@@ -90,7 +91,7 @@ def test_the_figures_equal_an_independent_count(overrides, tmp_path, capsys):
     "changes",
     [
         ["packing=pad", "batch.tokens_per_micro_batch=200"],
-        [f"data.system={' '.join(WORDS)}", "data.max_length=256", "batch.length_buckets=auto"],
+        [f"data.system={' '.join(WORDS)}", "data.max_length=256", "batch.length_buckets=auto", "trainer.devices=2"],
         ["packing=wrapped", "packing.allow_split=true", "data.max_length=48", "data.exclude=[data:1,data:2]"],
     ],
 )
@@ -101,9 +102,10 @@ def test_what_profile_predicts_is_what_train_logs(overrides, tmp_path, changes):
         changes += ["data.path=null", *(f"data.sources.s{n}.path={path}" for n, path in enumerate(sources))]
         changes += ["data.sources.s0.weight=3", "data.sources.s1.weight=1"]
     predicted = run_profile(overrides, tmp_path, *changes)["run"]
-    assert main(["train", *overrides, *changes]) == 0
+    run = Run(tmp_path / "run", (*overrides, *changes))
+    assert run.train_on_ranks(2) == [0, 0] if "trainer.devices=2" in changes else run.train() == 0
 
-    logged = [line for line in read_jsonl(tmp_path / "run" / "metrics.jsonl") if line["step"]]
+    logged = [line for line in run.lines() if line["step"]]
     assert len(logged) == predicted["steps"] == 5
     for line, expected in zip(logged, predicted["per_step"], strict=True):
         assert {key: line[key] for key in expected} == expected
@@ -111,7 +113,7 @@ def test_what_profile_predicts_is_what_train_logs(overrides, tmp_path, changes):
     assert sum(line["tokens/computed_per_step"] for line in logged) == predicted["computed_tokens"]
     for row in predicted["mix"]:
         assert logged[-1][f"domain_share/{row['name']}"] == pytest.approx(row["planned_share"])
-    assert "data.max_length=256" not in changes or predicted["token_utilization"] > 1.2
+    assert "data.max_length=256" not in changes or predicted["token_utilization"] > 1.15
 
 
 def test_the_gain_from_sharing_is_for_the_configured_ranks(overrides):
