@@ -89,7 +89,7 @@ stop() {
     : >"$state/stop"
     local file started=("$state"/pid.* "$state"/code.*)
     for file in "$state"/pid.*; do
-        kill -TERM "$(<"$file")" 2>/dev/null || true
+        kill -TERM "$(cat "$file" 2>/dev/null)" 2>/dev/null || true
     done
     ((${#started[@]})) || kill -HUP "$agent" 2>/dev/null || true
 }

@@ -55,7 +55,7 @@ SECTIONS: dict[str, list[Chart | str]] = {
 
 
 def build_workspace(entity: str, project: str) -> Any:
-    import wandb_workspaces.reports.v2 as panels
+    import wandb_workspaces.reports.v2.interface as panels
     import wandb_workspaces.workspaces as workspaces
 
     def panel(item: Chart | str) -> Any:

@@ -17,8 +17,6 @@ from sft_app.report.samples import SampleGenerations
 from sft_app.training.events import Observer, RunEnd, RunStart, StepEnd
 
 FILL_HISTOGRAM = "packing/fill_rate_histogram"
-# How long W&B gets to answer at the start, and to finish its upload at the end. Its own variables override these.
-_TIMEOUTS = {"init_timeout": 15.0, "finish_timeout": 30.0}
 _SECONDS_FOR_LOCAL_WORK = 30.0
 
 
@@ -36,7 +34,8 @@ class WandbRun(Observer):
         self._samples = samples
         self._jobs: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._thread = threading.Thread(target=self._work, name="wandb", daemon=True)
-        self._timeouts = {name: _timeout(name) for name in _TIMEOUTS}
+        self._init_timeout = _seconds("WANDB_INIT_TIMEOUT", default=15.0)
+        self._finish_timeout = _seconds("WANDB_FINISH_TIMEOUT", default=30.0)
         self._start: RunStart | None = None
         self._run: Any = None
 
@@ -51,9 +50,11 @@ class WandbRun(Observer):
     def on_end(self, end: RunEnd) -> None:
         if (start := self._start) is None:
             return
+        if self._samples.rows and start.config.logger.send_text:
+            self._jobs.put(lambda: self._add_table("generations", generation_table(self._samples.rows)))
         self._jobs.put(lambda: self._close(start, end))
         self._jobs.put(None)
-        self._thread.join(sum(self._timeouts.values()) + _SECONDS_FOR_LOCAL_WORK)
+        self._thread.join(self._init_timeout + self._finish_timeout + _SECONDS_FOR_LOCAL_WORK)
         if self._thread.is_alive():
             warn(f"W&B is still busy, and is left behind. {_how_to_sync(start)}")
 
@@ -76,6 +77,7 @@ class WandbRun(Observer):
                 self._run = self._init(start, mode if has_key() else "offline")
             except wandb.Error as error:
                 warn(f"W&B cannot be used, so this run is logged offline: {error}")
+                wandb.teardown()  # its service would hold on to the run's id
                 self._run = self._init(start, "offline")
         if self._run.offline:
             say(f"{'W&B':<12}offline. {_how_to_sync(start)}")
@@ -89,7 +91,8 @@ class WandbRun(Observer):
         config, folder = start.config, Path(start.config.run_dir).resolve()
         hardware = {name: getattr(start, name) for name in ("device", "world_size", "strategy", "precision")}
         settings = wandb.Settings(
-            **self._timeouts,
+            init_timeout=self._init_timeout,
+            finish_timeout=self._finish_timeout,
             finish_timeout_raises=True,
             console="off",
             save_code=False,
@@ -124,8 +127,6 @@ class WandbRun(Observer):
     def _close(self, start: RunStart, end: RunEnd) -> None:
         if self._run is None:
             return
-        if self._samples.rows and start.config.logger.send_text:
-            self._add_table("generations", generation_table(self._samples.rows))
         self._run.summary["outcome"] = end.outcome
         try:
             self._run.finish(exit_code=int(end.outcome == "failed"))
@@ -133,11 +134,12 @@ class WandbRun(Observer):
             warn(f"W&B did not take all of the run in time. {_how_to_sync(start)}")
 
 
-def _timeout(name: str) -> float:
+def _seconds(variable: str, *, default: float) -> float:
+    """W&B's own defaults are to wait for 90 seconds at the start, and for ever at the end."""
     try:
-        return float(os.environ[f"WANDB_{name.upper()}"])
+        return float(os.environ[variable])
     except (KeyError, ValueError):
-        return _TIMEOUTS[name]
+        return default
 
 
 def _how_to_sync(start: RunStart) -> str:

@@ -168,6 +168,16 @@ def test_a_model_that_cannot_be_packed_falls_back(tiny_model, tmp_path):
     assert result["models"]["model"]["overall"] == stock_scores(model, tokenizer, rows)
 
 
+def test_raw_text_has_a_loss_and_no_generation_and_long_rows_are_reported(tiny_model, tmp_path):
+    rows = [{"text": " ".join(WORDS[:count])} for count in range(4, 12)] + [{"text": "cat " * 99}]
+    words = [f"model.name={tiny_model}", f"data.path={write_jsonl(tmp_path / 'raw.jsonl', rows)}"]
+    result = evaluate(tmp_path, *words, f"data.cache_dir={tmp_path / 'cache'}", "data.max_length=32")
+
+    scores = result["models"]["model"]["overall"]
+    assert (scores["samples"], scores["generations"], scores["exact_match"]) == (8, 0, None) and scores["loss"] > 0
+    assert any("over data.max_length" in warning for warning in result["warnings"])
+
+
 def test_what_cannot_be_judged_is_refused(run_dir, chat_file, tmp_path, capsys):
     def refusal(*words):
         assert main(["evaluate", *words]) == 2

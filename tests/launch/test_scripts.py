@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -59,6 +60,17 @@ def test_a_signal_reaches_every_rank_and_75_comes_back(tmp_path):
     first, second = (json.loads((tmp_path / f"argv{rank}").read_text()) for rank in range(2))
     assert first == second
     assert first[0] == "train" and first[1].startswith("run_dir=runs/") and first[2:] == AWKWARD
+
+
+def test_a_signal_while_waiting_for_the_other_nodes_is_a_stop_too(tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as silent_first_node:
+        address = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(silent_first_node.getsockname()[1])}
+        job = start_torchrun(tmp_path, "0 0", NNODES="2", NODE_RANK="1", RUN_DIR="run", **address)
+        silent_first_node.settimeout(120)
+        with silent_first_node.accept()[0]:
+            job.terminate()
+            job.communicate(timeout=120)
+    assert job.returncode == 75
 
 
 @pytest.mark.parametrize(("actions", "code"), [("2 hang", 2), ("hang die", 1)])

@@ -14,7 +14,7 @@ from tests.helpers import read_jsonl
 
 LAUNCH = Path(__file__).parents[2] / "launch"
 PROGRAMS = ("slurmctld", "slurmd", "sbatch", "munged", "unshare", "nsenter", "ip")
-STEPS = 150
+STEPS = 60
 
 SLURM_CONF = """
 ClusterName=test
@@ -38,7 +38,7 @@ BOOT = """
 ip link set lo up && ip address add 127.0.0.2/8 dev lo && hostname localhost
 munged --foreground --force --key-file=munge.key --socket="$PWD/munge.socket" --pid-file=m.pid --seed-file=m.seed &
 until [ -S munge.socket ]; do sleep 0.1; done
-slurmctld -D -v &
+slurmctld -D &
 slurmd -D &
 touch booted
 wait
@@ -92,13 +92,16 @@ def test_a_job_saves_before_its_time_limit_requeues_and_finishes(slurm, override
     def has_logged(text):
         return log.exists() and text in log.read_text()
 
-    # SLURM looks at time limits every half minute. Frozen, the run cannot finish in the meantime.
+    def limit_time(minutes):
+        slurm("scontrol", "update", f"JobId={job}", f"TimeLimit={minutes}")
+        return slurm("squeue", "--noheader", "-o%l") == f"{minutes}:00"
+
+    # SLURM looks at time limits every half minute. Until its signal wakes the run, that is frozen and cannot finish.
     wait_for(lambda: has_logged("step 1/"), tmp_path)
     slurm("scancel", "--signal=STOP", job)
-    slurm("scontrol", "update", f"JobId={job}", "TimeLimit=9")
-    wait_for(lambda: "warning signal" in (tmp_path / "daemons.out").read_text(), tmp_path)
-    slurm("scontrol", "update", f"JobId={job}", "TimeLimit=60")
-    slurm("scancel", "--signal=CONT", job)
+    wait_for(lambda: limit_time(9), tmp_path)
+    wait_for(lambda: has_logged("Signal received"), tmp_path)
+    wait_for(lambda: limit_time(50), tmp_path)
     ended = ("COMPLETED", "FAILED", "CANCELLED")
     wait_for(lambda: slurm("squeue", "--noheader", "--states=all", "-o%T") in ended, tmp_path)
 

@@ -11,7 +11,7 @@ from sft_app.report.dashboard import SECTIONS, Chart
 from sft_app.report.terminal import TerminalView
 from sft_app.report.wandb_run import FILL_HISTOGRAM
 from tests.helpers import read_jsonl
-from tests.report.wandb_helpers import isolated_wandb, logged_runs, server
+from tests.report.wandb_helpers import LoggedRun, isolated_wandb, logged_runs, server
 
 MADE_UP_KEY = "0" * 40
 
@@ -26,7 +26,7 @@ def as_metrics_lines(history):
 
 def test_one_run_across_a_resume_holds_the_values_of_metrics_jsonl(watched_run):
     first, second = logged_runs(watched_run.run_dir)
-    assert first.run.run_id == second.run.run_id
+    assert first.run.run_id == second.run.run_id and second.run.resume
     assert as_metrics_lines(first.history + second.history) == watched_run.metrics
     assert [line["step"] for line in watched_run.metrics] == list(range(25))
     assert (first.summary["outcome"], second.summary["outcome"]) == ("stopped", "finished")
@@ -100,6 +100,30 @@ def test_training_does_not_wait_for_a_server_that_never_answers(overrides, tmp_p
     assert "logged offline" in capsys.readouterr().err
     (run,) = logged_runs(tmp_path / "run")
     assert as_metrics_lines(run.history) == read_jsonl(tmp_path / "run" / "metrics.jsonl")
+
+
+def test_a_server_that_fails_after_the_start_leaves_the_run_on_disk(overrides, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(wandb.Api, "_HTTP_TIMEOUT", 1)
+    is_down = threading.Event()
+
+    def answer(request):
+        if is_down.is_set():
+            return None
+        if "upsertBucket" in request["query"]:
+            is_down.set()
+            project = {"id": "1", "name": "sft-app", "entity": {"id": "1", "name": "team"}}
+            bucket = {"id": "1", "name": request["variables"]["name"], "displayName": "run", "project": project}
+            return {"upsertBucket": {"bucket": bucket, "inserted": True}}
+        return {}
+
+    variables = {"WANDB_API_KEY": MADE_UP_KEY, "WANDB_FINISH_TIMEOUT": "1"}
+    with server(answer) as url, isolated_wandb(tmp_path, WANDB_BASE_URL=url, **variables):
+        assert main(["train", *overrides, "logger=wandb", "trainer.max_steps=2"]) == 0
+
+    printed = capsys.readouterr()
+    assert "/team/sft-app/runs/" in printed.out and "wandb sync" in printed.err
+    (folder,) = (tmp_path / "run").glob("wandb/run-*")
+    assert as_metrics_lines(LoggedRun(folder).history) == read_jsonl(tmp_path / "run" / "metrics.jsonl")
 
 
 def test_a_fault_in_wandb_costs_one_warning(overrides, tmp_path, monkeypatch, capsys):
