@@ -47,7 +47,7 @@ class SftModule(LightningModule):
         sample_losses, aux_losses = [], []
         with self.model.same_weights():
             for index, micro_batch in enumerate(batch.micro_batches):
-                seed_dropout(config.seed, number, self.ranks.rank, index)
+                _seed_dropout(self.ranks.device, config.seed, number, self.ranks.rank, index)
                 with gradient_sync(self.trainer.strategy, self.model, enabled=index == len(batch.micro_batches) - 1):
                     loss = self.model(micro_batch)
                     self.manual_backward(self.scaler.scale(loss.total * weight))
@@ -69,6 +69,11 @@ class SftModule(LightningModule):
         self.progress.step = number
         return {"result": result}
 
+    def on_train_end(self) -> None:
+        """All is saved by now, and Lightning's teardown would copy the weights and moments to the host."""
+        self.optimizer.state.clear()
+        del self.model
+
     @torch.no_grad()
     def score(self, batch: StepBatch) -> StepResult:
         with self.model.same_weights():
@@ -88,6 +93,8 @@ class SftModule(LightningModule):
         return norm.full_tensor() if isinstance(norm, DTensor) else norm
 
 
-def seed_dropout(seed: int, step: int, rank: int, micro_batch: int) -> None:
+def _seed_dropout(device: torch.device, *position: int) -> None:
     """Random state is a function of the position in the run, so a checkpoint need not hold it."""
-    torch.manual_seed(int(np.random.SeedSequence([seed, step, rank, micro_batch]).generate_state(1, np.uint64)[0]))
+    # Not torch.manual_seed, which formats a stack trace for each kind of device that is not in use.
+    generator = torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
+    generator.manual_seed(int(np.random.SeedSequence(position).generate_state(1, np.uint64)[0]))

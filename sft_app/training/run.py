@@ -19,7 +19,7 @@ from sft_app.training.datamodule import PlanDataModule
 from sft_app.training.events import Observer, RunEnd, RunStart
 from sft_app.training.export import choose_checkpoint, export_checkpoint
 from sft_app.training.fit import fit
-from sft_app.training.identity import with_pinned_revisions
+from sft_app.training.identity import portable, with_pinned_revisions
 from sft_app.training.local_ranks import default_environment
 from sft_app.training.module import SftModule
 from sft_app.training.optimizer import training_tensors
@@ -137,8 +137,8 @@ class _Run:
             observer.on_start(event)
 
     def export(self) -> Path:
-        config, folder = self.blueprint.config, checkpoint_folders(self.run_dir)[self.progress.step]
-        checkpoint = read_checkpoint(folder)
+        config = portable(self.blueprint.config, self.blueprint.data)
+        checkpoint = read_checkpoint(checkpoint_folders(self.run_dir)[self.progress.step])
         if config.export.checkpoint:
             checkpoint = choose_checkpoint(self.run_dir, config.export.checkpoint, self.warn)
         export_dir = export_checkpoint(config, checkpoint)

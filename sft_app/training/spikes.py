@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 
 from sft_app.training.progress import Progress
 
-_SAMPLES_REMEMBERED, _FEWEST_SAMPLES = 256, 16
-_STEPS_REMEMBERED, _FEWEST_STEPS = 50, 8
+_SAMPLES_REMEMBERED, _LATEST_SAMPLES, _FEWEST_SAMPLES = 256, 32, 16
+_STEPS_REMEMBERED, _LATEST_STEPS, _FEWEST_STEPS = 50, 5, 8
 _DEVIATIONS = 4.5
 # The spread of single tokens' losses, in nats: the mean of a few tokens is noisy whatever the sample.
 _TOKEN_SPREAD = 2.5
@@ -41,10 +41,11 @@ def find_spike(
             peers = [mean for recent in history.values() for mean in recent]
         if len(peers) >= _FEWEST_SAMPLES:
             usual[members] = np.median(peers)
-            is_outlier[members] = means[members] > _limit(peers, counts[members], _SAMPLE_MARGIN)
+            is_outlier[members] = means[members] > _limit(peers, _LATEST_SAMPLES, counts[members], _SAMPLE_MARGIN)
 
     steps, step_loss = progress.recent_step_losses, float(losses.sum() / targets.sum())
-    step_jumped = len(steps) >= _FEWEST_STEPS and step_loss > _limit(steps, targets.sum(keepdims=True), _STEP_MARGIN)[0]
+    tokens = targets.sum(keepdims=True)
+    step_jumped = len(steps) >= _FEWEST_STEPS and step_loss > _limit(steps, _LATEST_STEPS, tokens, _STEP_MARGIN)[0]
     progress.recent_step_losses = [*steps, round(step_loss, 4)][-_STEPS_REMEMBERED:]
 
     worst_first = np.argsort(usual * targets - losses, kind="stable").tolist()
@@ -52,10 +53,11 @@ def find_spike(
     return outliers or (worst_first if step_jumped else [])
 
 
-def _limit(history: Sequence[float], tokens: NDArray[np.int64], margin: float) -> NDArray[np.float64]:
-    median = np.median(history)
-    spread = _MAD_TO_DEVIATION * np.median(np.abs(np.array(history) - median))
-    limit: NDArray[np.float64] = median + np.maximum(
-        margin, _DEVIATIONS * np.sqrt(spread**2 + _TOKEN_SPREAD**2 / tokens)
-    )
+def _limit(history: Sequence[float], latest: int, tokens: NDArray[np.int64], margin: float) -> NDArray[np.float64]:
+    """While the loss falls, older values would hide a spike. So the level follows the `latest` values down, and the
+    spread comes from differences between neighbours, which a trend hardly widens."""
+    level = min(np.median(history), np.median(history[-latest:]))
+    spread = _MAD_TO_DEVIATION * np.median(np.abs(np.diff(history))) / np.sqrt(2)
+    deviation = np.sqrt(spread**2 + _TOKEN_SPREAD**2 / tokens)
+    limit: NDArray[np.float64] = level + np.maximum(margin, _DEVIATIONS * deviation)
     return limit

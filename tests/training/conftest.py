@@ -13,6 +13,7 @@ def base_words(tiny_model, chat_file, tmp_path_factory):
         "data.val_fraction=0.05",
         "batch.tokens_per_step=384",
         "optimizer.lr=1e-3",
+        "trainer.devices=1",
         "trainer.max_steps=10",
         "trainer.precision=32-true",
         "verify.at_start=false",

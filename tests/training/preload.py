@@ -1,11 +1,17 @@
-"""What the fork server imports once, for all ranks."""
+"""What the fork server does once, for all ranks."""
 
+import gc
 import importlib
 
+import torch
+
+from sft_app.commands.compose import compose_config
+from sft_app.model.flops import peak_flops
+
 for name in (
+    "pandas",
     "peft",
     "sft_app.audit.startup",
-    "sft_app.commands.compose",
     "sft_app.report.observers",
     "sft_app.training.run",
     "tests.training.faults",
@@ -13,3 +19,8 @@ for name in (
     "transformers.models.llama.modeling_llama",
 ):
     importlib.import_module(name)
+
+compose_config(["seed=0"])
+torch.set_num_threads(1)  # a fork must not inherit a thread pool
+peak_flops(torch.device("cpu"), "32-true")
+gc.freeze()  # or each rank's first collection would copy the server's whole heap

@@ -40,8 +40,9 @@ class Run:
         """Each rank's exit code, with the environment that srun gives. `fault` is called on each rank first."""
         with socket.create_server(("127.0.0.1", 0)) as probe:
             port = probe.getsockname()[1]
+        argv = self.argv(f"trainer.devices={count}", *more)
         ranks = [
-            _FORKS.Process(target=_rank, args=(rank, count, port, self.argv(*more), fault, self._log(rank)))
+            _FORKS.Process(target=_rank, args=(rank, count, port, argv, fault, self._log(rank)))
             for rank in range(count)
         ]
         for process in ranks:

@@ -7,12 +7,13 @@ import string
 import numpy as np
 import pytest
 import torch
+from transformers import GPT2Config
 
 from sft_app.config.training import SchedulerConfig
 from sft_app.training.progress import Progress
 from sft_app.training.schedule import Schedule
 from sft_app.training.spikes import find_spike
-from tests.helpers import random_chats, save_tiny_model, write_jsonl
+from tests.helpers import random_chats, save_tiny_model, tiny_tokenizer, write_jsonl
 from tests.training import faults
 from tests.training.support import assert_identical
 
@@ -43,6 +44,13 @@ def test_samples_beyond_a_rope_models_context_get_a_warning(run, tmp_path, capsy
     model = save_tiny_model(tmp_path / "short", max_position_embeddings=16)
     assert run.train(f"model.name={model}", "trainer.max_steps=1") == 0
     assert "context of 16" in capsys.readouterr().err
+
+
+def test_samples_beyond_learned_positions_are_refused(run, tmp_path, capsys):
+    GPT2Config(n_positions=16).save_pretrained(tmp_path / "short")
+    tiny_tokenizer().save_pretrained(tmp_path / "short")
+    assert run.train(f"model.name={tmp_path / 'short'}") == 2
+    assert "data.max_length=16" in capsys.readouterr().err
 
 
 def test_one_garbled_row_among_a_thousand_is_named_in_the_log_line(run, tmp_path, capsys):
@@ -78,6 +86,15 @@ def test_noise_and_hard_domains_are_no_spike_but_a_jump_of_the_whole_step_is():
     assert sum(map(bool, spikes)) <= 2
     losses, targets, domains = noisy_step(rng, {"easy": 0.3, "hard": 1.5})
     assert len(find_spike(progress, losses + 1.0 * targets, targets, domains)) == 40
+
+
+def test_a_fast_falling_loss_does_not_hide_a_bad_sample():
+    rng, progress = np.random.default_rng(0), Progress(Schedule.of(SchedulerConfig(), 100))
+    targets, domains = np.full(8, 30), ["data"] * 8
+    for level in np.geomspace(6, 0.6, 16):
+        assert not find_spike(progress, rng.normal(level, 0.1, 8) * targets, targets, domains)
+    means = np.array([0.6, 0.5, 0.6, 4.5, 0.7, 0.6, 0.5, 0.6])
+    assert find_spike(progress, means * targets, targets, domains) == [3]
 
 
 def test_a_sample_with_a_loss_that_is_not_finite_is_named_and_never_applied(run, unbroken, monkeypatch, capsys):

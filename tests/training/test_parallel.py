@@ -9,6 +9,7 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
+import sft_app
 from tests.helpers import random_chats, save_tiny_model, tiny_tokenizer, write_jsonl
 from tests.training import faults
 from tests.training.support import Run, assert_identical, assert_same_curve
@@ -77,7 +78,7 @@ def test_mixed_precision_on_two_ranks_follows_fp32(run, words):
 
 
 @pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
-def test_the_auxiliary_loss_of_experts_does_not_depend_on_the_ranks(run, tiny_model, tmp_path, strategy):
+def test_the_auxiliary_loss_of_experts_does_not_depend_on_the_ranks(run, tmp_path, strategy):
     sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 4}
     tokenizer = tiny_tokenizer()
     config = AutoConfig.for_model(
@@ -112,22 +113,23 @@ def test_a_run_moves_between_rank_counts_strategies_and_layouts(run, unbroken):
 
 
 def test_a_killed_rank_ends_the_job_and_the_same_command_finishes_it(run):
-    run = run.at("killed", "trainer=fsdp", "checkpoint.every_steps=3", "model.dropout=0.1")
+    run = run.at("killed", "trainer=fsdp", "trainer.max_steps=5", "checkpoint.every_steps=2", "model.dropout=0.1")
     reference = run.at("reference")
     assert reference.train_on_ranks(2) == [0, 0]
-    assert run.train_on_ranks(2, fault=faults.Signal(5, signal.SIGKILL, rank=1)) == [1, -signal.SIGKILL]
+    assert run.train_on_ranks(2, fault=faults.Signal(3, signal.SIGKILL, rank=1)) == [1, -signal.SIGKILL]
     assert "lost contact" in run.output(0)
     assert "Traceback" not in run.output(0)
-    assert run.train_on_ranks(2, fault=faults.KillInSave(9)) == [-signal.SIGKILL, 1]
+    assert run.train_on_ranks(2, fault=faults.KillInSave(4)) == [-signal.SIGKILL, 1]
     assert run.train_on_ranks(2) == [0, 0]
     assert_identical(run, reference)
 
 
 @pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
 def test_an_infinite_gradient_on_one_rank_is_applied_by_none(run, monkeypatch, strategy):
-    assert run.train_on_ranks(2, f"trainer={strategy}", fault=faults.InfiniteGradient((4,), rank=1)) == [0, 0]
-    assert [line["step"] for line in run.lines() if "train/skipped" in line] == [4]
-    faults.InfiniteGradient((4,))(monkeypatch)
+    run = run.at("spread", "trainer.max_steps=4")
+    assert run.train_on_ranks(2, f"trainer={strategy}", fault=faults.InfiniteGradient((2,), rank=1)) == [0, 0]
+    assert [line["step"] for line in run.lines() if "train/skipped" in line] == [2]
+    faults.InfiniteGradient((2,))(monkeypatch)
     alone = run.at("alone")
     assert alone.train() == 0
     assert_same_curve(run, alone)
@@ -152,14 +154,12 @@ def test_bad_input_is_reported_once_and_every_rank_exits_2(run):
 
 
 def test_the_plain_command_starts_its_own_ranks_in_one_default_run_dir(run, unbroken, tmp_path, monkeypatch):
-    import sft_app
-
     monkeypatch.chdir(tmp_path)
     environment = dict(os.environ)
     faults.Signal(9)(monkeypatch)
     assert sft_app.main(["train", *run.words, "trainer=fsdp", "trainer.devices=2"]) == 75
     assert not torch.distributed.is_initialized()
-    assert {key for key in os.environ.keys() - environment.keys() if "RANK" in key or "SOCKET" in key} == set()
+    assert not [key for key in os.environ.keys() - environment.keys() if "RANK" in key or "SOCKET" in key]
 
     (folder,) = tmp_path.glob("runs/sft/*")
     assert len(list(folder.glob("checkpoints/step-00000009/*.distcp"))) == 2
@@ -185,3 +185,13 @@ def test_killing_a_rank_of_the_plain_command_leaves_no_process(run, victim):
             job.kill()
     assert job.returncode == (1 if victim else -signal.SIGKILL)
     assert not victim or "Rank 1 was killed by signal 9" in output
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
+def test_two_gpus_stop_resume_and_equal_one(run, unbroken, strategy):
+    if torch.cuda.device_count() < 2:
+        pytest.skip("needs two GPUs")
+    assert run.train_on_ranks(2, f"trainer={strategy}", fault=faults.Signal(4, rank=1)) == [75, 75]
+    assert run.train_on_ranks(2, f"trainer={strategy}") == [0, 0]
+    assert_same_curve(run, unbroken)

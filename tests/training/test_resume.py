@@ -5,12 +5,14 @@ import random
 import shlex
 import shutil
 import signal
+from dataclasses import asdict
 
 import pytest
 import yaml
 
 import sft_app
-from sft_app.training import build
+from sft_app.config import Config
+from sft_app.training import build, identity
 from sft_app.training.run_folder import locked
 from tests.helpers import random_chats, save_tiny_model, write_jsonl
 from tests.training import faults
@@ -270,3 +272,19 @@ def test_the_saved_config_works_from_any_folder(run, tiny_model, chat_file, tmp_
     saved = yaml.safe_load((run.folder / "config.yaml").read_text())
     assert saved["model"]["name"] == str(tmp_path / "model")
     assert (saved["data"]["path"], saved["data"]["system"]) == (str(tmp_path / "*.jsonl"), "Be brief.")
+
+
+def test_a_resume_keeps_the_hub_commits_that_the_run_began_with(monkeypatch):
+    monkeypatch.setattr(identity, "load_model_config", lambda model: None)
+    monkeypatch.setattr(identity, "pinned_revision", lambda model: model.revision or "today")
+    config = Config()
+    config.data.path = "someone/chats"
+    first = identity.with_pinned_revisions(config, None)
+    assert first.model.revision == "today"
+
+    first.model.revision, first.data.revision = "model commit", "data commit"
+    resumed = identity.with_pinned_revisions(config, asdict(first))
+    assert (resumed.model.revision, resumed.data.revision) == ("model commit", "data commit")
+    config.model.name, config.data.path = "someone/other-model", "someone/other-chats"
+    other = identity.with_pinned_revisions(config, asdict(first))
+    assert (other.model.revision, other.data.revision) == ("today", None)

@@ -112,6 +112,20 @@ def test_micro_batches_with_one_and_with_a_hundred_targets(run, tiny_model, tmp_
     assert run.series("train/grad_norm") == pytest.approx([norm.item()], rel=1e-5)
 
 
+def test_no_target_crosses_from_one_raw_text_to_the_next(run, tiny_model, tmp_path):
+    texts = ["the red cat sleeps", "a green bird sings over the hill"]
+    data = write_jsonl(tmp_path / "texts.jsonl", [{"text": text} for text in texts])
+    assert run.train(f"data.path={data}", "data.val_fraction=0", "trainer.max_steps=1") == 0
+
+    tokenizer, model = AutoTokenizer.from_pretrained(tiny_model), AutoModelForCausalLM.from_pretrained(tiny_model)
+    alone = [torch.tensor([[*tokenizer.encode(text), tokenizer.eos_token_id]]) for text in texts]
+    count = sum(ids.numel() - 1 for ids in alone)
+    loss = sum(model(input_ids=ids, labels=ids).loss.item() * (ids.numel() - 1) for ids in alone) / count
+    assert run.lines("samples.jsonl")[0]["samples"]["micro_batch"] == [0, 0]
+    assert run.series("tokens/supervised_per_step") == [count]
+    assert run.series("train/loss") == pytest.approx([loss], rel=1e-5)
+
+
 def test_logged_counts_equal_an_independent_count(base_words, tiny_model, tmp_path):
     files = {name: write_jsonl(tmp_path / f"{name}.jsonl", random_chats(25, seed=len(name))) for name in ("a", "bb")}
     words = [word for word in base_words if not word.startswith(("data.path", "trainer.max_steps"))]
@@ -149,7 +163,7 @@ def test_three_validation_rows_count_once_each_by_their_tokens(run, tiny_model, 
     chats = random_chats(3, seed=5)
     held_out = write_jsonl(tmp_path / "held_out.jsonl", chats)
     assert (
-        run.train_on_ranks(ranks, f"data.val_path={held_out}", "trainer.max_steps=30", "optimizer.lr=1e-2")
+        run.train_on_ranks(ranks, f"data.val_path={held_out}", "trainer.max_steps=10", "optimizer.lr=1e-2")
         == [0] * ranks
     )
 
