@@ -9,7 +9,7 @@ from sft_app.config.fields import option
 
 @dataclass
 class ColumnsConfig:
-    """Names of columns. Case and outer spaces do not matter, and `a.b` reaches into an object."""
+    """Names of columns. Case and outer spaces do not matter, `a.b` reaches into an object, and "" means none."""
 
     messages: str | None = option(None, "The column with the list of messages.")
     prompt: str | None = option(None, "The column with the user's turn.")

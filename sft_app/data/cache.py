@@ -13,7 +13,7 @@ from sft_app.config.data import DataConfig
 from sft_app.data.encoding import Encoder
 from sft_app.data.reading import read_batches
 from sft_app.data.records import RecordReader
-from sft_app.data.remarks import SHOWN_REJECTIONS, bad_rows_error
+from sft_app.data.remarks import SHOWN_REJECTIONS, bad_rows_error, check_rows
 from sft_app.data.sources import Source
 from sft_app.data.store import FORMAT_VERSION, Chunk, Rejection, Store, digest, is_whole, write_store
 from sft_app.data.workers import Job, run_batches
@@ -28,31 +28,37 @@ def cache_folder(options: DataConfig) -> Path:
 
 
 def cached_store(source: Source, encoder: Encoder, options: DataConfig, progress: Progress | None) -> Store:
+    """The source's store, with rows that pass `data.bad_rows`."""
     stamps = _stamps(source)
     key = digest(source.fingerprint, encoder.chat.tokenizer_hash, encoder.chat.template_hash, asdict(encoder.options))
     root = cache_folder(options)
     folder = root / f"v{FORMAT_VERSION}-{key}"
-    if is_whole(folder):  # without the lock, so that a full cache may be read-only
-        return Store(folder)
-    partial = folder.with_suffix(".partial")
-    try:
-        root.mkdir(parents=True, exist_ok=True)
-        with FileLock(folder.with_suffix(".lock")):
-            if not is_whole(folder):
-                shutil.rmtree(partial, ignore_errors=True)  # left by a job that was killed
-                try:
-                    partial.mkdir()
-                    write_store(partial, _chunks(source, encoder, options.bad_rows, progress))
-                    if _stamps(source) != stamps:
-                        raise InputError(f"{source.options.path} changed while it was read. Run the command again.")
-                    _publish(partial, folder)
-                finally:
-                    shutil.rmtree(partial, ignore_errors=True)
-    except OSError as error:
-        raise InputError(
-            f"The cache in {root} cannot be written ({error.strerror or error}). Set data.cache_dir to another folder."
-        ) from error
-    return Store(folder)
+
+    def build() -> None:
+        partial = folder.with_suffix(".partial")
+        shutil.rmtree(partial, ignore_errors=True)  # left by a job that was killed
+        try:
+            partial.mkdir()
+            write_store(partial, _chunks(source, encoder, options.bad_rows, progress))
+            if _stamps(source) != stamps:
+                raise InputError(f"{source.options.path} changed while it was read. Run the command again.")
+            check_rows(source, Store(partial), options.bad_rows)  # a failed attempt is not worth keeping
+            _publish(partial, folder)
+        finally:
+            shutil.rmtree(partial, ignore_errors=True)
+
+    if not is_whole(folder):  # asked first without the lock, so that a full cache may be read-only
+        try:
+            root.mkdir(parents=True, exist_ok=True)
+            with FileLock(folder.with_suffix(".lock")):
+                if not is_whole(folder):
+                    build()
+        except OSError as error:
+            cause = error.strerror or error
+            raise InputError(f"The cache in {root} cannot be written ({cause}). Set data.cache_dir.") from error
+    store = Store(folder)
+    check_rows(source, store, options.bad_rows)
+    return store
 
 
 def _stamps(source: Source) -> list[tuple[int, int] | None]:

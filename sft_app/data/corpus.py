@@ -112,7 +112,7 @@ class Corpus:
             return None
         source_id = self.sources.index(match[1])
         row = np.searchsorted(self.stored[source_id].store.records, int(match[2])) + max(int(match[3] or 0) - 1, 0)
-        start, end = np.searchsorted(self.source_ids, [source_id, source_id + 1])
+        start, end = np.searchsorted(self.source_ids, np.array([source_id, source_id + 1], np.int32))
         index = int(start + np.searchsorted(self.rows[start:end], row))
         return index if index < end and self.sample_id(index) == sample_id else None
 

@@ -5,8 +5,8 @@ import re
 from bisect import bisect_left, bisect_right
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
+from sft_app.data.backend import BREAK, Backend
 from sft_app.data.chat_format import ChatFormat, leading_ids
 from sft_app.data.conversation import BadRow, Conversation, Example, RawText, SkippedRow, Tokenized, map_text
 from sft_app.data.endings import any_of
@@ -14,9 +14,6 @@ from sft_app.data.remarks import ESCAPED, NO_ANSWER, OPENING_ANSWER, SEVERAL_SAM
 from sft_app.data.store import LOSS, TURN_END
 from sft_app.data.turns import Rendered, Span
 
-# A Unicode noncharacter. Put inside a special token's text, it keeps the tokenizer from recognising the token;
-# the normalizer then takes it out, so the text is encoded like any other.
-_BREAK = "\ufdd0"
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 Sample = tuple[list[int], bytearray]  # ids, and a byte of flags for each
@@ -50,7 +47,8 @@ class Encoder:
             if isinstance(example, RawText):
                 samples = [self._raw(example, backend)]
             else:
-                samples = [self._tokenize(rendered, backend, []) for rendered in self._render(example, remarks)]
+                question = next((message.content[:40] for message in example.messages if message.role == "user"), "")
+                samples = [self._tokenize(rendered, backend, question) for rendered in self._render(example, remarks)]
         for _, flags in samples:
             flags[:1] = bytes(len(flags[:1]))  # nothing predicts the first token
         samples = [sample for sample in samples if supervised_count(sample[1])]
@@ -61,19 +59,12 @@ class Encoder:
         return samples
 
     @cached_property
-    def backend(self) -> Any:
-        return _plain_backend(self.chat.tokenizer.backend_tokenizer.to_str())
+    def backend(self) -> Backend:
+        return Backend(self.chat.tokenizer, self.chat.control_tokens)
 
     @cached_property
-    def _escaping_backend(self) -> Any:
-        settings = json.loads(self.chat.tokenizer.backend_tokenizer.to_str())
-        remove = {"type": "Replace", "pattern": {"String": _BREAK}, "content": ""}
-        steps = [remove, settings["normalizer"]] if settings["normalizer"] else [remove]
-        settings["normalizer"] = {"type": "Sequence", "normalizers": steps}
-        for token in settings["added_tokens"]:
-            if token["content"] in self.chat.control_tokens:
-                token["normalized"] = False
-        return _plain_backend(json.dumps(settings))
+    def _escaping_backend(self) -> Backend:
+        return Backend(self.chat.tokenizer, self.chat.control_tokens, escaping=True)
 
     def _escape(self, example: Conversation | RawText) -> tuple[Conversation | RawText, bool]:
         text = _all_text(example)
@@ -82,7 +73,7 @@ class Encoder:
         found = self._control.search(text) if self.options.special_tokens != "parse" else None
         if found is None:
             return example, False
-        if self.options.special_tokens == "error" or _BREAK in text:
+        if self.options.special_tokens == "error" or BREAK in text:
             raise BadRow(f"the text spells the special token {found[0]} (see data.special_tokens)")
         return map_text(example, self._broken), True
 
@@ -91,7 +82,7 @@ class Encoder:
         while found := self._control.search(text, position):
             pieces.append(text[position : found.start() + 1])
             position = found.start() + 1
-        return _BREAK.join([*pieces, text[position:]])
+        return BREAK.join([*pieces, text[position:]])
 
     def _render(self, chat: Conversation, remarks: list[str]) -> list[Rendered]:
         turns = [index for index, message in enumerate(chat.messages) if message.is_answer]
@@ -107,13 +98,16 @@ class Encoder:
             raise BadRow("a turn is flagged to carry no loss, which data.train_on=all contradicts")
         return self.chat.renderer(chat).render(chat, answers, remarks)
 
-    def _raw(self, example: RawText, backend: Any) -> Sample:
+    def _raw(self, example: RawText, backend: Backend) -> Sample:
         if not example.text.strip():
             raise SkippedRow(NO_ANSWER)
         if self._eos is None:
             raise BadRow("raw text needs an end-of-sequence token, and the tokenizer has none")
         text = example.prompt + example.text.removesuffix(self._eos) + self._eos
-        return self._tokenize(Rendered(text, [Span(len(example.prompt), len(text))]), backend, self._leading_ids)
+        ids, flags = self._tokenize(Rendered(text, [Span(len(example.prompt), len(text))]), backend)
+        if ids[: len(self._leading_ids)] == self._leading_ids:
+            return ids, flags
+        return self._leading_ids + ids, bytearray(len(self._leading_ids)) + flags
 
     def _ready(self, example: Tokenized) -> Sample:
         if example.ids and not 0 <= min(example.ids) <= max(example.ids) < self._vocabulary_size:
@@ -124,36 +118,27 @@ class Encoder:
                 flags[index] |= TURN_END
         return example.ids, flags
 
-    def _tokenize(self, rendered: Rendered, backend: Any, leading: list[int]) -> Sample:
-        """The text is encoded whole, as it would be when served. A token with any of an answer in it carries loss."""
-        encoding = backend.encode(rendered.text, add_special_tokens=False)
+    def _tokenize(self, rendered: Rendered, backend: Backend, question: str = "") -> Sample:
+        """The ids are those of the whole text, as when served. A token with any of an answer in it carries loss."""
+        repeated = rendered.text.find(question, 0, rendered.answers[0].start)
+        opening, skipped, encoding = backend.encode(rendered.text, max(repeated, 0))
         ids, chars = encoding.ids, encoding.token_to_chars
         positions = range(len(ids))
-        flags = bytearray([LOSS if self.options.train_on == "all" else 0]) * len(ids)
-        for start, end in rendered.answers:
+        elsewhere = bytearray([LOSS if self.options.train_on == "all" else 0])
+        flags = elsewhere * len(ids)
+        for span in rendered.answers:
+            start, end = span.start - skipped, span.end - skipped
             first = bisect_right(positions, start, key=lambda position: chars(position)[1])
             stop = bisect_left(positions, end, first, key=lambda position: chars(position)[0]) - 1
-            if ids[first] in self._control_ids and chars(first)[0] < start:
+            if first < stop and ids[first] in self._control_ids and chars(first)[0] < start:
                 first += 1  # a header token that swallows the white space after it
             flags[first:stop] = bytes([LOSS]) * (stop - first)
             flags[stop] = TURN_END | (LOSS if self.options.train_on_eos else 0)
-        if leading and ids[: len(leading)] != leading:
-            return leading + ids, bytearray(len(leading)) + flags
-        return ids, flags
+        return opening + ids, elsewhere * len(opening) + flags
 
 
 def supervised_count(flags: bytearray) -> int:
     return flags.count(LOSS) + flags.count(LOSS | TURN_END)
-
-
-def _plain_backend(settings: str) -> Any:
-    from tokenizers import Tokenizer
-
-    backend = Tokenizer.from_str(settings)
-    backend.post_processor = None  # it may trim white space from the offsets, which the mask depends on
-    backend.no_padding()
-    backend.no_truncation()
-    return backend
 
 
 def _all_text(example: Conversation | RawText) -> str:

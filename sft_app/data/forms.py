@@ -1,7 +1,7 @@
 """Which columns of a record hold what. Decided from their names, once for each set of names."""
 
 import shlex
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from dataclasses import asdict, dataclass
 
 from sft_app.config.data import ColumnsConfig
@@ -40,8 +40,8 @@ def known_columns(mapped: ColumnsConfig) -> frozenset[str]:
     return frozenset(given.union(_OTHERS, *_NAMES.values()))
 
 
-def detect_form(names: Sequence[str], mapped: dict[str, str], key: str) -> Form:
-    """`names` are the record's columns that have a value, and `mapped` is the user's `columns`."""
+def detect_form(names: Sequence[str], mapped: dict[str, str], unwanted: Set[str], key: str) -> Form:
+    """`names` are the record's columns that have a value. The user has `mapped` some roles, and turned some off."""
     for role in ("messages", "prompt", "text"):
         if role in mapped and mapped[role] not in names:
             raise BadRow(f"there is no column '{mapped[role]}' for {key}.columns.{role}. {_listing(names)}")
@@ -51,7 +51,7 @@ def detect_form(names: Sequence[str], mapped: dict[str, str], key: str) -> Form:
 
     def find(role: str) -> None:
         candidates = [name for name in _NAMES[role] if name in free]
-        if role in found or not candidates:
+        if role in found or role in unwanted or not candidates:
             return
         if len(candidates) > 1:
             choice = " or ".join(_override(key, role, name) for name in candidates)

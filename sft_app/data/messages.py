@@ -85,7 +85,7 @@ def _append(messages: list[Message], entry: Any) -> None:
         reasoning = as_text(_first(entry, _REASONING_KEYS), "the reasoning") or thoughts
         calls = _calls(entry.get("tool_calls") or entry.get("function_call"))
         messages.append(Message(role, text, reasoning, calls, name=_optional(entry, "name"), muted=_muted(entry)))
-    elif content is None and not any(key in entry for key in _CONTENT_KEYS):
+    elif content is None and (role == "user" or not any(key in entry for key in _CONTENT_KEYS)):
         raise BadRow(f"a {role} message has no content")
     elif entry.get("tool_calls") or entry.get("function_call"):
         raise BadRow(f"a {role} message has tool calls, which only the assistant can make")

@@ -11,7 +11,7 @@ from sft_app.data.chat_format import load_chat_format
 from sft_app.data.corpus import Corpus, StoredSource
 from sft_app.data.encoding import Encoder, MaskOptions
 from sft_app.data.overflow import DomainLoss, check_overflow, count_losses, fit
-from sft_app.data.remarks import check_rows, describe_rows
+from sft_app.data.remarks import describe_rows
 from sft_app.data.sources import find_sources
 from sft_app.data.split import split_samples
 from sft_app.data.store import digest
@@ -56,7 +56,6 @@ def prepare_data(config: Config, *, progress: Progress | None = None, enforce_li
     stored, notes, warnings = [], [*chat.notes], [*chat.warnings]
     for source in sources:
         store = cached_store(source, encoder, options, progress)
-        check_rows(source, store, options.bad_rows)
         row_notes, row_warnings = describe_rows(source, store)
         notes += row_notes
         warnings += row_warnings
@@ -71,6 +70,7 @@ def prepare_data(config: Config, *, progress: Progress | None = None, enforce_li
     split = split_samples(kept, options)
     losses = count_losses(rendered, fitted)
     tokens = sum(loss.tokens for loss in losses.values())
+    training_sources = sources if options.val_path is None else sources[:-1]
     weights = {source.name: source.options.weight for source in sources if source.options.weight is not None}
     return PreparedData(
         train=kept.where(split.train),
@@ -97,7 +97,7 @@ def prepare_data(config: Config, *, progress: Progress | None = None, enforce_li
             "data.overflow": options.overflow,
             "validation split": digest(options.val_path is not None or options.val_fraction, options.val_max_samples),
         },
-        revisions={source.name: source.revision for source in sources if source.revision is not None},
+        revisions={source.name: source.revision for source in training_sources if source.revision is not None},
     )
 
 

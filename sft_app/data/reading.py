@@ -51,7 +51,7 @@ def read_batches(source: Source) -> Iterator[Batch]:
                         yield Batch(number, record, batch, [], bytes_before + raw.tell())
                         record, batch, size = record + len(batch), [], 0
             bytes_before += path.stat().st_size
-        except (OSError, EOFError, zlib.error, UnicodeError, pa.ArrowException) as error:
+        except (OSError, EOFError, zlib.error, ValueError, OverflowError, pa.ArrowException) as error:
             raise InputError(f"{name} is damaged or cut short ({error}). Copy or export it again.") from error
         if batch or notes:
             yield Batch(number, record, batch, notes, bytes_before)

@@ -2,17 +2,20 @@
 
 import hashlib
 import json
+import re
 from dataclasses import asdict, dataclass
 from typing import Any
 
 from sft_app.config.data import SourceConfig
-from sft_app.data.conversation import BadRow, Conversation, Example, Message, RawText, SkippedRow, Tokenized
+from sft_app.data.conversation import BadRow, Conversation, Example, Message, RawText, SkippedRow
 from sft_app.data.forms import Form, advice, detect_form
 from sft_app.data.messages import read_messages, read_tools
 from sft_app.data.remarks import MISSING_COLUMN, NO_ANSWER, PREFERRED_ONLY, REJECTED_ANSWER, TWO_SYSTEM_PROMPTS
+from sft_app.data.token_rows import read_tokenized
 from sft_app.data.values import as_flag, as_text, normal_name, parse_json, structured
 
 _MEDIA_COLUMNS = frozenset(("image", "images", "audio", "audios", "video", "videos"))
+_MEDIA_FILE = re.compile(r"\.(jpe?g|png|gif|webp|bmp|tiff?|wav|mp[34]|flac|ogg|avi|mov|webm)\b|^(data|https?):", re.I)
 _EXTRA_CHARS = 100
 _CACHED_FORMS = 1000
 
@@ -31,18 +34,19 @@ class RecordReader:
     def __init__(self, options: SourceConfig, system: str | None, key: str) -> None:
         self.mapped = {role: normal_name(name) for role, name in asdict(options.columns).items() if name}
         self.raw, self.system, self.key = options.raw, system, key
+        self._unwanted = {role for role, name in asdict(options.columns).items() if name == ""}
         self._optional = {name for role, name in self.mapped.items() if role != "response"}
         self._forms: dict[tuple[str, ...], Form] = {}
 
     def read(self, value: Any) -> Record:
         row = self._columns(value)
-        if any(row[name] for name in _MEDIA_COLUMNS.intersection(row).difference(self.mapped.values())):
+        if any(_is_media(row[name]) for name in _MEDIA_COLUMNS.intersection(row).difference(self.mapped.values())):
             raise BadRow("the row has an image, audio or video, and only text can be trained on")
         names = tuple(row)
         if names not in self._forms:
             if len(self._forms) >= _CACHED_FORMS:
                 self._forms.clear()
-            self._forms[names] = detect_form(names, self.mapped, self.key)
+            self._forms[names] = detect_form(names, self.mapped, self._unwanted, self.key)
         form = self._forms[names]
         remarks = [form.remark, *(MISSING_COLUMN + name for name in self._optional if name not in row)]
         example = self._example(row, form.columns, remarks)
@@ -85,7 +89,7 @@ class RecordReader:
         if self.system and (self.raw or "text" in columns or "input_ids" in columns):
             raise BadRow(f"{self.key}.system needs a chat, and this row is raw text or token ids")
         if "input_ids" in columns:
-            return _tokenized(row)
+            return read_tokenized(row)
         if "text" in columns:
             return RawText("", text("text"))
         if _is_rejected(row, columns):
@@ -99,8 +103,11 @@ class RecordReader:
                 raise BadRow(f"{self.key}.raw=true needs a prompt and a response as text, and no more")
             return RawText(_joined(text("prompt"), text("input")), text("response"))
 
-        messages = self._turns(row, columns, _joined("", text("input")))
-        if reasoning := text("reasoning"):
+        messages = self._turns(row, columns, text("input"))
+        questions = [message.content for message in messages if message.role == "user"]
+        if questions and not any(map(str.strip, questions)) and any(message.is_answer for message in messages):
+            raise BadRow("the user's turn is empty, so the answer has no prompt")
+        if messages and (reasoning := text("reasoning")):
             messages[-1].reasoning = reasoning
         own = messages.pop(0).content if messages and messages[0].role == "system" else None
         if self.system and (own or text("system")):
@@ -119,6 +126,8 @@ class RecordReader:
         prompt_column, answer_column = columns.get("messages") or columns.get("prompt", ""), columns.get("response", "")
         prompt, answer = row.get(prompt_column), row.get(answer_column)
         if "messages" in columns or isinstance(prompt, list):
+            if extra_input.strip():
+                raise BadRow(f"column '{columns['input']}' cannot be added to a prompt that is a list of messages")
             context = read_messages(prompt, prompt_column)
             is_complete = "messages" in columns and context and context[-1].role == "assistant"
             if answer is None or (is_complete and answer_column != "chosen" and "response" not in self.mapped):
@@ -133,8 +142,8 @@ class RecordReader:
             completion = [Message("assistant", as_text(answer, f"column '{answer_column}'"))]
         if completion and completion[0].role != "assistant" and answer_column == "chosen":
             context, completion = _split_at_choice(completion, row.get("rejected"))
-        elif completion and completion[0].role in ("system", "user"):
-            context, completion = [], completion  # the answer column repeats the whole conversation
+        elif completion and completion[0].role != "assistant" and all(turn in completion for turn in context):
+            context = []  # the answer column repeats the whole conversation
         elif not context and any(message.is_answer for message in completion):
             raise BadRow(f"the row has an answer and no prompt. For raw text, set {self.key}.columns.text=NAME")
         for message in context:
@@ -150,33 +159,16 @@ def _split_at_choice(chosen: list[Message], rejected: Any) -> tuple[list[Message
     return chosen[:shared], chosen[shared:]
 
 
+def _is_media(value: Any) -> bool:
+    return bool(_MEDIA_FILE.search(value) if isinstance(value, str) else value)
+
+
 def _is_rejected(row: dict[str, Any], columns: dict[str, str]) -> bool:
     if "label" not in row or "label" in columns.values():
         return False
     # Beside `completion` the label is a verdict. Elsewhere a 0 is more likely a class.
     is_verdict = columns.get("response") == "completion" or str(row["label"]).strip().isalpha()
     return is_verdict and as_flag(row["label"]) is False
-
-
-def _tokenized(row: dict[str, Any]) -> Tokenized:
-    def integers(name: str) -> list[int]:
-        values = structured(row[name], f"column '{name}'")
-        if not isinstance(values, list) or not all(isinstance(value, int) for value in values):
-            raise BadRow(f"column '{name}' is not a list of integers")
-        return values
-
-    ids = integers("input_ids")
-    masks = {name: integers(name) for name in ("labels", "completion_mask", "attention_mask") if name in row}
-    for name, values in masks.items():
-        if len(values) != len(ids):
-            raise BadRow(f"input_ids has {len(ids)} entries, and {name} has {len(values)}")
-    labels = masks.get("labels", ids)
-    if any(label not in (-100, token) for token, label in zip(ids, labels, strict=True)):
-        raise BadRow("each label has to be -100 or the token id at the same position; do not shift the labels")
-    everywhere = [1] * len(ids)
-    kept = [index for index, attended in enumerate(masks.get("attention_mask", everywhere)) if attended]
-    completion = masks.get("completion_mask", everywhere)
-    return Tokenized([ids[i] for i in kept], [labels[i] != -100 and bool(completion[i]) for i in kept])
 
 
 def _joined(*texts: str) -> str:

@@ -55,7 +55,8 @@ def check_rows(source: Source, store: Store, bad_rows: str) -> None:
 
 def describe_rows(source: Source, store: Store) -> tuple[list[str], list[str]]:
     """Notes and warnings."""
-    notes, warnings = list(source.notes), []
+    notes = list(source.notes)
+    warnings: list[str] = []
     for remark, _ in store.remarks.counts.most_common():
         if source.options.kind != "python" or not remark.startswith(("read from", ESCAPED)):
             (warnings if remark.startswith(_WARNINGS) else notes).append(_sentence(source, store, remark))

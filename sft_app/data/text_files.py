@@ -16,6 +16,7 @@ _BYTE_ORDER_MARKS = (
     (codecs.BOM_UTF16_LE, "utf-16"),
     (codecs.BOM_UTF16_BE, "utf-16"),
 )
+_CONTROL_BYTE = re.compile(rb"[\x00-\x08\x0e-\x1a]")
 _UTF8_CHARACTER = re.compile("[^\x00-\x7f\udc80-\udcff]")
 # Western text has accents and typographic signs one or two at a time. Other alphabets come in runs.
 _NOT_WESTERN = re.compile(rb"[\xc0-\xff]{4}|[\x80-\xff]{6}|[\x81\x8d\x8f\x90\x9d]")
@@ -46,9 +47,11 @@ def _encoding(stream: BinaryIO, name: str) -> str:
         if head.startswith(mark):
             return encoding
     even, odd = head[::2].count(0), head[1::2].count(0)
-    if max(even, odd) > 4 * min(even, odd) + len(head) // 32:
+    if max(even, odd) > 4 * min(even, odd) + 4 + len(head) // 32:
         return "utf-16-be" if even > odd else "utf-16-le"
-    if b"\0" in head[:64] or head.startswith((b"PK\x03\x04", b"BZh9", b"\x28\xb5\x2f\xfd", b"%PDF")):
+    if len(_CONTROL_BYTE.findall(head)) > 8 + len(head) // 32 or head.startswith(
+        (b"PK\x03\x04", b"BZh9", b"\x28\xb5\x2f\xfd", b"%PDF")
+    ):
         raise InputError(
             f"{name} is a binary file, such as a workbook or an archive. "
             "Save it as JSONL, JSON, CSV, Parquet or Arrow; of the compressed formats, gzip is read."

@@ -149,16 +149,19 @@ class TurnRenderer:
 
         Real text can turn up in the output by chance, so this renders unique words in its place, once per shape.
         """
+        turns = tuple((m.role, bool(m.content), bool(m.reasoning), len(m.tool_calls)) for m in chat.messages)
         shape = (
-            tuple((m.role, bool(m.content), bool(m.reasoning), len(m.tool_calls)) for m in chat.messages),
+            turns,
             tuple(answers),
             len(chat.tools),
             json.dumps(chat.template_args, default=str) if chat.template_args else None,
         )
         if shape in self._sound_shapes:
             return
+        # Of answers that look alike, and follow turns that look alike, the last stands for all.
+        distinct = {turns[max(index - 2, 0) : index + 1]: index for index in answers}
         try:
-            self._render(_stand_in(chat), answers, [])
+            self._render(_stand_in(chat), sorted(distinct.values()), [])
         except _Dropped as dropped:
             raise InputError(
                 f"the chat template {self.template.name} does not render {dropped.kind}, so that part of the row "

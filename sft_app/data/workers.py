@@ -1,5 +1,6 @@
 """Turning batches of records into chunks of a store, on every core."""
 
+import gc
 import multiprocessing
 import os
 import signal
@@ -92,6 +93,7 @@ _job: Job
 def _start_worker(job: Job, parent: int) -> None:
     global _job
     _job = job
+    gc.freeze()  # a collection would write to every inherited object, and so copy its page
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent handles Ctrl-C
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     threading.Thread(target=_exit_with_parent, args=(parent,), daemon=True).start()

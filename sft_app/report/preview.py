@@ -54,20 +54,21 @@ def show_samples(data: PreparedData, indices: Sequence[int]) -> None:
         sizes = f"{corpus.lengths[index]:,} tokens, {corpus.supervised[index]:,} supervised"
         say(f"{origin.id}  {origin.file}:{origin.line}  ({origin.domain}{held_out}; {sizes})", style="bold cyan")
         ids, mask = corpus.tokens(index).tolist(), corpus.loss_mask(index).tolist()
-        text, inside = Text(), False
-        for number, (piece, supervised) in enumerate(_pieces(data.tokenizer.backend_tokenizer, ids, mask)):
+        text = Text()
+        for number, (piece, supervised) in enumerate(_pieces(data.tokenizer.backend_tokenizer, ids, mask, in_colour)):
             if in_colour:
                 text.append(printable(piece), _SHADES[supervised][number % 2])
             else:
-                text.append(("" if supervised == inside else "⟦" if supervised else "⟧") + printable(piece))
-                inside = supervised
-        out.print(text.append("⟧\n" if inside else "\n"), soft_wrap=True)
+                text.append(printable(f"⟦{piece}⟧" if supervised else piece))
+        out.print(text.append("\n"), soft_wrap=True)
 
 
-def _pieces(backend: Any, ids: list[int], mask: list[bool]) -> list[tuple[str, bool]]:
-    """Each token's text. Tokens that hold parts of one character come as one piece."""
+def _pieces(backend: Any, ids: list[int], mask: list[bool], per_token: bool) -> list[tuple[str, bool]]:
+    """The text of each token, or of each stretch of the mask. Tokens that share a character stay together."""
     pieces, before, start = [], 0, 0
     for end in range(1, len(ids) + 1):
+        if not per_token and end < len(ids) and mask[end] == mask[end - 1]:
+            continue
         # Decoded after the piece before it, since some decoders strip a leading space.
         text = backend.decode(ids[before:end], skip_special_tokens=False)
         if text.endswith("\ufffd") and end - start < _LONGEST_CHARACTER and end < len(ids):

@@ -95,7 +95,7 @@ def test_a_line_separator_inside_a_json_string_does_not_end_the_line(prepare, sa
 
 
 def test_cell_text_is_never_retyped(prepare, save):
-    answers = ["2024-01-01", "null", "NA", "007", "1e3", "TRUE", " 1.50 ", "[1]"]
+    answers = ["\0", "2024-01-01", "null", "NA", "007", "1e3", "TRUE", " 1.50 ", "[1]"]
     path = save("a.csv", "question,answer\n" + "".join(f"q,{answer}\n" for answer in answers))
     assert supervised(prepare(path)) == [[answer + END] for answer in answers]
     numbers = ["42", "1.10", "1e3", "0", "false"]

@@ -85,6 +85,11 @@ def test_text_beside_unknown_columns_is_refused_with_overrides_that_work(prepare
     assert supervised(prepare(rows, columns__text="text")) == [[END]]
 
 
+def test_a_column_that_would_be_detected_can_be_turned_off(prepare):
+    rows = [{"question": "q", "context": "x", "reasoning": "y", "answer": "a", "image": "ubuntu:24.04"}]
+    assert marked(prepare(rows, columns__input="", columns__reasoning="")) == [ONE]
+
+
 def test_two_possible_answers_are_not_guessed_between(prepare):
     with pytest.raises(InputError, match=r"data\.columns\.response=answer or data\.columns\.response=solution"):
         prepare([{"problem": "q", "solution": "long", "answer": "short"}])
@@ -118,6 +123,8 @@ BAD_ROWS = {
     "has an image": chat("<image>q", "a", image="cat.png"),
     "role 'narrator'": chat({"role": "narrator", "content": "q"}, "a"),
     "weight is 0.5": chat("q", {"role": "assistant", "content": "a", "weight": 0.5}),
+    "has no content": chat({"role": "user", "content": None}, "a"),
+    "user's turn is empty": chat(" ", "a"),
     "is an object": {"question": "q", "answer": {"text": ["a"]}},
     "no prompt": {"chosen": "Human: q Assistant: a", "rejected": "Human: q Assistant: b"},
     "arguments of a tool call": chat("q", {"role": "assistant", "function_call": {"name": "f", "arguments": "{x"}}),

@@ -5,6 +5,7 @@ import random
 
 import pytest
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers, processors
+from tokenizers.trainers import BpeTrainer
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from sft_app.errors import InputError
@@ -302,3 +303,17 @@ def test_for_any_conversation_the_supervised_text_is_the_answers_and_their_stop_
 def test_a_500_turn_chat_is_one_sample(prepare):
     data = prepare([chat(*map(str, range(500)))], max_length=10_000)
     assert supervised(data) == [[f"{turn}{END}" for turn in range(1, 500, 2)]]
+
+
+@pytest.mark.parametrize("marker", [{}, {"lstrip": True, "rstrip": True}, {"normalized": True}, {"single_word": True}])
+def test_a_repeated_system_prompt_gets_the_tokenizers_own_ids(prepare, saved, marker):
+    core = Tokenizer(models.BPE())
+    core.pre_tokenizer, core.decoder = pre_tokenizers.Metaspace(prepend_scheme="first"), decoders.Metaspace()
+    core.train_from_iterator([" ".join(WORDS), "system user assistant\n<|im_start|>"], BpeTrainer(show_progress=False))
+    core.add_special_tokens([AddedToken("<|im_start|>", special=True, **marker)])
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=core, eos_token=END, chat_template="a " + CHAT_TEMPLATE)
+    systems = [{"role": "system", "content": " ".join(words * 3)} for words in (WORDS, WORDS[::-1])]
+    rows = [{"messages": [systems[n % 2], *chat(word, "hill")["messages"]]} for n, word in enumerate(WORDS)]
+    data = prepare(rows, model__name=saved(tokenizer))
+    assert [data.train.tokens(i).tolist() for i in range(len(rows))] == [own_ids(data, row) for row in rows]
+    assert supervised(data) == [["hill" + END]] * len(rows)
