@@ -23,6 +23,7 @@ from tests.families import VOCABULARY, tiny_family_model
 from tests.reference import errors, packed_lm, packs_for, random_samples, stock_step, training_step
 
 TOLERANCE = 1e-4
+ROUNDING = "error over 1e-4, but below the stock model's own fp32 error against fp64"
 MARKER = "<!-- The rest of this page is written by benchmarks/architectures.py. -->"
 OUTCOMES = {"packed": "packed", "rows": "falls back to rows", "single": "falls back to single samples"}
 
@@ -45,7 +46,14 @@ def examine(model_type: str) -> tuple[str, str, float]:
         for share in {False, execution.can_share}
     )
     reason = execution.obstacles.get("packed") or execution.obstacles.get("sharing", "")
-    return OUTCOMES[execution.mode] if error <= TOLERANCE else "WRONG", _cause(reason), error
+    if error <= TOLERANCE:
+        return OUTCOMES[execution.mode], _cause(reason), error
+    # A random model can amplify rounding so much that it differs from itself by more than the tolerance.
+    exact = tiny_family_model(model_type).double()
+    exact.set_experts_implementation("eager")
+    if error <= max(errors(stock, stock_step(exact, samples))):
+        return OUTCOMES[execution.mode], "; ".join(filter(None, [_cause(reason), ROUNDING])), error
+    return "WRONG", _cause(reason), error
 
 
 def _cause(complaint: str) -> str:
@@ -67,7 +75,7 @@ def main() -> int:
         worst = max(worst, error)
     order = ["WRONG", *OUTCOMES.values(), "refused", "not built"]
     lines = [
-        f"With transformers {transformers.__version__}, the largest relative error in a loss or gradient is {worst:.0e}.",
+        f"With transformers {transformers.__version__}, the largest error in a loss or gradient is {worst:.0e}.",
         "",
         "| Outcome | Count | Why | Model types |",
         "|---|---|---|---|",

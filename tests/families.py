@@ -2,24 +2,25 @@
 
 import contextlib
 import copy
+import re
 
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedConfig
 
 VOCABULARY = 384
-MAX_WEIGHTS = 30_000_000
-LAYERS = 4
+MAX_WEIGHTS = 60_000_000
 
 # Every key that a config has is shrunk, under any of the names that families give it.
 SMALL = {
     VOCABULARY: "vocab_size vocab_size_per_layer_input",
-    64: "hidden_size n_embd d_model embed_dim word_embed_proj_dim embedding_size emb_dim attention_hidden_size lru_width",
-    96: "intermediate_size ffn_dim n_inner d_ff dff ffn_hidden_size decoder_ffn_dim encoder_ffn_dim intermediate_size_mlp "
-    "dense_intermediate_size",
+    64: "hidden_size n_embd d_model embed_dim word_embed_proj_dim embedding_size emb_dim "
+    "attention_hidden_size lru_width",
+    96: "intermediate_size ffn_dim n_inner d_ff dff ffn_hidden_size decoder_ffn_dim encoder_ffn_dim "
+    "intermediate_size_mlp dense_intermediate_size",
     32: "moe_intermediate_size shared_expert_intermediate_size shared_intermediate_size expert_ffn_hidden_size "
     "moe_shared_expert_intermediate_size q_lora_rank kv_lora_rank",
-    LAYERS: "num_hidden_layers n_layer n_layers num_layers decoder_layers encoder_layers depth",
-    4.0: "num_attention_heads n_head n_heads decoder_attention_heads encoder_attention_heads attention_heads "
+    4: "num_hidden_layers n_layer n_layers num_layers decoder_layers encoder_layers depth "
+    "num_attention_heads n_head n_heads decoder_attention_heads encoder_attention_heads attention_heads "
     "num_local_experts num_experts n_routed_experts moe_num_experts linear_num_value_heads",
     2: "num_key_value_heads num_experts_per_tok moe_k moe_topk linear_num_key_heads",
     16: "head_dim v_head_dim qk_head_dim kv_channels global_head_dim linear_key_head_dim linear_value_head_dim "
@@ -29,7 +30,8 @@ SMALL = {
     1: "n_group topk_group n_groups mamba_n_groups first_k_dense_replace",
     0: "num_kv_shared_layers num_nextn_predict_layers pad_token_id",
 }
-SMALL = [(name, int(value)) for value, names in SMALL.items() for name in names.split()]
+SMALL = [(name, value) for value, names in SMALL.items() for name in names.split()]
+NOISE = re.compile("dropout|pdrop|jitter|layerdrop")
 DERIVED = ("layer_types", "mlp_layer_types", "layers_block_type", "no_rope_layers", "moe_layers", "per_layer_config")
 SPECIAL = {
     "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1, "use_mamba_kernels": False},
@@ -50,12 +52,13 @@ def _shrunk(config):
         name: value for name, value in SMALL if name in given and (given[name] is not None or "window" not in name)
     }
     settings |= {name: 1 for name in ("bos_token_id", "eos_token_id", "decoder_start_token_id") if given.get(name)}
+    settings |= {name: 0.0 for name, value in given.items() if NOISE.search(name) and isinstance(value, float)}
     if "qk_rope_head_dim" in given:  # latent attention has one key head per query head
         settings |= {"num_key_value_heads": 4, "head_dim": 8}
     if "is_decoder" in given:
         settings["is_decoder"] = True
     if "initializer_range" in given:  # large enough for attention to be uneven, and so for a fault to show
-        settings["initializer_range"] = 0.1
+        settings["initializer_range"] = 0.08
     for name in config.sub_configs:
         if isinstance(part := getattr(config, name, None), PreTrainedConfig):
             settings[name] = _shrunk(part) | {"model_type": part.model_type}

@@ -5,7 +5,6 @@ import torch
 
 from sft_app.config.model import ModelConfig
 from sft_app.model.batch import PackedBatch
-from sft_app.model.dropout import set_dropout
 from sft_app.model.packed_lm import PackedLM
 from sft_app.packing.assemble import pack_samples
 
@@ -30,7 +29,7 @@ def _gradient(model):
 
 def stock_step(model, samples):
     """The mean loss over all supervised tokens, and its gradient."""
-    model.eval().set_attn_implementation("eager")
+    model.train().set_attn_implementation("eager")
     config = model.config.get_text_config()
     has_aux = getattr(config, "router_aux_loss_coef", 0) or getattr(config, "aux_loss_coef", 0)
     has_experts = any("expert" in name or "moe" in name for name, _ in model.named_parameters())
@@ -45,7 +44,6 @@ def stock_step(model, samples):
 
 
 def packed_lm(model, precision="32-true", **options):
-    set_dropout(model, 0.0)
     return PackedLM(model, ModelConfig(**options), precision=precision, device_type=model.device.type)
 
 

@@ -85,7 +85,7 @@ def judge(model: PackedLM, packs: Sequence[PackArrays], reference: Reference, ti
         )
     # The tokens that go to an expert are multiplied together, so their rounding depends on their neighbours.
     has_experts = expert_counts(model.text_config)[0]
-    checks += check_isolation(model, packs[0], tolerances.logits if has_experts else ISOLATION_TOLERANCE)
+    checks += check_isolation(model, packs[0], tolerances.logits / 2 if has_experts else ISOLATION_TOLERANCE)
     rows = _sample_rows(samples, found, wanted)
     checks += [_logits_check(model, found, reference), _loss_check(rows, tolerances.loss)]
 

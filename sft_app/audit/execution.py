@@ -13,6 +13,7 @@ from sft_app.audit.compare import Reference, judge, make_reference
 from sft_app.audit.replay import Sample, device_of
 from sft_app.audit.verdict import Check, Verdict
 from sft_app.errors import InputError
+from sft_app.model.attention.interface import MaskRequest
 from sft_app.model.dropout import without_dropout
 from sft_app.model.packed_lm import MODES, PackedLM
 from sft_app.model.traits import NotPackable, length_obstacles, setting
@@ -110,8 +111,8 @@ def _try(model: PackedLM, way: str, reference: Reference, execution: Execution) 
         raise
     except Exception as error:  # a model's code may fail in any way on arguments that it does not expect
         _recover(model)
-        if isinstance(error, NotPackable):
-            execution.obstacles[way] = str(error)
+        if isinstance(error, NotPackable) or MaskRequest.__name__ in str(error):
+            execution.obstacles[way] = str(error) if isinstance(error, NotPackable) else "it edits the attention mask"
             return False
         verdict = Verdict(title, [Check("forward", False, f"{type(error).__name__}: {error}", "a crash in the model")])
     if not _on_all_ranks(verdict.failure is None, device_of(model)) and verdict.failure is None:
@@ -130,6 +131,8 @@ def _known_obstacle(model: PackedLM) -> str | None:
     kinds = " ".join(map(str, getattr(model.text_config, "layer_types", None) or []))
     if any(isinstance(module, nn.Conv1d) for module in model.modules()) or "linear" in kinds:
         return "it has convolution or recurrent layers, which carry one sample's state into the next"
+    if any("position" in name and getattr(module, "padding_idx", None) for name, module in model.named_modules()):
+        return "its positions do not count from 0"
     if not getattr(model.model, "_supports_attention_backend", False):
         return "it does not support attention back ends of other libraries"
     return None
@@ -140,7 +143,7 @@ def _recover(model: PackedLM) -> None:
     if isinstance(model, FSDPModule):
         if not hasattr(model, "reset_iter_state"):
             raise InputError(
-                "This model cannot be packed, and falling back under FSDP needs torch 2.13. Upgrade, or use trainer=ddp."
+                "This model cannot be packed, and under FSDP a fallback needs torch 2.13. Upgrade, or use trainer=ddp."
             )
         model.reset_iter_state()
     model.zero_grad(set_to_none=True)

@@ -15,7 +15,7 @@ from sft_app.model.packed_lm import MODES
 from sft_app.model.traits import length_obstacles
 from sft_app.packing.arrays import Ints
 from sft_app.packing.assemble import pack_samples
-from sft_app.training.planning import sharing_pays
+from sft_app.training.planning import longest_piece, sharing_pays
 from sft_app.training.runtime import CheckOutcome, Runtime
 
 _FALLBACKS = {"rows": "one sample per row", "single": "one sample per micro-batch"}
@@ -42,7 +42,7 @@ def decide(runtime: Runtime, *, probe: bool = True) -> tuple[Execution, CheckOut
     config, model = runtime.config, runtime.model
     sharing = str(config.packing.share_prefixes).lower()
     not_shared = _reason_not_to_share(runtime, sharing)
-    longest, pack_length = _longest(runtime), config.tokens_per_micro_batch
+    longest, pack_length = longest_piece(runtime.data, runtime.plan.options), config.tokens_per_micro_batch
     if probe:
         execution = choose_execution(
             model, _real_tokens(runtime), longest=longest, pack_length=pack_length, share=not_shared is None
@@ -92,19 +92,14 @@ def _reason_not_to_share(runtime: Runtime, sharing: str) -> str | None:
     return None
 
 
-def _longest(runtime: Runtime) -> int:
-    longest = max(int(corpus.lengths.max(initial=0)) for corpus in (runtime.data.train, runtime.data.validation))
-    return min(longest, runtime.config.data.max_length)
-
-
 def _real_tokens(runtime: Runtime) -> Ints:
     corpus = runtime.data.train
     return np.concatenate([corpus.tokens(index) for index in range(min(8, len(corpus)))])
 
 
 def _run_largest_micro_batch(runtime: Runtime) -> None:
-    """The worst case: a full micro-batch of the longest samples, all supervised, beside gradients and optimizer state."""
-    model, config, longest = runtime.model, runtime.config, _longest(runtime)
+    """A full micro-batch of the longest samples, all supervised, beside the gradients and the optimizer's state."""
+    model, config, longest = runtime.model, runtime.config, longest_piece(runtime.data, runtime.plan.options)
     budget = min(config.tokens_per_micro_batch, config.batch.tokens_per_step, runtime.plan.total_tokens)
     whole, rest = divmod(max(budget, longest), longest)
     lengths = [longest] * (1 if model.mode == "single" else whole)

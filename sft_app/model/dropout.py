@@ -27,17 +27,18 @@ def has_dropout(model: nn.Module) -> bool:
 
 
 def set_dropout(model: nn.Module, rate: float) -> None:
-    """A rate of 0 also turns off other training noise, such as a router's jitter."""
+    """Other noise stays: a router's jitter can be part of what the model computes, also when it is served."""
     for owner, name, _ in _rates(model):
-        if rate == 0 or not _OTHER_NOISE.search(name):
+        if not _OTHER_NOISE.search(name):
             setattr(owner, name, rate)
 
 
 @contextmanager
 def without_dropout(model: nn.Module) -> Iterator[None]:
-    """Unlike `eval()`, this leaves gradient checkpointing on."""
+    """Turns off all training noise. Unlike `eval()`, this leaves gradient checkpointing on."""
     before = _rates(model)
-    set_dropout(model, 0.0)
+    for owner, name, _ in before:
+        setattr(owner, name, 0.0)
     try:
         yield
     finally:

@@ -10,7 +10,11 @@ class NotPackable(Exception):  # the message completes "the model cannot be pack
 def setting(config: Any, *names: str, default: Any = None) -> Any:
     """The first of `names` that is set. Of a value given per layer, the largest."""
     for name in names:
-        if (value := getattr(config, name, None)) is not None:
+        if name in (getattr(config, "per_layer_attributes", None) or ()):
+            value = [own for layer in config.per_layer_config if (own := getattr(layer, name)) is not None]
+        else:
+            value = getattr(config, name, None)
+        if value is not None:
             return max(value, default=default) if isinstance(value, list | tuple) else value
     return default
 

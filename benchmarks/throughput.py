@@ -1,0 +1,136 @@
+"""Effective tokens/s and peak memory of this trainer and of TRL's SFTTrainer, taking turns.
+
+    python -m benchmarks.throughput code_sft
+    python -m benchmarks.throughput shared_prompt --data FOLDER [--trl unbatched-sdpa] [overrides]
+
+Both get the same samples, model, precision, tokens per step, optimizer and allocator settings. Unless --trl names
+them, TRL's settings are first tried against each other, and the fastest meets this trainer.
+"""
+
+import argparse
+import json
+import shlex
+import tempfile
+import time
+from pathlib import Path
+from statistics import median
+
+import numpy as np
+
+from benchmarks.contenders import DEVICE
+from benchmarks.turns import take_turns
+from benchmarks.workloads import NAMES, workload
+from sft_app.commands.compose import compose_config
+from sft_app.data.prepare import prepare_data
+from sft_app.model.precision import resolve_precision
+from sft_app.packing.prefixes import find_prefixes
+from sft_app.training.planning import plan_run
+
+LAYOUTS = ("unbatched", "padded", "grouped", "packed")
+SCREENING_TOKENS, SCREENING_STEPS = 2048, 3
+CONTENDER = "benchmarks.contenders"
+
+
+def trl_commands(settings: list[str], overrides: list[str], steps: int, folder: Path) -> dict[str, list[str]]:
+    """TRL trains on the samples of our first `steps` steps, with our ids and labels."""
+    config = compose_config([*overrides, f"trainer.max_steps={steps}"])
+    data = prepare_data(config)
+    plan, corpus = plan_run(config, data), data.train
+    samples = np.concatenate([plan.step(number + 1).samples for number in range(steps)])
+    rows = [
+        {
+            "input_ids": corpus.tokens(i).tolist(),
+            "labels": np.where(corpus.loss_mask(i), corpus.tokens(i), -100).tolist(),
+        }
+        for i in samples
+    ]
+    job = {
+        "rows": rows,
+        "steps": steps,
+        "model": config.model.name,
+        "precision": config.trainer.precision,
+        "tokens_per_step": config.batch.tokens_per_step,
+        "max_length": config.tokens_per_micro_batch,
+        "gradient_checkpointing": config.model.gradient_checkpointing,
+    }
+    (folder / "job.json").write_text(json.dumps(job))
+    return {f"TRL {setting}": [CONTENDER, "trl", str(folder / "job.json"), setting] for setting in settings}
+
+
+def rate(marks: list[dict], work: str = "tokens") -> float:
+    return sum(mark[work] for mark in marks) / sum(mark["seconds"] for mark in marks)
+
+
+def show(title: str, results: dict[str, list[dict]]) -> None:
+    print(f"\n{title}\n\n| Trainer | Tokens/s | By step: median (range) | Tokens per step | Peak GiB (range) |")
+    print("|---" * 5 + "|")
+    for name, marks in results.items():
+        rates, peaks = [rate([mark]) for mark in marks], [mark["peak_gib"] for mark in marks]
+        spread = f"{median(rates):.0f} ({min(rates):.0f}–{max(rates):.0f})"
+        tokens = np.mean([mark["tokens"] for mark in marks])
+        print(
+            f"| {name} | {rate(marks):.0f} | {spread} | {tokens:.0f} | {max(peaks):.2f} (from {min(peaks):.2f}) |",
+            flush=True,
+        )
+
+
+def fastest_trl(overrides: list[str], folder: Path) -> str:
+    """In two rounds, since eight trainers do not fit in memory at once."""
+
+    def winner(settings: list[str]) -> str:
+        short = [*overrides, f"batch.tokens_per_step={SCREENING_TOKENS}"] if DEVICE.type == "cpu" else overrides
+        results = take_turns(trl_commands(settings, short, SCREENING_STEPS, folder), folder, beside={})
+        show("TRL's settings", results)
+        return max(results, key=lambda name: rate(results[name])).removeprefix("TRL ")
+
+    best = winner([f"{layout}-sdpa" for layout in LAYOUTS])
+    return winner(list(dict.fromkeys([best, best.replace("sdpa", "eager"), "unbatched-eager"])))
+
+
+def prefix_search_seconds(overrides: list[str]) -> float:
+    config = compose_config(overrides)
+    data = prepare_data(config)
+    rows = [data.train.tokens(index) for index in plan_run(config, data).step(1).samples]
+    start = time.perf_counter()
+    find_prefixes(rows)
+    return time.perf_counter() - start
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("workload", choices=NAMES)
+    parser.add_argument("overrides", nargs="*", default=[], help="for both trainers")
+    parser.add_argument("--data", type=Path, default=Path(), help="the folder with the public files")
+    parser.add_argument("--steps", type=int, default=5, help="the first is left out")
+    parser.add_argument("--trl", nargs="*", metavar="LAYOUT-ATTENTION", help=f"{', '.join(LAYOUTS)}; sdpa, eager, ...")
+    parser.add_argument("--also", action="append", default=[], metavar="OVERRIDES", help="a variant of this trainer")
+    args = parser.parse_intermixed_args()
+
+    overrides = [*workload(args.workload, args.data), "data.val_fraction=0", "trainer.devices=1"]
+    if args.workload == "mixed":
+        overrides.append("batch.tokens_per_step=4096")
+    overrides += args.overrides
+    precision = resolve_precision(compose_config(overrides).trainer.precision, DEVICE.type)
+    overrides.append(f"trainer.precision={precision}")
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = Path(scratch)
+        settings = [fastest_trl(overrides, folder)] if args.trl is None else args.trl
+        commands = trl_commands(settings, overrides, args.steps, folder)
+        for number, variant in enumerate(["", *args.also]):
+            own = [f"run_dir={folder / str(number)}", f"trainer.max_steps={args.steps + 1}", *shlex.split(variant)]
+            commands[f"sft_app {variant}".strip()] = [CONTENDER, "sft_app", *overrides, *own]
+        results = take_turns(commands, folder, beside={"matrix": [CONTENDER, "matrix", precision]})
+
+    peak = median(rate([mark], "flops") for mark in results.pop("matrix"))
+    show(f"{args.workload}, {precision}, {DEVICE.type}, {args.steps - 1} timed steps", results)
+    ours = results["sft_app"]
+    step_seconds = median(mark["seconds"] for mark in ours)
+    if settings:
+        print(f"\nSpeed-up: {rate(ours) / max(rate(results[f'TRL {setting}']) for setting in settings):.2f}×")
+    print(f"MFU: {rate(ours, 'flops') / peak:.0%} of {peak / 1e9:.0f} GFLOP/s")
+    print(f"Waiting for data: {max(mark['waited'] for mark in ours) / step_seconds:.4%} of a step")
+    print(f"Searching for prefixes: {prefix_search_seconds(overrides) / step_seconds:.4%} of a step")
+
+
+if __name__ == "__main__":
+    main()

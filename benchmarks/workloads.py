@@ -1,0 +1,31 @@
+"""The named workloads, as overrides. The public files are described in docs/performance.md."""
+
+import json
+from pathlib import Path
+
+NAMES = ("code_sft", "mixed", "shared_prompt")
+
+
+def banking_prompt(folder: Path) -> str:
+    labels = json.loads((folder / "banking77_categories.json").read_text())
+    task = "Classify the bank customer's message. Answer with exactly one of these labels, and nothing else:"
+    return "\n".join([task, *labels])
+
+
+def workload(name: str, folder: Path) -> list[str]:
+    if name == "code_sft":
+        return ["+experiment=code_sft"]
+    if name == "mixed":
+        return [
+            f"data.sources.gsm8k.path={folder / 'gsm8k_train.jsonl'}",
+            f"data.sources.mbpp.path={folder / 'mbpp.jsonl'}",
+            "data.sources.mbpp.columns.prompt=text",
+            "data.sources.mbpp.columns.response=code",
+            f"data.sources.mtbench.path={folder / 'mtbench101.jsonl'}",
+        ]
+    return [
+        f"data.path={folder / 'banking77_train.csv'}",
+        "data.columns.prompt=text",
+        "data.columns.response=category",
+        f"data.system={banking_prompt(folder)}",
+    ]

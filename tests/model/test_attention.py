@@ -1,0 +1,236 @@
+"""The three back ends against a plain dense attention. Without a GPU, the CUDA kernels are stood in for."""
+
+import inspect
+import sys
+import types
+from functools import partial
+from itertools import pairwise
+
+import numpy as np
+import pytest
+import torch
+from torch.nn.attention import varlen as torch_varlen
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from sft_app.errors import InputError
+from sft_app.model.attention import varlen
+from sft_app.model.attention.backends import AttentionNeeds, choose_backend
+from sft_app.model.attention.portable import portable_attention
+from sft_app.model.attention.segments import AttentionTerms, Segments
+from sft_app.model.batch import PackedBatch
+from sft_app.packing.assemble import pack_samples
+from tests.reference import random_samples
+
+
+def dense(query, key, value, *, scale, window=None, softcap=None):
+    """One sequence, whose last query is at its last key."""
+    key, value = (t.repeat_interleave(query.shape[1] // t.shape[1], 1) for t in (key, value))
+    scores = torch.einsum("qhd,khd->hqk", query, key) * scale
+    if softcap:
+        scores = softcap * torch.tanh(scores / softcap)
+    places = torch.arange(len(key), device=key.device)
+    distance = places[-len(query) :, None] - places
+    hidden = (distance < 0) | (distance >= (window or len(key)))
+    return torch.einsum("hqk,khd->qhd", scores.masked_fill(hidden, -torch.inf).softmax(-1), value)
+
+
+def stand_in(q, k, v, cu_q, cu_k, max_q, max_k, scale, window_size, softcap):
+    """Computes what the kernels document, and insists on what they insist on."""
+    assert cu_q.dtype == cu_k.dtype == torch.int32
+    assert (type(max_q), type(max_k)) == (int, int)
+    assert (cu_q[0], cu_k[0], cu_q[-1], cu_k[-1]) == (0, 0, len(q), len(k))
+    assert (max_q, max_k) == (cu_q.diff().max(), cu_k.diff().max())
+    assert q.dtype == k.dtype == v.dtype
+    assert q.shape[2] == k.shape[2] == v.shape[2]
+    assert q.stride(2) == k.stride(2) == v.stride(2) == 1
+    window = None if window_size[0] < 0 else window_size[0] + 1
+    spans = zip(pairwise(cu_q.tolist()), pairwise(cu_k.tolist()), strict=True)
+    return torch.cat(
+        [dense(q[a:b], k[c:d], v[c:d], scale=scale, window=window, softcap=softcap) for (a, b), (c, d) in spans]
+    )
+
+
+# The argument names are those of flash-attn 2.8.3, for version 2 and for version 3 (its `hopper` folder).
+def flash_2(
+    q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, *, dropout_p=0.0, softmax_scale=None, causal=False,
+    window_size=(-1, -1), softcap=0.0, deterministic=False,
+):  # fmt: skip
+    assert causal
+    return stand_in(
+        q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, softmax_scale, window_size, softcap
+    )
+
+
+def flash_3(*args, **kwargs):
+    assert "dropout_p" not in kwargs
+    return flash_2(*args, **kwargs)
+
+
+def pretend_gpu(monkeypatch, *, capability=(8, 0), **packages):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: capability)
+    for name in ("flash_attn", "flash_attn_interface"):
+        module = types.SimpleNamespace(flash_attn_varlen_func=packages[name]) if name in packages else None
+        monkeypatch.setitem(sys.modules, name, module)
+
+
+@pytest.fixture(params=["portable", "flash 2", "flash 3", "varlen"])
+def kernel(request, monkeypatch):
+    if request.param == "portable":
+        return portable_attention
+    signature = inspect.signature(torch_varlen.varlen_attn)
+
+    def varlen_attn(*args, **kwargs):
+        given = signature.bind(*args, **kwargs).arguments
+        assert given["window_size"][1] == 0, "causal"
+        assert given.get("enable_gqa") or args[0].shape[1] == args[1].shape[1]
+        return stand_in(*args, given["scale"], given["window_size"], None)
+
+    varlen_attn.__signature__ = signature
+    monkeypatch.setattr(torch_varlen, "varlen_attn", varlen_attn)
+    packages = {"flash 2": {"flash_attn": flash_2}, "flash 3": {"flash_attn_interface": flash_3}, "varlen": {}}
+    pretend_gpu(monkeypatch, capability=(9, 0), **packages[request.param])
+    return choose_backend("auto", AttentionNeeds(16), "cuda", "bf16-mixed")[0].kernel
+
+
+def make_inputs(lengths, prefix, *, dtype=torch.float64, device="cpu", size=16, value_size=16):
+    pack = pack_samples(random_samples(lengths, prefix=prefix), share_prefixes=prefix > 0)
+    torch.manual_seed(0)
+    shapes = [(4, size), (2, size), (2, value_size)]
+    tensors = [torch.randn(len(pack.input_ids), *shape).to(device, dtype).requires_grad_() for shape in shapes]
+    return pack, Segments(PackedBatch.from_arrays(pack).to(device)), tensors
+
+
+def assert_equals_dense(kernel, pack, segments, tensors, terms, tolerance):
+    exact = [tensor.detach().double().requires_grad_() for tensor in tensors]
+    out = kernel(*tensors, segments, terms)
+    found, wanted = [], []
+    for sample in range(len(pack.sample_ids)):
+        own = pack.sample_positions(sample)
+        found.append(out[own].double())
+        wanted.append(dense(*(t[own] for t in exact), scale=terms.scale, window=terms.window, softcap=terms.softcap))
+    found, wanted = torch.cat(found), torch.cat(wanted)
+    direction = torch.randn_like(wanted)
+    gradients = zip(
+        torch.autograd.grad(found, tensors, direction), torch.autograd.grad(wanted, exact, direction), strict=True
+    )
+    for ours, theirs in [(found, wanted), *gradients]:
+        assert (ours - theirs).norm() <= tolerance * theirs.norm()
+
+
+@pytest.mark.parametrize("window", [None, 5, 120])
+@pytest.mark.parametrize(("lengths", "prefix"), [([7, 230, 2, 96], 0), ([40, 44, 9], 9), ([113] * 9 + [300], 110)])
+def test_each_back_end_equals_dense_attention(kernel, lengths, prefix, window):
+    assert_equals_dense(kernel, *make_inputs(lengths, prefix, value_size=8), AttentionTerms(0.3, window), 1e-6)
+
+
+def test_torch_varlen_accepts_our_call_forward_and_backward():
+    """The real operator, on tensors that have shapes but no data."""
+    _, segments, tensors = make_inputs([20, 30], 10, dtype=torch.bfloat16, device="meta")
+    out = varlen.varlen_attention(varlen.torch_call, *tensors, segments, AttentionTerms(0.25))
+    gradients = torch.autograd.grad(out.sum(), tensors)
+    assert (out.shape, out.dtype) == (tensors[0].shape, torch.bfloat16)
+    assert [gradient.shape for gradient in gradients] == [tensor.shape for tensor in tensors]
+
+
+def test_portable_dropout_soft_cap_and_sinks_have_the_right_gradient():
+    _, segments, tensors = make_inputs([11, 10], 8, size=2, value_size=2)
+
+    def attend(query, key, value, sinks, rate=0.3):
+        torch.manual_seed(1)
+        return portable_attention(query, key, value, segments, AttentionTerms(0.7, 6, 1.5, rate, sinks))
+
+    sinks = torch.randn(4, dtype=torch.float64, requires_grad=True)
+    assert torch.autograd.gradcheck(attend, (*tensors, sinks), eps=1e-3, atol=1e-3, fast_mode=True)
+    assert not torch.allclose(attend(*tensors, sinks), attend(*tensors, sinks, rate=0.0))
+
+
+def test_portable_dropout_keeps_the_expected_value():
+    _, segments, (query, key, value) = make_inputs([400], 0)
+    out = portable_attention(query, key, torch.ones_like(value), segments, AttentionTerms(0.1, dropout=0.5))
+    assert out.mean().item() == pytest.approx(1, abs=0.02)
+    assert out.std() > 0.02
+
+
+class LargestTensor(TorchDispatchMode):
+    size = 0
+
+    def __torch_dispatch__(self, function, _types, args=(), kwargs=None):
+        result = function(*args, **(kwargs or {}))
+        if isinstance(result, torch.Tensor):
+            self.size = max(self.size, result.numel())
+        return result
+
+
+def footprint(kernel, lengths, prefix):
+    """Elements in the largest tensor made, and in all that are kept for the backward pass."""
+    _, segments, tensors = make_inputs(lengths, prefix, dtype=torch.float32)
+    kept = {}
+
+    def keep(tensor):
+        kept[tensor.untyped_storage().data_ptr()] = tensor.numel()
+        return tensor
+
+    with LargestTensor() as largest:
+        with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
+            out = kernel(*tensors, segments, AttentionTerms(0.25))
+        out.sum().backward()
+    return np.array([largest.size, sum(kept.values())])
+
+
+def test_portable_memory_is_linear_in_the_length():
+    assert (footprint(portable_attention, [1920], 0) <= 4 * footprint(portable_attention, [480], 0)).all()
+
+
+def test_gathered_keys_are_bounded_with_hundreds_of_branches_on_a_long_prefix():
+    gathered = []
+
+    def call(query, key, value, offsets, terms):
+        gathered.append(len(key))
+        return query * key.sum() * value.sum()
+
+    _, kept = footprint(partial(varlen.varlen_attention, call), [4005] * 200, 4000)
+    assert sum(gathered) > 200 * 4000
+    assert max(gathered) <= varlen.GATHER_BOUND * 5000
+    assert kept < 200 * 4000 * 2 * 32 / 20  # a twentieth of the gathered keys and values
+
+
+@pytest.mark.parametrize(
+    ("installed", "capability", "precision", "features", "label"),
+    [
+        (["flash_attn", "flash_attn_interface"], 9, "bf16-mixed", [], "FlashAttention 3"),
+        (["flash_attn", "flash_attn_interface"], 9, "bf16-mixed", ["dropout"], "FlashAttention 2"),
+        (["flash_attn", "flash_attn_interface"], 8, "16-mixed", ["softcap"], "FlashAttention 2"),
+        ([], 8, "bf16-mixed", [], "torch varlen"),
+        ([], 8, "bf16-mixed", ["softcap"], "portable"),
+        (["flash_attn"], 8, "bf16-mixed", ["sinks"], "portable"),
+        (["flash_attn"], 8, "32-true", [], "portable"),
+        (["flash_attn"], 7, "16-mixed", [], "portable"),
+    ],
+)
+def test_auto_chooses_and_warns(monkeypatch, installed, capability, precision, features, label):
+    pretend_gpu(monkeypatch, capability=(capability, 0), **dict.fromkeys(installed, flash_2))
+    backend, warning = choose_backend("auto", AttentionNeeds(64, frozenset(features)), "cuda", precision)
+    assert backend.label == label
+    assert (warning is not None) == (label == "portable")
+
+
+@pytest.mark.parametrize("name", ["flash", "varlen"])
+def test_an_explicit_back_end_that_cannot_run_is_an_error(name):
+    with pytest.raises(InputError, match="needs a CUDA device. Use model.attention=auto"):
+        choose_backend(name, AttentionNeeds(64), "cpu", "bf16-mixed")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["portable", "varlen", "flash"])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("terms", [AttentionTerms(0.125), AttentionTerms(0.125, 50), AttentionTerms(0.125, None, 2.0)])
+@pytest.mark.parametrize(("lengths", "prefix"), [([7, 900, 2, 96], 0), ([613] * 9 + [900], 600)])
+def test_each_back_end_equals_dense_attention_on_a_gpu(name, dtype, terms, lengths, prefix):
+    try:
+        backend, _ = choose_backend(
+            name, AttentionNeeds(64, frozenset(["softcap"] if terms.softcap else [])), "cuda", "bf16-mixed"
+        )
+    except InputError as error:
+        pytest.skip(str(error))
+    inputs = make_inputs(lengths, prefix, dtype=dtype, device="cuda", size=64, value_size=64)
+    assert_equals_dense(backend.kernel, *inputs, terms, 0.02)

@@ -1,0 +1,90 @@
+import json
+import shutil
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from torch.utils.flop_counter import FlopCounterMode
+
+from sft_app.config.model import ModelConfig
+from sft_app.errors import InputError
+from sft_app.model import precision
+from sft_app.model.dropout import has_dropout, without_dropout
+from sft_app.model.flops import training_flops
+from sft_app.model.loading import check_before_loading, decoder_layers, load_model, load_model_config
+from sft_app.packing.assemble import pack_samples
+from tests.families import tiny_config, tiny_family_model
+from tests.reference import packed_lm, random_samples, training_step
+
+
+def check(config, longest):
+    return check_before_loading(ModelConfig(), config, longest=longest, device_type="cpu", precision="32-true")
+
+
+def test_samples_beyond_the_context():
+    assert check(tiny_config("gpt2", n_positions=32), 32) == []
+    with pytest.raises(InputError, match="data.max_length=32"):
+        check(tiny_config("gpt2", n_positions=32), 33)
+    assert "not trained there" in check(tiny_config("llama", max_position_embeddings=32), 33)[0]
+    dynamic = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}
+    with pytest.raises(InputError, match="dynamic RoPE"):
+        check(tiny_config("llama", max_position_embeddings=32, rope_parameters=dynamic), 33)
+
+
+@pytest.mark.parametrize(("rate", "noisy"), [(0.0, False), (0.2, True), (None, True)])
+def test_the_dropout_setting_reaches_the_model(tmp_path, rate, noisy):
+    tiny_family_model("gpt2", attn_pdrop=0.1, resid_pdrop=0.1).save_pretrained(tmp_path)
+    model = packed_lm(load_model(ModelConfig(str(tmp_path), dropout=rate), dtype=torch.float32))
+    packs = [pack_samples(random_samples([20, 9]))]
+    with without_dropout(model):
+        calm = training_step(model, packs)[0]
+    assert has_dropout(model) == noisy
+    assert (training_step(model, packs)[0] != calm) == noisy
+
+
+def test_missing_weights_are_refused_and_not_made_up(tiny_model, tmp_path):
+    folder = shutil.copytree(tiny_model, tmp_path / "model")
+    weights = load_file(folder / "model.safetensors")
+    del weights["model.norm.weight"]
+    save_file(weights, folder / "model.safetensors", {"format": "pt"})
+    with pytest.raises(InputError, match=r"no weights for model\.norm\.weight"):
+        load_model(ModelConfig(str(folder)), dtype=torch.float32)
+
+
+def test_remote_code_does_not_run_unasked(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "own", "auto_map": {"AutoConfig": "own.Own"}}))
+    (tmp_path / "own.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
+    with pytest.raises(InputError, match=r"model\.trust_remote_code=true"):
+        load_model_config(ModelConfig(str(tmp_path)))
+    assert not (tmp_path / "ran").exists()
+
+
+def test_only_the_text_model_of_a_multimodal_checkpoint_is_trained(tmp_path):
+    tiny_family_model("gemma3").save_pretrained(tmp_path)
+    model = load_model(ModelConfig(str(tmp_path)), dtype=torch.float32)
+    frozen = {name for name, weight in model.named_parameters() if not weight.requires_grad}
+    assert frozen == {name for name, _ in model.named_parameters() if "vision" in name or "projector" in name} != set()
+    assert decoder_layers(model) == list(model.model.language_model.layers)
+
+
+def test_new_embedding_rows_start_at_the_mean_and_stay_tied(tiny_model):
+    known = load_model(ModelConfig(str(tiny_model)), dtype=torch.float32).get_input_embeddings().weight
+    model = load_model(ModelConfig(str(tiny_model)), dtype=torch.float32, vocab_size=len(known) + 2)
+    assert model.lm_head.weight is model.get_input_embeddings().weight
+    torch.testing.assert_close(model.lm_head.weight, torch.cat([known, known.mean(0).expand(2, -1)]))
+
+
+@pytest.mark.parametrize(("features", "chosen"), [({"avx2": True}, "32-true"), ({"amx_bf16": True}, "bf16-mixed")])
+def test_auto_precision_takes_bf16_only_in_hardware(monkeypatch, features, chosen):
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: features)
+    assert precision.resolve_precision("auto", "cpu") == chosen
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2"])
+def test_the_flop_estimate_matches_a_count(family):
+    model, pack = packed_lm(tiny_family_model(family)), pack_samples(random_samples([4] * 10))
+    with FlopCounterMode(display=False) as counter:
+        training_step(model, [pack])
+    counts = {"computed_tokens": 40, "targets": len(pack.target_ids), "attention_pairs": 100}
+    estimate = training_flops(model.model.config, **counts, lora=False)
+    assert estimate == pytest.approx(counter.get_total_flops(), rel=0.02)
