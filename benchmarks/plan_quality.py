@@ -1,16 +1,16 @@
 """How full the packs are, how true the mix is, and what sharing prefixes saves, on public data. Nothing is timed.
 
-    python benchmarks/plan_quality.py DATA_FOLDER [overrides]
+    python -m benchmarks.plan_quality DATA_FOLDER [overrides]
 
 The folder holds gsm8k_train.jsonl, mbpp.jsonl, mtbench101.jsonl, banking77_train.csv and banking77_categories.json.
 """
 
 import argparse
-import json
 from pathlib import Path
 
 import numpy as np
 
+from benchmarks.workloads import workload
 from sft_app.commands.compose import compose_config
 from sft_app.data.prepare import prepare_data
 from sft_app.training.planning import plan_run, sharing_gain
@@ -81,22 +81,7 @@ def main():
     parser.add_argument("overrides", nargs="*")
     args = parser.parse_args()
     common = ["data.max_length=2048", "batch.tokens_per_step=16384", "data.val_fraction=0", *args.overrides]
-    mixed = [
-        *common,
-        f"data.sources.gsm8k.path={args.data / 'gsm8k_train.jsonl'}",
-        f"data.sources.mbpp.path={args.data / 'mbpp.jsonl'}",
-        "data.sources.mbpp.columns.prompt=text",
-        "data.sources.mbpp.columns.response=code",
-        f"data.sources.mtbench.path={args.data / 'mtbench101.jsonl'}",
-    ]
-    labels = json.loads((args.data / "banking77_categories.json").read_text(encoding="utf-8"))
-    shared_prompt = [
-        *common,
-        f"data.path={args.data / 'banking77_train.csv'}",
-        "data.columns.prompt=text",
-        "data.columns.response=category",
-        f"data.system=Answer with the intent of the message. It is one of: {', '.join(labels)}",
-    ]
+    mixed, shared_prompt = ([*workload(name, args.data), *common] for name in ("mixed", "shared_prompt"))
     report_fill(mixed)
     report_mix(mixed)
     report_sharing({"mixed": mixed, "shared prompt": shared_prompt})

@@ -10,15 +10,14 @@ from sft_app.audit.profile_advice import Recommendation, recommend
 from sft_app.audit.profile_layouts import FILL_EDGES, Rehearsal, StrategyProfile, Waste
 from sft_app.audit.profile_lengths import GroupLengths, LengthSurvey, groups_by, length_table
 from sft_app.audit.profile_memory import MemoryEstimate, estimate_memory
+from sft_app.audit.startup import reason_not_to_share
 from sft_app.config import Config
 from sft_app.data.prepare import PreparedData, prepare_data
 from sft_app.errors import InputError
-from sft_app.model.dropout import has_dropout
 from sft_app.model.loading import load_model
 from sft_app.model.lora import add_lora
 from sft_app.model.packed_lm import MODES
 from sft_app.model.traits import length_obstacles, setting
-from sft_app.packing.layout import PADDED
 from sft_app.packing.plan import MixRow, Plan
 from sft_app.training.planning import (
     CUTTING,
@@ -27,7 +26,6 @@ from sft_app.training.planning import (
     layout_options,
     longest_piece,
     plan_run,
-    sharing_pays,
 )
 
 __all__ = ["Group", "Profile", "RunProfile", "length_table", "profile_run"]
@@ -156,9 +154,7 @@ def _as_configured(
     mode = next(mode for mode in MODES if mode not in obstacles)
     if mode != "packed":
         warnings.append(f"{config.model.name} cannot be packed exactly: {obstacles['packed']}.")
-    share = mode == "packed" and config.packing.strategy not in PADDED and not has_dropout(model)
-    if share and config.packing.share_prefixes is not True:
-        share = config.packing.share_prefixes == "auto" and sharing_pays(config, data, plan, world_size)
+    share = mode == "packed" and not reason_not_to_share(config, data, plan, model, world_size)
     options = layout_options(config, world_size=world_size, mode=mode, share_prefixes=share)
     warnings += plan.warnings
     if advice := filler_advice(config, data, plan, options):

@@ -4,10 +4,12 @@ import time
 
 import numpy as np
 import torch
+from torch import nn
 from torch.distributed.tensor import DTensor
 
 from sft_app.audit.execution import Execution, choose_execution, undisturbed
 from sft_app.config import Config
+from sft_app.data.prepare import PreparedData
 from sft_app.errors import InputError
 from sft_app.model.batch import PackedBatch
 from sft_app.model.dropout import has_dropout
@@ -15,6 +17,8 @@ from sft_app.model.packed_lm import MODES
 from sft_app.model.traits import length_obstacles
 from sft_app.packing.arrays import Ints
 from sft_app.packing.assemble import pack_samples
+from sft_app.packing.layout import PADDED
+from sft_app.packing.plan import Plan
 from sft_app.training.planning import longest_piece, sharing_pays
 from sft_app.training.runtime import CheckOutcome, Runtime
 
@@ -40,8 +44,7 @@ def check_at_start(runtime: Runtime) -> CheckOutcome:
 def decide(runtime: Runtime, *, probe: bool = True) -> tuple[Execution, CheckOutcome]:
     """How the run executes: the model's mode, and whether prefixes are shared."""
     config, model = runtime.config, runtime.model
-    sharing = str(config.packing.share_prefixes).lower()
-    not_shared = _reason_not_to_share(runtime, sharing)
+    not_shared = reason_not_to_share(config, runtime.data, runtime.plan, model, runtime.world_size)
     longest, pack_length = longest_piece(runtime.data, runtime.plan.options), config.tokens_per_micro_batch
     if probe:
         execution = choose_execution(
@@ -58,7 +61,7 @@ def decide(runtime: Runtime, *, probe: bool = True) -> tuple[Execution, CheckOut
             f"{_why_not_packed(config, execution)} Falling back to {_FALLBACKS[execution.mode]}: "
             "the same result, more slowly."
         )
-    if not execution.can_share and sharing != "false":
+    if not execution.can_share and config.packing.share_prefixes is not False:
         failed = "sharing" in execution.obstacles
         execution.sharing_off = not_shared or execution.obstacles.get("sharing", "the model is not packed")
         (warnings if failed else notes).append(f"Prefixes are not shared: {execution.sharing_off}.")
@@ -71,7 +74,7 @@ def enforce_demands(config: Config, execution: Execution) -> None:
     if execution.mode != "packed" and (config.packing.require or config.model.attention != "auto"):
         undo = "packing.require=false" if config.packing.require else "model.attention=auto"
         raise InputError(f"{_why_not_packed(config, execution)} To train on {_FALLBACKS[execution.mode]}, set {undo}.")
-    if str(config.packing.share_prefixes).lower() == "true" and not execution.can_share:
+    if config.packing.share_prefixes is True and not execution.can_share:
         raise InputError(f"Prefixes cannot be shared: {execution.sharing_off}. Set packing.share_prefixes=auto.")
 
 
@@ -79,15 +82,17 @@ def _why_not_packed(config: Config, execution: Execution) -> str:
     return f"{config.model.name} cannot be packed exactly: {execution.obstacles['packed']}."
 
 
-def _reason_not_to_share(runtime: Runtime, sharing: str) -> str | None:
-    config = runtime.config
-    if sharing == "false":
+def reason_not_to_share(
+    config: Config, data: PreparedData, plan: Plan, model: nn.Module, world_size: int
+) -> str | None:
+    """What speaks against sharing prefixes before any weights have run."""
+    if config.packing.share_prefixes is False:
         return "packing.share_prefixes=false"
-    if config.packing.strategy in ("pad", "bucket"):
+    if config.packing.strategy in PADDED:
         return f"packing={config.packing.strategy} gives each sample a row of its own"
-    if has_dropout(runtime.model):
+    if has_dropout(model):
         return "with dropout, equal prefixes do not have equal activations"
-    if sharing == "auto" and not sharing_pays(config, runtime.data, runtime.plan, runtime.world_size):
+    if config.packing.share_prefixes == "auto" and not sharing_pays(config, data, plan, world_size):
         return "too few tokens are in common"
     return None
 

@@ -216,7 +216,7 @@ def test_auto_chooses_and_warns(monkeypatch, installed, capability, precision, f
 
 @pytest.mark.parametrize("name", ["flash", "varlen"])
 def test_an_explicit_back_end_that_cannot_run_is_an_error(name):
-    with pytest.raises(InputError, match="needs a CUDA device. Use model.attention=auto"):
+    with pytest.raises(InputError, match=r"needs a CUDA device\. Use model\.attention=auto"):
         choose_backend(name, AttentionNeeds(64), "cpu", "bf16-mixed")
 
 

@@ -23,7 +23,7 @@ def check(config, longest):
 
 def test_samples_beyond_the_context():
     assert check(tiny_config("gpt2", n_positions=32), 32) == []
-    with pytest.raises(InputError, match="data.max_length=32"):
+    with pytest.raises(InputError, match=r"data\.max_length=32"):
         check(tiny_config("gpt2", n_positions=32), 33)
     assert "not trained there" in check(tiny_config("llama", max_position_embeddings=32), 33)[0]
     dynamic = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}
