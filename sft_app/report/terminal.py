@@ -37,7 +37,6 @@ class TerminalView(Observer):
         show_mix(start.plan)
         _show_plan(start)
         self._total_steps = start.plan.total_steps
-        self._step_ends.append(time.monotonic())
         if (out := console()).is_terminal:
             status = TextColumn("{task.description}", markup=False)
             self._bar = Progress(BarColumn(bar_width=24), MofNCompleteColumn(), status, console=out, auto_refresh=False)
@@ -46,8 +45,6 @@ class TerminalView(Observer):
 
     def on_step(self, step: StepEnd) -> None:
         now = time.monotonic()
-        if step.step == 0:
-            self._step_ends.clear()
         self._step_ends.append(now)
         if step.step > 0:
             self._show_progress(step, now)
@@ -79,9 +76,11 @@ class TerminalView(Observer):
             say(f"step {step.step}/{self._total_steps}  {status}")
 
     def _status(self, step: int, metrics: Mapping[str, float]) -> str:
-        # Wall time, so that the estimate includes validation and saving.
-        per_step = (self._step_ends[-1] - self._step_ends[0]) / max(len(self._step_ends) - 1, 1)
         loss, speed = metrics.get("train/loss"), metrics.get("throughput/effective_tokens_per_s")
+        if len(self._step_ends) > 1:  # wall time, so that the estimate includes validation and saving
+            per_step = (self._step_ends[-1] - self._step_ends[0]) / (len(self._step_ends) - 1)
+        else:
+            per_step = metrics["tokens/per_step"] / speed if speed else 0.0
         parts = [
             "no loss" if loss is None else f"loss {loss:.4f}",
             f"{speed or 0:,.0f} tokens/s",

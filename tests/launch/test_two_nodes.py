@@ -13,6 +13,7 @@ from sft_app import main
 from tests.helpers import read_jsonl
 
 SCRIPT = Path(__file__).parents[2] / "launch" / "torchrun.sh"
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture
@@ -59,7 +60,6 @@ def test_two_nodes_train_and_a_signal_to_one_saves_and_stops_both(start_nodes, o
     assert losses(tmp_path / "run") == pytest.approx(losses(tmp_path / "alone"), rel=1e-5)
 
 
-@pytest.mark.slow
 def test_two_nodes_of_two_ranks_finish_under_hsdp(start_nodes, overrides, tmp_path):
     words = [*overrides, "trainer.max_steps=3"]
     codes, output = finish(start_nodes([*words, "trainer=hsdp"], nodes=2, ranks_per_node=2))
@@ -69,7 +69,6 @@ def test_two_nodes_of_two_ranks_finish_under_hsdp(start_nodes, overrides, tmp_pa
     assert (tmp_path / "run" / "export").is_dir()
 
 
-@pytest.mark.slow
 def test_counts_that_contradict_the_launcher_end_the_job_before_any_data_is_read(start_nodes, overrides, tmp_path):
     codes, output = finish(start_nodes([*overrides, "trainer.num_nodes=4", "trainer.devices=8"], nodes=1))
     assert codes == [2]
