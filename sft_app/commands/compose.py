@@ -59,8 +59,9 @@ def _compose(name: str, words: list[str], saved: dict[str, Any] | None = None) -
             store.store(name=name, node=OmegaConf.merge(_schema(words), _literal(saved)))
         with initialize_config_dir(str(conf_dir()), version_base="1.3"):
             composed = compose(name, words)
-        # Merging into the schema again refuses unknown keys that were forced in with "+".
-        return cast(Config, OmegaConf.to_object(OmegaConf.merge(OmegaConf.structured(Config), composed)))
+        # Merging the plain values into the schema again refuses unknown keys that were forced in with "+".
+        checked = OmegaConf.merge(OmegaConf.structured(Config), cast(dict[str, Any], OmegaConf.to_container(composed)))
+        return cast(Config, OmegaConf.to_object(checked))
     except (HydraException, OmegaConfBaseException) as error:
         raise InputError(_explain(error, words)) from error
 
@@ -97,9 +98,11 @@ def _as_hydra_reads_it(word: str) -> str:
     try:
         if not OverridesParser.create().parse_override(word).is_sweep_override():
             return key + equals + value
-    except HydraException:
+    except HydraException as error:
         if value.startswith(("[", "{", "'", '"')):
-            return word
+            raise InputError(
+                f"{word} could not be read. Close its bracket or quote; if it is text, write {key}={_quoted(value)}."
+            ) from error
     return f"{key}={_quoted(value)}"
 
 
