@@ -34,7 +34,7 @@ def command(folder: Path, run: str, steps: int, overrides: list[str]) -> list[st
         f"run_dir={folder / run}",
         f"trainer.max_steps={steps}",
         *("data.max_length=128", "batch.tokens_per_step=512", "optimizer.lr=1e-3", "model.dropout=0.1"),
-        *("checkpoint.every_steps=2", "trainer.val_every_steps=5", "trainer.precision=32-true"),
+        *("checkpoint.every_steps=3", "trainer.val_every_steps=5", "trainer.precision=32-true"),
         *("logger=none", "logger.report=false", "logger.generations=0"),
         *overrides,
     ]

@@ -12,6 +12,7 @@ from sft_app.data.prepare import PreparedData, prepare_data
 from sft_app.errors import InputError
 from sft_app.packing.plan import Plan, Step
 from sft_app.training.files import read_lines
+from sft_app.training.identity import data_identity
 from sft_app.training.planning import plan_run
 from sft_app.training.run_folder import SAMPLES_FILE, require_record
 
@@ -55,7 +56,7 @@ class Tracer:
         try:
             data = prepare_data(config, progress=progress)
             plan = plan_run(config, data)
-            changed = [name for name, value in (data.identity | plan.identity).items() if identity.get(name) != value]
+            changed = [name for name, value in data_identity(data, plan).items() if identity.get(name) != value]
             if changed:
                 raise InputError(f"Changed since the run began: {', '.join(changed)}.")
             self._data, self._plan = data, plan

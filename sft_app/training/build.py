@@ -16,7 +16,7 @@ from sft_app.model.packed_lm import PackedLM
 from sft_app.model.precision import compute_dtype, resolve_precision
 from sft_app.packing.plan import Plan
 from sft_app.training.parallel import SHARDED, fill_from_first_rank, named_tensors, shard, strategy_name
-from sft_app.training.planning import plan_run
+from sft_app.training.planning import longest_piece, plan_run
 from sft_app.training.ranks import Ranks
 from sft_app.training.runtime import Runtime
 
@@ -47,11 +47,10 @@ def draw_up(config: Config, ranks: Ranks, progress: TokenizingProgress | None) -
     model_config = load_model_config(config.model)
     data = prepare_data(config, progress=progress if ranks.rank == 0 else None)
     plan = plan_run(config, data)
-    longest = max(int(corpus.lengths.max(initial=0)) for corpus in (data.train, data.validation))
     warnings = check_before_loading(
         config.model,
         model_config,
-        longest=min(longest, config.data.max_length),
+        longest=longest_piece(data, plan.options),
         device_type=ranks.device.type,
         precision=precision,
     )

@@ -26,7 +26,9 @@ def model_identity(config: Config) -> dict[str, str]:
 
 
 def data_identity(data: PreparedData, plan: Plan) -> dict[str, str]:
-    return dict(data.identity) | dict(plan.identity)
+    # The plan is made from the lengths, which a library's upgrade could change while every input stays the same.
+    lengths = hashlib.sha256(data.train.lengths.astype("<i4").tobytes()).hexdigest()
+    return data.identity | plan.identity | {"sample lengths": lengths}
 
 
 def differences(saved: Mapping[str, str], now: Mapping[str, str]) -> list[str]:
@@ -51,14 +53,13 @@ def changeable_settings(config: Config, plan: Plan) -> dict[str, Any]:
 def with_pinned_revisions(config: Config, saved: Mapping[str, Any] | None) -> Config:
     """A run keeps the Hub commits it began with, however their branches move."""
     config = copy.deepcopy(config)
-    if saved is not None:
-        if saved["model"]["name"] == config.model.name and config.model.revision is None:
-            config.model.revision = saved["model"]["revision"]
-        earlier = [saved["data"], *saved["data"]["sources"].values()]
-        for source in _sources(config):
-            for before in earlier:
-                if source.path and before["path"] == source.path and source.revision is None:
-                    source.revision = before["revision"]
+    model, data = ((saved or {}).get(section) or {} for section in ("model", "data"))
+    if model.get("name") == config.model.name:
+        config.model.revision = config.model.revision or model.get("revision")
+    for source in _sources(config):
+        for before in (data, *data.get("sources", {}).values()):
+            if source.path and before.get("path") == source.path:
+                source.revision = source.revision or before.get("revision")
     load_model_config(config.model)  # explains a model that does not exist
     config.model.revision = pinned_revision(config.model)
     return config
