@@ -48,7 +48,7 @@ def start_torchrun(folder, actions, *words, **env):
     )
 
 
-def test_a_signal_reaches_every_rank_and_75_comes_back(tmp_path):
+def test_a_signal_reaches_every_rank_and_75_comes_back(tmp_path, loopback_only):
     job = start_torchrun(tmp_path, "save save", *AWKWARD)
     ready = (line for line in job.stdout if line == "ready\n")
     assert next(ready) == next(ready)
@@ -62,7 +62,7 @@ def test_a_signal_reaches_every_rank_and_75_comes_back(tmp_path):
     assert first[0] == "train" and first[1].startswith("run_dir=runs/") and first[2:] == AWKWARD
 
 
-def test_a_signal_while_waiting_for_the_other_nodes_is_a_stop_too(tmp_path):
+def test_a_signal_while_waiting_for_the_other_nodes_is_a_stop_too(tmp_path, loopback_only):
     with socket.create_server(("127.0.0.1", 0)) as silent_first_node:
         address = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(silent_first_node.getsockname()[1])}
         job = start_torchrun(tmp_path, "0 0", NNODES="2", NODE_RANK="1", RUN_DIR="run", **address)
@@ -74,7 +74,7 @@ def test_a_signal_while_waiting_for_the_other_nodes_is_a_stop_too(tmp_path):
 
 
 @pytest.mark.parametrize(("actions", "code"), [("2 hang", 2), ("hang die", 1)])
-def test_a_failed_rank_ends_the_job_with_the_right_code(tmp_path, actions, code):
+def test_a_failed_rank_ends_the_job_with_the_right_code(tmp_path, loopback_only, actions, code):
     job = start_torchrun(tmp_path, actions)
     output, _ = job.communicate(timeout=120)
     assert job.returncode == code
@@ -91,7 +91,7 @@ def test_a_failed_rank_ends_the_job_with_the_right_code(tmp_path, actions, code)
         ({"NPROC_PER_NODE": "0"}, "NPROC_PER_NODE=0"),
     ],
 )
-def test_an_impossible_launch_is_refused(tmp_path, env, message):
+def test_an_impossible_launch_is_refused(tmp_path, loopback_only, env, message):
     job = start_torchrun(tmp_path, "0 0", **env)
     output, _ = job.communicate(timeout=120)
     assert job.returncode == 2 and message in output

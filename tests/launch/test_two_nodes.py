@@ -17,7 +17,7 @@ pytestmark = pytest.mark.slow
 
 
 @pytest.fixture
-def start_nodes():
+def start_nodes(loopback_only):
     started = []
 
     def start(words, *, nodes, ranks_per_node=1):
