@@ -5,7 +5,6 @@ import time
 import numpy as np
 import torch
 from torch import nn
-from torch.distributed.tensor import DTensor
 
 from sft_app.audit.execution import Execution, choose_execution, undisturbed
 from sft_app.config import Config
@@ -115,7 +114,8 @@ def _run_largest_micro_batch(runtime: Runtime) -> None:
     batch = PackedBatch.from_arrays(pack_samples(samples, padded=model.mode == "rows"))
     trained = [weight for weight in model.parameters() if weight.requires_grad]
     with undisturbed(model):
-        shards = [weight.to_local() if isinstance(weight, DTensor) else weight for weight in trained]
-        held = [torch.empty_like(shard) for shard in shards for _ in ("gradient", "mean", "variance")]
+        for weight in trained:
+            weight.grad = torch.zeros_like(weight)
+        moments = [torch.empty_like(weight) for weight in trained * 2]
         model(batch.to(runtime.device)).total.backward()
-        del held
+        del moments
