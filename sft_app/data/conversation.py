@@ -35,6 +35,10 @@ class Message:
     def is_answer(self) -> bool:
         return self.role == "assistant" and bool(self.tool_calls or self.content.strip())
 
+    @property
+    def wants_loss(self) -> bool:
+        return self.role == "assistant" and not (self.muted or self.given)
+
 
 @dataclass(slots=True)
 class Conversation:

@@ -78,8 +78,10 @@ def _find_header(head: str, known_columns: Set[str]) -> _Header | None:
 def _pads_delimiters(head: str, header: _Header) -> bool:
     """Whether the file is typed as `a, b`: in the header and in the first row alike."""
     lines = [line for line in islice(io.StringIO(head, newline=""), header.line - 1, None) if line.strip()][:2]
-    rows = [next(csv.reader([line], delimiter=header.delimiter)) for line in lines]
-    return all(cell.startswith(" ") for row in rows for cell in row[1:2])
+    # A quoted cell says nothing either way, since a space before its quote would break other readers.
+    unquoted = [re.sub(r'"[^"]*"?', '"', line) for line in lines]
+    after_delimiter = [line.partition(header.delimiter)[2][:1] for line in unquoted]
+    return after_delimiter[0] == " " and after_delimiter[-1] in ("", " ", '"')
 
 
 def _body(text: TextIO, header_line: int, windows: bool, name: str) -> Iterator[str]:

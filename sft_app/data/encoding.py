@@ -10,7 +10,7 @@ from sft_app.data.backend import BREAK, Backend
 from sft_app.data.chat_format import ChatFormat, leading_ids
 from sft_app.data.conversation import BadRow, Conversation, Example, RawText, SkippedRow, Tokenized, map_text
 from sft_app.data.endings import any_of
-from sft_app.data.remarks import ESCAPED, NO_ANSWER, OPENING_ANSWER, SEVERAL_SAMPLES
+from sft_app.data.remarks import EMPTY_ANSWER, ESCAPED, NO_ANSWER, OPENING_ANSWER, SEVERAL_SAMPLES
 from sft_app.data.store import LOSS, TURN_END
 from sft_app.data.turns import Rendered, Span
 
@@ -89,11 +89,14 @@ class Encoder:
         if turns and turns[0] == 0:
             remarks.append(OPENING_ANSWER)
             del turns[0]
-        answers = [index for index in turns if not (chat.messages[index].muted or chat.messages[index].given)]
+        wanted = [index for index, message in enumerate(chat.messages) if message.wants_loss]
+        if self.options.train_on == "last_answer":
+            wanted = wanted[-1:]  # if that one is empty, an earlier answer is no substitute
+        answers = sorted(set(turns).intersection(wanted))
         if not answers:
             raise SkippedRow(NO_ANSWER)
-        if self.options.train_on == "last_answer":
-            answers = answers[-1:]
+        if not all(chat.messages[index].is_answer for index in wanted):
+            remarks.append(EMPTY_ANSWER)
         if self.options.train_on == "all" and any(message.muted for message in chat.messages):
             raise BadRow("a turn is flagged to carry no loss, which data.train_on=all contradicts")
         return self.chat.renderer(chat).render(chat, answers, remarks)

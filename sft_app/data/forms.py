@@ -6,6 +6,7 @@ from dataclasses import asdict, dataclass
 
 from sft_app.config.data import ColumnsConfig
 from sft_app.data.conversation import BadRow
+from sft_app.data.token_rows import TOKEN_COLUMNS
 from sft_app.data.values import normal_name
 
 _NAMES = {
@@ -24,7 +25,7 @@ _NAMES = {
 # Columns that say where a text is from. Any other column beside `text` might be its answer.
 _PROVENANCE = {"id", "idx", "index", "uuid", "source", "url", "meta", "metadata", "timestamp", "date", "license"}
 _OTHERS = {"text", "chosen", "rejected", "input_ids", "labels"}
-_READ_ANYWAY = {"id", "label", "rejected", "chat_template_kwargs", "labels", "attention_mask", "completion_mask"}
+_READ_ANYWAY = {"id", "label", "rejected", "chat_template_kwargs", *TOKEN_COLUMNS}
 
 
 @dataclass(frozen=True)
@@ -82,11 +83,23 @@ def detect_form(names: Sequence[str], mapped: dict[str, str], unwanted: Set[str]
     find("system")
     find("tools")
 
+    if found.get("response") == "chosen" and "response" not in mapped:
+        _check_chosen(names, {*found.values(), *mapped.values()}, key)
     if found.keys() & {"messages", "prompt"} or found.get("response") == "chosen":
         return _form(found, names, mapped)
     if "text" in names and not content and set(names) <= {"text", *_PROVENANCE, *mapped.values()}:
         return _form({"text": "text"}, names, mapped)
     raise BadRow(f"the columns do not say which is the prompt and which the answer. {advice(names, found, key)}")
+
+
+def _check_chosen(names: Sequence[str], used: Set[str], key: str) -> None:
+    """With no rejected answer beside it, `chosen` may be a verdict on another column, or the number of one."""
+    others = [name for name in names if name not in used and name not in _PROVENANCE and not name.endswith("_id")]
+    if others and not any("reject" in name for name in others):
+        raise BadRow(
+            f"'chosen' has no 'rejected' beside it, so it may be a verdict and not an answer. {_listing(names)} "
+            f"If it is the answer, set {key}.columns.response=chosen; if it is true or false, rename it to 'label'."
+        )
 
 
 def advice(names: Sequence[str], found: dict[str, str], key: str) -> str:

@@ -1,10 +1,11 @@
 """Lists of messages, as OpenAI, ShareGPT and their relatives write them."""
 
 import json
+import re
 from typing import Any
 
 from sft_app.data.conversation import BadRow, Message, ToolCall
-from sft_app.data.values import MAX_MESSAGES, as_flag, as_text, normal_name, structured
+from sft_app.data.values import MAX_MESSAGES, as_flag, as_text, joined, normal_name, structured
 
 _ROLE_NAMES = {
     "system": ("system", "developer"),
@@ -17,9 +18,12 @@ _ROLES = {name: role for role, names in _ROLE_NAMES.items() for name in names}
 _ROLE_KEYS = ("role", "from", "speaker")
 _CONTENT_KEYS = ("content", "value", "text", "parts")
 _REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
-_LOSS_KEYS = ("weight", "loss", "loss_weight", "train")
+_LOSS_KEYS = ("weight", "loss", "loss_weight", "train", "training")
+_NO_LOSS_KEY = "masked"
 _PAIR_USER_KEYS = ("user", "human", "question", "prompt", "query", "instruction", "input")
 _PAIR_ANSWER_KEYS = ("bot", "assistant", "gpt", "answer", "response", "completion", "output")
+_PAIR_INPUT_KEYS = ("input", "context")
+_WRITTEN_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|from|content|value)["']\s*:.*\}\s*\]\s*""", re.DOTALL)
 
 
 def read_messages(value: Any, column: str) -> list[Message]:
@@ -28,6 +32,8 @@ def read_messages(value: Any, column: str) -> list[Message]:
         entries = [entries]
     if not isinstance(entries, list):
         raise BadRow(f"column '{column}' is not a list of messages")
+    if all(isinstance(entry, list) and len(entry) == 2 and normal_name(str(entry[0])) in _ROLES for entry in entries):
+        entries = [{"role": role, "content": content} for role, content in entries]
     messages: list[Message] = []
     for number, entry in enumerate(entries, 1):
         try:
@@ -38,6 +44,11 @@ def read_messages(value: Any, column: str) -> list[Message]:
             raise BadRow(f"the record is over the limit of {MAX_MESSAGES:,} messages")
     _link_results(messages)
     return messages
+
+
+def is_written_messages(value: Any) -> bool:
+    """Whether this is text that spells out a list of messages, as a CSV cell has to."""
+    return isinstance(value, str) and bool(_WRITTEN_MESSAGES.fullmatch(value))
 
 
 def read_tools(value: Any, column: str) -> list[dict[str, Any]]:
@@ -81,10 +92,7 @@ def _append(messages: list[Message], entry: Any) -> None:
     if role == "call":
         _append_calls(messages, _calls(content), _muted(entry))
     elif role == "assistant":
-        text, thoughts = _content(content)
-        reasoning = as_text(_first(entry, _REASONING_KEYS), "the reasoning") or thoughts
-        calls = _calls(entry.get("tool_calls") or entry.get("function_call"))
-        messages.append(Message(role, text, reasoning, calls, name=_optional(entry, "name"), muted=_muted(entry)))
+        messages.append(_answer(entry, content))
     elif content is None and (role == "user" or not any(key in entry for key in _CONTENT_KEYS)):
         raise BadRow(f"a {role} message has no content")
     elif entry.get("tool_calls") or entry.get("function_call"):
@@ -98,12 +106,26 @@ def _append(messages: list[Message], entry: Any) -> None:
 
 
 def _pair(entry: dict[str, Any]) -> list[Message]:
-    user = _first(entry, _PAIR_USER_KEYS)
-    if user is None or (not any(key in entry for key in _PAIR_ANSWER_KEYS) and len(entry) > 1):
+    user_keys, answer_keys, input_keys = (
+        [key for key in keys if entry.get(key) is not None]
+        for keys in (_PAIR_USER_KEYS, _PAIR_ANSWER_KEYS, _PAIR_INPUT_KEYS)
+    )
+    if not user_keys or (not any(key in entry for key in _PAIR_ANSWER_KEYS) and len(entry) > 1):
         raise BadRow(f"it has no role, and is not a pair of user and answer (keys: {', '.join(entry)[:200]})")
+    for part, keys in (("prompt", [key for key in user_keys if key not in input_keys]), ("answer", answer_keys)):
+        if len(keys) > 1:
+            raise BadRow(f"either '{keys[0]}' or '{keys[1]}' could be the {part}; remove one of them")
     system = [Message("system", as_text(entry["system"], "the system prompt"))] if entry.get("system") else []
-    answer = as_text(_first(entry, _PAIR_ANSWER_KEYS), "the answer")
-    return [*system, Message("user", as_text(user, "the prompt")), Message("assistant", answer, muted=_muted(entry))]
+    prompt = joined(*(as_text(entry[key], "the prompt") for key in dict.fromkeys([user_keys[0], *input_keys])))
+    answer = {key: entry.get(key) for key in (*_REASONING_KEYS, *_LOSS_KEYS, _NO_LOSS_KEY, "tool_calls")}
+    return [*system, Message("user", prompt), _answer(answer, as_text(_first(entry, _PAIR_ANSWER_KEYS), "the answer"))]
+
+
+def _answer(entry: dict[str, Any], content: Any) -> Message:
+    text, thoughts = _content(content)
+    reasoning = as_text(_first(entry, _REASONING_KEYS), "the reasoning") or thoughts
+    calls = _calls(entry.get("tool_calls") or entry.get("function_call"))
+    return Message("assistant", text, reasoning, calls, name=_optional(entry, "name"), muted=_muted(entry))
 
 
 def _optional(entry: dict[str, Any], key: str) -> str | None:
@@ -111,11 +133,11 @@ def _optional(entry: dict[str, Any], key: str) -> str | None:
 
 
 def _muted(entry: dict[str, Any]) -> bool:
-    flags = {key: as_flag(entry[key]) for key in _LOSS_KEYS if entry.get(key) is not None}
+    flags = {key: as_flag(entry[key]) for key in (*_LOSS_KEYS, _NO_LOSS_KEY) if entry.get(key) is not None}
     for key, flag in flags.items():
         if flag is None:
             raise BadRow(f"{key} is {str(entry[key])[:40]}, and a turn can only be on (1, true) or off (0, false)")
-    return not all(flags.values())
+    return bool(flags.pop(_NO_LOSS_KEY, False)) or not all(flags.values())
 
 
 def _is_parts(content: Any) -> bool:
@@ -129,14 +151,15 @@ def _content(content: Any) -> tuple[str, str]:
     """The text and the reasoning, from a string or from typed parts."""
     if not isinstance(content, list):
         return as_text(content, "the content"), ""
-    texts, thoughts = [], []
+    texts: list[str] = []
+    thoughts: list[str] = []
     for part in content:
         if not isinstance(part, dict):
             texts.append(as_text(part, "a part"))
             continue
-        kind = part.get("type") or next(iter(part), "empty")
+        kind = part.get("type") or ("text" if "text" in part else next(iter(part), "empty"))
         if kind in ("text", "input_text", "output_text") and (text := _first(part, ("text", "content"))) is not None:
-            texts.append(as_text(text, "a text part"))
+            (thoughts if part.get("thought") is True else texts).append(as_text(text, "a text part"))
         elif kind in ("thinking", "reasoning"):
             thoughts.append(_content(_first(part, (kind, "text")))[0])
         else:

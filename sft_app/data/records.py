@@ -9,10 +9,17 @@ from typing import Any
 from sft_app.config.data import SourceConfig
 from sft_app.data.conversation import BadRow, Conversation, Example, Message, RawText, SkippedRow
 from sft_app.data.forms import Form, advice, detect_form
-from sft_app.data.messages import read_messages, read_tools
-from sft_app.data.remarks import MISSING_COLUMN, NO_ANSWER, PREFERRED_ONLY, REJECTED_ANSWER, TWO_SYSTEM_PROMPTS
+from sft_app.data.messages import is_written_messages, read_messages, read_tools
+from sft_app.data.remarks import (
+    MESSAGES_AS_TEXT,
+    MISSING_COLUMN,
+    NO_ANSWER,
+    PREFERRED_ONLY,
+    REJECTED_ANSWER,
+    TWO_SYSTEM_PROMPTS,
+)
 from sft_app.data.token_rows import read_tokenized
-from sft_app.data.values import as_flag, as_text, normal_name, parse_json, structured
+from sft_app.data.values import as_flag, as_text, joined, normal_name, parse_json, structured
 
 _MEDIA_COLUMNS = frozenset(("image", "images", "audio", "audios", "video", "videos"))
 _MEDIA_FILE = re.compile(r"\.(jpe?g|png|gif|webp|bmp|tiff?|wav|mp[34]|flac|ogg|avi|mov|webm)\b|^(data|https?):", re.I)
@@ -101,8 +108,9 @@ class RecordReader:
         if self.raw:
             if columns.keys() - {"prompt", "input", "response"}:
                 raise BadRow(f"{self.key}.raw=true needs a prompt and a response as text, and no more")
-            return RawText(_joined(text("prompt"), text("input")), text("response"))
+            return RawText(joined(text("prompt"), text("input")), text("response"))
 
+        _parse_written_messages(row, columns, remarks)
         messages = self._turns(row, columns, text("input"))
         questions = [message.content for message in messages if message.role == "user"]
         if questions and not any(map(str.strip, questions)) and any(message.is_answer for message in messages):
@@ -112,7 +120,7 @@ class RecordReader:
         own = messages.pop(0).content if messages and messages[0].role == "system" else None
         if self.system and (own or text("system")):
             remarks.append(TWO_SYSTEM_PROMPTS)
-        system = _joined(self.system or "", "" if text("system") == own else text("system"), own or "")
+        system = joined(self.system or "", "" if text("system") == own else text("system"), own or "")
         if system or own is not None:
             messages.insert(0, Message("system", system or own or ""))
         tools = read_tools(row.get(columns["tools"]), columns["tools"]) if "tools" in columns else []
@@ -133,7 +141,7 @@ class RecordReader:
             if answer is None or (is_complete and answer_column != "chosen" and "response" not in self.mapped):
                 return context
         else:
-            content = _joined(as_text(prompt, f"column '{prompt_column}'"), extra_input)
+            content = joined(as_text(prompt, f"column '{prompt_column}'"), extra_input)
             context = [Message("user", content)] if content else []
 
         if isinstance(answer, list) or (isinstance(answer, dict) and answer.keys() & {"role", "from"}):
@@ -149,6 +157,18 @@ class RecordReader:
         for message in context:
             message.given = True
         return history + context + completion
+
+
+def _parse_written_messages(row: dict[str, Any], columns: dict[str, str], remarks: list[str]) -> None:
+    """Two cells that spell out messages are an exported chat. One alone may be a transcript to read or to write."""
+    names = [columns.get("prompt", ""), columns.get("response", "")]
+    if names[1] == "chosen":
+        names.append("rejected")
+    written = [name for name in names if is_written_messages(row.get(name))]
+    if len(written) > 1:
+        row.update({name: structured(row[name], f"column '{name}'") for name in written})
+    elif written:
+        remarks.append(f"{MESSAGES_AS_TEXT}'{written[0]}', which is used as text. For a chat, set columns.messages")
 
 
 def _split_at_choice(chosen: list[Message], rejected: Any) -> tuple[list[Message], list[Message]]:
@@ -169,10 +189,6 @@ def _is_rejected(row: dict[str, Any], columns: dict[str, str]) -> bool:
     # Beside `completion` the label is a verdict. Elsewhere a 0 is more likely a class.
     is_verdict = columns.get("response") == "completion" or str(row["label"]).strip().isalpha()
     return is_verdict and as_flag(row["label"]) is False
-
-
-def _joined(*texts: str) -> str:
-    return "\n\n".join(text for text in texts if text.strip())
 
 
 def _nested(value: Any, path: str) -> Any:

@@ -23,7 +23,9 @@ ESCAPED = (
     "If it is meant as the token, set data.special_tokens=parse"
 )
 UNMET_PROMPT = "with an answer that the template writes without the end of its generation prompt, "
-_WARNINGS = (NO_ANSWER, MISSING_COLUMN, ESCAPED, UNMET_PROMPT)
+MESSAGES_AS_TEXT = "with a list of messages spelled out in the column "
+EMPTY_ANSWER = "with an assistant's turn that has neither text nor a tool call, and so carries no loss"
+_WARNINGS = (NO_ANSWER, MISSING_COLUMN, ESCAPED, UNMET_PROMPT, MESSAGES_AS_TEXT, EMPTY_ANSWER)
 _SHOWN_REMARKS = 12
 
 

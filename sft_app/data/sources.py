@@ -6,6 +6,7 @@ import json
 import re
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -112,6 +113,15 @@ def _source(name: str, key: str, options: SourceConfig, *, validation: bool = Fa
     else:
         raise InputError(f"{setting} does not exist. Name a file, folder, glob or Hub id (owner/name).")
 
+    # Each of these asks for a part of the data, so ignoring it would train on too much.
+    if options.config is not None:
+        raise InputError(
+            f"{key}.config is for Hub data sets, and {setting} is local. Name the files, and leave it out."
+        )
+    if options.split not in (None, "train") and (options.kind == "python" or not path.is_dir()):
+        raise InputError(
+            f"{key}.split chooses within a folder or a Hub data set, which {setting} is not. Leave it out."
+        )
     if not files:
         wanted = ".py" if options.kind == "python" else "JSONL, JSON, CSV, TSV, Parquet or Arrow"
         raise InputError(f"{setting} has no {wanted} files. Check the path.")
@@ -132,10 +142,12 @@ def _folder_files(folder: Path, splits: tuple[str, ...], key: str, notes: list[s
             raise InputError(f"{folder} has no split '{splits[0]}'. Set {key}.split to one of: {saved_splits}.")
         folder /= split
     if shards := _listed(folder / "state.json", "_data_files"):
+        if insist and splits[0] not in ("train", folder.name):
+            raise InputError(f"{folder} is one saved data set, with no split '{splits[0]}'. Leave {key}.split out.")
         return [folder / shard["filename"] for shard in shards]
 
     words = {
-        file: set(re.split(r"[^a-z]+", file.relative_to(folder).as_posix().lower()))
+        file: _words(file.relative_to(folder).as_posix())
         for file in sorted(folder.rglob("*"))
         if _DATA_FILE.search(file.name)
         and file.is_file()
@@ -147,13 +159,19 @@ def _folder_files(folder: Path, splits: tuple[str, ...], key: str, notes: list[s
     if splits == ("train",):
         chosen = [file for file in words if file not in held_out]
     else:
-        by_split = ([file for file in words if words[file] >= set(re.split(r"[^a-z]+", s.lower()))] for s in splits)
+        by_split = ([file for file in words if words[file] >= _words(split)] for split in splits)
         chosen = next(filter(None, by_split), [] if insist else list(words))
     if words and not chosen:
         raise InputError(f"{folder} has no files of the split '{splits[0]}'. Set {key}.split, or name the files.")
     if left_out := [file for file in words if file not in chosen]:
         notes.append(f"{len(left_out)} files of other splits, such as {left_out[0]}, are left out. A glob takes all.")
     return chosen
+
+
+def _words(name: str) -> set[str]:
+    """Runs of letters, and numbers with the word before them: shard numbers must not pass for `fold_1`."""
+    parts = re.findall(r"[^\W\d_]+|\d+", name.lower())
+    return {*parts, *(word + number for word, number in pairwise(parts) if number.isdecimal())}
 
 
 def _listed(path: Path, key: str) -> list[Any]:

@@ -5,6 +5,10 @@ from typing import Any
 from sft_app.data.conversation import BadRow, Tokenized
 from sft_app.data.values import structured
 
+_LOSS_MASKS = ("completion_mask", "assistant_masks", "assistant_mask", "loss_mask")
+TOKEN_COLUMNS = ("labels", "attention_mask", *_LOSS_MASKS)
+_PACKED = "the row holds several samples that are packed already, and would see each other; give each its own row"
+
 
 def read_tokenized(row: dict[str, Any]) -> Tokenized:
     def integers(name: str) -> list[int]:
@@ -14,7 +18,7 @@ def read_tokenized(row: dict[str, Any]) -> Tokenized:
         return values
 
     ids = integers("input_ids")
-    masks = {name: integers(name) for name in ("labels", "completion_mask", "attention_mask") if name in row}
+    masks = {name: integers(name) for name in (*TOKEN_COLUMNS, "position_ids") if name in row}
     for name, values in masks.items():
         if len(values) != len(ids):
             raise BadRow(f"input_ids has {len(ids)} entries, and {name} has {len(values)}")
@@ -23,5 +27,14 @@ def read_tokenized(row: dict[str, Any]) -> Tokenized:
         raise BadRow("each label has to be -100 or the token id at the same position; do not shift the labels")
     everywhere = [1] * len(ids)
     kept = [index for index, attended in enumerate(masks.get("attention_mask", everywhere)) if attended]
-    completion = masks.get("completion_mask", everywhere)
-    return Tokenized([ids[i] for i in kept], [labels[i] != -100 and bool(completion[i]) for i in kept])
+    positions = masks.get("position_ids", everywhere)
+    restarts = any(positions[index] == 0 for index in kept[1:])
+    numbered = max(masks.get("attention_mask", everywhere), default=0) > 1
+    if restarts or numbered or ("seq_lengths" in row and len(integers("seq_lengths")) > 1):
+        raise BadRow(_PACKED)
+    loss = [label != -100 for label in labels]
+    for name in masks.keys() & _LOSS_MASKS:
+        if not set(masks[name]) <= {0, 1}:
+            raise BadRow(f"{name} may hold only 0 and 1")
+        loss = [on and bool(flag) for on, flag in zip(loss, masks[name], strict=True)]
+    return Tokenized([ids[i] for i in kept], [loss[i] for i in kept])

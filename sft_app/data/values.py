@@ -98,5 +98,9 @@ def as_flag(value: Any) -> bool | None:
     return True if spelling in ("true", "1", "1.0") else False if spelling in ("false", "0", "0.0") else None
 
 
+def joined(*texts: str) -> str:
+    return "\n\n".join(text for text in texts if text.strip())
+
+
 def normal_name(name: str) -> str:
     return name.strip().lower()

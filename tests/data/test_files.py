@@ -63,6 +63,7 @@ FILES = {
     "title.csv": "Support answers, 2024\nExported by,Ann\n\n" + table(),
     "blank_rows.csv": table().replace("last", ",\n\nlast") + ",\n",
     "header.csv": table(header=(" Instruction ", "OUTPUT")),
+    "padded.csv": table(header=("instruction", " output")).replace("last,", "last, "),
     "joined.csv": table(rows=ROWS[:1]) + table(rows=ROWS[1:]),
     "compressed.csv.gz": gzip.compress(table().encode(), mtime=0),
     "rows.parquet": arrow_bytes(parquet.ParquetWriter),
@@ -102,6 +103,10 @@ def test_cell_text_is_never_retyped(prepare, save):
     for name, content in {"a.jsonl": "{}\n", "a.json": "[{}]"}.items():
         rows = (",\n" if name == "a.json" else "\n").join(f'{{"question": "q", "answer": {n}}}' for n in numbers)
         assert supervised(prepare(save(name, content.format(rows)))) == [[number + END] for number in numbers]
+
+
+def test_a_table_of_one_column_keeps_its_indents(prepare, save):
+    assert marked(prepare(save("a.csv", "text\n red cat\n"))) == [f" red« cat{END}»"]
 
 
 def test_quotes_in_a_tsv_that_does_not_use_quoting_stay(prepare, save):
@@ -153,6 +158,20 @@ def test_a_test_file_beside_the_training_file_is_not_trained_on(prepare, save, t
     assert marked(prepare(tmp_path / "set", split="test")) == EXPECTED[2:]
 
 
+def test_splits_that_differ_by_a_number_are_told_apart(prepare, save, tmp_path):
+    for name, row in zip(["2023_fold_1-2", "2024_fold_2-1"], ROWS, strict=False):
+        save(f"set/{name}.jsonl", json.dumps(row))
+    assert marked(prepare(tmp_path / "set", split="2024")) == EXPECTED[1:2]
+    assert marked(prepare(tmp_path / "set", split="fold1")) == EXPECTED[:1]
+
+
+@pytest.mark.parametrize(("path", "key"), [("set", "config"), ("set/a.jsonl", "split"), ("set/*.jsonl", "split")])
+def test_a_choice_that_cannot_apply_is_refused(prepare, save, tmp_path, path, key):
+    save("set/a.jsonl", LINES)
+    with pytest.raises(InputError, match=rf"data\.{key} .*eave it out"):
+        prepare(tmp_path / path, **{key: "other"})
+
+
 def test_save_to_disk_folders(prepare, tmp_path):
     from datasets import Dataset, DatasetDict
 
@@ -162,6 +181,8 @@ def test_save_to_disk_folders(prepare, tmp_path):
     assert marked(prepare(tmp_path / "saved", split="other")) == EXPECTED[:1]
     with pytest.raises(InputError, match=r"data\.split .*other"):
         prepare(tmp_path / "saved", split="missing")
+    with pytest.raises(InputError, match="one saved data set"):
+        prepare(tmp_path / "saved/train", split="other")
 
 
 @pytest.fixture

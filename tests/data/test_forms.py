@@ -43,6 +43,18 @@ FORMS = {
     "question": ({"question": "q", "answer": "a"}, ONE),
     "input and target": ({"input": "q", "target": "a"}, ONE),
     "pairs": ({"history": [{"user": "p", "bot": "b"}, {"user": "q", "bot": "a"}]}, TWO),
+    "pairs as lists": ({"history": [["user", "b"], ["q", "a"]]}, exchange("user", "b") + ONE),
+    "pairs with input": ({"turns": [{"instruction": "q", "input": "x", "output": "a"}]}, exchange("q\n\nx", "a")),
+    "role and content as lists": ({"messages": [["system", "rules"], ["human", "q"], ["ai", "a"]]}, SYSTEM + ONE),
+    "completion messages as text": (
+        {"prompt": json.dumps(chat("q")["messages"]), "completion": repr([{"role": "assistant", "content": "a"}])},
+        ONE,
+    ),
+    "chosen chat as text": (
+        {"prompt": "q", "chosen": repr(chat("q", "a")["messages"]), "rejected": repr(chat("q", "b")["messages"])},
+        ONE,
+    ),
+    "chosen alone": ({"prompt": "q", "chosen": "a", "id": 1}, ONE),
     "text": ({"text": "red cat", "id": 3, "url": "u"}, f"red« cat{END}»"),
     "chosen": ({"prompt": "q", "chosen": "a", "rejected": "wrong"}, ONE),
     "chosen chat": (
@@ -114,7 +126,40 @@ def test_ready_token_ids(prepare):
     assert (corpus.tokens(0).tolist(), corpus.loss_mask(0).tolist()) == ([5, 6, 7], [False, False, True])
 
 
+@pytest.mark.parametrize("name", ["completion_mask", "assistant_masks", "loss_mask"])
+def test_a_mask_beside_token_ids_is_obeyed(prepare, name):
+    rows = [{"input_ids": [5, 6, 7, 8], name: [0, 0, 1, 1], "labels": [5, 6, 7, -100], "position_ids": [0, 1, 2, 3]}]
+    assert prepare(rows).train.loss_mask(0).tolist() == [False, False, True, False]
+
+
+@pytest.mark.parametrize(
+    "sign", [{"seq_lengths": [2, 2]}, {"position_ids": [0, 1, 0, 1]}, {"attention_mask": [1, 1, 2, 2]}]
+)
+def test_token_ids_that_are_packed_already_are_refused(prepare, sign):
+    with pytest.raises(InputError, match="packed already"):
+        prepare([{"input_ids": [5, 6, 7, 8], **sign}])
+
+
+def test_one_cell_that_spells_out_messages_stays_text_with_a_warning(prepare):
+    transcript = json.dumps(chat("p", "b")["messages"])
+    data = prepare([{"prompt": transcript, "completion": "a"}])
+    assert marked(data) == [exchange(transcript, "a")]
+    assert "spelled out in the column 'prompt'" in data.warnings[0]
+
+
+def test_an_empty_answer_is_counted_and_an_earlier_one_does_not_stand_in_for_it(prepare):
+    rows = [chat("p", "b", "q", {"role": "assistant", "content": "", "reasoning": "hm"}), chat("q", "a")]
+    data = prepare(rows)
+    assert supervised(data) == [["b" + END], ["a" + END]]
+    assert "neither text nor a tool call" in data.warnings[0]
+    assert marked(prepare(rows, train_on="last_answer")) == [ONE]
+
+
 BAD_ROWS = {
+    "may be a verdict": {"prompt": "q", "response": "wrong", "chosen": False},
+    "response=chosen": {"prompt": "q", "response_a": "x", "response_b": "y", "chosen": "b"},
+    "could be the answer": {"history": [{"user": "q", "answer": "a", "response": "b"}]},
+    "only 0 and 1": {"input_ids": [5, 6], "loss_mask": [-100, 6]},
     "do not shift": {"input_ids": [5, 6, 7], "labels": [6, 7, -100]},
     "labels has 1": {"input_ids": [5, 6], "labels": [5]},
     "outside this tokenizer": {"input_ids": [5, 99_999]},
@@ -137,7 +182,10 @@ def test_a_bad_row_is_named(prepare, cause):
         prepare([chat("q", "a"), BAD_ROWS[cause]])
 
 
-@pytest.mark.parametrize("flag", [{"weight": 0}, {"loss": False}, {"loss_weight": 0.0}, {"train": False}])
+@pytest.mark.parametrize(
+    "flag",
+    [{"weight": 0}, {"loss": False}, {"loss_weight": 0.0}, {"train": False}, {"training": False}, {"masked": True}],
+)
 def test_a_flag_turns_off_the_loss_of_its_turn(prepare, flag):
     rows = [
         chat(
@@ -231,6 +279,8 @@ def test_json_columns_saved_by_datasets_keep_real_nulls(prepare, tmp_path):
         *(chat("q", {"role": "assistant", "content": "a", key: "hm"}) for key in ("reasoning_content", "thinking")),
         chat("q", {"role": "assistant", "content": [{"type": "thinking", "thinking": "hm"}, "a"]}),
         {"question": "q", "reasoning": "hm", "answer": "a"},
+        {"history": [{"user": "q", "reasoning": "hm", "bot": "a"}]},
+        chat("q", {"role": "model", "parts": [{"thought": True, "text": "hm"}, {"text": "a"}]}),
     ],
 )
 def test_reasoning_is_trained(prepare, row):
