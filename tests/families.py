@@ -32,7 +32,15 @@ SMALL = {
 }
 SMALL = [(name, value) for value, names in SMALL.items() for name in names.split()]
 NOISE = re.compile("dropout|pdrop|jitter|layerdrop")
-DERIVED = ("layer_types", "mlp_layer_types", "layers_block_type", "no_rope_layers", "moe_layers", "per_layer_config")
+DERIVED = (
+    "attention_layers",
+    "layer_types",
+    "mlp_layer_types",
+    "layers_block_type",
+    "no_rope_layers",
+    "moe_layers",
+    "per_layer_config",
+)
 SPECIAL = {
     "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1, "use_mamba_kernels": False},
     "lfm2": {"layer_types": ["conv", "full_attention"] * 2},
@@ -41,6 +49,8 @@ SPECIAL = {
     "mamba2": {"num_heads": 8},
     "falcon_h1": {"mamba_d_ssm": 128},
     "gpt_neo": {"attention_types": [[["global", "local"], 2]], "num_heads": 4, "window_size": 8},
+    "dots1": {"n_shared_experts": 1},
+    "kimi_linear": {"num_experts_per_token": 2},
     "qwen2_moe": {"use_sliding_window": True, "sliding_window": 8, "max_window_layers": 4},
 }
 
@@ -48,6 +58,10 @@ SPECIAL = {
 def _shrunk(config):
     given = config.to_dict()
     settings = {name: value for name, value in given.items() if name not in (*DERIVED, "model_type")}
+    layers = given.get("num_hidden_layers")
+    settings |= {
+        name: value[:4] for name, value in settings.items() if isinstance(value, list) and len(value) == layers
+    }
     settings |= {
         name: value for name, value in SMALL if name in given and (given[name] is not None or "window" not in name)
     }

@@ -131,7 +131,10 @@ def _known_obstacle(model: PackedLM) -> str | None:
     kinds = " ".join(map(str, getattr(model.text_config, "layer_types", None) or []))
     if any(isinstance(module, nn.Conv1d) for module in model.modules()) or "linear" in kinds:
         return "it has convolution or recurrent layers, which carry one sample's state into the next"
-    if any("position" in name and getattr(module, "padding_idx", None) for name, module in model.named_modules()):
+    if any(
+        "position" in name and getattr(module, "padding_idx", None) is not None
+        for name, module in model.named_modules()
+    ):
         return "its positions do not count from 0"
     if not getattr(model.model, "_supports_attention_backend", False):
         return "it does not support attention back ends of other libraries"

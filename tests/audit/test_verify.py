@@ -9,6 +9,7 @@ from sft_app.model.attention import portable
 from tests import faults
 from tests.families import tiny_family_model
 from tests.helpers import random_chats, read_jsonl, tiny_tokenizer, write_jsonl
+from tests.training.support import Run
 
 PRECISIONS = ["32-true", "bf16-mixed"]
 FAULTS = faults.BATCH_FAULTS | faults.KERNEL_FAULTS
@@ -103,6 +104,15 @@ def test_a_model_that_falls_back_passes_with_no_control(verify, tmp_path):
     assert (code, report["mode"]) == (0, "rows")
     assert "control" not in checks_of(report)
     assert "recurrent" in " ".join(report["notes"])
+
+
+@pytest.mark.parametrize(("fault", "code"), [(None, 0), (faults.kernel_off_by_one, 1)])
+def test_under_fsdp_with_bf16_and_gradient_checkpointing(overrides, tmp_path, fault, code):
+    words = ["trainer=fsdp", "trainer.precision=bf16-mixed", "model.gradient_checkpointing=true", "verify.packs=1"]
+    run = Run(tmp_path / "run", tuple(overrides), command="verify")
+    assert run.train_on_ranks(2, *words, "packing.share_prefixes=true", fault=fault) == [code, code]
+    report = json.loads((run.folder / "verify.json").read_text())
+    assert (report["passed"], report["sharded"], report["ranks"]) == (code == 0, True, 2)
 
 
 def losses(overrides, run_dir, *more):

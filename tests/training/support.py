@@ -25,13 +25,14 @@ _PATIENCE = 180
 class Run:
     folder: Path
     words: tuple[str, ...]
+    command: str = "train"
 
     def at(self, name, *more):
         """The same command with another run_dir beside this one."""
         return Run(self.folder.with_name(name), (*self.words, *more))
 
     def argv(self, *more):
-        return ["train", *self.words, f"run_dir={self.folder}", *more]
+        return [self.command, *self.words, f"run_dir={self.folder}", *more]
 
     def train(self, *more):
         return sft_app.main(self.argv(*more))
