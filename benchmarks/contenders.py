@@ -1,6 +1,7 @@
 """The processes that benchmarks/throughput.py times. Each marks the end of every optimizer step."""
 
 import json
+import math
 import os
 import resource
 import sys
@@ -12,7 +13,7 @@ from benchmarks.turns import mark
 from sft_app.model.precision import compute_dtype
 
 DEVICE = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
-PADDED_BATCH = 4
+PADDED_BATCH = 8 if DEVICE.type == "cuda" else 2  # a CPU gains nothing from more rows but their padding
 
 
 def mark_step(**values: float) -> None:
@@ -42,7 +43,8 @@ def run_sft_app(*overrides: str) -> None:
                 # The logged rates count the time that the process was stopped. Their ratio does not.
                 seconds = tokens / metrics["throughput/effective_tokens_per_s"]
                 flops = metrics["throughput/mfu"] * seconds * peak_flops(DEVICE, config.trainer.precision)
-                mark_step(tokens=tokens, flops=flops, waited=metrics["throughput/data_wait_fraction"] * seconds)
+                waited = metrics["throughput/data_wait_fraction"] * seconds
+                mark_step(tokens=tokens, flops=flops, waited=waited, loss=metrics["train/loss"])
             if step.step == config.trainer.max_steps - 1:
                 os._exit(0)
 
@@ -57,14 +59,18 @@ def run_trl(job_file: str, setting: str) -> None:
     job = json.loads(Path(job_file).read_text())
     layout, attention = setting.split("-", 1)
     rows = job["rows"]
-    per_step = len(rows) / job["steps"]
     batch_size = PADDED_BATCH if layout in ("padded", "grouped") else 1
-    accumulation = job["tokens_per_step"] / job["max_length"] if layout == "packed" else per_step / batch_size
+    accumulation = math.ceil(len(rows) / job["steps"] / batch_size)
+    warm_up = rows[: accumulation * batch_size]
+    if layout == "packed":
+        accumulation = math.ceil(job["tokens_per_step"] / job["max_length"])
+    elif layout != "grouped":  # these keep the order, so the step that is not timed can be short
+        warm_up[2 * batch_size :] = [{key: ids[-8:] for key, ids in row.items()} for row in warm_up[2 * batch_size :]]
     arguments = SFTConfig(
         output_dir=str(Path(job_file).with_name(setting)),
-        max_steps=job["steps"],
+        num_train_epochs=1,
         per_device_train_batch_size=batch_size,
-        gradient_accumulation_steps=max(1, round(accumulation)),
+        gradient_accumulation_steps=accumulation,
         train_sampling_strategy="group_by_length" if layout == "grouped" else "sequential",
         packing=layout == "packed",
         max_length=job["max_length"],
@@ -92,7 +98,7 @@ def run_trl(job_file: str, setting: str) -> None:
             counts.clear()
 
     model = AutoModelForCausalLM.from_pretrained(job["model"], dtype=torch.float32, attn_implementation=attention)
-    Counting(model, arguments, train_dataset=Dataset.from_list(rows), callbacks=[Marker()]).train()
+    Counting(model, arguments, train_dataset=Dataset.from_list(warm_up + rows), callbacks=[Marker()]).train()
 
 
 def run_matrix_products(precision: str) -> None:

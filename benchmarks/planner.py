@@ -1,6 +1,6 @@
 """The planner at scale, against TRL's `pack_dataset`, and how level the layout leaves the ranks.
 
-    python benchmarks/planner.py [--samples 10000000]
+    python -m benchmarks.planner [--samples 10000000]
 
 Lengths are drawn from a log-normal distribution with a median of 140 tokens and a P99 of 1,100, as in `code_sft`.
 Each plan runs in a process of its own, so that the peak memory is its own.

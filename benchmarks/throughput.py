@@ -12,10 +12,12 @@ import json
 import shlex
 import tempfile
 import time
+from itertools import cycle
 from pathlib import Path
 from statistics import median
 
 import numpy as np
+from matplotlib.figure import Figure
 
 from benchmarks.contenders import DEVICE
 from benchmarks.turns import take_turns
@@ -32,11 +34,11 @@ CONTENDER = "benchmarks.contenders"
 
 
 def trl_commands(settings: list[str], overrides: list[str], steps: int, folder: Path) -> dict[str, list[str]]:
-    """TRL trains on the samples of our first `steps` steps, with our ids and labels."""
+    """TRL is timed on the samples of our timed steps, with our ids and labels."""
     config = compose_config([*overrides, f"trainer.max_steps={steps}"])
     data = prepare_data(config)
     plan, corpus = plan_run(config, data), data.train
-    samples = np.concatenate([plan.step(number + 1).samples for number in range(steps)])
+    samples = np.concatenate([plan.step(number).samples for number in range(2, steps + 1)])
     rows = [
         {
             "input_ids": corpus.tokens(i).tolist(),
@@ -46,7 +48,7 @@ def trl_commands(settings: list[str], overrides: list[str], steps: int, folder: 
     ]
     job = {
         "rows": rows,
-        "steps": steps,
+        "steps": steps - 1,
         "model": config.model.name,
         "precision": config.trainer.precision,
         "tokens_per_step": config.batch.tokens_per_step,
@@ -75,7 +77,7 @@ def show(title: str, results: dict[str, list[dict]]) -> None:
 
 
 def fastest_trl(overrides: list[str], folder: Path) -> str:
-    """In two rounds, since eight trainers do not fit in memory at once."""
+    """Three at a time, since more do not fit in memory. Eager attention is tried unbatched, and in the best layout."""
 
     def winner(settings: list[str]) -> str:
         short = [*overrides, f"batch.tokens_per_step={SCREENING_TOKENS}"] if DEVICE.type == "cpu" else overrides
@@ -83,8 +85,9 @@ def fastest_trl(overrides: list[str], folder: Path) -> str:
         show("TRL's settings", results)
         return max(results, key=lambda name: rate(results[name])).removeprefix("TRL ")
 
-    best = winner([f"{layout}-sdpa" for layout in LAYOUTS])
-    return winner(list(dict.fromkeys([best, best.replace("sdpa", "eager"), "unbatched-eager"])))
+    best = winner(["unbatched-sdpa", "packed-sdpa", "grouped-sdpa"])
+    best = winner([best, "padded-sdpa", "unbatched-eager"])
+    return best if best.startswith("unbatched") else winner([best, best.replace("sdpa", "eager")])
 
 
 def prefix_search_seconds(overrides: list[str]) -> float:
@@ -96,6 +99,21 @@ def prefix_search_seconds(overrides: list[str]) -> float:
     return time.perf_counter() - start
 
 
+def plot_losses(results: dict[str, list[dict]], path: Path) -> None:
+    figure = Figure(figsize=(9, 3.2), layout="constrained")
+    by_step, by_time = figure.subplots(1, 2, sharey=True)
+    losses = np.array([[mark["loss"] for mark in marks] for marks in results.values()])
+    for (name, marks), loss, marker in zip(results.items(), losses, cycle("o+x^s"), strict=False):
+        style = {"marker": marker, "fillstyle": "none", "linewidth": 1}
+        by_step.plot(np.arange(len(loss)) + 2, loss, label=name.removeprefix("sft_app").strip() or "default", **style)
+        by_time.plot(np.cumsum([mark["seconds"] for mark in marks]), loss, **style)
+    by_step.set(xlabel="step", ylabel="training loss")
+    by_time.set(xlabel="seconds since step 1")
+    figure.legend(loc="outside upper center", ncols=len(results), frameon=False)
+    figure.savefig(path, dpi=110)
+    print(f"\nThe losses of a step differ by at most {np.ptp(losses, axis=0).max():.1e}")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("workload", choices=NAMES)
@@ -104,11 +122,10 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=5, help="the first is left out")
     parser.add_argument("--trl", nargs="*", metavar="LAYOUT-ATTENTION", help=f"{', '.join(LAYOUTS)}; sdpa, eager, ...")
     parser.add_argument("--also", action="append", default=[], metavar="OVERRIDES", help="a variant of this trainer")
+    parser.add_argument("--plot", type=Path, metavar="PNG", help="draw the loss of this trainer and its variants")
     args = parser.parse_intermixed_args()
 
     overrides = [*workload(args.workload, args.data), "data.val_fraction=0", "trainer.devices=1"]
-    if args.workload == "mixed":
-        overrides.append("batch.tokens_per_step=4096")
     overrides += args.overrides
     precision = resolve_precision(compose_config(overrides).trainer.precision, DEVICE.type)
     overrides.append(f"trainer.precision={precision}")
@@ -123,6 +140,8 @@ def main() -> None:
 
     peak = median(rate([mark], "flops") for mark in results.pop("matrix"))
     show(f"{args.workload}, {precision}, {DEVICE.type}, {args.steps - 1} timed steps", results)
+    if args.plot:
+        plot_losses({name: marks for name, marks in results.items() if name.startswith("sft_app")}, args.plot)
     ours = results["sft_app"]
     step_seconds = median(mark["seconds"] for mark in ours)
     if settings:

@@ -1,10 +1,13 @@
 """Faults planted between a validated pack and the model, where nothing but `verify` can see them."""
 
+import os
 from dataclasses import replace
+from datetime import timedelta
 
 import numpy as np
 from transformers import AttentionMaskInterface
 
+from sft_app.audit import execution
 from sft_app.model.attention import interface, portable
 from sft_app.model.batch import PackedBatch
 
@@ -75,6 +78,15 @@ def kernel_ignores_boundaries(monkeypatch):
 
 def kernel_off_by_one(monkeypatch):
     _in_the_kernel(monkeypatch, lambda segments: vars(segments).update(offsets=_shifted(segments.offsets, -1).tolist()))
+
+
+def crash_on_rank_one(monkeypatch):
+    def crash(*_):
+        raise ValueError("only on this rank")
+
+    monkeypatch.setattr(execution, "CRASH_TIMEOUT", timedelta(seconds=4))
+    if os.environ["SLURM_PROCID"] == "1":
+        monkeypatch.setattr(portable, "build_tiles", crash)
 
 
 # Each fault, with the words that have to name it.

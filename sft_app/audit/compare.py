@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from sft_app.audit.isolation import check_isolation, position_errors
+from sft_app.audit.kernel import check_kernel
 from sft_app.audit.replay import (
     Outputs,
     Sample,
@@ -86,6 +87,8 @@ def judge(model: PackedLM, packs: Sequence[PackArrays], reference: Reference, ti
     # The tokens that go to an expert are multiplied together, so their rounding depends on their neighbours.
     has_experts = expert_counts(model.text_config)[0]
     checks += check_isolation(model, packs[0], tolerances.logits / 2 if has_experts else ISOLATION_TOLERANCE)
+    if model.mode == "packed":
+        checks.append(check_kernel(model, packs[0]))
     rows = _sample_rows(samples, found, wanted)
     checks += [_logits_check(model, found, reference), _loss_check(rows, tolerances.loss)]
 

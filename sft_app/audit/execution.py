@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from datetime import timedelta
 
 import numpy as np
 import torch
@@ -20,6 +21,7 @@ from sft_app.model.traits import NotPackable, length_obstacles, setting
 from sft_app.packing.arrays import Ints
 from sft_app.packing.assemble import pack_samples
 
+CRASH_TIMEOUT = timedelta(seconds=45)
 _PROBE_LENGTHS = (22, 15, 18)
 _PROBE_PREFIX = 9
 _PROBE_WINDOW = 6
@@ -56,13 +58,17 @@ def choose_execution(model: PackedLM, tokens: Ints, *, longest: int, pack_length
     The probe is made of `tokens`, any real ones. `longest` and `pack_length` are the run's longest sample and
     micro-batch, and `share` asks whether prefixes can be shared. Every rank has to call this with the same arguments.
     """
+    # Only ranks whose pass has crashed meet in this group. The others may be waiting for them in an all-gather.
+    crashed = distributed.new_group(backend="gloo", timeout=CRASH_TIMEOUT) if isinstance(model, FSDPModule) else None
     execution = Execution(obstacles=length_obstacles(model.text_config, longest=longest, pack_length=pack_length))
     with undisturbed(model), _short_window(model, longest):
         reference = make_reference(model, _probe(tokens, longest))
         for mode in MODES:
             model.mode = execution.mode = mode
-            if mode not in execution.obstacles and _try(model, mode, reference, execution):
-                execution.can_share = share and mode == "packed" and _try(model, "sharing", reference, execution)
+            if mode not in execution.obstacles and _try(model, mode, reference, execution, crashed):
+                execution.can_share = (
+                    share and mode == "packed" and _try(model, "sharing", reference, execution, crashed)
+                )
                 return execution
     raise InputError(
         f"This model cannot be trained correctly, even on one sample at a time: {execution.obstacles['single']}. "
@@ -98,7 +104,9 @@ def _short_window(model: PackedLM, longest: int) -> Iterator[None]:
         model.text_config.sliding_window = window
 
 
-def _try(model: PackedLM, way: str, reference: Reference, execution: Execution) -> bool:
+def _try(
+    model: PackedLM, way: str, reference: Reference, execution: Execution, crashed: distributed.ProcessGroup | None
+) -> bool:
     samples = reference.samples
     if way == "single":
         packs = [pack_samples([sample]) for sample in samples]
@@ -110,7 +118,7 @@ def _try(model: PackedLM, way: str, reference: Reference, execution: Execution) 
     except torch.OutOfMemoryError:
         raise
     except Exception as error:  # a model's code may fail in any way on arguments that it does not expect
-        _recover(model)
+        _recover(model, error, crashed)
         if isinstance(error, NotPackable) or MaskRequest.__name__ in str(error):
             execution.obstacles[way] = str(error) if isinstance(error, NotPackable) else "it edits the attention mask"
             return False
@@ -141,9 +149,13 @@ def _known_obstacle(model: PackedLM) -> str | None:
     return None
 
 
-def _recover(model: PackedLM) -> None:
+def _recover(model: PackedLM, error: Exception, crashed: distributed.ProcessGroup | None) -> None:
     """A forward pass that ended half-way leaves FSDP in the middle of an iteration."""
     if isinstance(model, FSDPModule):
+        try:
+            distributed.barrier(crashed)
+        except RuntimeError:
+            raise error from None  # the fault is this rank's alone, and only its exit frees the others
         if not hasattr(model, "reset_iter_state"):
             raise InputError(
                 "This model cannot be packed, and under FSDP a fallback needs torch 2.13. Upgrade, or use trainer=ddp."

@@ -13,7 +13,7 @@ from sft_app.errors import InputError
 from sft_app.model.batch import PackedBatch
 from sft_app.model.dropout import has_dropout
 from sft_app.model.packed_lm import MODES
-from sft_app.model.traits import length_obstacles
+from sft_app.model.traits import expert_counts, length_obstacles
 from sft_app.packing.arrays import Ints
 from sft_app.packing.assemble import pack_samples
 from sft_app.packing.layout import PADDED
@@ -60,6 +60,9 @@ def decide(runtime: Runtime, *, probe: bool = True) -> tuple[Execution, CheckOut
             f"{_why_not_packed(config, execution)} Falling back to {_FALLBACKS[execution.mode]}: "
             "the same result, more slowly."
         )
+    fp32_experts = expert_counts(model.text_config)[0] and not (runtime.sharded or config.lora.enabled)
+    if fp32_experts and model.dtype != torch.float32:
+        warnings.append("transformers multiplies fp32 experts in fp32. trainer=fsdp on several devices casts them.")
     if not execution.can_share and config.packing.share_prefixes is not False:
         failed = "sharing" in execution.obstacles
         execution.sharing_off = not_shared or execution.obstacles.get("sharing", "the model is not packed")

@@ -89,7 +89,8 @@ def prepare_data(config: Config, *, progress: Progress | None = None, enforce_li
         warnings=warnings + split.warnings,
         identity={
             **{f"data of source '{source.name}'": source.fingerprint for source in sources},
-            "tokenizer": chat.tokenizer_hash,
+            # Not the cache's hash, which follows the library's file format: an upgrade must not forbid a resume.
+            "tokenizer": digest(chat.tokenizer.get_vocab(), chat.stop_ids),
             "chat template": chat.template_hash,
             "data.train_on": mask.train_on,
             "data.train_on_eos": str(mask.train_on_eos),

@@ -23,6 +23,7 @@ def add_lora(model: PreTrainedModel, options: LoraConfig, new_token_ids: Sequenc
         lora_alpha=options.alpha,  # type: ignore[arg-type]
         lora_dropout=options.dropout,
         target_modules=options.target_modules or "all-linear",
+        exclude_modules=_frozen_layers(model) or None,
         trainable_token_indices=_token_rows(model, new_token_ids),
     )
     try:
@@ -48,6 +49,12 @@ def _token_rows(model: PreTrainedModel, token_ids: Sequence[int]) -> dict[str, l
     embeddings, head = model.get_input_embeddings(), model.get_output_embeddings()
     layers = [embeddings] if head is None or head.weight is embeddings.weight else [embeddings, head]
     return {name: list(token_ids) for name, module in model.named_modules() if module in layers}
+
+
+def _frozen_layers(model: PreTrainedModel) -> list[str]:
+    """Such as a vision tower, which text gives no gradient."""
+    layers = ((name, module) for name, module in model.named_modules() if _is_matrix_layer(module))
+    return [name for name, module in layers if not any(weight.requires_grad for weight in module.parameters())]
 
 
 def _is_matrix_layer(module: torch.nn.Module) -> bool:

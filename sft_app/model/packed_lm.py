@@ -63,7 +63,9 @@ class PackedLM(nn.Module):
             model.gradient_checkpointing_enable({"use_reentrant": False})
         if options.compile:
             for layer in decoder_layers(model):
-                layer.compile(dynamic=True)
+                # A layer that checkpoints itself would run uncompiled, since attention breaks the graph inside.
+                for part in layer.children() if options.gradient_checkpointing else [layer]:
+                    part.compile(dynamic=True)
         self.train()
 
     @property
@@ -138,7 +140,7 @@ class PackedLM(nn.Module):
         targets = len(batch.target_ids)
         labels = {"labels": batch.labels[None]} if self.mode == STOCK and targets else {}
         outputs = self._call_model(input_ids=batch.input_ids[None], **labels)
-        logits = outputs.logits[0]
+        logits = outputs.logits[0].detach() if labels else outputs.logits[0]
         losses = loss.from_logits(logits[batch.target_positions], batch.target_ids, accuracy)
         aux = getattr(outputs, "aux_loss", None)
         aux = aux * targets if self._aux_weight and isinstance(aux, Tensor) else None

@@ -9,6 +9,7 @@ import torch
 from filelock import FileLock
 from safetensors import SafetensorError
 from transformers import AutoTokenizer, GenerationConfig, PreTrainedModel, PreTrainedTokenizerBase
+from transformers.utils import cached_file
 
 from sft_app.config import Config
 from sft_app.errors import InputError
@@ -28,6 +29,8 @@ from sft_app.training.model_card import model_card
 from sft_app.training.optimizer import model_tensors
 from sft_app.training.run_folder import CHECKPOINTS, EXPORT
 from sft_app.training.tensor_files import load_tensors
+
+_PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
 
 
 def choose_checkpoint(run_dir: Path, choice: str | None, warn: Callable[[str], None]) -> Checkpoint:
@@ -104,6 +107,19 @@ def _save_model(config: Config, checkpoint: Checkpoint, tokenizer: PreTrainedTok
         own = getattr(text_config, "eos_token_id", None)
         text_config.eos_token_id = model.generation_config.eos_token_id if isinstance(own, list) else stop_ids[0]
     model.save_pretrained(folder)
+    if base_config.get_text_config() is not base_config:
+        _copy_processor_settings(config, folder)
+
+
+def _copy_processor_settings(config: Config, folder: Path) -> None:
+    """A server cannot load a multimodal model without them."""
+    for name in _PROCESSOR_FILES:
+        try:
+            found = cached_file(config.model.name, name, revision=config.model.revision)
+        except OSError:  # few models have them all
+            continue
+        if found:
+            shutil.copyfile(found, folder / name)
 
 
 def _generation_config(model: PreTrainedModel, stop_ids: list[int], pad_id: int | None) -> GenerationConfig:

@@ -2,9 +2,11 @@ import json
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
 from sft_app import main
 from sft_app.audit import isolation
+from sft_app.model import loss
 from sft_app.model.attention import portable
 from tests import faults
 from tests.families import tiny_family_model
@@ -89,9 +91,22 @@ def test_a_lost_window_is_named(verify, monkeypatch, tmp_path, precision):
     assert "the sliding window of 12 tokens is lost" in report["failure"]
 
 
-def test_a_wrong_backward_pass_is_named(verify, monkeypatch):
+def test_a_wrong_backward_pass_in_the_loss_is_named(verify, monkeypatch):
+    monkeypatch.setattr(loss, "_add_product", lambda _, left, right: 1.05 * left @ right)
+    assert "gradient: " in verify()[1]["failure"]
+
+
+def test_a_wrong_backward_pass_in_the_kernel_cannot_hide_in_the_rounding_of_experts(verify, monkeypatch, tmp_path):
     monkeypatch.setattr(portable, "_add_to_columns", lambda *_: None)
-    assert "wrong backward pass" in verify()[1]["failure"]
+    _, report = verify(save_family(tmp_path / "mixtral", "mixtral"), "trainer.precision=bf16-mixed")
+    assert "wrong backward pass in the portable kernel" in report["failure"]
+
+
+def test_a_crash_on_one_sharded_rank_ends_the_job_and_does_not_hang_it(overrides, tmp_path):
+    run = Run(tmp_path / "run", tuple(overrides))
+    codes = run.train_on_ranks(2, "trainer=fsdp", fault=faults.crash_on_rank_one)
+    assert all(codes), "every rank has ended, and with a failure"
+    assert "only on this rank" in run.output(1)
 
 
 def test_a_blind_isolation_test_does_not_pass(verify, monkeypatch):
@@ -118,6 +133,16 @@ def test_under_fsdp_with_bf16_and_gradient_checkpointing(overrides, tmp_path, fa
 def losses(overrides, run_dir, *more):
     assert main(["train", *overrides, f"run_dir={run_dir}", "trainer.max_steps=3", "optimizer.lr=1e-3", *more]) == 0
     return [line["train/loss"] for line in read_jsonl(run_dir / "metrics.jsonl") if line["step"]]
+
+
+def test_a_multimodal_model_gets_no_vision_adapter_and_keeps_its_processor(overrides, tmp_path):
+    model = save_family(tmp_path / "gemma3", "gemma3")
+    (tmp_path / "gemma3" / "preprocessor_config.json").write_text("{}")
+    run_dir = tmp_path / "run"
+    losses(overrides, run_dir, model, "lora=default")
+    assert (run_dir / "export" / "preprocessor_config.json").is_file()
+    assert main(["export", f"run_dir={run_dir}", "export.merge_lora=false"]) == 0
+    assert {"language_model" in name for name in load_file(run_dir / "export" / "adapter_model.safetensors")} == {True}
 
 
 def test_the_start_up_check_leaves_the_run_untouched(overrides, tmp_path):

@@ -178,7 +178,7 @@ def footprint(kernel, lengths, prefix):
 
 
 def test_portable_memory_is_linear_in_the_length():
-    assert (footprint(portable_attention, [1920], 0) <= 4 * footprint(portable_attention, [480], 0)).all()
+    assert (footprint(portable_attention, [2048], 0) <= 4 * footprint(portable_attention, [512], 0)).all()
 
 
 def test_gathered_keys_are_bounded_with_hundreds_of_branches_on_a_long_prefix():

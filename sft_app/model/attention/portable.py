@@ -13,7 +13,7 @@ from sft_app.model.attention.segments import AttentionTerms, Segments
 from sft_app.model.attention.tiles import Tile, build_tiles
 
 # A CPU wants a tile's scores in its cache; a GPU wants few launches.
-_CPU_TILE_ROWS = 96
+_CPU_TILE_ROWS = 128
 _GPU_TILE_ROWS = 512
 
 
@@ -108,24 +108,23 @@ class _TiledAttention(torch.autograd.Function):
             torch.zeros_like(t, dtype=torch.promote_types(t.dtype, torch.float32)) for t in (key, value)
         )
         grad_sinks = None if sinks is None else torch.zeros_like(sinks, dtype=grad_key.dtype)
-        with torch.autocast(query.device.type, enabled=False):
-            for number, tile in enumerate(ctx.tiles):
-                queries, keys, incoming = _rows(query, tile), _columns(key, tile), _rows(grad_out, tile)
-                weights, slope, sunk = _probabilities(queries, keys, tile, terms, sinks)
-                grad_scores, used = torch.bmm(incoming, _columns(value, tile).mT), weights
-                if terms.dropout:
-                    factors = _dropout_factors(weights, terms.dropout, ctx.seed + number)
-                    grad_scores.mul_(factors)
-                    used = weights * factors
-                _add_to_columns(grad_value, tile, torch.bmm(used.mT, incoming))
-                means = _rows(row_means, tile)
-                grad_scores.sub_(means).mul_(weights)
-                if slope is not None:
-                    grad_scores.mul_(slope)
-                if grad_sinks is not None and sunk is not None:
-                    grad_sinks -= (sunk * means).view(heads, len(tile.bias), -1).sum(1).view_as(grad_sinks)
-                folded_grad_query[:, tile.queries] = torch.bmm(grad_scores, keys).unflatten(1, (len(tile.bias), -1))
-                _add_to_columns(grad_key, tile, torch.bmm(grad_scores.mT, queries))
+        for number, tile in enumerate(ctx.tiles):
+            queries, keys, incoming = _rows(query, tile), _columns(key, tile), _rows(grad_out, tile)
+            weights, slope, sunk = _probabilities(queries, keys, tile, terms, sinks)
+            grad_scores, used = torch.bmm(incoming, _columns(value, tile).mT), weights
+            if terms.dropout:
+                factors = _dropout_factors(weights, terms.dropout, ctx.seed + number)
+                grad_scores.mul_(factors)
+                used = weights * factors
+            _add_to_columns(grad_value, tile, torch.bmm(used.mT, incoming))
+            means = _rows(row_means, tile)
+            grad_scores.sub_(means).mul_(weights)
+            if slope is not None:
+                grad_scores.mul_(slope)
+            if grad_sinks is not None and sunk is not None:
+                grad_sinks -= (sunk * means).view(heads, len(tile.bias), -1).sum(1).view_as(grad_sinks)
+            folded_grad_query[:, tile.queries] = torch.bmm(grad_scores, keys).unflatten(1, (len(tile.bias), -1))
+            _add_to_columns(grad_key, tile, torch.bmm(grad_scores.mT, queries))
         grad_query.mul_(terms.scale)
         grad_key.mul_(terms.scale)
         return grad_query, grad_key.transpose(0, 1), grad_value.transpose(0, 1), grad_sinks, None, None
