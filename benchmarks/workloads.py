@@ -1,6 +1,10 @@
-"""The named workloads, as overrides. The public files are described in docs/performance.md."""
+"""The named workloads, as overrides. The public files are described in docs/performance.md.
+
+`python -m benchmarks.workloads FOLDER` prints the system prompt of "shared_prompt".
+"""
 
 import json
+import sys
 from pathlib import Path
 
 NAMES = ("code_sft", "mixed", "shared_prompt")
@@ -29,3 +33,7 @@ def workload(name: str, folder: Path) -> list[str]:
         "data.columns.response=category",
         f"data.system={banking_prompt(folder)}",
     ]
+
+
+if __name__ == "__main__":
+    print(banking_prompt(Path(sys.argv[1])))

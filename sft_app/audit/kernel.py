@@ -29,7 +29,8 @@ def check_kernel(model: PackedLM, arrays: PackArrays) -> Check:
     for tensor in (*inputs, *exact):
         tensor.requires_grad_(torch.is_grad_enabled())
     terms = AttentionTerms(size**-0.5, setting(model.text_config, "sliding_window") or None)
-    out = model.backend.kernel(*inputs, Segments(PackedBatch.from_arrays(arrays).to(device)), terms)
+    query, key, value = inputs
+    out = model.backend.kernel(query, key, value, Segments(PackedBatch.from_arrays(arrays).to(device)), terms)
 
     places = [torch.from_numpy(arrays.sample_positions(index)).to(device) for index in range(len(arrays.sample_ids))]
     found = out.float()[torch.cat(places)]

@@ -54,7 +54,8 @@ def decide(runtime: Runtime, *, probe: bool = True) -> tuple[Execution, CheckOut
         model.mode = next(mode for mode in MODES if mode not in obstacles)
         execution = Execution(model.mode, model.mode == "packed" and not_shared is None, obstacles=obstacles)
 
-    notes, warnings = [], []
+    notes: list[str] = []
+    warnings = []
     if execution.mode != "packed":
         warnings.append(
             f"{_why_not_packed(config, execution)} Falling back to {_FALLBACKS[execution.mode]}: "

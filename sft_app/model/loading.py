@@ -11,6 +11,7 @@ from safetensors import SafetensorError
 from torch import nn
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
+from transformers.utils.hub import cached_file
 
 from sft_app.config.model import ModelConfig
 from sft_app.errors import InputError
@@ -53,7 +54,7 @@ def pinned_revision(options: ModelConfig) -> str | None:
     """The Hub commit that `model.revision` stands for now. A folder has none."""
     if Path(options.name).is_dir():
         return None
-    cached = transformers.utils.cached_file(options.name, "config.json", revision=options.revision)
+    cached = cached_file(options.name, "config.json", revision=options.revision)
     return Path(cached).parent.name if cached else options.revision
 
 

@@ -1,7 +1,7 @@
 """LoRA, through peft."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 import torch
 from transformers import PreTrainedModel
@@ -35,7 +35,7 @@ def add_lora(model: PreTrainedModel, options: LoraConfig, new_token_ids: Sequenc
             f"Choose lora.target_modules among [{','.join(sorted(names))}], or use lora=none."
         ) from error
     assert isinstance(wrapped, peft.PeftModel)
-    _refuse_unmatched(options.target_modules or (), wrapped.base_model.targeted_module_names)
+    _refuse_unmatched(options.target_modules or (), cast(list[str], wrapped.base_model.targeted_module_names))
     for parameter in model.parameters():
         if parameter.requires_grad:
             parameter.data = parameter.data.float()

@@ -38,7 +38,9 @@ def from_hidden(
     if type(head) is nn.Linear:
         settings = (transform, chunks, dtype, accuracy, torch.is_grad_enabled())
         with torch.autocast(hidden.device.type, enabled=False):
-            total, each, correct = _LinearCrossEntropy.apply(hidden, head.weight, head.bias, targets, *settings)
+            total, each, correct = _LinearCrossEntropy.apply(  # type: ignore[no-untyped-call]
+                hidden, head.weight, head.bias, targets, *settings
+            )
         return TokenLosses(total, each, correct if accuracy else None)
 
     # Any other head, such as one with an adapter, runs its own code, and runs it again in the backward pass.
@@ -136,4 +138,4 @@ def load_balancing_loss(router_logits: Sequence[Tensor], experts_per_token: int,
         return mean.new_zeros(count, mean.shape[1]).index_add(0, owner, mean[index])
 
     experts = chances[0].shape[1]
-    return ((per_sample(chances) * per_sample(chosen)).sum(1) * weights).sum() * experts  # type: ignore[no-any-return]
+    return ((per_sample(chances) * per_sample(chosen)).sum(1) * weights).sum() * experts

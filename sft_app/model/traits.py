@@ -9,6 +9,7 @@ class NotPackable(Exception):  # the message completes "the model cannot be pack
 
 def setting(config: Any, *names: str, default: Any = None) -> Any:
     """The first of `names` that is set. Of a value given per layer, the largest."""
+    value: Any
     for name in names:
         if name in (getattr(config, "per_layer_attributes", None) or ()):
             value = [own for layer in config.per_layer_config if (own := getattr(layer, name)) is not None]
@@ -47,7 +48,7 @@ def rope_variants(config: Any) -> list[dict[str, Any]]:
 
 def length_obstacles(config: Any, *, longest: int, pack_length: int) -> dict[str, str]:
     """Modes that go wrong only on long inputs, where a short probe cannot see it, each with the reason."""
-    obstacles = {}
+    obstacles: dict[str, str] = {}
     for rope in rope_variants(config):
         if rope.get("rope_type") == "longrope":
             limit = rope.get("original_max_position_embeddings") or config.max_position_embeddings

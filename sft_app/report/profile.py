@@ -104,8 +104,8 @@ def _packing_plots(profile: Profile) -> dict[str, Markup]:
     rows = profile.strategies
     if not rows:
         return {}
-    fills = {name: np.array(rows[name].fill_histogram) for name in ("pad", "bucket", "bfd") if name in rows}
-    fills = fills or {name: np.array(row.fill_histogram) for name, row in rows.items()}
+    shown: list[str] = [name for name in ("pad", "bucket", "bfd") if name in rows]
+    fills = {name: np.array(rows[name].fill_histogram) for name in shown or rows}
     return {
         "Token utilization": bar_plot(
             list(rows),

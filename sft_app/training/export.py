@@ -9,7 +9,7 @@ import torch
 from filelock import FileLock
 from safetensors import SafetensorError
 from transformers import AutoTokenizer, GenerationConfig, PreTrainedModel, PreTrainedTokenizerBase
-from transformers.utils import cached_file
+from transformers.utils.hub import cached_file
 
 from sft_app.config import Config
 from sft_app.errors import InputError

@@ -22,13 +22,13 @@ def portable_attention(query: Tensor, key: Tensor, value: Tensor, segments: Segm
     tiles = segments.derived(
         ("tiles", terms.window, query.dtype), lambda: build_tiles(segments, terms.window, rows, query.dtype)
     )
-    result: Tensor = _TiledAttention.apply(query, key, value, terms.sinks, tiles, terms)
+    result: Tensor = _TiledAttention.apply(query, key, value, terms.sinks, tiles, terms)  # type: ignore[no-untyped-call]
     return result
 
 
 def _fold(tensor: Tensor, key_heads: int) -> Tensor:
     """(tokens, heads, size) to (key heads, tokens, heads per key head, size)."""
-    return tensor.unflatten(1, (key_heads, -1)).transpose(0, 1)
+    return torch.unflatten(tensor, 1, (key_heads, -1)).transpose(0, 1)
 
 
 def _rows(folded: Tensor, tile: Tile) -> Tensor:
