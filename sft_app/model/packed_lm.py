@@ -47,7 +47,6 @@ class PackedLM(nn.Module):
         sinks = any(name.endswith(".sinks") for name, _ in model.named_parameters())
         needs = AttentionNeeds.of(self.text_config, options.dropout, sinks=sinks)
         self.backend, warning = choose_backend(options.attention, needs, device_type, precision)
-        self.notes: list[str] = []
         self.warnings = [warning] if warning else []
         self._aux_weight = aux_loss_weight(self.text_config)
         self._transform: LogitTransform | None = None

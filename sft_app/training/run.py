@@ -94,7 +94,7 @@ class _Run:
         blueprint, start, ranks = self.blueprint, self.start, self.ranks
         self.notify_all([], blueprint.warnings)
         runtime = build_runtime(blueprint, ranks)
-        self.notify_all(runtime.model.notes, runtime.model.warnings)
+        self.notify_all([], runtime.model.warnings)
         # The check sees the base weights on a resume too, so that it decides as it did the first time.
         outcome = ranks.together(lambda: check(runtime), patient=False)
         self.notify_all(outcome.notes, outcome.warnings)
