@@ -109,6 +109,7 @@ def _read_weights(options: ModelConfig, config: Any, dtype: torch.dtype) -> Any:
             trust_remote_code=options.trust_remote_code,
             dtype=dtype,
             output_loading_info=True,
+            use_kernels=False,  # or, on a GPU, transformers fetches code from the Hub and runs it in place of layers
         )
     except (OSError, SafetensorError) as error:
         raise InputError(f"The weights of {options.name} could not be read: {error}\nFetch them again.") from error
