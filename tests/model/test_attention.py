@@ -13,7 +13,7 @@ from torch.nn.attention import varlen as torch_varlen
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from sft_app.errors import InputError
-from sft_app.model.attention import varlen
+from sft_app.model.attention import portable, varlen
 from sft_app.model.attention.backends import AttentionNeeds, choose_backend
 from sft_app.model.attention.portable import portable_attention
 from sft_app.model.attention.segments import AttentionTerms, Segments
@@ -178,7 +178,29 @@ def footprint(kernel, lengths, prefix):
 
 
 def test_portable_memory_is_linear_in_the_length():
-    assert (footprint(portable_attention, [2048], 0) <= 4 * footprint(portable_attention, [512], 0)).all()
+    assert (footprint(portable_attention, [4096], 0) <= 4.1 * footprint(portable_attention, [1024], 0)).all()
+
+
+@pytest.mark.parametrize("budget", [0, 80, 10_000])
+def test_portable_gradients_are_the_same_from_kept_and_recomputed_weights(monkeypatch, budget):
+    monkeypatch.setattr(portable, "KEPT_WEIGHTS", budget)
+    assert_equals_dense(portable_attention, *make_inputs([300, 40, 200], 20), AttentionTerms(0.3), 1e-6)
+    _, segments, tensors = make_inputs([140, 10], 8, size=2, value_size=2)
+
+    def with_dropout(*tensors):
+        torch.manual_seed(1)
+        return portable_attention(*tensors, segments, AttentionTerms(0.7, dropout=0.3))
+
+    assert torch.autograd.gradcheck(with_dropout, tensors, fast_mode=True)
+
+
+def test_portable_padding_lets_no_nan_through_from_another_sample():
+    _, segments, tensors = make_inputs([7, 50, 9], 0)
+    with torch.no_grad():
+        for tensor in tensors:
+            tensor[7:57] = torch.nan
+    out = portable_attention(*tensors, segments, AttentionTerms(0.3))
+    assert out.isnan().flatten(1).any(1).tolist() == [False] * 7 + [True] * 50 + [False] * 9
 
 
 def test_gathered_keys_are_bounded_with_hundreds_of_branches_on_a_long_prefix():

@@ -9,11 +9,14 @@ from torch import Tensor
 
 from sft_app.model.attention.segments import Segments
 
+# Softmax on a CPU takes twice as long on rows that are not whole vectors, and each new shape compiles its products.
+_KEY_MULTIPLE = 32
+
 
 @dataclass(frozen=True)
 class Tile:
     queries: slice
-    keys: slice | Tensor
+    keys: Tensor
     open_keys: int  # so many of the first keys are seen by every query
     bias: Tensor  # (queries, 1, the other keys): 0 where seen, -inf elsewhere
 
@@ -41,20 +44,20 @@ def build_tiles(segments: Segments, window: int | None, rows: int, dtype: torch.
         open_keys = int(np.argmin(seen_by_all))
         rest, queries = keys[open_keys:], np.arange(start, end)[:, None]
         seen = (rest <= queries) & (queries < reach[rest]) & (position[rest] > own[:, None] - span)
+        # The padding repeats a key of the tile's own, unseen, since a NaN in another sample's would get through.
+        padding = (0, -len(keys) % _KEY_MULTIPLE)
+        keys, seen = np.pad(keys, padding, "edge"), np.pad(seen, ((0, 0), padding))
         bias = segments.on_device(np.where(seen, 0, -np.inf).astype(np.float32)).to(dtype)
-        contiguous = len(keys) == end - keys[0]
-        where = slice(int(keys[0]), end) if contiguous else segments.on_device(keys)
-        tiles.append(Tile(slice(start, end), where, open_keys, bias[:, None]))
+        tiles.append(Tile(slice(start, end), segments.on_device(keys), open_keys, bias[:, None]))
     return tiles
 
 
 def _query_runs(segments: Segments, rows: int) -> list[tuple[int, int]]:
-    """Long segments are cut evenly. Short branches of one tree go together, and read their prefix once."""
+    """Short branches of one tree go together, and read their prefix once."""
     runs: list[tuple[int, int]] = []
     for start, end, parent in zip(segments.offsets, segments.offsets[1:], segments.parents, strict=False):
         if parent >= 0 and end - runs[-1][0] <= rows:
             runs[-1] = (runs[-1][0], end)
         else:
-            cuts = np.linspace(start, end, -(-(end - start) // rows) + 1).astype(int).tolist()
-            runs.extend(pairwise(cuts))
+            runs.extend(pairwise([*range(start, end, rows), end]))
     return runs
