@@ -10,6 +10,8 @@ from transformers import AttentionMaskInterface
 from sft_app.audit import execution
 from sft_app.model.attention import interface, portable
 from sft_app.model.batch import PackedBatch
+from sft_app.model.lean import layers
+from sft_app.model.lean.norm import NormFormula, norm_formula
 
 
 def _in_every_batch(monkeypatch, damage):
@@ -78,6 +80,10 @@ def kernel_ignores_boundaries(monkeypatch):
 
 def kernel_off_by_one(monkeypatch):
     _in_the_kernel(monkeypatch, lambda segments: vars(segments).update(offsets=_shifted(segments.offsets, -1).tolist()))
+
+
+def wrong_lean_norm(monkeypatch):
+    monkeypatch.setattr(layers, "norm_formula", lambda module: norm_formula(module) and NormFormula(0.1, 0.0))
 
 
 def crash_on_rank_one(monkeypatch):

@@ -66,3 +66,20 @@ def training_step(model, packs):
 def errors(found, wanted):
     """Relative errors of the loss and of the gradient."""
     return abs(found[0] - wanted[0]) / wanted[0], float((found[1] - wanted[1]).norm() / wanted[1].norm())
+
+
+def activation_bytes(model, lengths):
+    """What autograd keeps of a pack's forward pass, less what it keeps of a pack of two tokens: the weights."""
+
+    def kept_for(lengths):
+        kept = {}
+
+        def keep(tensor):
+            kept[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()
+            return tensor
+
+        with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
+            model(PackedBatch.from_arrays(pack_samples(random_samples(lengths))))
+        return sum(storage.nbytes() for storage in kept.values())
+
+    return kept_for(lengths) - kept_for([2])

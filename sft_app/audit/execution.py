@@ -16,8 +16,8 @@ from sft_app.audit.verdict import Check, Verdict
 from sft_app.errors import InputError
 from sft_app.model.attention.interface import MaskRequest
 from sft_app.model.dropout import without_dropout
-from sft_app.model.packed_lm import MODES, PackedLM
-from sft_app.model.traits import NotPackable, length_obstacles, setting
+from sft_app.model.packed_lm import PackedLM
+from sft_app.model.traits import MODES, NotPackable, length_obstacles, setting
 from sft_app.packing.arrays import Ints
 from sft_app.packing.assemble import pack_samples
 
@@ -33,7 +33,7 @@ class Execution:
     can_share: bool = False
     sharing_off: str = ""  # why, in words
     verdicts: list[Verdict] = field(default_factory=list)  # of the way chosen
-    obstacles: dict[str, str] = field(default_factory=dict)  # why a mode, or "sharing", was not chosen
+    obstacles: dict[str, str] = field(default_factory=dict)  # why a mode, "sharing" or "lean" was not chosen
     # Failures that nothing about the model accounts for. They may be faults of a kernel, or of this program.
     surprises: list[Verdict] = field(default_factory=list)
 
@@ -65,7 +65,9 @@ def choose_execution(model: PackedLM, tokens: Ints, *, longest: int, pack_length
         reference = make_reference(model, _probe(tokens, longest))
         for mode in MODES:
             model.mode = execution.mode = mode
-            if mode not in execution.obstacles and _try(model, mode, reference, execution, crashed):
+            if mode in execution.obstacles:
+                continue
+            if _try(model, mode, reference, execution, crashed) or _try_not_lean(model, reference, execution, crashed):
                 execution.can_share = (
                     share and mode == "packed" and _try(model, "sharing", reference, execution, crashed)
                 )
@@ -133,6 +135,28 @@ def _try(
     if not known and way in ("packed", "sharing"):
         execution.surprises.append(verdict)
     return False
+
+
+def _try_not_lean(
+    model: PackedLM, reference: Reference, execution: Execution, crashed: distributed.ProcessGroup | None
+) -> bool:
+    """Where packing failed for no known reason, lean layers may be to blame. If they are, they stay off."""
+    if not (model.mode == "packed" and model.lean and execution.surprises):
+        return False
+    model.set_lean(False)
+    retry = Execution()
+    if not _try(model, "packed", reference, retry, crashed):
+        model.set_lean(True)
+        return False
+    (failed,) = execution.surprises
+    assert failed.failure is not None
+    finding = f"{failed.failure.name}: {failed.failure.finding}"
+    cause = "a stand-in differs from this model's code; model.lean_layers=false passes"
+    execution.surprises = [Verdict(failed.title, [Check("lean layers", False, finding, cause)])]
+    execution.verdicts += retry.verdicts
+    execution.obstacles["lean"] = finding
+    del execution.obstacles["packed"]
+    return True
 
 
 def _known_obstacle(model: PackedLM) -> str | None:

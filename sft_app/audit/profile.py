@@ -16,8 +16,7 @@ from sft_app.data.prepare import PreparedData, prepare_data
 from sft_app.errors import InputError
 from sft_app.model.loading import load_model
 from sft_app.model.lora import add_lora
-from sft_app.model.packed_lm import MODES
-from sft_app.model.traits import length_obstacles, setting
+from sft_app.model.traits import first_open_mode, length_obstacles, setting
 from sft_app.packing.plan import MixRow, Plan
 from sft_app.training.planning import (
     CUTTING,
@@ -151,7 +150,7 @@ def _as_configured(
         longest=longest_piece(data, plan.options),
         pack_length=config.tokens_per_micro_batch,
     )
-    mode = next(mode for mode in MODES if mode not in obstacles)
+    mode = first_open_mode(obstacles)
     if mode != "packed":
         warnings.append(f"{config.model.name} cannot be packed exactly: {obstacles['packed']}.")
     share = mode == "packed" and not reason_not_to_share(config, data, plan, model, world_size)

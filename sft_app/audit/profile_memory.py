@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from sft_app.config import Config
+from sft_app.config.model import ModelConfig
 from sft_app.model.loading import decoder_layers
 from sft_app.model.loss import CHUNK_LOGITS, MIN_CHUNK_ROWS
 from sft_app.model.traits import expert_counts, head_size, setting
@@ -49,7 +50,7 @@ def estimate_memory(config: Config, model: Any, world_size: int) -> MemoryEstima
         "gradients": trained * _FP32 / shards,
         "optimizer state": 2 * trained * _FP32 / shards,
         "working copies of weights": copies,
-        "activations": tokens * _activation_bytes(text, width, config.model.gradient_checkpointing),
+        "activations": tokens * _activation_bytes(text, width, config.model),
         # One chunk of logits, and the head's gradient before it joins the others.
         "loss": logits * (_FP32 + 2 * width) + (0 if config.lora.enabled else vocabulary * hidden * _FP32),
     }
@@ -62,7 +63,7 @@ def _counts(module: Any) -> tuple[int, int]:
     return sum(weight.numel() for weight in weights), sum(weight.numel() for weight in weights if weight.requires_grad)
 
 
-def _activation_bytes(config: Any, width: int, checkpointing: bool) -> int:
+def _activation_bytes(config: Any, width: int, options: ModelConfig) -> int:
     """What one token keeps for the backward pass, in Llama-like layers whose attention stores no scores."""
     hidden = setting(config, "hidden_size", "d_model", default=0)
     layers = setting(config, "num_hidden_layers", default=0)
@@ -72,6 +73,9 @@ def _activation_bytes(config: Any, width: int, checkpointing: bool) -> int:
     experts, active = expert_counts(config)
     if experts:
         inner = active * setting(config, "moe_intermediate_size", default=inner)
-    # Two norms keep their input and output in fp32. Under autocast, each of five projections casts its own input.
-    layer = 4 * hidden * _FP32 + ((2 if width == _FP32 else 5) * hidden + attention + 4 * inner) * width
-    return int(layers * hidden * _FP32 + layer if checkpointing else layers * layer)
+    if options.runs_lean and not experts:
+        layer = (4 * hidden + attention + 2 * inner) * width
+    else:
+        # Two norms keep their input and output in fp32. Under autocast, each of five projections casts its own input.
+        layer = 4 * hidden * _FP32 + ((2 if width == _FP32 else 5) * hidden + attention + 4 * inner) * width
+    return int(layers * hidden * _FP32 + layer if options.gradient_checkpointing else layers * layer)

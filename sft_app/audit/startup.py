@@ -12,8 +12,7 @@ from sft_app.data.prepare import PreparedData
 from sft_app.errors import InputError
 from sft_app.model.batch import PackedBatch
 from sft_app.model.dropout import has_dropout
-from sft_app.model.packed_lm import MODES
-from sft_app.model.traits import expert_counts, length_obstacles
+from sft_app.model.traits import expert_counts, first_open_mode, length_obstacles
 from sft_app.packing.arrays import Ints
 from sft_app.packing.assemble import pack_samples
 from sft_app.packing.layout import PADDED
@@ -51,7 +50,7 @@ def decide(runtime: Runtime, *, probe: bool = True) -> tuple[Execution, CheckOut
         )
     else:
         obstacles = length_obstacles(model.text_config, longest=longest, pack_length=pack_length)
-        model.mode = next(mode for mode in MODES if mode not in obstacles)
+        model.mode = first_open_mode(obstacles)
         execution = Execution(model.mode, model.mode == "packed" and not_shared is None, obstacles=obstacles)
 
     notes: list[str] = []
@@ -61,6 +60,9 @@ def decide(runtime: Runtime, *, probe: bool = True) -> tuple[Execution, CheckOut
             f"{_why_not_packed(config, execution)} Falling back to {_FALLBACKS[execution.mode]}: "
             "the same result, more slowly."
         )
+    if "lean" in execution.obstacles:
+        finding = execution.obstacles["lean"]
+        warnings.append(f"Lean layers failed the check ({finding}). The model's own code runs, with more memory.")
     fp32_experts = expert_counts(model.text_config)[0] and not (runtime.sharded or config.lora.enabled)
     if fp32_experts and model.dtype != torch.float32:
         warnings.append("transformers multiplies fp32 experts in fp32. trainer=fsdp on several devices casts them.")

@@ -60,6 +60,7 @@ def verify(runtime: Runtime) -> Verification:
         "precision": runtime.precision,
         "share_prefixes": outcome.share_prefixes,
         "gradient_checkpointing": config.model.gradient_checkpointing,
+        "lean_layers": model.lean and outcome.mode == "packed",
         "lora": config.lora.enabled,
         "ranks": runtime.world_size,
         "sharded": runtime.sharded,

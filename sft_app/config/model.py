@@ -18,7 +18,15 @@ class ModelConfig:
         0.0, "Replaces every dropout rate in the model's config; `null` keeps the model's own.", at_least=0, below=1
     )
     gradient_checkpointing: bool = option(False, "Recompute each layer in the backward pass, to save memory.")
+    lean_layers: bool = option(
+        True, "Run norms and gated MLPs with less memory and fewer copies. `model.compile` takes its place."
+    )
     compile: bool = option(False, "Compile each decoder layer with `torch.compile`.")
+
+    @property
+    def runs_lean(self) -> bool:
+        """The compiler fuses and recomputes on its own."""
+        return self.lean_layers and not self.compile
 
 
 @dataclass

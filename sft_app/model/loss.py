@@ -11,11 +11,14 @@ from torch.utils.checkpoint import checkpoint
 
 from sft_app.model.batch import PackedBatch
 from sft_app.model.head import LogitTransform
+from sft_app.model.lean.casts import WeightCasts
 
 # Logits in one chunk: 128 MiB in fp32.
 CHUNK_LOGITS = 2**25
 # With fewer rows than this, reading the head's weights costs more than multiplying by them.
 MIN_CHUNK_ROWS = 256
+# A CPU takes the softmax of this many logits at a time, which stay in its cache.
+_CPU_BLOCK_LOGITS = 2**20
 
 
 class TokenLosses(NamedTuple):
@@ -30,13 +33,13 @@ def from_logits(logits: Tensor, targets: Tensor, accuracy: bool) -> TokenLosses:
 
 
 def from_hidden(
-    hidden: Tensor, head: nn.Module, transform: LogitTransform, targets: Tensor, dtype: torch.dtype, accuracy: bool
+    hidden: Tensor, head: nn.Module, transform: LogitTransform, targets: Tensor, casts: WeightCasts, accuracy: bool
 ) -> TokenLosses:
     """`hidden` has one row per target. With no rows, the head still gets a gradient, of zero."""
     vocabulary = head.weight.shape[0]  # type: ignore[index]
     chunks = max(1, -(-len(hidden) // max(MIN_CHUNK_ROWS, CHUNK_LOGITS // vocabulary)))
     if type(head) is nn.Linear:
-        settings = (transform, chunks, dtype, accuracy, torch.is_grad_enabled())
+        settings = (transform, chunks, casts, accuracy, torch.is_grad_enabled())
         with torch.autocast(hidden.device.type, enabled=False):
             total, each, correct = _LinearCrossEntropy.apply(  # type: ignore[no-untyped-call]
                 hidden, head.weight, head.bias, targets, *settings
@@ -64,12 +67,12 @@ class _LinearCrossEntropy(torch.autograd.Function):
         targets: Tensor,
         transform: LogitTransform,
         chunks: int,
-        dtype: torch.dtype,
+        casts: WeightCasts,
         accuracy: bool,
         training: bool,
     ) -> tuple[Tensor, Tensor, Tensor]:
         wants_hidden, wants_weight, wants_bias = (training and needed for needed in ctx.needs_input_grad[:3])
-        hidden, weight, bias = hidden.to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype)
+        hidden, weight, bias = hidden.to(casts.dtype), casts.of(weight), None if bias is None else casts.of(bias)
         losses, grad_rows, correct = [], [], targets.new_zeros(())
         grad_weight = grad_bias = None
         for rows, wanted in zip(hidden.tensor_split(chunks), targets[:, None].tensor_split(chunks), strict=True):
@@ -81,12 +84,11 @@ class _LinearCrossEntropy(torch.autograd.Function):
                 logits.mul_(transform.cap)
             if accuracy:
                 correct += (logits.argmax(-1, keepdim=True) == wanted).sum()
-            logits = logits.log_softmax(-1, dtype=torch.float32)
-            picked = logits.gather(1, wanted)
-            losses.append(-picked[:, 0])
+            block = max(1, _CPU_BLOCK_LOGITS // len(weight) if logits.is_cpu else len(logits))
+            losses += [_losses(*pair, training) for pair in zip(logits.split(block), wanted.split(block), strict=True)]
             if not training:
                 continue
-            grad = logits.exp_().scatter_(1, wanted, picked.expm1()).to(dtype)
+            grad = logits
             if slope is not None:
                 grad.mul_(slope)
             if wants_hidden:
@@ -107,6 +109,15 @@ class _LinearCrossEntropy(torch.autograd.Function):
         gradients = ctx.gradients
         del ctx.gradients  # they are scaled in place, so a second backward pass has to fail
         return *(None if grad is None else grad.mul_(grad_total * ctx.scale) for grad in gradients), *[None] * 6
+
+
+def _losses(logits: Tensor, wanted: Tensor, training: bool) -> Tensor:
+    """Each row's loss. In training, its gradient is written over `logits`."""
+    log_chances = logits.log_softmax(-1, dtype=torch.float32)
+    picked = log_chances.gather(1, wanted)
+    if training:
+        logits.copy_(log_chances.exp_().scatter_(1, wanted, picked.expm1()))
+    return -picked[:, 0]
 
 
 def _add_product(total: Tensor | None, left: Tensor, right: Tensor) -> Tensor:

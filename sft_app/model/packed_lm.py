@@ -1,7 +1,7 @@
 """A causal language model as a function from a `PackedBatch` to its summed loss."""
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
@@ -15,14 +15,13 @@ from sft_app.model.attention.interface import IMPLEMENTATION, PackedAttention
 from sft_app.model.attention.segments import Segments
 from sft_app.model.batch import PackedBatch
 from sft_app.model.head import LogitTransform, head_inputs
+from sft_app.model.lean.casts import WeightCasts
+from sft_app.model.lean.layers import LeanLayers
 from sft_app.model.loading import decoder_layers
 from sft_app.model.precision import compute_dtype
 from sft_app.model.traits import NotPackable, aux_loss_weight, expert_counts, setting
 
-# "packed": our attention and our head. "rows": the model's attention on right-padded rows, and our head.
-# "single": one sample at a time, through the model's attention and head.
-MODES = ("packed", "rows", "single")
-# "stock" is the reference: like "single", but with eager attention and the model's own loss.
+# Beside `traits.MODES`, the reference: like "single", but with eager attention and the model's own loss.
 STOCK = "stock"
 
 
@@ -53,6 +52,9 @@ class PackedLM(nn.Module):
         # SDPA leaves a soft cap out without a word.
         capped = setting(self.text_config, "attn_logit_softcapping")
         self._own_attention = "eager" if capped else model.config._attn_implementation
+        self._casts = WeightCasts(self.dtype)
+        self.lean = options.runs_lean
+        self._lean_layers = LeanLayers(model, self._casts) if self.lean else None
         self.mode = "packed"
         if options.gradient_checkpointing:
             if not model.supports_gradient_checkpointing:
@@ -74,7 +76,13 @@ class PackedLM(nn.Module):
     @mode.setter
     def mode(self, mode: str) -> None:
         self._mode = mode
+        if self._lean_layers:
+            self._lean_layers.switch(on=self.lean and mode == "packed")
         self.model.set_attn_implementation({"packed": IMPLEMENTATION, STOCK: "eager"}.get(mode, self._own_attention))
+
+    def set_lean(self, lean: bool) -> None:
+        self.lean = lean
+        self.mode = self.mode
 
     @property
     def attention(self) -> str:
@@ -89,9 +97,11 @@ class PackedLM(nn.Module):
         finally:
             self.mode = before
 
-    def same_weights(self) -> AbstractContextManager[Any]:
-        """Wrap the micro-batches of a step in this: autocast keeps its copies of the weights until the end of it."""
-        return torch.autocast(self.device_type, enabled=False)
+    @contextmanager
+    def same_weights(self) -> Iterator[None]:
+        """Wrap the micro-batches of a step in this: half-precision copies of the weights last until the end of it."""
+        with torch.autocast(self.device_type, enabled=False), self._casts.reused():
+            yield
 
     def forward(self, batch: PackedBatch, *, accuracy: bool = False, logit_columns: Tensor | None = None) -> BatchLoss:
         """`logit_columns` asks for those logits at every position, for comparisons."""
@@ -126,7 +136,7 @@ class PackedLM(nn.Module):
         transform = self._transform = self._transform or LogitTransform.fit(outputs.logits)
         hidden = seen[0].flatten(0, -2)
         at_targets = hidden.index_select(0, batch.target_positions)
-        losses = loss.from_hidden(at_targets, head, transform, batch.target_ids, self.dtype, accuracy)
+        losses = loss.from_hidden(at_targets, head, transform, batch.target_ids, self._casts, accuracy)
         aux = None
         if self._aux_weight and isinstance(getattr(outputs, "aux_loss", None), Tensor):
             aux = loss.load_balancing_loss(outputs.router_logits, expert_counts(self.text_config)[1], batch)

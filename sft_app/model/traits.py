@@ -2,6 +2,10 @@
 
 from typing import Any
 
+# "packed": our attention, lean layers and head. "rows": the model's layers on right-padded rows, and our head.
+# "single": one sample at a time, through the model's attention and head.
+MODES = ("packed", "rows", "single")
+
 
 class NotPackable(Exception):  # the message completes "the model cannot be packed: ..."
     """The model does something that the packed forward pass does not reproduce."""
@@ -44,6 +48,10 @@ def rope_variants(config: Any) -> list[dict[str, Any]]:
     rope = getattr(config, "rope_parameters", None) or {}
     nested = [entry for entry in rope.values() if isinstance(entry, dict)]
     return nested or ([rope] if rope else [])
+
+
+def first_open_mode(obstacles: dict[str, str]) -> str:
+    return next(mode for mode in MODES if mode not in obstacles)
 
 
 def length_obstacles(config: Any, *, longest: int, pack_length: int) -> dict[str, str]:

@@ -67,6 +67,16 @@ def test_a_window_longer_than_the_probe_is_still_checked(monkeypatch):
     assert model.text_config.sliding_window == 50
 
 
+def test_wrong_lean_layers_are_switched_off_and_packing_stays(monkeypatch):
+    faults.wrong_lean_norm(monkeypatch)
+    model, samples = tiny_family_model("llama"), random_samples([20, 30], prefix=9)
+    stock = stock_step(copy.deepcopy(model), samples)
+    trained = packed_lm(model)
+    execution = choose(trained)
+    assert (execution.mode, execution.can_share, list(execution.obstacles)) == ("packed", True, ["lean"])
+    assert max(errors(training_step(trained, packs_for("packed", samples, share=True)), stock)) < 1e-5
+
+
 def test_random_state_and_gradients_are_left_alone():
     model = packed_lm(tiny_family_model("gpt2", attn_pdrop=0.1), "bf16-mixed")
     before = torch.get_rng_state()

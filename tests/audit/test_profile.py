@@ -158,21 +158,21 @@ def test_long_plain_text_is_advised_to_be_split_at_the_model_s_context(overrides
     assert profile_of(overrides, f"data.path={path}", *advice).run.dropped_tokens == 0
 
 
-def test_the_memory_estimate_is_near_what_autograd_keeps(overrides, tiny_model):
+@pytest.mark.parametrize("lean", [True, False])
+@pytest.mark.parametrize("precision", ["32-true", "bf16-mixed"])
+def test_the_memory_estimate_is_near_what_autograd_keeps(overrides, tiny_model, monkeypatch, precision, lean):
     import torch
-    from transformers import AutoModelForCausalLM
 
-    model, kept = AutoModelForCausalLM.from_pretrained(tiny_model), {}
+    from sft_app.config.model import ModelConfig
+    from sft_app.model.attention import portable
+    from sft_app.model.loading import load_model
+    from tests.reference import activation_bytes, packed_lm
 
-    def keep(tensor):
-        kept[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
-        return tensor
-
-    with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
-        output = model.model(torch.ones(1, 128, dtype=torch.long), use_cache=False)
-    assert output.last_hidden_state.requires_grad
+    monkeypatch.setattr(portable, "KEPT_WEIGHTS", 0)  # like the GPU kernels, which the estimate is for
+    model = load_model(ModelConfig(str(tiny_model)), dtype=torch.float32)
     weights = sum(weight.nbytes for weight in model.parameters())
-    activations = sum(kept.values()) - sum(kept.get(weight.data_ptr(), 0) for weight in model.parameters())
+    activations = activation_bytes(packed_lm(model, precision, lean_layers=lean), [128])
+    overrides = [*overrides, f"trainer.precision={precision}", f"model.lean_layers={lean}"]
 
     def parts(*changes):
         estimate = estimate_memory(compose_config([*overrides, "trainer.devices=2", *changes]), model, 8)
@@ -183,4 +183,4 @@ def test_the_memory_estimate_is_near_what_autograd_keeps(overrides, tiny_model):
     assert whole["activations"] == pytest.approx(activations, rel=0.2)
     assert parts("trainer=fsdp")["optimizer state"] == 2 * weights / 8
     assert parts("trainer=hsdp")["optimizer state"] == 2 * weights / 2
-    assert parts("model.gradient_checkpointing=true")["activations"] < 0.6 * whole["activations"]
+    assert parts("model.gradient_checkpointing=true")["activations"] < 0.7 * whole["activations"]

@@ -70,6 +70,17 @@ def test_shared_prefixes_are_replayed(verify, precision, tmp_path):
     assert sum(sample["tokens"] for sample in report["verdicts"][0]["samples"]) > 256
 
 
+def test_wrong_lean_layers_fail_verify_and_train_goes_on_without_them(verify, overrides, monkeypatch, capsys):
+    faults.wrong_lean_norm(monkeypatch)
+    code, report = verify()
+    assert code == 1
+    assert "model.lean_layers=false" in report["failure"]
+    assert verify("model.lean_layers=false")[0] == 0
+    capsys.readouterr()
+    assert main(["train", *overrides, "trainer.max_steps=1", "verify.at_start=true", "packing.require=true"]) == 0
+    assert "Lean layers failed" in "".join(capsys.readouterr())
+
+
 @pytest.mark.parametrize("precision", PRECISIONS)
 @pytest.mark.parametrize("fault", FAULTS)
 def test_a_planted_fault_fails_and_is_named(verify, monkeypatch, capsys, fault, precision):

@@ -51,6 +51,13 @@ def test_missing_weights_are_refused_and_not_made_up(tiny_model, tmp_path):
         load_model(ModelConfig(str(folder)), dtype=torch.float32)
 
 
+def test_no_kernels_are_fetched_from_the_hub_and_lean_layers_outlast_a_validation(tiny_model):
+    model = packed_lm(load_model(ModelConfig(str(tiny_model)), dtype=torch.float32))
+    model.eval().train()
+    assert not model.model.use_kernels
+    assert "forward" in vars(decoder_layers(model.model)[0].input_layernorm)
+
+
 def test_remote_code_does_not_run_unasked(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps({"model_type": "own", "auto_map": {"AutoConfig": "own.Own"}}))
     (tmp_path / "own.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
@@ -82,9 +89,9 @@ def test_auto_precision_takes_bf16_only_in_hardware(monkeypatch, features, chose
 
 @pytest.mark.parametrize("family", ["llama", "gpt2"])
 def test_the_flop_estimate_matches_a_count(family):
-    model, pack = packed_lm(tiny_family_model(family)), pack_samples(random_samples([4] * 10))
+    model, pack = packed_lm(tiny_family_model(family)), pack_samples(random_samples([32] * 2))
     with FlopCounterMode(display=False) as counter:
         training_step(model, [pack])
-    counts = {"computed_tokens": 40, "targets": len(pack.target_ids), "attention_pairs": 100}
+    counts = {"computed_tokens": 64, "targets": len(pack.target_ids), "attention_pairs": 2 * 32**2}  # whole tiles
     estimate = training_flops(model.model.config, **counts, lora=False)
     assert estimate == pytest.approx(counter.get_total_flops(), rel=0.02)
