@@ -17,8 +17,8 @@ from sft_app.model.lean.casts import WeightCasts
 CHUNK_LOGITS = 2**25
 # With fewer rows than this, reading the head's weights costs more than multiplying by them.
 MIN_CHUNK_ROWS = 256
-# A CPU takes the softmax of this many logits at a time, which stay in its cache.
-_CPU_BLOCK_LOGITS = 2**20
+# A CPU works on this many numbers of a chunk at a time, which stay in its cache.
+CPU_BLOCK = 2**20
 
 
 class TokenLosses(NamedTuple):
@@ -84,11 +84,11 @@ class _LinearCrossEntropy(torch.autograd.Function):
                 logits.mul_(transform.cap)
             if accuracy:
                 correct += (logits.argmax(-1, keepdim=True) == wanted).sum()
-            block = max(1, _CPU_BLOCK_LOGITS // len(weight) if logits.is_cpu else len(logits))
+            block = _block_rows(logits)
             losses += [_losses(*pair, training) for pair in zip(logits.split(block), wanted.split(block), strict=True)]
             if not training:
                 continue
-            grad = logits
+            grad = logits  # by now
             if slope is not None:
                 grad.mul_(slope)
             if wants_hidden:
@@ -111,19 +111,30 @@ class _LinearCrossEntropy(torch.autograd.Function):
         return *(None if grad is None else grad.mul_(grad_total * ctx.scale) for grad in gradients), *[None] * 6
 
 
+def _block_rows(matrix: Tensor) -> int:
+    return max(1, (CPU_BLOCK if matrix.is_cpu else 2 * CHUNK_LOGITS) // matrix.shape[1])
+
+
 def _losses(logits: Tensor, wanted: Tensor, training: bool) -> Tensor:
     """Each row's loss. In training, its gradient is written over `logits`."""
-    log_chances = logits.log_softmax(-1, dtype=torch.float32)
-    picked = log_chances.gather(1, wanted)
+    chances = logits.softmax(-1, dtype=torch.float32)
+    # By way of the likeliest token, because the wanted one's chance can underflow.
+    losses = logits.amax(-1).float() - logits.gather(1, wanted)[:, 0] - chances.amax(-1).log()
     if training:
-        logits.copy_(log_chances.exp_().scatter_(1, wanted, picked.expm1()))
-    return -picked[:, 0]
+        logits.copy_(chances.scatter_(1, wanted, chances.gather(1, wanted) - 1))
+    return losses
 
 
 def _add_product(total: Tensor | None, left: Tensor, right: Tensor) -> Tensor:
-    if total is None:
-        return (left @ right).float()
-    return total.addmm_(left, right) if left.dtype == total.dtype else total.add_(left @ right)
+    """In fp32. A half-precision product is made in blocks, so that there is no second tensor of the head's size."""
+    if left.dtype == torch.float32:
+        return left @ right if total is None else total.addmm_(left, right)
+    put = Tensor.copy_ if total is None else Tensor.add_
+    total = right.new_empty(len(left), right.shape[1], dtype=torch.float32) if total is None else total
+    block = _block_rows(total)
+    for part, rows in zip(total.split(block), left.split(block), strict=True):
+        put(part, rows @ right)
+    return total
 
 
 def load_balancing_loss(router_logits: Sequence[Tensor], experts_per_token: int, batch: PackedBatch) -> Tensor:
