@@ -1,27 +1,109 @@
-"""Cuts a micro-batch into short runs of queries, each with just the keys it may see."""
+"""Cuts a micro-batch into short runs of queries, each with just the keys it may see, and stacks those of a size."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import pairwise
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from sft_app.model.attention.segments import Segments
 
-# Softmax on a CPU takes twice as long on rows that are not whole vectors, and each new shape compiles its products.
+# Softmax on a CPU takes twice as long on rows that are not whole vectors.
 _KEY_MULTIPLE = 32
+# In squares of a whole tile's rows: the scores that cost as much as one more stack's calls, and the most in a stack.
+_CALL_COST, _STACK_LIMIT = 0.5, 8
+_OPEN_STACKS = 4  # how many of the latest stacks a tile may join
 
 
 @dataclass(frozen=True)
-class Tile:
-    queries: slice
-    keys: Tensor
-    open_keys: int  # so many of the first keys are seen by every query
-    bias: Tensor  # (queries, 1, the other keys): 0 where seen, -inf elsewhere
+class Stack:
+    """Tiles padded to one shape, which one batched product serves."""
+
+    tiles: int
+    rows: int  # of each
+    keys: Tensor  # each tile's in turn
+    open_keys: int  # so many of a tile's first keys are seen by every query
+    bias: Tensor  # (tiles, rows, 1, the other keys): 0 where seen, -inf elsewhere
+
+    @property
+    def width(self) -> int:
+        return len(self.keys) // self.tiles
 
 
-def build_tiles(segments: Segments, window: int | None, rows: int, dtype: torch.dtype) -> list[Tile]:
+@dataclass(frozen=True)
+class Tiling:
+    """A slot holds one token's queries for one key head. Slots are in the order of stack, key head, tile and row."""
+
+    stacks: list[Stack]  # the narrowest first
+    sources: Tensor  # for each slot: token * key heads + key head
+    slots: Tensor  # the inverse
+    padding: Tensor  # the slots that only repeat another
+
+
+@dataclass(frozen=True)
+class _Tile:
+    queries: NDArray[np.int64]
+    keys: NDArray[np.int64]
+    open_keys: int
+    seen: NDArray[np.bool_]  # (queries, the other keys)
+
+    @property
+    def width(self) -> int:
+        return -(-len(self.keys) // _KEY_MULTIPLE) * _KEY_MULTIPLE
+
+
+def build_tiles(segments: Segments, window: int | None, rows: int, key_heads: int, dtype: torch.dtype) -> Tiling:
+    stacks, sources, real = [], [], []
+    for tiles in sorted(_alike(list(_tiles(segments, window, rows)), rows), key=lambda tiles: tiles[-1].width):
+        stacks.append(_stack(tiles, segments, dtype))
+        height = stacks[-1].rows
+        tokens = np.concatenate([_padded(tile.queries, height) for tile in tiles])
+        sources.append((tokens * key_heads + np.arange(key_heads)[:, None]).ravel())
+        real += [np.arange(height) < len(tile.queries) for tile in tiles] * key_heads
+    source, is_real = np.concatenate(sources), np.concatenate(real)
+    slots = np.flatnonzero(is_real)[np.argsort(source[is_real])]
+    return Tiling(stacks, *map(segments.on_device, (source, slots, np.flatnonzero(~is_real))))
+
+
+def _padded(tokens: NDArray[np.int64], length: int) -> NDArray[np.int64]:
+    """With a token of the tile's own, since a NaN in another sample's would get through a weight of zero."""
+    return np.pad(tokens, (0, length - len(tokens)), "edge")
+
+
+def _stack(tiles: list[_Tile], segments: Segments, dtype: torch.dtype) -> Stack:
+    rows, width = max(len(tile.queries) for tile in tiles), tiles[-1].width
+    open_keys = min(tile.open_keys for tile in tiles)
+    bias = np.full((len(tiles), rows, 1, width - open_keys), -np.inf, dtype=np.float32)
+    for own, tile in zip(bias[:, :, 0], tiles, strict=True):
+        first, end = tile.open_keys - open_keys, len(tile.keys) - open_keys
+        own[:, :first] = 0
+        own[:, first:end][np.pad(tile.seen, ((0, rows - len(tile.queries)), (0, 0)), "edge")] = 0
+    keys = np.concatenate([_padded(tile.keys, width) for tile in tiles])
+    return Stack(len(tiles), rows, segments.on_device(keys), open_keys, segments.on_device(bias).to(dtype))
+
+
+def _alike(tiles: list[_Tile], rows: int) -> list[list[_Tile]]:
+    """A tile joins a stack if the padding that this adds costs less than calls of its own. The widest comes last."""
+    stacks: list[list[_Tile]] = []
+    for tile in sorted(tiles, key=lambda tile: tile.width):
+        costs = [(_scores([*stack, tile]) - _scores(stack), stack) for stack in stacks[-_OPEN_STACKS:]]
+        costs = [(cost, stack) for cost, stack in costs if _scores(stack) + cost <= _STACK_LIMIT * rows**2]
+        cost, stack = min(costs, key=lambda pair: pair[0], default=(np.inf, []))
+        if cost <= _scores([tile]) + _CALL_COST * rows**2:
+            stack.append(tile)
+        else:
+            stacks.append([tile])
+    return stacks
+
+
+def _scores(tiles: list[_Tile]) -> int:
+    return len(tiles) * max(len(tile.queries) for tile in tiles) * tiles[-1].width
+
+
+def _tiles(segments: Segments, window: int | None, rows: int) -> Iterator[_Tile]:
     offsets, parents = segments.offsets, segments.parents
     lengths = np.diff(offsets)
     # Segments are in depth-first order, so a key is seen from itself up to the end of its subtree.
@@ -36,7 +118,6 @@ def build_tiles(segments: Segments, window: int | None, rows: int, dtype: torch.
     position = np.arange(offsets[-1]) + np.repeat(np.subtract(first_position, offsets[:-1]), lengths)
     span = window or offsets[-1]
 
-    tiles = []
     for start, end in _query_runs(segments, rows):
         own = position[start:end]
         keys = np.flatnonzero((reach[:end] > start) & (position[:end] > own.min() - span))
@@ -44,12 +125,7 @@ def build_tiles(segments: Segments, window: int | None, rows: int, dtype: torch.
         open_keys = int(np.argmin(seen_by_all))
         rest, queries = keys[open_keys:], np.arange(start, end)[:, None]
         seen = (rest <= queries) & (queries < reach[rest]) & (position[rest] > own[:, None] - span)
-        # The padding repeats a key of the tile's own, unseen, since a NaN in another sample's would get through.
-        padding = (0, -len(keys) % _KEY_MULTIPLE)
-        keys, seen = np.pad(keys, padding, "edge"), np.pad(seen, ((0, 0), padding))
-        bias = segments.on_device(np.where(seen, 0, -np.inf).astype(np.float32)).to(dtype)
-        tiles.append(Tile(slice(start, end), segments.on_device(keys), open_keys, bias[:, None]))
-    return tiles
+        yield _Tile(queries[:, 0], keys, open_keys, seen)
 
 
 def _query_runs(segments: Segments, rows: int) -> list[tuple[int, int]]:
