@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import re
 import resource
 import sys
 from pathlib import Path
@@ -13,7 +14,6 @@ from benchmarks.turns import mark
 from sft_app.model.precision import compute_dtype
 
 DEVICE = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
-PADDED_BATCH = 8 if DEVICE.type == "cuda" else 2  # a CPU gains nothing from more rows but their padding
 
 
 def mark_step(**values: float) -> None:
@@ -57,9 +57,9 @@ def run_trl(job_file: str, setting: str) -> None:
     from trl import SFTConfig, SFTTrainer
 
     job = json.loads(Path(job_file).read_text())
-    layout, attention = setting.split("-", 1)
+    layout, rows_per_batch, attention = re.fullmatch(r"([a-z]+)(\d*)-(.+)", setting).groups()
     rows = job["rows"]
-    batch_size = PADDED_BATCH if layout in ("padded", "grouped") else 1
+    batch_size = int(rows_per_batch or 1)
     accumulation = math.ceil(len(rows) / job["steps"] / batch_size)
     warm_up = rows[: accumulation * batch_size]
     if layout == "packed":

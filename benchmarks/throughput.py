@@ -4,7 +4,8 @@
     python -m benchmarks.throughput shared_prompt --data FOLDER [--trl unbatched-sdpa] [overrides]
 
 Both get the same samples, model, precision, tokens per step, optimizer and allocator settings. Unless --trl names
-them, TRL's settings are first tried against each other, and the fastest meets this trainer.
+them, TRL's settings are first tried against each other, and the fastest meets this trainer,
+as does the one that needs the least memory.
 """
 
 import argparse
@@ -28,8 +29,10 @@ from sft_app.model.precision import resolve_precision
 from sft_app.packing.prefixes import find_prefixes
 from sft_app.training.planning import plan_run
 
-LAYOUTS = ("unbatched", "padded", "grouped", "packed")
-SCREENING_TOKENS, SCREENING_STEPS = 2048, 3
+SCREENING_TOKENS, SCREENING_STEPS = 3072, 3
+# Rows in a padded or grouped batch. On a CPU, eight do not fit in 24 GiB beside a rival.
+FIRST_BATCH, LAST_BATCH = (8, 32) if DEVICE.type == "cuda" else (2, 4)
+LEANEST = "unbatched-sdpa"
 CONTENDER = "benchmarks.contenders"
 
 
@@ -52,7 +55,7 @@ def trl_commands(settings: list[str], overrides: list[str], steps: int, folder: 
         "model": config.model.name,
         "precision": config.trainer.precision,
         "tokens_per_step": config.batch.tokens_per_step,
-        "max_length": config.tokens_per_micro_batch,
+        "max_length": min(config.data.max_length, config.tokens_per_micro_batch),
         "gradient_checkpointing": config.model.gradient_checkpointing,
     }
     (folder / "job.json").write_text(json.dumps(job))
@@ -77,17 +80,24 @@ def show(title: str, results: dict[str, list[dict]]) -> None:
 
 
 def fastest_trl(overrides: list[str], folder: Path) -> str:
-    """Three at a time, since more do not fit in memory. Eager attention is tried unbatched, and in the best layout."""
+    """A few at a time, since more do not fit in memory. Batches grow for as long as that helps."""
 
-    def winner(settings: list[str]) -> str:
+    def winner(*settings: str) -> str:
         short = [*overrides, f"batch.tokens_per_step={SCREENING_TOKENS}"] if DEVICE.type == "cpu" else overrides
-        results = take_turns(trl_commands(settings, short, SCREENING_STEPS, folder), folder, beside={})
+        results = take_turns(trl_commands(list(settings), short, SCREENING_STEPS, folder), folder, beside={})
         show("TRL's settings", results)
         return max(results, key=lambda name: rate(results[name])).removeprefix("TRL ")
 
-    best = winner(["unbatched-sdpa", "packed-sdpa", "grouped-sdpa"])
-    best = winner([best, "padded-sdpa", "unbatched-eager"])
-    return best if best.startswith("unbatched") else winner([best, best.replace("sdpa", "eager")])
+    best = winner("unbatched-sdpa", "unbatched-eager", "packed-sdpa")
+    if best == "packed-sdpa":
+        best = winner(best, "packed-eager")
+    rows = FIRST_BATCH
+    best = winner(best, f"grouped{rows}-sdpa", f"grouped{rows}-eager")
+    attention = best.split("-")[1]
+    best = winner(best, f"padded{rows}-{attention}")
+    while rows < LAST_BATCH and f"{rows}-" in best:
+        best, rows = winner(best, best.replace(str(rows), str(2 * rows))), 2 * rows
+    return best
 
 
 def prefix_search_seconds(overrides: list[str]) -> float:
@@ -120,7 +130,9 @@ def main() -> None:
     parser.add_argument("overrides", nargs="*", default=[], help="for both trainers")
     parser.add_argument("--data", type=Path, default=Path(), help="the folder with the public files")
     parser.add_argument("--steps", type=int, default=5, help="the first is left out")
-    parser.add_argument("--trl", nargs="*", metavar="LAYOUT-ATTENTION", help=f"{', '.join(LAYOUTS)}; sdpa, eager, ...")
+    parser.add_argument(
+        "--trl", nargs="*", metavar="SETTING", help="unbatched-sdpa, packed-sdpa, padded2-eager, grouped4-sdpa, ..."
+    )
     parser.add_argument("--also", action="append", default=[], metavar="OVERRIDES", help="a variant of this trainer")
     parser.add_argument("--plot", type=Path, metavar="PNG", help="draw the loss of this trainer and its variants")
     args = parser.parse_intermixed_args()
@@ -131,7 +143,7 @@ def main() -> None:
     overrides.append(f"trainer.precision={precision}")
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
-        settings = [fastest_trl(overrides, folder)] if args.trl is None else args.trl
+        settings = sorted({fastest_trl(overrides, folder), LEANEST}) if args.trl is None else args.trl
         commands = trl_commands(settings, overrides, args.steps, folder)
         for number, variant in enumerate(["", *args.also]):
             own = [f"run_dir={folder / str(number)}", f"trainer.max_steps={args.steps + 1}", *shlex.split(variant)]

@@ -32,6 +32,9 @@ def workload(name: str, folder: Path) -> list[str]:
         "data.columns.prompt=text",
         "data.columns.response=category",
         f"data.system={banking_prompt(folder)}",
+        # One pack to a step. Packs of 2,048 would hold three of these samples, and leave a tenth of the step empty.
+        "data.max_length=16384",
+        "batch.tokens_per_micro_batch=2048",
     ]
 
 

@@ -11,6 +11,7 @@ data:
   val_max_samples: 24
 batch:
   tokens_per_step: 2048
+  tokens_per_micro_batch: 2048
   length_buckets: [128, 256, 512]
 trainer:
   max_steps: 16
