@@ -1,6 +1,7 @@
 """Lets processes take turns on a machine whose speed drifts, and counts only the time that each was granted."""
 
 import json
+import math
 import os
 import signal
 import subprocess
@@ -23,9 +24,21 @@ class Contender:
 
     def marks(self) -> list[dict]:
         """Each mark after the first, with the `seconds` granted since the one before."""
-        marks = [json.loads(line) for line in self.marks_file.read_text().splitlines()]
-        granted = [sum(max(0, min(end, mark["time"]) - start) for start, end in self.turns) for mark in marks]
+        marks = self._read_marks()
+        granted = [self._granted_until(mark["time"]) for mark in marks]
         return [mark | {"seconds": granted[index] - granted[index - 1]} for index, mark in enumerate(marks) if index]
+
+    def progress(self) -> tuple[int, float, float]:
+        """Steps done; how much of the next, to judge by the last; and the seconds granted for it."""
+        granted = [0.0, *(self._granted_until(mark["time"]) for mark in self._read_marks())]
+        since = self._granted_until(math.inf) - granted[-1]
+        return len(granted) - 1, since / (granted[-1] - granted[-2]) if len(granted) > 2 else 0.0, since
+
+    def _read_marks(self) -> list[dict]:
+        return [json.loads(line) for line in self.marks_file.read_text().split("\n")[:-1]]
+
+    def _granted_until(self, moment: float) -> float:
+        return sum(max(0, min(end, moment) - start) for start, end in self.turns)
 
 
 def mark(**values: float) -> None:
@@ -35,7 +48,7 @@ def mark(**values: float) -> None:
 
 
 def take_turns(commands: dict[str, list[str]], folder: Path, *, beside: dict[str, list[str]]) -> dict[str, list[dict]]:
-    """Run `python -m ...` commands to their end. Those `beside` them get short turns for as long as any other runs."""
+    """Run `python -m ...` commands to their end. Those `beside` them get short turns while the others are timed."""
     everyone = []
     try:
         for name, command in (commands | beside).items():
@@ -46,9 +59,13 @@ def take_turns(commands: dict[str, list[str]], folder: Path, *, beside: dict[str
                 process = subprocess.Popen([sys.executable, "-m", *command], env=environment, stdout=log, stderr=log)
             process.send_signal(signal.SIGSTOP)
             everyone.append(Contender(name, process, marks_file))
-        while any(contender.process.poll() is None for contender in everyone if contender.name in commands):
-            for contender in everyone:
-                _grant(contender, TURN_SECONDS if contender.name in commands else TURN_SECONDS / 5)
+        while running := [one for one in everyone if one.name in commands and one.process.poll() is None]:
+            # The turn goes to whoever is behind, or the faster would be timed in other minutes than the slower.
+            behind = min(running, key=Contender.progress)
+            timed = behind.progress()[0] > 0
+            _grant(behind, TURN_SECONDS)
+            for contender in everyone[len(commands) :] if timed else ():
+                _grant(contender, TURN_SECONDS / 10)
     finally:
         for contender in everyone:
             contender.process.kill()
