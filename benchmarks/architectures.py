@@ -46,6 +46,8 @@ def examine(model_type: str) -> tuple[str, str, float]:
         for share in {False, execution.can_share}
     )
     reason = execution.obstacles.get("packed") or execution.obstacles.get("sharing", "")
+    if not reason and "lean" in execution.obstacles:
+        reason = "without lean layers, which fail the check"
     if error <= TOLERANCE:
         return OUTCOMES[execution.mode], _cause(reason), error
     # A random model can amplify rounding so much that it differs from itself by more than the tolerance.

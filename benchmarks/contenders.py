@@ -63,7 +63,7 @@ def run_trl(job_file: str, setting: str) -> None:
     accumulation = math.ceil(len(rows) / job["steps"] / batch_size)
     warm_up = rows[: accumulation * batch_size]
     if layout == "packed":
-        accumulation = math.ceil(job["tokens_per_step"] / job["max_length"])
+        accumulation = math.ceil(job["tokens_per_step"] / job["max_length"] / batch_size)
     elif layout != "grouped":  # these keep the order, so the step that is not timed can be short
         warm_up[2 * batch_size :] = [{key: ids[-8:] for key, ids in row.items()} for row in warm_up[2 * batch_size :]]
     arguments = SFTConfig(

@@ -90,12 +90,12 @@ def fastest_trl(overrides: list[str], folder: Path) -> str:
 
     best = winner("unbatched-sdpa", "unbatched-eager", "packed-sdpa")
     if best == "packed-sdpa":
-        best = winner(best, "packed-eager")
+        best = winner(best, "packed-eager", "packed2-sdpa")
     rows = FIRST_BATCH
     best = winner(best, f"grouped{rows}-sdpa", f"grouped{rows}-eager")
     attention = best.split("-")[1]
     best = winner(best, f"padded{rows}-{attention}")
-    while rows < LAST_BATCH and f"{rows}-" in best:
+    while rows < LAST_BATCH and best.startswith((f"grouped{rows}-", f"padded{rows}-")):
         best, rows = winner(best, best.replace(str(rows), str(2 * rows))), 2 * rows
     return best
 

@@ -1,5 +1,6 @@
 """Held-out loss and greedy generations, overall and per domain, for one model or for two side by side."""
 
+import gc
 import math
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
@@ -98,6 +99,7 @@ def evaluate(
         keep_freed_memory()
 
     def judge(label: str, saved: SavedModel) -> tuple[ModelResult, list[Answer]]:
+        gc.collect()  # lean layers tie a model into cycles, so the one before may still be on the device
         model = saved.load(data, compute_dtype(precision), device)
         # Generation comes first, since PackedLM replaces the model's attention.
         answers = ask(

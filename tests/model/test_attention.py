@@ -203,6 +203,13 @@ def test_portable_padding_lets_no_nan_through_from_another_sample():
     assert out.isnan().flatten(1).any(1).tolist() == [False] * 7 + [True] * 50 + [False] * 9
 
 
+def test_portable_stacks_gather_a_bounded_number_of_keys():
+    """Each branch leaves a tile of two rows, which sees the whole prefix."""
+    _, segments, _ = make_inputs([2048 + 130] * 48, 2048)
+    stacks = portable.build_tiles(segments, None, 128, 2, torch.float32).stacks
+    assert max(len(stack.keys) for stack in stacks) <= segments.offsets[-1]
+
+
 def test_gathered_keys_are_bounded_with_hundreds_of_branches_on_a_long_prefix():
     gathered = []
 

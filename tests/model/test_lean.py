@@ -102,6 +102,18 @@ def test_each_matrix_is_cast_once_in_a_step_and_anew_in_the_next(checkpointing):
             assert set(casts.counts.values()) == {step}
 
 
+def test_in_a_later_micro_batch_gradients_still_arrive_layer_by_layer():
+    """Otherwise they are all held at once, and DDP cannot reduce them while the backward pass goes on."""
+    model, arrived = packed_lm(tiny_family_model("llama"), "bf16-mixed"), []
+    for number, layer in enumerate(model.model.model.layers):
+        for weight in layer.parameters():
+            weight.register_post_accumulate_grad_hook(lambda _, number=number: arrived.append(number))
+    training_step(model, packs_for("single", SAMPLES[:2]))
+    second = arrived[len(arrived) // 2 :]
+    assert second == sorted(second, reverse=True)
+    assert len(set(second)) > 1
+
+
 def test_a_pass_without_gradients_does_not_cut_off_a_later_one():
     model, batch = packed_lm(tiny_family_model("llama"), "bf16-mixed"), PackedBatch.from_arrays(pack_samples(SAMPLES))
     with model.same_weights():

@@ -96,6 +96,18 @@ def test_features_of_attention_and_heads(family, settings, padded, monkeypatch):
     assert max(errors(training_step(packed_lm(model), [pack_samples(samples, padded=padded)]), stock)) < 1e-5
 
 
+@pytest.mark.parametrize(("precision", "tolerance"), [("32-true", 1e-5), ("bf16-mixed", 0.03)])
+def test_the_loss_is_right_in_blocks_and_where_a_targets_chance_underflows(monkeypatch, precision, tolerance):
+    monkeypatch.setattr(loss, "CPU_BLOCK", 2000)
+    monkeypatch.setattr(loss, "CHUNK_LOGITS", 1)
+    monkeypatch.setattr(loss, "MIN_CHUNK_ROWS", 50)
+    model = tiny_family_model("phi")
+    model.lm_head.bias.data[:150] = -200
+    stock = stock_step(copy.deepcopy(model), SAMPLES)
+    assert stock[0] > 50
+    assert max(errors(training_step(packed_lm(model, precision), [pack_samples(SAMPLES)]), stock)) < tolerance
+
+
 def test_a_head_that_is_not_a_plain_linear_layer_runs_its_own_code(llama):
     class Doubled(nn.Linear):
         def forward(self, hidden):

@@ -59,11 +59,15 @@ def _add_to_columns(total: Tensor, stack: Stack, part: Tensor) -> None:
     total.index_add_(1, stack.keys, part.view(len(total), -1, total.shape[2]).to(total.dtype))
 
 
+def _scaled_product(left: Tensor, right: Tensor, scale: float) -> Tensor:
+    return torch.baddbmm(left.new_empty(()), left, right, beta=0, alpha=scale)
+
+
 def _probabilities(
     queries: Tensor, keys: Tensor, stack: Stack, terms: AttentionTerms, sinks: Tensor | None
 ) -> tuple[Tensor, Tensor | None, Tensor | None]:
     """A stack's attention weights, with the soft cap's slope and the sinks' share where the model has them."""
-    scores = torch.baddbmm(queries.new_empty(()), queries, keys.mT, beta=0, alpha=terms.scale)
+    scores = _scaled_product(queries, keys.mT, terms.scale)
     slope = sunk = None
     if terms.softcap:
         slope = 1 - scores.div_(terms.softcap).tanh_().square()
@@ -141,6 +145,6 @@ class _TiledAttention(torch.autograd.Function):
                 means = (grad_weights * weights).sum(-1, dtype=grad_sinks.dtype).view_as(sunk)
                 grad_sinks -= (sunk * means).sum((1, 2)).view_as(grad_sinks)
             result.baddbmm_(grad_scores, keys, beta=0, alpha=terms.scale)
-            _add_to_columns(grad_key, stack, torch.bmm(grad_scores.mT, queries))
-        grad_key, grad_value = grad_key.mul_(terms.scale).transpose(0, 1), grad_value.transpose(0, 1)
+            _add_to_columns(grad_key, stack, _scaled_product(grad_scores.mT, queries, terms.scale))
+        grad_key, grad_value = grad_key.transpose(0, 1), grad_value.transpose(0, 1)
         return _to_tokens(grad_query, tiling, tokens), grad_key, grad_value, grad_sinks, None, None, None

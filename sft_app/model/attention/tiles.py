@@ -88,19 +88,23 @@ def _stack(tiles: list[_Tile], segments: Segments, dtype: torch.dtype) -> Stack:
 def _alike(tiles: list[_Tile], rows: int) -> list[list[_Tile]]:
     """A tile joins a stack if the padding that this adds costs less than calls of its own. The widest comes last."""
     stacks: list[list[_Tile]] = []
+    heights: list[int] = []
     for tile in sorted(tiles, key=lambda tile: tile.width):
-        costs = [(_scores([*stack, tile]) - _scores(stack), stack) for stack in stacks[-_OPEN_STACKS:]]
-        costs = [(cost, stack) for cost, stack in costs if _scores(stack) + cost <= _STACK_LIMIT * rows**2]
-        cost, stack = min(costs, key=lambda pair: pair[0], default=(np.inf, []))
-        if cost <= _scores([tile]) + _CALL_COST * rows**2:
-            stack.append(tile)
-        else:
+        chosen, least = None, len(tile.queries) * tile.width + _CALL_COST * rows**2
+        for number in range(len(stacks))[-_OPEN_STACKS:]:
+            count, height = len(stacks[number]), max(heights[number], len(tile.queries))
+            added = (count + 1) * height * tile.width - count * heights[number] * stacks[number][-1].width
+            # A tile of few rows has few scores, and still gathers all its keys.
+            fits = (count + 1) * max(height, rows // 4) * tile.width <= _STACK_LIMIT * rows**2
+            if fits and added <= least:
+                chosen, least = number, added
+        if chosen is None:
             stacks.append([tile])
+            heights.append(len(tile.queries))
+        else:
+            stacks[chosen].append(tile)
+            heights[chosen] = max(heights[chosen], len(tile.queries))
     return stacks
-
-
-def _scores(tiles: list[_Tile]) -> int:
-    return len(tiles) * max(len(tile.queries) for tile in tiles) * tiles[-1].width
 
 
 def _tiles(segments: Segments, window: int | None, rows: int) -> Iterator[_Tile]:

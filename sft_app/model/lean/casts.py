@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -13,7 +14,7 @@ class WeightCasts:
 
     def __init__(self, dtype: torch.dtype) -> None:
         self.dtype = dtype
-        self._copies: dict[tuple[int, bool], Tensor] | None = None
+        self._copies: dict[int, Tensor] | None = None
 
     @contextmanager
     def reused(self) -> Iterator[None]:
@@ -27,12 +28,23 @@ class WeightCasts:
     def of(self, weight: Tensor) -> Tensor:
         if self._copies is None or weight.dtype == self.dtype:
             return weight.to(self.dtype)
-        key = (id(weight), torch.is_grad_enabled())  # no gradient would get through a copy made without them
-        if key not in self._copies:
-            self._copies[key] = weight.to(self.dtype)
-        return self._copies[key]
+        if id(weight) not in self._copies:
+            self._copies[id(weight)] = weight.detach().to(self.dtype)
+        return cast(Tensor, _AsCopy.apply(weight, self._copies[id(weight)]))  # type: ignore[no-untyped-call]
 
     def linear(self, layer: nn.Linear, inputs: Tensor) -> Tensor:
         if not torch.is_autocast_enabled(inputs.device.type):  # a model may ask for fp32, as routers do
             return functional.linear(inputs, layer.weight, layer.bias)
         return functional.linear(inputs, self.of(layer.weight), layer.bias)
+
+
+class _AsCopy(torch.autograd.Function):
+    """A new node for each use. Autograd runs an old one last, so every layer's gradient would pile up until then."""
+
+    @staticmethod
+    def forward(ctx: Any, weight: Tensor, copy: Tensor) -> Tensor:
+        return copy.view_as(copy)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return grad, None

@@ -36,8 +36,7 @@ class LeanLayers:
 def _stand_ins(model: nn.Module, casts: WeightCasts) -> Iterator[tuple[nn.Module, Callable[..., Any]]]:
     mixed = casts.dtype != torch.float32
     for layer in decoder_layers(model):
-        # Autocast would round what goes into a linear layer anyway. Stacked experts multiply what they are given.
-        only_linear = all(type(part) is nn.Linear for part in layer.modules() if _has_matrix(part))
+        only_linear = _only_linear(layer)
         for module in filter(_takes_one_input, layer.modules()):
             if type(module) is nn.Linear:
                 if mixed:
@@ -46,13 +45,16 @@ def _stand_ins(model: nn.Module, casts: WeightCasts) -> Iterator[tuple[nn.Module
                 yield module, partial(_norm, module, formula, casts.dtype, only_linear)
             elif only_linear and (mlp := gated_mlp(module)):
                 yield module, partial(mlp, casts)
-    for module in model.modules():
-        if mixed and type(module).__name__.endswith("RotaryEmbedding"):
-            yield module, partial(_rotary_tables, module, casts.dtype)
+    if mixed and all(map(_only_linear, decoder_layers(model))):
+        for module in model.modules():
+            if type(module).__name__.endswith("RotaryEmbedding"):
+                yield module, partial(_rotary_tables, module, casts.dtype)
 
 
-def _has_matrix(module: nn.Module) -> bool:
-    return any(weight.ndim > 1 for weight in module.parameters(recurse=False))
+def _only_linear(layer: nn.Module) -> bool:
+    """Autocast rounds what goes into a linear layer anyway. Experts multiply what they are given, and route by it."""
+    with_matrix = (part for part in layer.modules() if any(own.ndim > 1 for own in part.parameters(recurse=False)))
+    return all(type(part) is nn.Linear for part in with_matrix)
 
 
 def _takes_one_input(module: nn.Module) -> bool:
