@@ -20,7 +20,7 @@ from statistics import median
 import numpy as np
 from matplotlib.figure import Figure
 
-from benchmarks.contenders import DEVICE
+from benchmarks.contenders import DEVICE, in_software
 from benchmarks.turns import take_turns
 from benchmarks.workloads import NAMES, workload
 from sft_app.commands.compose import compose_config
@@ -53,13 +53,13 @@ def trl_commands(settings: list[str], overrides: list[str], steps: int, folder: 
         "rows": rows,
         "steps": steps - 1,
         "model": config.model.name,
-        "precision": config.trainer.precision,
         "tokens_per_step": config.batch.tokens_per_step,
         "max_length": min(config.data.max_length, config.tokens_per_micro_batch),
         "gradient_checkpointing": config.model.gradient_checkpointing,
     }
     (folder / "job.json").write_text(json.dumps(job))
-    return {f"TRL {setting}": [CONTENDER, "trl", str(folder / "job.json"), setting] for setting in settings}
+    command = [CONTENDER, "trl", config.trainer.precision, str(folder / "job.json")]
+    return {f"TRL {setting}": [*command, setting] for setting in settings}
 
 
 def rate(marks: list[dict], work: str = "tokens") -> float:
@@ -81,9 +81,10 @@ def show(title: str, results: dict[str, list[dict]]) -> None:
 
 def fastest_trl(overrides: list[str], folder: Path) -> str:
     """A few at a time, since more do not fit in memory. Batches grow for as long as that helps."""
+    too_long = DEVICE.type == "cpu" and compose_config(overrides).batch.tokens_per_step > SCREENING_TOKENS
+    short = [*overrides, f"batch.tokens_per_step={SCREENING_TOKENS}"] if too_long else overrides
 
     def winner(*settings: str) -> str:
-        short = [*overrides, f"batch.tokens_per_step={SCREENING_TOKENS}"] if DEVICE.type == "cpu" else overrides
         results = take_turns(trl_commands(list(settings), short, SCREENING_STEPS, folder), folder, beside={})
         show("TRL's settings", results)
         return max(results, key=lambda name: rate(results[name])).removeprefix("TRL ")
@@ -147,11 +148,12 @@ def main() -> None:
         commands = trl_commands(settings, overrides, args.steps, folder)
         for number, variant in enumerate(["", *args.also]):
             own = [f"run_dir={folder / str(number)}", f"trainer.max_steps={args.steps + 1}", *shlex.split(variant)]
-            commands[f"sft_app {variant}".strip()] = [CONTENDER, "sft_app", *overrides, *own]
+            commands[f"sft_app {variant}".strip()] = [CONTENDER, "sft_app", precision, *overrides, *own]
         results = take_turns(commands, folder, beside={"matrix": [CONTENDER, "matrix", precision]})
 
     peak = median(rate([mark], "flops") for mark in results.pop("matrix"))
-    show(f"{args.workload}, {precision}, {DEVICE.type}, {args.steps - 1} timed steps", results)
+    products = f"{precision} in software" if in_software(precision) else precision
+    show(f"{args.workload}, {products}, {DEVICE.type}, {args.steps - 1} timed steps", results)
     if args.plot:
         plot_losses({name: marks for name, marks in results.items() if name.startswith("sft_app")}, args.plot)
     ours = results["sft_app"]
