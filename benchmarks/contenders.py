@@ -6,20 +6,14 @@ import os
 import re
 import resource
 import sys
-from contextlib import nullcontext
 from pathlib import Path
 
 import torch
 
-from benchmarks.software_bf16 import software_bf16
 from benchmarks.turns import mark
-from sft_app.model.precision import compute_dtype, has_bf16
+from sft_app.model.precision import compute_dtype
 
 DEVICE = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
-
-
-def in_software(precision: str) -> bool:
-    return precision == "bf16-mixed" and not has_bf16(DEVICE.type)
 
 
 def mark_step(**values: float) -> None:
@@ -31,7 +25,7 @@ def mark_step(**values: float) -> None:
     mark(peak_gib=peak / 2**30, **values)
 
 
-def run_sft_app(precision: str, *overrides: str) -> None:
+def run_sft_app(*overrides: str) -> None:
     """The real `train`, start-up check included. It leaves before the final save, as TRL saves nothing either."""
     from sft_app.audit.startup import check_at_start
     from sft_app.commands.compose import compose_config
@@ -48,7 +42,7 @@ def run_sft_app(precision: str, *overrides: str) -> None:
                 tokens = metrics["tokens/per_step"]
                 # The logged rates count the time that the process was stopped. Their ratio does not.
                 seconds = tokens / metrics["throughput/effective_tokens_per_s"]
-                flops = metrics["throughput/mfu"] * seconds * peak_flops(DEVICE, precision)
+                flops = metrics["throughput/mfu"] * seconds * peak_flops(DEVICE, config.trainer.precision)
                 waited = metrics["throughput/data_wait_fraction"] * seconds
                 mark_step(tokens=tokens, flops=flops, waited=waited, loss=metrics["train/loss"])
             if step.step == config.trainer.max_steps - 1:
@@ -57,7 +51,7 @@ def run_sft_app(precision: str, *overrides: str) -> None:
     train(config, argv=["train", *overrides], check=check_at_start, observers=[Marker()])
 
 
-def run_trl(precision: str, job_file: str, setting: str) -> None:
+def run_trl(job_file: str, setting: str) -> None:
     from datasets import Dataset
     from transformers import AutoModelForCausalLM, TrainerCallback
     from trl import SFTConfig, SFTTrainer
@@ -80,8 +74,8 @@ def run_trl(precision: str, job_file: str, setting: str) -> None:
         train_sampling_strategy="group_by_length" if layout == "grouped" else "sequential",
         packing=layout == "packed",
         max_length=job["max_length"],
-        bf16=precision == "bf16-mixed",
-        fp16=precision == "16-mixed",
+        bf16=job["precision"] == "bf16-mixed",
+        fp16=job["precision"] == "16-mixed",
         use_cpu=DEVICE.type == "cpu",
         gradient_checkpointing=job["gradient_checkpointing"],
         optim="adamw_torch_fused",
@@ -117,6 +111,4 @@ def run_matrix_products(precision: str) -> None:
 
 
 if __name__ == "__main__":
-    role, precision, *arguments = sys.argv[1:]
-    with software_bf16() if in_software(precision) else nullcontext():
-        {"sft_app": run_sft_app, "trl": run_trl, "matrix": run_matrix_products}[role](precision, *arguments)
+    {"sft_app": run_sft_app, "trl": run_trl, "matrix": run_matrix_products}[sys.argv[1]](*sys.argv[2:])

@@ -20,7 +20,7 @@ from statistics import median
 import numpy as np
 from matplotlib.figure import Figure
 
-from benchmarks.contenders import DEVICE, in_software
+from benchmarks.contenders import DEVICE
 from benchmarks.turns import take_turns
 from benchmarks.workloads import NAMES, workload
 from sft_app.commands.compose import compose_config
@@ -53,13 +53,13 @@ def trl_commands(settings: list[str], overrides: list[str], steps: int, folder: 
         "rows": rows,
         "steps": steps - 1,
         "model": config.model.name,
+        "precision": config.trainer.precision,
         "tokens_per_step": config.batch.tokens_per_step,
         "max_length": min(config.data.max_length, config.tokens_per_micro_batch),
         "gradient_checkpointing": config.model.gradient_checkpointing,
     }
     (folder / "job.json").write_text(json.dumps(job))
-    command = [CONTENDER, "trl", config.trainer.precision, str(folder / "job.json")]
-    return {f"TRL {setting}": [*command, setting] for setting in settings}
+    return {f"TRL {setting}": [CONTENDER, "trl", str(folder / "job.json"), setting] for setting in settings}
 
 
 def rate(marks: list[dict], work: str = "tokens") -> float:
@@ -148,12 +148,11 @@ def main() -> None:
         commands = trl_commands(settings, overrides, args.steps, folder)
         for number, variant in enumerate(["", *args.also]):
             own = [f"run_dir={folder / str(number)}", f"trainer.max_steps={args.steps + 1}", *shlex.split(variant)]
-            commands[f"sft_app {variant}".strip()] = [CONTENDER, "sft_app", precision, *overrides, *own]
+            commands[f"sft_app {variant}".strip()] = [CONTENDER, "sft_app", *overrides, *own]
         results = take_turns(commands, folder, beside={"matrix": [CONTENDER, "matrix", precision]})
 
     peak = median(rate([mark], "flops") for mark in results.pop("matrix"))
-    products = f"{precision} in software" if in_software(precision) else precision
-    show(f"{args.workload}, {products}, {DEVICE.type}, {args.steps - 1} timed steps", results)
+    show(f"{args.workload}, {precision}, {DEVICE.type}, {args.steps - 1} timed steps", results)
     if args.plot:
         plot_losses({name: marks for name, marks in results.items() if name.startswith("sft_app")}, args.plot)
     ours = results["sft_app"]
