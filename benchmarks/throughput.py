@@ -89,16 +89,18 @@ def fastest_trl(overrides: list[str], folder: Path) -> str:
         show("TRL's settings", results)
         return max(results, key=lambda name: rate(results[name])).removeprefix("TRL ")
 
+    def grown(best: str, layout: str) -> str:
+        rows = FIRST_BATCH
+        while rows < LAST_BATCH and best.startswith(f"{layout}{rows}-"):
+            best, rows = winner(best, best.replace(str(rows), str(2 * rows))), 2 * rows
+        return best
+
     best = winner("unbatched-sdpa", "unbatched-eager", "packed-sdpa")
     if best == "packed-sdpa":
         best = winner(best, "packed-eager", "packed2-sdpa")
-    rows = FIRST_BATCH
-    best = winner(best, f"grouped{rows}-sdpa", f"grouped{rows}-eager")
-    attention = best.split("-")[1]
-    best = winner(best, f"padded{rows}-{attention}")
-    while rows < LAST_BATCH and best.startswith((f"grouped{rows}-", f"padded{rows}-")):
-        best, rows = winner(best, best.replace(str(rows), str(2 * rows))), 2 * rows
-    return best
+    # Grouped batches gain from growing and padded ones lose, so a tie at the first size must not decide between them.
+    best = grown(winner(best, f"grouped{FIRST_BATCH}-sdpa", f"grouped{FIRST_BATCH}-eager"), "grouped")
+    return grown(winner(best, f"padded{FIRST_BATCH}-{best.split('-')[1]}"), "padded")
 
 
 def prefix_search_seconds(overrides: list[str]) -> float:
