@@ -8,7 +8,7 @@ import torch
 from sft_app.audit.answers import Answer, SavedModel, ask, before_and_after, draw, questions_in, text_of
 from sft_app.model.loading import load_model
 from sft_app.model.precision import compute_dtype
-from sft_app.report.console import warn
+from sft_app.report.console import say, warn
 from sft_app.training.events import Observer, RunEnd, RunStart
 
 NEW_TOKENS = 32
@@ -56,6 +56,10 @@ def _compare(start: RunStart, export_dir: Path) -> list[Comparison]:
     device, dtype = torch.device(start.device), compute_dtype(start.precision)
     models = before_and_after(config.model, export_dir)
     _require_room(models["base"], dtype, device)
+    say(
+        f"The model is saved. Answering sample prompts of up to {len(questions[-1].prompt):,} tokens, "
+        "before and after training (logger.generations=0 skips this)."
+    )
     before, after = (
         ask(saved.load(data, dtype, device), questions, data, max_new_tokens=NEW_TOKENS, batch_size=count)
         for saved in models.values()

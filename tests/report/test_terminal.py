@@ -27,6 +27,19 @@ def test_a_tty_gets_a_bar_and_its_cursor_back(overrides, monkeypatch, capsys):
     assert printed.rindex("\x1b[?25h") > printed.rindex("\x1b[?25l")
 
 
+def test_generations_are_announced_before_they_begin(overrides, monkeypatch, capsys):
+    """Long prompts take minutes, which would look like a hang."""
+    printed, ask = [], samples.ask
+
+    def note_output(*args, **kwargs):
+        printed.append(capsys.readouterr().out)
+        return ask(*args, **kwargs)
+
+    monkeypatch.setattr(samples, "ask", note_output)
+    assert main(["train", *overrides, "trainer.max_steps=1", "logger.report=true", "logger.generations=1"]) == 0
+    assert "logger.generations=0" in printed[0].splitlines()[-1]
+
+
 def test_failed_generations_and_a_failed_report_leave_the_run_finished(overrides, monkeypatch, capsys):
     def fail(*_, **__):
         raise RuntimeError("planted")
