@@ -1,0 +1,81 @@
+"""Makes torch.cuda answer as the simulated card, and puts models and ranks on it."""
+
+import contextlib
+import sys
+from collections.abc import Iterator
+from types import SimpleNamespace
+from typing import Any, Self
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.testing._internal.distributed.fake_pg import FakeStore
+
+from benchmarks.simulated_cuda import card
+
+DEVICE = torch.device("cuda", 0)
+_PROPERTIES = SimpleNamespace(
+    name=card.NAME,
+    major=9,
+    minor=0,
+    total_memory=card.MEMORY_BYTES,
+    multi_processor_count=132,
+    memory_clock_rate=2619000,
+    memory_bus_width=5120,
+    L2_cache_size=50 << 20,
+)
+
+
+class _Idle:
+    """A stream or an event with nothing to wait for."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None: ...
+
+    def record(self, *args: Any) -> Self:
+        return self
+
+    wait = synchronize = wait_stream = wait_event = record_event = record
+
+
+def patch_torch() -> None:
+    """Call this after the imports: some libraries inspect torch.cuda as they load."""
+    cuda: Any = torch.cuda
+    torch.Event = torch.Stream = cuda.Event = cuda.Stream = cuda.current_stream = _Idle  # type: ignore[assignment,misc]
+    cuda.stream = lambda stream: contextlib.nullcontext()
+    cuda.amp.common.amp_definitely_not_available = cuda.is_current_stream_capturing = lambda: False
+    cuda.is_bf16_supported = lambda *args, **kwargs: True
+    cuda.get_device_capability = lambda *args: (_PROPERTIES.major, _PROPERTIES.minor)
+    cuda.get_device_properties = lambda *args: _PROPERTIES
+    cuda.current_device, cuda.device_count = lambda: DEVICE.index, lambda: 8
+    cuda.set_device = cuda._lazy_init = lambda *args: None
+    # The backward pass has to stay in this thread, where the dispatch modes are.
+    torch.autograd.set_multithreading_enabled(False)
+    # The result must not depend on whether these are installed.
+    sys.modules.update(dict.fromkeys(("flash_attn", "flash_attn_interface")))  # type: ignore[arg-type]
+
+
+def fake_tensors() -> FakeTensorMode:
+    return FakeTensorMode(allow_non_fake_inputs=True)
+
+
+def move_to_device(model: nn.Module) -> None:
+    """`Module.to` cannot turn a parameter into a fake one. Tied weights stay tied."""
+
+    def on_device(tensor: Tensor) -> Tensor:
+        return torch.empty(tensor.shape, dtype=tensor.dtype, device=DEVICE)
+
+    moved = {weight: nn.Parameter(on_device(weight), weight.requires_grad) for weight in model.parameters()}
+    for module in model.modules():
+        module._parameters.update({name: moved[old] for name, old in module._parameters.items() if old is not None})
+        module._buffers.update({name: on_device(old) for name, old in module._buffers.items() if old is not None})
+
+
+@contextlib.contextmanager
+def process_group(world_size: int) -> Iterator[None]:
+    """This process is rank 0, and its collectives return at once."""
+    dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=world_size)
+    try:
+        yield
+    finally:
+        dist.destroy_process_group()
