@@ -49,14 +49,29 @@ def patch_torch() -> None:
     cuda.get_device_properties = lambda *args: _PROPERTIES
     cuda.current_device, cuda.device_count = lambda: DEVICE.index, lambda: 8
     cuda.set_device = cuda._lazy_init = lambda *args: None
+    cuda.is_available = lambda: False  # or fake tensors would open a real CUDA context
+    cuda.default_generators = (torch.Generator(),)
     # The backward pass has to stay in this thread, where the dispatch modes are.
     torch.autograd.set_multithreading_enabled(False)
     # The result must not depend on whether these are installed.
     sys.modules.update(dict.fromkeys(("flash_attn", "flash_attn_interface")))  # type: ignore[arg-type]
 
 
+class _FakeCuda(FakeTensorMode):
+    def dispatch(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if is_slow_grouped_mm(func, args):  # CUDA takes any type, and torch's rule for fake tensors only bf16
+            with self:
+                return func(args[0].bfloat16(), args[1].bfloat16(), *args[2:], **kwargs or {}).to(args[0].dtype)
+        return super().dispatch(func, types, args, kwargs or {})
+
+
+def is_slow_grouped_mm(operator: Any, args: Any) -> bool:
+    """Outside bf16, torch copies the groups' offsets to the host and multiplies one group at a time."""
+    return operator is torch.ops.aten._grouped_mm.default and args[0].dtype != torch.bfloat16
+
+
 def fake_tensors() -> FakeTensorMode:
-    return FakeTensorMode(allow_non_fake_inputs=True)
+    return _FakeCuda(allow_non_fake_inputs=True)
 
 
 def move_to_device(model: nn.Module) -> None:
