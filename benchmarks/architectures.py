@@ -45,8 +45,8 @@ def examine(model_type: str) -> tuple[str, str, float]:
         max(errors(training_step(trained, packs_for(execution.mode, samples, share)), stock))
         for share in {False, execution.can_share}
     )
-    reason = execution.obstacles.get("packed") or execution.obstacles.get("sharing", "")
-    if not reason and "lean" in execution.obstacles:
+    reason = execution.dropped.get("packed") or execution.dropped.get("sharing", "")
+    if not reason and "lean" in execution.dropped:
         reason = "without lean layers, which fail the check"
     if error <= TOLERANCE:
         return OUTCOMES[execution.mode], _cause(reason), error

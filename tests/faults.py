@@ -7,7 +7,7 @@ from datetime import timedelta
 import numpy as np
 from transformers import AttentionMaskInterface
 
-from sft_app.audit import execution
+from sft_app.audit import probe
 from sft_app.model.attention import interface, portable
 from sft_app.model.batch import PackedBatch
 from sft_app.model.lean import layers
@@ -87,12 +87,19 @@ def wrong_lean_norm(monkeypatch):
 
 
 def crash_on_rank_one(monkeypatch):
-    def crash(*_):
+    def crash(*_, **__):
         raise ValueError("only on this rank")
 
-    monkeypatch.setattr(execution, "CRASH_TIMEOUT", timedelta(seconds=4))
+    monkeypatch.setattr(probe, "CRASH_TIMEOUT", timedelta(seconds=4))
     if os.environ["SLURM_PROCID"] == "1":
-        monkeypatch.setattr(portable, "build_tiles", crash)
+        monkeypatch.setattr(NormFormula, "__call__", _in_training_only(crash, NormFormula.__call__))
+
+
+def _in_training_only(faulty, sound):
+    """The lean norm is also called on a probe, with no gradient, when it is recognised."""
+    return lambda self, inputs, *args, **kwargs: (faulty if inputs.requires_grad else sound)(
+        self, inputs, *args, **kwargs
+    )
 
 
 # Each fault, with the words that have to name it.

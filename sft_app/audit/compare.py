@@ -19,6 +19,7 @@ from sft_app.audit.replay import (
     take_gradient_error,
     take_gradients,
 )
+from sft_app.audit.routing import PinnedRouting
 from sft_app.audit.structure import check_structure
 from sft_app.audit.verdict import Check, Verdict
 from sft_app.model.packed_lm import PackedLM
@@ -30,9 +31,9 @@ FP32_GRADIENT_TOLERANCE = 1e-3
 # With the same shapes, a dense model's arithmetic for one sample does not depend on its neighbours in any precision.
 ISOLATION_TOLERANCE = 1e-5
 # In half precision, a tolerance is this many times the stock model's own rounding error.
-ROUNDING_FACTOR = 4
-# A rounding error can send a token to another expert, which makes errors uneven.
-EXPERT_ROUNDING_FACTOR = 8
+ROUNDING_FACTOR = 3
+# Where the routers cannot be pinned, a rounding error can send a token to another expert, which makes errors uneven.
+UNPINNED_ROUNDING_FACTOR = 8
 
 
 @dataclass(frozen=True)
@@ -49,17 +50,19 @@ class Reference:
     gradients: dict[str, Tensor]  # empty where gradients are disabled
     gradient_norm: float
     tolerances: Tolerances
+    routing: PinnedRouting
 
 
 def make_reference(model: PackedLM, samples: Sequence[Sample]) -> Reference:
-    outputs = run_stock(model, samples)
+    routing = PinnedRouting(model, [sample.tokens for sample in samples])
+    outputs = run_stock(model, samples, routing)
     gradients = take_gradients(model)
-    reference = Reference(samples, outputs, gradients, norm(gradients), Tolerances())
+    reference = Reference(samples, outputs, gradients, norm(gradients), Tolerances(), routing)
     if model.dtype == torch.float32:
         return reference
     with rounding_nudged(model):
-        again = run_stock(model, samples)
-    factor = EXPERT_ROUNDING_FACTOR if expert_counts(model.text_config)[0] else ROUNDING_FACTOR
+        again = run_stock(model, samples, routing)
+    factor = ROUNDING_FACTOR if routing.is_fixed else UNPINNED_ROUNDING_FACTOR
     # A sample's mean loss may come out equal by luck, so its tolerance is the error of a single token's.
     token_error = _root_mean_square(torch.cat(again.token_losses) - torch.cat(outputs.token_losses))
     tolerances = Tolerances(
@@ -77,7 +80,7 @@ def judge(model: PackedLM, packs: Sequence[PackArrays], reference: Reference, ti
     """`packs` hold the reference's samples, in their order, laid out for the model's current mode."""
     samples, wanted, tolerances = reference.samples, reference.outputs, reference.tolerances
     checks = check_structure(packs[0], samples[: len(packs[0].sample_ids)])
-    found = run_packs(model, packs)
+    found = run_packs(model, packs, reference.routing)
     gradient_norm, gradient_error = take_gradient_error(model, reference.gradients)
     if model.mode == "packed":
         finding = f"{model.attention} ran {found.kernel_calls} times in the forward pass"
@@ -85,10 +88,10 @@ def judge(model: PackedLM, packs: Sequence[PackArrays], reference: Reference, ti
             Check("kernel", found.kernel_calls > 0, finding, "another attention ran", value=found.kernel_calls)
         )
     # The tokens that go to an expert are multiplied together, so their rounding depends on their neighbours.
-    has_experts = expert_counts(model.text_config)[0]
-    checks += check_isolation(model, packs[0], tolerances.logits / 2 if has_experts else ISOLATION_TOLERANCE)
+    allowed = tolerances.logits / 2 if expert_counts(model.text_config)[0] else ISOLATION_TOLERANCE
+    checks += check_isolation(model, packs[0], reference.routing, allowed)
     if model.mode == "packed":
-        checks.append(check_kernel(model, packs[0]))
+        checks += check_kernel(model, packs[0])
     rows = _sample_rows(samples, found, wanted)
     checks += [_logits_check(model, found, reference), _loss_check(rows, tolerances.loss)]
 

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from sft_app.audit.replay import device_of, logit_columns
+from sft_app.audit.routing import PinnedRouting
 from sft_app.audit.verdict import Check
 from sft_app.model.batch import PackedBatch
 from sft_app.model.packed_lm import PackedLM
@@ -29,14 +30,15 @@ def position_errors(found: Tensor, wanted: Tensor) -> Tensor:
 
 
 @torch.no_grad()
-def check_isolation(model: PackedLM, arrays: PackArrays, tolerance: float) -> list[Check]:
+def check_isolation(model: PackedLM, arrays: PackArrays, routing: PinnedRouting, tolerance: float) -> list[Check]:
     offsets = arrays.cu_seqlens
     leaves = np.setdiff1d(np.arange(len(arrays.parents)), arrays.parents)
     segment_of = np.repeat(np.arange(len(arrays.parents)), np.diff(offsets))
     # Every other sample, and then the rest: each boundary has a changed sample on either side once.
     halves = [np.isin(segment_of, leaves[start::2]) for start in (0, 1)] if len(leaves) > 1 else []
     last_tokens = np.isin(np.arange(len(segment_of)), offsets[leaves + 1] - 1)
-    *across, backwards = _moves(model, arrays, arrays, [*halves, last_tokens], tolerance)
+    with routing.pinned(arrays):
+        *across, backwards = _moves(model, arrays, arrays, [*halves, last_tokens], tolerance)
 
     def stayed(name: str, move: _Move, what: str, cause: str) -> Check:
         finding = f"{what} moved by {move.size:.1e}"
@@ -48,7 +50,8 @@ def check_isolation(model: PackedLM, arrays: PackArrays, tolerance: float) -> li
         checks.append(stayed("isolation", worst, "a changed sample's neighbours", "samples see each other"))
     checks.append(stayed("causality", backwards, "outputs before a changed token", "tokens see later ones"))
     if across and model.mode == "packed":
-        (leak,) = _moves(model, _without_boundaries(arrays), arrays, halves[:1], tolerance)
+        with routing.pinned(arrays):
+            (leak,) = _moves(model, _without_boundaries(arrays), arrays, halves[:1], tolerance)
         finding = f"with no boundaries, neighbours moved by {leak.size:.1e}"
         cause = "the isolation test is blind: it does not notice missing boundaries"
         checks.append(Check("control", leak.size > tolerance, finding, cause, value=leak.size, tolerance=tolerance))

@@ -16,7 +16,8 @@ from sft_app.data.prepare import PreparedData, prepare_data
 from sft_app.errors import InputError
 from sft_app.model.loading import load_model
 from sft_app.model.lora import add_lora
-from sft_app.model.traits import first_open_mode, length_obstacles, setting
+from sft_app.model.packability import first_open_mode, ruled_out_modes
+from sft_app.model.traits import setting
 from sft_app.packing.plan import MixRow, Plan
 from sft_app.training.planning import (
     CUTTING,
@@ -145,14 +146,11 @@ def _as_configured(
     config: Config, data: PreparedData, plan: Plan, model: Any, world_size: int, gain: float, warnings: list[str]
 ) -> RunProfile:
     """It decides as the start-up check does, but has to take on trust that the model passes that check."""
-    obstacles = length_obstacles(
-        model.config.get_text_config(),
-        longest=longest_piece(data, plan.options),
-        pack_length=config.tokens_per_micro_batch,
-    )
-    mode = first_open_mode(obstacles)
+    longest = longest_piece(data, plan.options)
+    ruled_out = ruled_out_modes(model, longest=longest, pack_length=config.tokens_per_micro_batch)
+    mode = first_open_mode(ruled_out)
     if mode != "packed":
-        warnings.append(f"{config.model.name} cannot be packed exactly: {obstacles['packed']}.")
+        warnings.append(f"{config.model.name} cannot be packed exactly: {ruled_out['packed']}.")
     share = mode == "packed" and not reason_not_to_share(config, data, plan, model, world_size)
     options = layout_options(config, world_size=world_size, mode=mode, share_prefixes=share)
     warnings += plan.warnings

@@ -1,7 +1,7 @@
 """Runs the same samples through the training path and, one at a time, through the stock model."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -12,13 +12,18 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 from torch.nn.utils import get_total_norm
 
+from sft_app.audit.routing import PinnedRouting
+from sft_app.model.attention.eager import EAGER, EAGER_IN_BLOCKS
 from sft_app.model.batch import PackedBatch
-from sft_app.model.packed_lm import STOCK, PackedLM
+from sft_app.model.forward_path import ForwardPath
+from sft_app.model.packed_lm import PackedLM
 from sft_app.packing.arrays import Ints, PackArrays
 from sft_app.packing.assemble import pack_samples
 
 # Logits are compared at every position for this many tokens of the vocabulary. The losses cover the rest.
 _LOGIT_COLUMNS = 1024
+# Up to this length, the stock model runs with all of a sample's scores and logits in memory.
+SHORT_SAMPLE = 64
 
 
 class Sample(NamedTuple):
@@ -45,14 +50,15 @@ def logit_columns(model: PackedLM) -> Tensor:
     return torch.arange(0, vocabulary, -(-vocabulary // _LOGIT_COLUMNS), device=device_of(model))
 
 
-def run_packs(model: PackedLM, packs: Sequence[PackArrays]) -> Outputs:
-    """In the model's current mode. Where gradients are enabled, they add up in the weights."""
+def run_packs(model: PackedLM, packs: Sequence[PackArrays], routing: PinnedRouting) -> Outputs:
+    """On the model's current path. Where gradients are enabled, they add up in the weights."""
     logits, token_losses, total, aux_loss, calls = [], [], 0.0, 0.0, 0
     for arrays in packs:
         batch = PackedBatch.from_arrays(arrays)
-        result = model(batch.to(device_of(model)), logit_columns=logit_columns(model))
-        if torch.is_grad_enabled():
-            result.total.backward()
+        with routing.pinned(arrays):
+            result = model(batch.to(device_of(model)), logit_columns=logit_columns(model))
+            if torch.is_grad_enabled():
+                result.total.backward()
         all_logits, all_losses = result.logits.cpu(), result.token_losses.cpu()
         for sample in range(len(arrays.sample_ids)):
             logits.append(all_logits[arrays.sample_positions(sample)])
@@ -63,9 +69,26 @@ def run_packs(model: PackedLM, packs: Sequence[PackArrays]) -> Outputs:
     return Outputs(logits, token_losses, total, aux_loss, calls)
 
 
-def run_stock(model: PackedLM, samples: Sequence[Sample]) -> Outputs:
-    with model.in_mode(STOCK):
-        return run_packs(model, [pack_samples([sample]) for sample in samples])
+def run_stock(model: PackedLM, samples: Sequence[Sample], routing: PinnedRouting) -> Outputs:
+    """Long samples are for a model that has passed the probe, in the mode that it passed in."""
+    is_short = max(len(sample.tokens) for sample in samples) <= SHORT_SAMPLE
+    stock = model.using(ForwardPath(EAGER, "model")) if is_short else _within_training_memory(model)
+    with torch.compiler.set_stance("force_eager"), stock:
+        return run_packs(model, [pack_samples([sample]) for sample in samples], routing)
+
+
+@contextmanager
+def _within_training_memory(model: PackedLM) -> Iterator[None]:
+    """The model's own code still, but a layer, a block of queries and a chunk of logits at a time."""
+    attention = EAGER_IN_BLOCKS if model.mode == "packed" else model.own_attention
+    with ExitStack() as stack:
+        stack.enter_context(model.using(ForwardPath(attention, "model" if model.mode == "single" else "chunked")))
+        if model.model.supports_gradient_checkpointing and not model.model.is_gradient_checkpointing:
+            model.model.gradient_checkpointing_enable({"use_reentrant": False})
+            stack.callback(model.model.gradient_checkpointing_disable)
+        # The layers' inputs wait on the host, which makes up for a stock layer needing more than a lean one.
+        stack.enter_context(torch.autograd.graph.save_on_cpu())
+        yield
 
 
 @contextmanager

@@ -1,20 +1,21 @@
 """The check before step 1: is packing exact for this model on this device, and does the largest micro-batch fit?"""
 
 import time
+from collections.abc import Iterator
 
 import numpy as np
 import torch
 from torch import nn
 
-from sft_app.audit.execution import Execution, choose_execution, undisturbed
+from sft_app.audit.execution import LEAN, SHARING, Execution, choose_execution
+from sft_app.audit.memory_trial import run_memory_trial
 from sft_app.config import Config
 from sft_app.data.prepare import PreparedData
 from sft_app.errors import InputError
-from sft_app.model.batch import PackedBatch
 from sft_app.model.dropout import has_dropout
-from sft_app.model.traits import expert_counts, first_open_mode, length_obstacles
+from sft_app.model.forward_path import MODES
+from sft_app.model.traits import expert_counts
 from sft_app.packing.arrays import Ints
-from sft_app.packing.assemble import pack_samples
 from sft_app.packing.layout import PADDED
 from sft_app.packing.plan import Plan
 from sft_app.training.planning import longest_piece, sharing_pays
@@ -25,53 +26,55 @@ _FALLBACKS = {"rows": "one sample per row", "single": "one sample per micro-batc
 
 def check_at_start(runtime: Runtime) -> CheckOutcome:
     started = time.perf_counter()
-    execution, outcome = decide(runtime, probe=runtime.config.verify.at_start)
+    execution, outcome = decide(runtime, compare=runtime.config.verify.at_start)
     enforce_demands(runtime.config, execution)
     if runtime.config.verify.at_start:
-        _run_largest_micro_batch(runtime)
+        run_memory_trial(runtime, _real_tokens(runtime), share_prefixes=execution.can_share)
         seconds = time.perf_counter() - started
         outcome.notes.insert(0, f"Check passed in {seconds:.0f} s: loss and gradient equal the stock model's.")
         outcome.report.update(
             passed=True, seconds=seconds, verdicts=[verdict.as_dict() for verdict in execution.verdicts]
         )
     else:
-        outcome.warnings.append("verify.at_start=false: nothing has checked that this model can be packed.")
+        outcome.warnings.append("verify.at_start=false: nothing has compared this run with the stock model.")
     return outcome
 
 
-def decide(runtime: Runtime, *, probe: bool = True) -> tuple[Execution, CheckOutcome]:
+def decide(runtime: Runtime, *, compare: bool = True) -> tuple[Execution, CheckOutcome]:
     """How the run executes: the model's mode, and whether prefixes are shared."""
     config, model = runtime.config, runtime.model
     not_shared = reason_not_to_share(config, runtime.data, runtime.plan, model, runtime.world_size)
     longest, pack_length = longest_piece(runtime.data, runtime.plan.options), config.tokens_per_micro_batch
-    if probe:
-        execution = choose_execution(
-            model, _real_tokens(runtime), longest=longest, pack_length=pack_length, share=not_shared is None
-        )
-    else:
-        obstacles = length_obstacles(model.text_config, longest=longest, pack_length=pack_length)
-        model.mode = first_open_mode(obstacles)
-        execution = Execution(model.mode, model.mode == "packed" and not_shared is None, obstacles=obstacles)
-
+    execution = choose_execution(
+        model,
+        _real_tokens(runtime),
+        longest=longest,
+        pack_length=pack_length,
+        share=not_shared is None,
+        compare=compare,
+    )
     notes: list[str] = []
-    warnings = []
-    if execution.mode != "packed":
-        warnings.append(
-            f"{_why_not_packed(config, execution)} Falling back to {_FALLBACKS[execution.mode]}: "
-            "the same result, more slowly."
-        )
-    if "lean" in execution.obstacles:
-        finding = execution.obstacles["lean"]
-        warnings.append(f"Lean layers failed the check ({finding}). The model's own code runs, with more memory.")
+    warnings = list(_dropped_parts(config, execution, model.attention))
     fp32_experts = expert_counts(model.text_config)[0] and not (runtime.sharded or config.lora.enabled)
     if fp32_experts and model.dtype != torch.float32:
         warnings.append("transformers multiplies fp32 experts in fp32. trainer=fsdp on several devices casts them.")
     if not execution.can_share and config.packing.share_prefixes is not False:
-        failed = "sharing" in execution.obstacles
-        execution.sharing_off = not_shared or execution.obstacles.get("sharing", "the model is not packed")
+        failed = SHARING in execution.dropped
+        execution.sharing_off = not_shared or execution.dropped.get(SHARING, "the model is not packed")
         (warnings if failed else notes).append(f"Prefixes are not shared: {execution.sharing_off}.")
-    report = {"mode": execution.mode, "share_prefixes": execution.can_share, "obstacles": execution.obstacles}
+    report = {"mode": execution.mode, "share_prefixes": execution.can_share, "obstacles": execution.dropped}
     return execution, CheckOutcome(execution.mode, execution.can_share, notes, warnings, report)
+
+
+def _dropped_parts(config: Config, execution: Execution, attention: str) -> Iterator[str]:
+    if execution.mode != "packed":
+        fallback = _FALLBACKS[execution.mode]
+        yield f"{_why_not_packed(config, execution)} Falling back to {fallback}: the same result, more slowly."
+    for part, reason in execution.dropped.items():
+        if part == LEAN:
+            yield f"Lean layers failed the check ({reason}). The model's own code runs, with more memory."
+        elif part not in (*MODES, SHARING):
+            yield f"{part} failed the check ({reason}). Attention runs on {attention}."
 
 
 def enforce_demands(config: Config, execution: Execution) -> None:
@@ -84,7 +87,8 @@ def enforce_demands(config: Config, execution: Execution) -> None:
 
 
 def _why_not_packed(config: Config, execution: Execution) -> str:
-    return f"{config.model.name} cannot be packed exactly: {execution.obstacles['packed']}."
+    subject = "Packing failed the check" if execution.unexpected else f"{config.model.name} cannot be packed exactly"
+    return f"{subject}: {execution.dropped['packed']}."
 
 
 def reason_not_to_share(
@@ -105,23 +109,3 @@ def reason_not_to_share(
 def _real_tokens(runtime: Runtime) -> Ints:
     corpus = runtime.data.train
     return np.concatenate([corpus.tokens(index) for index in range(min(8, len(corpus)))])
-
-
-def _run_largest_micro_batch(runtime: Runtime) -> None:
-    """A full micro-batch of the longest samples, all supervised, beside the gradients and the optimizer's state."""
-    model, config, longest = runtime.model, runtime.config, longest_piece(runtime.data, runtime.plan.options)
-    budget = min(config.tokens_per_micro_batch, config.batch.tokens_per_step, runtime.plan.total_tokens)
-    whole, rest = divmod(max(budget, longest), longest)
-    lengths = [longest] * (1 if model.mode == "single" else whole)
-    if model.mode == "packed" and rest > 1:
-        lengths.append(rest)
-    tokens = _real_tokens(runtime)
-    samples = [("largest", np.resize(tokens, length), np.ones(length, dtype=bool)) for length in lengths]
-    batch = PackedBatch.from_arrays(pack_samples(samples, padded=model.mode == "rows"))
-    trained = [weight for weight in model.parameters() if weight.requires_grad]
-    with undisturbed(model):
-        for weight in trained:
-            weight.grad = torch.zeros_like(weight)
-        moments = [torch.empty_like(weight) for weight in trained * 2]
-        model(batch.to(runtime.device)).total.backward()
-        del moments

@@ -6,7 +6,8 @@ from itertools import islice
 from typing import Any
 
 from sft_app.audit.compare import judge, make_reference
-from sft_app.audit.execution import undisturbed
+from sft_app.audit.execution import SHARING
+from sft_app.audit.probe import CRASH, preserving_state
 from sft_app.audit.replay import Sample
 from sft_app.audit.startup import decide, enforce_demands
 from sft_app.audit.verdict import Check, Verdict
@@ -42,15 +43,16 @@ def verify(runtime: Runtime) -> Verification:
     """Every rank replays the same micro-batches, since a sharded model needs them all in each pass."""
     config, model = runtime.config, runtime.model
     execution, outcome = decide(runtime)
-    if execution.surprises:
+    if execution.unexpected:
         # `train` would go on without what failed. This command is the gate, so it looks into the failure instead.
-        model.mode = "packed"
-        outcome = CheckOutcome("packed", "sharing" in execution.obstacles)
+        if model.mode != "packed":
+            model.path = model.paths("packed")[-1]
+        outcome = CheckOutcome("packed", execution.can_share or SHARING in execution.dropped, [], outcome.warnings)
     else:
         enforce_demands(config, execution)
-    crashed = any(verdict.checks[0].name == "forward" for verdict in execution.surprises)
+    crashed = any(verdict.checks[0].name == CRASH for verdict in execution.unexpected)
     verdicts = []
-    with undisturbed(model):
+    with preserving_state(model):
         for title, arrays, samples in islice(_real_packs(runtime, outcome), 0 if crashed else config.verify.packs):
             verdicts.append(judge(model, [arrays], make_reference(model, samples), title))
     settings = {
@@ -60,12 +62,12 @@ def verify(runtime: Runtime) -> Verification:
         "precision": runtime.precision,
         "share_prefixes": outcome.share_prefixes,
         "gradient_checkpointing": config.model.gradient_checkpointing,
-        "lean_layers": model.lean and outcome.mode == "packed",
+        "lean_layers": model.path.lean,
         "lora": config.lora.enabled,
         "ranks": runtime.world_size,
         "sharded": runtime.sharded,
     }
-    verdicts += execution.surprises or execution.verdicts
+    verdicts += execution.unexpected or execution.verdicts
     return Verification(settings, verdicts, outcome.notes, outcome.warnings)
 
 

@@ -32,21 +32,26 @@ def from_logits(logits: Tensor, targets: Tensor, accuracy: bool) -> TokenLosses:
     return TokenLosses(each.sum(), each.detach(), (logits.argmax(-1) == targets).sum() if accuracy else None)
 
 
-def from_hidden(
-    hidden: Tensor, head: nn.Module, transform: LogitTransform, targets: Tensor, casts: WeightCasts, accuracy: bool
+def _chunk_count(hidden: Tensor, head: Any) -> int:
+    return max(1, -(-len(hidden) // max(MIN_CHUNK_ROWS, CHUNK_LOGITS // int(head.weight.shape[0]))))
+
+
+def fused(
+    hidden: Tensor, head: nn.Linear, transform: LogitTransform, targets: Tensor, casts: WeightCasts, accuracy: bool
 ) -> TokenLosses:
     """`hidden` has one row per target. With no rows, the head still gets a gradient, of zero."""
-    vocabulary = head.weight.shape[0]  # type: ignore[index]
-    chunks = max(1, -(-len(hidden) // max(MIN_CHUNK_ROWS, CHUNK_LOGITS // vocabulary)))
-    if type(head) is nn.Linear:
-        settings = (transform, chunks, casts, accuracy, torch.is_grad_enabled())
-        with torch.autocast(hidden.device.type, enabled=False):
-            total, each, correct = _LinearCrossEntropy.apply(  # type: ignore[no-untyped-call]
-                hidden, head.weight, head.bias, targets, *settings
-            )
-        return TokenLosses(total, each, correct if accuracy else None)
+    settings = (transform, _chunk_count(hidden, head), casts, accuracy, torch.is_grad_enabled())
+    with torch.autocast(hidden.device.type, enabled=False):
+        total, each, correct = _LinearCrossEntropy.apply(  # type: ignore[no-untyped-call]
+            hidden, head.weight, head.bias, targets, *settings
+        )
+    return TokenLosses(total, each, correct if accuracy else None)
 
-    # Any other head, such as one with an adapter, runs its own code, and runs it again in the backward pass.
+
+def chunked(hidden: Tensor, head: nn.Module, transform: LogitTransform, targets: Tensor, accuracy: bool) -> TokenLosses:
+    """For any head, such as one with an adapter. It runs its own code, and runs it again in the backward pass."""
+    chunks = _chunk_count(hidden, head)
+
     def run(rows: Tensor, wanted: Tensor) -> TokenLosses:
         return from_logits(transform(head(rows).float()), wanted, accuracy)
 

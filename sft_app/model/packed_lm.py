@@ -10,19 +10,18 @@ from torch import Tensor, nn
 from sft_app.config.model import ModelConfig
 from sft_app.errors import InputError
 from sft_app.model import loss
-from sft_app.model.attention.backends import AttentionNeeds, choose_backend
+from sft_app.model.attention.backends import AttentionNeeds, Backend, usable_backends
+from sft_app.model.attention.eager import EAGER, fp32_score_patches
 from sft_app.model.attention.interface import IMPLEMENTATION, PackedAttention
 from sft_app.model.attention.segments import Segments
 from sft_app.model.batch import PackedBatch
+from sft_app.model.forward_path import ForwardPath
 from sft_app.model.head import LogitTransform, head_inputs
 from sft_app.model.lean.casts import WeightCasts
 from sft_app.model.lean.layers import LeanLayers
 from sft_app.model.loading import decoder_layers
 from sft_app.model.precision import compute_dtype
 from sft_app.model.traits import NotPackable, aux_loss_weight, expert_counts, setting
-
-# Beside `traits.MODES`, the reference: like "single", but with eager attention and the model's own loss.
-STOCK = "stock"
 
 
 class BatchLoss(NamedTuple):  # not a dataclass, because FSDP has to find the tensors in it
@@ -45,17 +44,17 @@ class PackedLM(nn.Module):
         self.dtype, self.device_type = compute_dtype(precision), device_type
         sinks = any(name.endswith(".sinks") for name, _ in model.named_parameters())
         needs = AttentionNeeds.of(self.text_config, options.dropout, sinks=sinks)
-        self.backend, warning = choose_backend(options.attention, needs, device_type, precision)
+        self._backends, warning = usable_backends(options.attention, needs, device_type, precision)
         self.warnings = [warning] if warning else []
         self._aux_weight = aux_loss_weight(self.text_config)
         self._transform: LogitTransform | None = None
         # SDPA leaves a soft cap out without a word.
         capped = setting(self.text_config, "attn_logit_softcapping")
-        self._own_attention = "eager" if capped else model.config._attn_implementation
+        self.own_attention: str = EAGER if capped else model.config._attn_implementation
         self._casts = WeightCasts(self.dtype)
-        self.lean = options.runs_lean
-        self._lean_layers = LeanLayers(model, self._casts) if self.lean else None
-        self.mode = "packed"
+        self._lean_layers = LeanLayers(model, self._casts) if options.runs_lean else None
+        self._fp32_scores = [] if self.dtype == torch.float32 else list(fp32_score_patches(model))
+        self.path = self.paths("packed")[0]
         if options.gradient_checkpointing:
             if not model.supports_gradient_checkpointing:
                 raise InputError(
@@ -69,33 +68,46 @@ class PackedLM(nn.Module):
                     part.compile(dynamic=True)
         self.train()
 
+    def paths(self, mode: str) -> list[ForwardPath]:
+        """The ways to train in `mode`, the fastest first."""
+        if mode != "packed":
+            return [ForwardPath(self.own_attention, "fused" if mode == "rows" else "full")]
+        leans = (True, False) if self._lean_layers else (False,)
+        return [ForwardPath(backend, lean=lean) for backend in self._backends for lean in leans]
+
+    @property
+    def path(self) -> ForwardPath:
+        return self._path
+
+    @path.setter
+    def path(self, path: ForwardPath) -> None:
+        self._path = path
+        if self._lean_layers:
+            self._lean_layers.switch(on=path.lean)
+        for module, forward in self._fp32_scores:
+            if path.attention == EAGER:
+                module.forward = forward
+            else:
+                vars(module).pop("forward", None)
+        self.model.set_attn_implementation(path.attention if isinstance(path.attention, str) else IMPLEMENTATION)
+
     @property
     def mode(self) -> str:
-        return self._mode
-
-    @mode.setter
-    def mode(self, mode: str) -> None:
-        self._mode = mode
-        if self._lean_layers:
-            self._lean_layers.switch(on=self.lean and mode == "packed")
-        self.model.set_attn_implementation({"packed": IMPLEMENTATION, STOCK: "eager"}.get(mode, self._own_attention))
-
-    def set_lean(self, lean: bool) -> None:
-        self.lean = lean
-        self.mode = self.mode
+        return self.path.mode
 
     @property
     def attention(self) -> str:
-        return self.backend.label if self.mode == "packed" else f"the model's own ({self._own_attention})"
+        used = self.path.attention
+        return used.label if isinstance(used, Backend) else f"the model's own ({used})"
 
     @contextmanager
-    def in_mode(self, mode: str) -> Iterator[None]:
+    def using(self, path: ForwardPath) -> Iterator[None]:
         """The backward pass belongs inside too, since gradient checkpointing runs the layers again."""
-        before, self.mode = self.mode, mode
+        before, self.path = self.path, path
         try:
             yield
         finally:
-            self.mode = before
+            self.path = before
 
     @contextmanager
     def same_weights(self) -> Iterator[None]:
@@ -107,7 +119,7 @@ class PackedLM(nn.Module):
         """`logit_columns` asks for those logits at every position, for comparisons."""
         mixed = self.dtype != torch.float32
         with torch.autocast(self.device_type, dtype=self.dtype if mixed else None, enabled=mixed):
-            if self.mode in ("single", STOCK):
+            if self.path.loss in ("full", "model"):
                 return self._through_own_head(batch, accuracy, logit_columns)
             return self._through_our_head(batch, accuracy, logit_columns)
 
@@ -117,9 +129,10 @@ class PackedLM(nn.Module):
         return self.model(**inputs, use_cache=False)
 
     def _through_our_head(self, batch: PackedBatch, accuracy: bool, columns: Tensor | None) -> BatchLoss:
-        attention = PackedAttention(Segments(batch), self.backend, self.dtype)
+        backend = self.path.attention
+        attention = PackedAttention(Segments(batch), backend, self.dtype) if isinstance(backend, Backend) else None
         inputs: dict[str, Any] = {"input_ids": batch.input_ids.view(batch.host.rows, -1)}
-        if self.mode == "packed":
+        if attention:
             row = batch.input_ids[None]
             inputs = {"input_ids": row, "position_ids": batch.position_ids[None], "packed_attention": attention}
         # Given no mask, transformers looks for boundaries in the position ids, and waits for the device to do so.
@@ -129,32 +142,39 @@ class PackedLM(nn.Module):
             raise NotPackable("it has no output layer to call")
         with head_inputs(head, batch.input_ids.device) as seen:
             outputs = self._call_model(**inputs)
-        if self.mode == "packed" and not attention.calls:
+        if attention and not attention.calls:
             raise NotPackable("its layers do not use the attention interface of transformers")
         if len(seen) != 1:
             raise NotPackable("it does not call its output layer exactly once")
         transform = self._transform = self._transform or LogitTransform.fit(outputs.logits)
         hidden = seen[0].flatten(0, -2)
         at_targets = hidden.index_select(0, batch.target_positions)
-        losses = loss.from_hidden(at_targets, head, transform, batch.target_ids, self._casts, accuracy)
-        aux = None
-        if self._aux_weight and isinstance(getattr(outputs, "aux_loss", None), Tensor):
+        if self.path.loss == "fused" and type(head) is nn.Linear:
+            losses = loss.fused(at_targets, head, transform, batch.target_ids, self._casts, accuracy)
+        else:
+            losses = loss.chunked(at_targets, head, transform, batch.target_ids, accuracy)
+        aux = self._own_aux_loss(outputs, batch)
+        if aux is not None and self.mode != "single":
             aux = loss.load_balancing_loss(outputs.router_logits, expert_counts(self.text_config)[1], batch)
         logits = _columns_of(lambda rows: transform(head(rows)), hidden, columns)
-        return self._result(batch, losses, aux, logits, attention.calls)
+        return self._result(batch, losses, aux, logits, attention.calls if attention else 0)
 
     def _through_own_head(self, batch: PackedBatch, accuracy: bool, columns: Tensor | None) -> BatchLoss:
         if len(batch.sample_ids) > 1:
             raise ValueError(f"Mode {self.mode} takes one sample at a time, and got {len(batch.sample_ids)}.")
         targets = len(batch.target_ids)
-        labels = {"labels": batch.labels[None]} if self.mode == STOCK and targets else {}
+        labels = {"labels": batch.labels[None]} if self.path.loss == "model" and targets else {}
         outputs = self._call_model(input_ids=batch.input_ids[None], **labels)
         logits = outputs.logits[0].detach() if labels else outputs.logits[0]
         losses = loss.from_logits(logits[batch.target_positions], batch.target_ids, accuracy)
-        aux = getattr(outputs, "aux_loss", None)
-        aux = aux * targets if self._aux_weight and isinstance(aux, Tensor) else None
+        aux = self._own_aux_loss(outputs, batch)
         result = self._result(batch, losses, aux, _columns_of(lambda rows: rows, logits, columns), 0)
         return result._replace(total=outputs.loss * targets) if labels else result
+
+    def _own_aux_loss(self, outputs: Any, batch: PackedBatch) -> Tensor | None:
+        """Right only for a batch of one sample."""
+        aux = getattr(outputs, "aux_loss", None)
+        return aux * len(batch.target_ids) if self._aux_weight and isinstance(aux, Tensor) else None
 
     def _result(
         self, batch: PackedBatch, losses: loss.TokenLosses, aux: Tensor | None, logits: Tensor | None, calls: int

@@ -2,10 +2,6 @@
 
 from typing import Any
 
-# "packed": our attention, lean layers and head. "rows": the model's layers on right-padded rows, and our head.
-# "single": one sample at a time, through the model's attention and head.
-MODES = ("packed", "rows", "single")
-
 
 class NotPackable(Exception):  # the message completes "the model cannot be packed: ..."
     """The model does something that the packed forward pass does not reproduce."""
@@ -48,24 +44,3 @@ def rope_variants(config: Any) -> list[dict[str, Any]]:
     rope = getattr(config, "rope_parameters", None) or {}
     nested = [entry for entry in rope.values() if isinstance(entry, dict)]
     return nested or ([rope] if rope else [])
-
-
-def first_open_mode(obstacles: dict[str, str]) -> str:
-    return next(mode for mode in MODES if mode not in obstacles)
-
-
-def length_obstacles(config: Any, *, longest: int, pack_length: int) -> dict[str, str]:
-    """Modes that go wrong only on long inputs, where a short probe cannot see it, each with the reason."""
-    obstacles: dict[str, str] = {}
-    for rope in rope_variants(config):
-        if rope.get("rope_type") == "longrope":
-            limit = rope.get("original_max_position_embeddings") or config.max_position_embeddings
-            if longest > limit:
-                reason = f"LongRoPE changes for a whole batch once one sample is over {limit} tokens"
-                obstacles |= {"packed": reason, "rows": reason}
-    chunk = setting(config, "attention_chunk_size")
-    if chunk and longest > chunk:
-        obstacles["packed"] = f"it attends in chunks of {chunk} tokens, and a sample has {longest}"
-    if setting(config, "attn_temperature_tuning") and pack_length >= config.floor_scale:
-        obstacles["packed"] = f"it scales attention by a token's place in the row from {config.floor_scale} tokens on"
-    return obstacles

@@ -32,6 +32,10 @@ class SftModule(LightningModule):
         self.scaler = torch.amp.GradScaler(runtime.device.type, init_scale=_FIRST_LOSS_SCALE, enabled=uses_fp16)
         if uses_fp16 and progress.loss_scaler:
             self.scaler.load_state_dict(progress.loss_scaler)
+        self._is_replicated = ranks.world_size > 1 and not runtime.sharded
+        if self._is_replicated:
+            # DDP takes over gradients that exist when it makes its buckets. Later ones would be a second set.
+            self._fill_missing_gradients()
 
     def configure_model(self) -> None:
         """The model arrives sharded, since the start-up check and `verify` need it so. Lightning wants the hook."""
@@ -64,10 +68,13 @@ class SftModule(LightningModule):
             self.optimizer.step()
             self.progress.updates += 1
         self.scaler.update()
-        # Under DDP the gradients live in its buckets, and dropping them would allocate a second set.
-        self.optimizer.zero_grad(set_to_none=self.runtime.sharded or self.ranks.world_size == 1)
+        self.zero_grad()
         self.progress.step = number
         return {"result": result}
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """Under DDP the gradients live in its buckets, and have to stay there. Lightning calls this too."""
+        self.optimizer.zero_grad(set_to_none=set_to_none and not self._is_replicated)
 
     def on_train_end(self) -> None:
         """All is saved by now, and Lightning's teardown would copy the weights and moments to the host."""
@@ -81,13 +88,16 @@ class SftModule(LightningModule):
         sample_losses = [loss.sample_losses for loss in losses]
         return collect(self.ranks, batch, sample_losses, correct=total([loss.correct for loss in losses]))
 
-    def _clip_gradients(self) -> torch.Tensor:
-        """Returns the norm before clipping."""
+    def _fill_missing_gradients(self) -> None:
         for parameter in self.trained:
-            # AdamW passes over a parameter with no gradient. Whether an unused one has None or zeros depends on the
-            # strategy, and the update must not.
             if parameter.grad is None:
                 parameter.grad = torch.zeros_like(parameter)
+
+    def _clip_gradients(self) -> torch.Tensor:
+        """Returns the norm before clipping."""
+        # AdamW passes over a parameter with no gradient. Whether an unused one has None or zeros depends on the
+        # strategy, and the update must not.
+        self._fill_missing_gradients()
         self.scaler.unscale_(self.optimizer)
         norm = torch.nn.utils.clip_grad_norm_(self.trained, self.runtime.config.optimizer.max_grad_norm or math.inf)
         return norm.full_tensor() if isinstance(norm, DTensor) else norm

@@ -2,12 +2,19 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from datetime import timedelta
 from itertools import chain
 
 import torch
 import torch.distributed as dist
 from lightning.fabric.plugins.environments.cluster_environment import ClusterEnvironment
-from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy, SingleDeviceStrategy, Strategy
+from lightning.pytorch.strategies import (
+    DDPStrategy,
+    ModelParallelStrategy,
+    ParallelStrategy,
+    SingleDeviceStrategy,
+    Strategy,
+)
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
@@ -37,6 +44,8 @@ def shard(model: PackedLM, trainer: TrainerConfig, ranks: Ranks, precision: str)
     else:
         shape = (ranks.world_size // size, size)
         mesh = init_device_mesh(ranks.device.type, shape, mesh_dim_names=("replicate", "shard"))
+        for group in mesh.get_all_groups():  # they do not inherit the default group's
+            group.set_timeout(timedelta(minutes=trainer.timeout_minutes))
     policy = MixedPrecisionPolicy(
         param_dtype=compute_dtype(precision), reduce_dtype=torch.float32, cast_forward_inputs=False
     )
@@ -68,6 +77,17 @@ def reshard(model: nn.Module) -> None:
     for module in model.modules():
         if isinstance(module, FSDPModule):
             module.reshard()
+
+
+def abandon_pass(model: FSDPModule) -> None:
+    """After a crash on every rank, which leaves FSDP in the middle of an iteration."""
+    if hasattr(model, "reset_iter_state"):
+        model.reset_iter_state()
+        return
+    # Before torch 2.13: end the iteration as a backward pass would, then the forward pass.
+    root = model._get_fsdp_state()
+    root._root_post_backward_final_callback()
+    root._state_ctx.iter_forward_root = None
 
 
 @contextmanager
@@ -124,12 +144,19 @@ class JoinedEnvironment(ClusterEnvironment):
     def set_global_rank(self, rank: int) -> None: ...
 
 
+class _AlreadySharded(ModelParallelStrategy):
+    def setup_environment(self) -> None:
+        """Leaves out Lightning's own mesh, whose communicators would take GPU memory and serve nothing."""
+        ParallelStrategy.setup_environment(self)
+        self._setup_distributed()
+
+
 def lightning_strategy(name: str, ranks: Ranks) -> Strategy:
     if name == "single":
         return SingleDeviceStrategy(ranks.device)
     strategy: DDPStrategy | ModelParallelStrategy
     if name in SHARDED:
-        strategy = ModelParallelStrategy(data_parallel_size=ranks.world_size, tensor_parallel_size=1)
+        strategy = _AlreadySharded(data_parallel_size=ranks.world_size, tensor_parallel_size=1)
     else:
         # An expert may get no token. Looking for unused parameters also stops DDP from regrouping its buckets after
         # the first step, which would make a resumed run add up its gradients in another order.

@@ -36,7 +36,7 @@ def test_families(family, outcome):
 @pytest.mark.parametrize("family", ["llama", "gemma2", "mixtral", "gpt_oss", "gpt2"])
 def test_bf16_rounding_causes_no_false_alarm(family):
     execution = choose(packed_lm(tiny_family_model(family), "bf16-mixed"))
-    assert (execution.mode, execution.can_share, execution.obstacles) == ("packed", True, {})
+    assert (execution.mode, execution.can_share, execution.dropped) == ("packed", True, {})
 
 
 def test_a_short_sample_beside_one_past_the_longrope_threshold_is_as_it_would_be_alone():
@@ -56,14 +56,14 @@ def test_a_short_sample_beside_one_past_the_longrope_threshold_is_as_it_would_be
 def test_chunked_attention_and_scaling_by_place_are_packed_only_where_they_do_not_show():
     model = packed_lm(tiny_family_model("llama4_text", attention_chunk_size=40, floor_scale=500))
     assert choose(model, longest=40).mode == "packed"
-    assert "chunks of 40" in choose(model, longest=41).obstacles["packed"]
-    assert "place in the row" in choose(model, longest=40, pack_length=512).obstacles["packed"]
+    assert "chunks of 40" in choose(model, longest=41).dropped["packed"]
+    assert "place in the row" in choose(model, longest=40, pack_length=512).dropped["packed"]
 
 
 def test_a_window_longer_than_the_probe_is_still_checked(monkeypatch):
     model = packed_lm(tiny_family_model("mistral", sliding_window=50))
     faults.lost_window(monkeypatch)
-    assert "sliding window" in choose(model).obstacles["packed"]
+    assert "sliding window" in choose(model).dropped["packed"]
     assert model.text_config.sliding_window == 50
 
 
@@ -73,7 +73,7 @@ def test_wrong_lean_layers_are_switched_off_and_packing_stays(monkeypatch):
     stock = stock_step(copy.deepcopy(model), samples)
     trained = packed_lm(model)
     execution = choose(trained)
-    assert (execution.mode, execution.can_share, list(execution.obstacles)) == ("packed", True, ["lean"])
+    assert (execution.mode, execution.can_share, list(execution.dropped)) == ("packed", True, ["lean"])
     assert max(errors(training_step(trained, packs_for("packed", samples, share=True)), stock)) < 1e-5
 
 

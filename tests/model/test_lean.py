@@ -10,11 +10,11 @@ from transformers.activations import ACT2FN
 
 from sft_app.config.model import LoraConfig
 from sft_app.model.batch import PackedBatch
+from sft_app.model.forward_path import ForwardPath
 from sft_app.model.lean.casts import WeightCasts
 from sft_app.model.lean.mlp import gated_mlp
 from sft_app.model.lean.norm import NormFormula, norm_formula
 from sft_app.model.lora import add_lora
-from sft_app.model.packed_lm import STOCK
 from sft_app.packing.assemble import pack_samples
 from tests.families import tiny_family_model
 from tests.reference import activation_bytes, errors, packed_lm, packs_for, random_samples, stock_step, training_step
@@ -23,7 +23,9 @@ SAMPLES = random_samples([37, 60, 12], prefix=10)
 
 
 def replaced(model):
-    return {name.rpartition(".")[2] for name, module in model.named_modules() if "forward" in vars(module)}
+    """Eager attention gets fp32 scores by a `forward` of its own, which is no lean layer."""
+    names = {name.rpartition(".")[2] for name, module in model.named_modules() if "forward" in vars(module)}
+    return names - {"self_attn"}
 
 
 def with_uneven_weights(model):
@@ -67,8 +69,8 @@ def test_lean_layers_under_lora_equal_the_stock_model(targets, precision, tolera
 
 def test_the_reference_and_the_fallbacks_run_the_models_own_code():
     model = packed_lm(tiny_family_model("llama"), "bf16-mixed")
-    for mode in (STOCK, "rows", "single"):
-        with model.in_mode(mode):
+    for path in (ForwardPath("eager", "model"), *model.paths("rows"), *model.paths("single")):
+        with model.using(path):
             assert not replaced(model)
         assert replaced(model)
     assert not replaced(packed_lm(tiny_family_model("llama"), "bf16-mixed", lean_layers=False))

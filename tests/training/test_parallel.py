@@ -195,3 +195,17 @@ def test_two_gpus_stop_resume_and_equal_one(run, unbroken, strategy):
     assert run.train_on_ranks(2, f"trainer={strategy}", fault=faults.Signal(4, rank=1)) == [75, 75]
     assert run.train_on_ranks(2, f"trainer={strategy}") == [0, 0]
     assert_same_curve(run, unbroken)
+
+
+def print_timeouts(patch):
+    def show(module, step):
+        groups = next(module.model.parameters()).device_mesh.get_all_groups()
+        print("timeouts", *(group._get_backend(torch.device("cpu")).options._timeout for group in groups))
+
+    faults.before_step(patch, show)
+
+
+def test_the_groups_of_hsdp_wait_as_long_as_the_config_says(run):
+    words = ("trainer=hsdp", "trainer.shard_size=1", "trainer.timeout_minutes=47", "trainer.max_steps=1")
+    assert run.train_on_ranks(2, *words, fault=print_timeouts) == [0, 0]
+    assert "timeouts 0:47:00 0:47:00" in run.output(0)

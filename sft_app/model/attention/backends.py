@@ -42,23 +42,34 @@ class Backend:
 PORTABLE = Backend("portable", "portable", portable_attention, frozenset({"dropout", "softcap", "sinks"}))
 
 
-def choose_backend(
+def usable_backends(
     requested: str, needs: AttentionNeeds, device_type: str, precision: str
-) -> tuple[Backend, str | None]:
-    """The back end, and a warning if a GPU has to use the portable one."""
-    if requested == "portable":
-        return PORTABLE, None
-    obstacles = []
+) -> tuple[list[Backend], str | None]:
+    """The back ends that `model.attention` allows, the fastest first, and a warning if a GPU has only the portable."""
+    usable: list[Backend] = []
+    reasons = []
     for name, build in (("flash", _flash), ("varlen", _varlen)):
         if requested in ("auto", name):
             found = _shared_obstacle(needs, device_type, precision) or build(needs)
-            if isinstance(found, Backend):
-                return found, None
-            obstacles.append(f"{name} {found}")
-    why = "; ".join(obstacles)
-    if requested != "auto":
+            if isinstance(found, str):
+                reasons.append(f"{name} {found}")
+            else:
+                usable += found
+    why = "; ".join(reasons)
+    is_slow = requested == "auto" and device_type == "cuda" and not usable
+    if requested in ("auto", "portable"):
+        usable.append(PORTABLE)
+    if not usable:
         raise InputError(f"model.attention={requested} cannot run: {why}. Use model.attention=auto.")
-    return PORTABLE, f"This GPU runs the slow, portable attention: {why}." if device_type == "cuda" else None
+    return usable, f"This GPU runs the slow, portable attention: {why}." if is_slow else None
+
+
+def choose_backend(
+    requested: str, needs: AttentionNeeds, device_type: str, precision: str
+) -> tuple[Backend, str | None]:
+    """The first of `usable_backends`, with its warning."""
+    usable, warning = usable_backends(requested, needs, device_type, precision)
+    return usable[0], warning
 
 
 def _shared_obstacle(needs: AttentionNeeds, device_type: str, precision: str) -> str | None:
@@ -76,26 +87,27 @@ def _shared_obstacle(needs: AttentionNeeds, device_type: str, precision: str) ->
 def _importable(module: str) -> bool:
     try:
         return hasattr(importlib.import_module(module), "flash_attn_varlen_func")
-    except (ImportError, OSError):  # also a build for another version of torch
+    except Exception:  # a build for another version of torch fails in many ways
         return False
 
 
-def _flash(needs: AttentionNeeds) -> Backend | str:
+def _flash(needs: AttentionNeeds) -> list[Backend] | str:
     if "sinks" in needs.features:
         return "has no attention sinks"
-    on_hopper = torch.cuda.get_device_capability()[0] == _HOPPER
-    if on_hopper and "dropout" not in needs.features and _importable("flash_attn_interface"):
-        kernel = partial(varlen_attention, flash_call("flash_attn_interface"))
-        return Backend("flash", "FlashAttention 3", kernel, frozenset({"softcap"}))
-    if not _importable("flash_attn"):
-        return "is not installed (pip install --no-build-isolation flash-attn)"
     if needs.features >= {"dropout", "softcap"}:
         return "cannot combine dropout with soft-capping"
-    kernel = partial(varlen_attention, flash_call("flash_attn"))
-    return Backend("flash", "FlashAttention 2", kernel, frozenset({"softcap", "dropout"}))
+    versions = [("FlashAttention 2", "flash_attn", frozenset({"softcap", "dropout"}))]
+    if torch.cuda.get_device_capability()[0] == _HOPPER:
+        versions.insert(0, ("FlashAttention 3", "flash_attn_interface", frozenset({"softcap"})))
+    usable = [
+        Backend("flash", label, partial(varlen_attention, flash_call(module)), features)
+        for label, module, features in versions
+        if needs.features <= features and _importable(module)
+    ]
+    return usable or "is not installed (pip install --no-build-isolation flash-attn)"
 
 
-def _varlen(needs: AttentionNeeds) -> Backend | str:
+def _varlen(needs: AttentionNeeds) -> list[Backend] | str:
     if needs.features:
         return f"has no {' or '.join(sorted(needs.features))}"
-    return Backend("varlen", "torch varlen", partial(varlen_attention, torch_call), frozenset())
+    return [Backend("varlen", "torch varlen", partial(varlen_attention, torch_call), frozenset())]

@@ -3,6 +3,8 @@
 Scores are made for one stack of tiles at a time. The narrowest stacks' weights are kept, within a budget for each
 token, and the rest are computed again in the backward pass, so memory is linear in the length.
 The query heads that share a key head are folded into the rows of one product.
+
+Scores are fp32 under every precision, as in the fused kernels. Qwen2's reach thousands, where bf16 counts in 32s.
 """
 
 from bisect import bisect_right
@@ -23,7 +25,7 @@ KEPT_WEIGHTS = 256
 
 
 def portable_attention(query: Tensor, key: Tensor, value: Tensor, segments: Segments, terms: AttentionTerms) -> Tensor:
-    settings = (terms.window, _CPU_TILE_ROWS if query.is_cpu else _GPU_TILE_ROWS, key.shape[1], query.dtype)
+    settings = (terms.window, _CPU_TILE_ROWS if query.is_cpu else _GPU_TILE_ROWS, key.shape[1], _wide(query))
     tiling = segments.derived(("tiles", *settings), lambda: build_tiles(segments, *settings))
     kept = 0
     if torch.is_grad_enabled() and not terms.softcap and terms.sinks is None:  # those two need the scores as well
@@ -31,6 +33,10 @@ def portable_attention(query: Tensor, key: Tensor, value: Tensor, segments: Segm
         kept = bisect_right(list(sizes), KEPT_WEIGHTS * len(query))
     result: Tensor = _TiledAttention.apply(query, key, value, terms.sinks, tiling, kept, terms)  # type: ignore[no-untyped-call]
     return result
+
+
+def _wide(tensor: Tensor) -> torch.dtype:
+    return torch.promote_types(tensor.dtype, torch.float32)
 
 
 def _to_slots(tensor: Tensor, tiling: Tiling) -> Tensor:
@@ -67,7 +73,7 @@ def _probabilities(
     queries: Tensor, keys: Tensor, stack: Stack, terms: AttentionTerms, sinks: Tensor | None
 ) -> tuple[Tensor, Tensor | None, Tensor | None]:
     """A stack's attention weights, with the soft cap's slope and the sinks' share where the model has them."""
-    scores = _scaled_product(queries, keys.mT, terms.scale)
+    scores = _scaled_product(queries.to(_wide(queries)), keys.to(_wide(keys)).mT, terms.scale)
     slope = sunk = None
     if terms.softcap:
         slope = 1 - scores.div_(terms.softcap).tanh_().square()
@@ -76,10 +82,10 @@ def _probabilities(
     by_head[..., stack.open_keys :].add_(stack.bias)
     weights = scores.softmax(-1)
     if sinks is not None:
-        margin = by_head.float().logsumexp(-1) - sinks.view(len(by_head), 1, 1, -1)
+        margin = by_head.logsumexp(-1) - sinks.view(len(by_head), 1, 1, -1)
         weights.mul_(margin.sigmoid().view(len(weights), -1, 1))
         sunk = (-margin).sigmoid()
-    return weights, slope, sunk
+    return weights.to(queries.dtype), slope, sunk
 
 
 def _dropout_factors(weights: Tensor, rate: float, seed: int) -> Tensor:
@@ -122,9 +128,7 @@ class _TiledAttention(torch.autograd.Function):
         tiling, terms, (heads, tokens, _) = ctx.tiling, ctx.terms, key.shape
         grad_out, grad_query = _to_slots(grad_out, tiling).index_fill_(0, tiling.padding, 0), torch.empty_like(query)
         # Hundreds of branches may add to one prefix, which half precision would round away.
-        grad_key, grad_value = (
-            torch.zeros_like(t, dtype=torch.promote_types(t.dtype, torch.float32)) for t in (key, value)
-        )
+        grad_key, grad_value = (torch.zeros_like(t, dtype=_wide(t)) for t in (key, value))
         grad_sinks = None if sinks is None else torch.zeros_like(sinks, dtype=grad_key.dtype)
         parts = zip(tiling.stacks, *(_by_stack(t, tiling, heads) for t in (query, grad_out, grad_query)), strict=True)
         for number, (stack, queries, incoming, result) in enumerate(parts):

@@ -1,0 +1,26 @@
+"""The choices that make up a forward pass. Each is checked, and dropped, on its own."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from sft_app.model.attention.backends import Backend
+
+# What a micro-batch holds: a pack, right-padded rows, or a single sample. The fastest comes first.
+MODES = ("packed", "rows", "single")
+
+# "fused": our cross-entropy, which makes each chunk's gradient at once. "chunked": the model's head and torch's
+# cross-entropy, a chunk at a time. "full": torch's, on all the logits of the model's forward pass. "model": its own.
+Loss = Literal["fused", "chunked", "full", "model"]
+
+
+@dataclass(frozen=True)
+class ForwardPath:
+    attention: Backend | str  # one of our back ends, or the name of an implementation in transformers
+    loss: Loss = "fused"
+    lean: bool = False
+
+    @property
+    def mode(self) -> str:
+        if isinstance(self.attention, Backend):
+            return "packed"
+        return "rows" if self.loss == "fused" else "single"

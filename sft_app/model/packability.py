@@ -1,0 +1,56 @@
+"""Why a model cannot be packed, as far as its config and its modules tell. Needs no weights."""
+
+import re
+from typing import Any
+
+from torch import nn
+
+from sft_app.model.forward_path import MODES
+from sft_app.model.loading import decoder_layers
+from sft_app.model.traits import rope_variants, setting
+
+_STATEFUL_LAYER = re.compile("linear|mamba|conv|recurrent")
+
+
+def ruled_out_modes(model: Any, *, longest: int, pack_length: int) -> dict[str, str]:
+    """Each mode that is known to be wrong for this model, with the reason. It holds with or without a probe."""
+    reason = _from_modules(model)
+    by_length = _from_lengths(model.config.get_text_config(), longest, pack_length)
+    return by_length | ({"packed": reason} if reason else {})
+
+
+def first_open_mode(ruled_out: dict[str, str]) -> str:
+    return next(mode for mode in MODES if mode not in ruled_out)
+
+
+def _from_modules(model: Any) -> str | None:
+    kinds = " ".join(map(str, getattr(model.config.get_text_config(), "layer_types", None) or []))
+    # Only the decoder's: an audio tower has convolutions too.
+    has_convolution = any(isinstance(part, nn.Conv1d) for layer in decoder_layers(model) for part in layer.modules())
+    if has_convolution or _STATEFUL_LAYER.search(kinds) or getattr(model, "_is_stateful", False):
+        return "it has convolution or recurrent layers, which carry one sample's state into the next"
+    if any(
+        "position" in name and getattr(module, "padding_idx", None) is not None
+        for name, module in model.named_modules()
+    ):
+        return "its positions do not count from 0"
+    if not model._can_set_attn_implementation():
+        return "its layers do not use the attention interface of transformers"
+    return None
+
+
+def _from_lengths(config: Any, longest: int, pack_length: int) -> dict[str, str]:
+    """What goes wrong only on long inputs, where a short probe cannot see it."""
+    ruled_out: dict[str, str] = {}
+    for rope in rope_variants(config):
+        if rope.get("rope_type") == "longrope":
+            limit = rope.get("original_max_position_embeddings") or config.max_position_embeddings
+            if longest > limit:
+                reason = f"LongRoPE changes for a whole batch once one sample is over {limit} tokens"
+                ruled_out |= {"packed": reason, "rows": reason}
+    chunk = setting(config, "attention_chunk_size")
+    if chunk and longest > chunk:
+        ruled_out["packed"] = f"it attends in chunks of {chunk} tokens, and a sample has {longest}"
+    if setting(config, "attn_temperature_tuning") and pack_length >= config.floor_scale:
+        ruled_out["packed"] = f"it scales attention by a token's place in the row from {config.floor_scale} tokens on"
+    return ruled_out
