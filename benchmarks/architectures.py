@@ -17,8 +17,11 @@ import numpy as np
 import transformers
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
+from sft_app.audit.compare import judge, make_reference
 from sft_app.audit.execution import choose_execution
+from sft_app.audit.replay import SHORT_SAMPLE, Sample
 from sft_app.errors import InputError
+from sft_app.model.packed_lm import PackedLM
 from tests.families import VOCABULARY, tiny_family_model
 from tests.reference import errors, packed_lm, packs_for, random_samples, stock_step, training_step
 
@@ -41,6 +44,8 @@ def examine(model_type: str) -> tuple[str, str, float]:
         execution = choose_execution(trained, np.arange(3, VOCABULARY), longest=64, pack_length=128, share=True)
     except InputError as error:
         return "refused", _cause(str(error).removesuffix(". Set model.name to a causal language model.")), 0.0
+    if execution.mode != "packed" and _unchecked_mode(model_type) == "packed":
+        return "WRONG", "packed under verify.at_start=false", 0.0
     error = max(
         max(errors(training_step(trained, packs_for(execution.mode, samples, share)), stock))
         for share in {False, execution.can_share}
@@ -49,6 +54,8 @@ def examine(model_type: str) -> tuple[str, str, float]:
     if not reason and "lean" in execution.dropped:
         reason = "without lean layers, which fail the check"
     if error <= TOLERANCE:
+        if failure := _long_sample_failure(trained):
+            return "WRONG", f"verify fails: {failure}", error
         return OUTCOMES[execution.mode], _cause(reason), error
     # A random model can amplify rounding so much that it differs from itself by more than the tolerance.
     exact = tiny_family_model(model_type).double()
@@ -56,6 +63,18 @@ def examine(model_type: str) -> tuple[str, str, float]:
     if error <= max(errors(stock, stock_step(exact, samples))):
         return OUTCOMES[execution.mode], "; ".join(filter(None, [_cause(reason), ROUNDING])), error
     return "WRONG", _cause(reason), error
+
+
+def _long_sample_failure(model: PackedLM) -> str | None:
+    """Beyond `SHORT_SAMPLE`, the reference of `verify` takes another route through the model's code."""
+    samples = [Sample(*sample) for sample in random_samples([SHORT_SAMPLE + 2])]
+    failure = judge(model, packs_for(model.mode, samples), make_reference(model, samples), "").failure
+    return failure and failure.complaint
+
+
+def _unchecked_mode(model_type: str) -> str:
+    model, tokens = packed_lm(tiny_family_model(model_type)), np.arange(3, VOCABULARY)
+    return choose_execution(model, tokens, longest=64, pack_length=128, share=False, compare=False).mode
 
 
 def _cause(complaint: str) -> str:
@@ -71,7 +90,10 @@ def main() -> int:
     logging.disable(logging.ERROR)
     groups, worst = defaultdict(list), 0.0
     for model_type in args.types:
-        outcome, reason, error = examine(model_type)
+        try:
+            outcome, reason, error = examine(model_type)
+        except Exception as crash:
+            outcome, reason, error = "WRONG", f"{type(crash).__name__}: {str(crash)[:150]!r}", 0.0
         print(f"{model_type:28} {outcome:30} {error:8.1e} {reason}", flush=True)
         groups[outcome, "" if outcome == "not built" else reason].append(model_type)
         worst = max(worst, error)

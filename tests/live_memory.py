@@ -1,5 +1,6 @@
 """Counts the bytes of the tensors that are alive, as a GPU's allocator would."""
 
+import functools
 import json
 import os
 import weakref
@@ -54,6 +55,7 @@ class RecordPeaks:
         memory, peaks = LiveBytes(), {"trial": [], "steps": []}
 
         def recorded(name, function):
+            @functools.wraps(function)
             def call(*args, **kwargs):
                 result, peak = memory.peak_of(lambda: function(*args, **kwargs))
                 peaks[name].append(peak)
