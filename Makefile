@@ -3,10 +3,14 @@ VENV := .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --constraint constraints.txt
 
-.PHONY: train test test-gpu test-slow lint format
+.PHONY: train qualify test test-gpu test-slow lint format
 
 train: $(VENV)/.installed
 	$(BIN)/python -m sft_app train +experiment=code_sft $(value ARGS)
+
+# Installs nothing, so that it runs on a machine with no network.
+qualify:
+	$(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON)) -m qualify $(value ARGS)
 
 test: $(VENV)/.installed-dev
 	$(BIN)/python -m pytest -n 2 --dist loadfile $(value ARGS)

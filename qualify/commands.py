@@ -1,0 +1,88 @@
+"""Runs the `sft-app` commands, each in new processes, and reads the files that they write."""
+
+import os
+import signal
+import socket
+import sys
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from itertools import count
+from pathlib import Path
+
+import torch
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+import sft_app
+from qualify import processes
+from qualify.context import Context, require
+from qualify.data import Row, read_jsonl
+
+Main = Callable[[Sequence[str]], int]
+_QUIET = ("logger=none", "logger.report=false", "logger.generations=0")
+
+
+@dataclass
+class Run:
+    """A run folder and its overrides, of which the later ones win."""
+
+    context: Context
+    name: str
+    overrides: Sequence[str]
+    ranks: int = 1  # started as a launcher starts them
+    output: str = ""  # of the last command
+
+    @property
+    def folder(self) -> Path:
+        return self.context.scratch / "runs" / self.name
+
+    def command(self, name: str, *, kill_in_step: int | None = None, main: Main = sft_app.main) -> "Run":
+        """Fails the check unless the command succeeds or, with `kill_in_step`, lives until its SIGKILL."""
+        cache = f"data.cache_dir={self.context.scratch / 'cache'}"
+        argv = [name, *_QUIET, cache, f"trainer.devices={self.ranks}", *self.overrides, f"run_dir={self.folder}"]
+        print("$ sft-app", *argv, flush=True)
+        offset = self.context.log.stat().st_size
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            port = probe.getsockname()[1]
+        method = self.context.machine.start_method
+        ranks = [
+            processes.start(method, _rank, main, argv, rank, self.ranks, port, kill_in_step)
+            for rank in range(self.ranks)
+        ]
+        while not (codes := [rank.exitcode for rank in ranks if rank.exitcode]) and any(r.is_alive() for r in ranks):
+            time.sleep(0.02)
+        for rank in ranks:
+            rank.join(0 if kill_in_step else 2)  # another rank may be about to print the cause
+            rank.kill()
+            rank.join()
+        code = (codes or [rank.exitcode or 0 for rank in ranks])[0]
+        self.output = self.context.log.read_bytes()[offset:].decode(errors="replace")
+        require(code == (-signal.SIGKILL if kill_in_step else 0), f"`{name}` {processes.ending(code)}: {self._cause()}")
+        if kill_in_step:
+            steps = len(self.series("train/loss"))
+            require(steps >= kill_in_step - 1, f"something else killed `{name}`, after {steps} steps")
+        return self
+
+    def lines(self, name: str = "metrics.jsonl") -> list[Row]:
+        return read_jsonl(self.folder / name)
+
+    def series(self, metric: str) -> list[float]:
+        return [line[metric] for line in self.lines() if metric in line]
+
+    def _cause(self) -> str:
+        lines = self.output.strip().splitlines() or ["no output"]
+        return next((line for line in reversed(lines) if "error: " in line.lower()), lines[-1])[:400]
+
+
+def _rank(main: Main, argv: list[str], rank: int, ranks: int, port: int, kill_in_step: int | None) -> None:
+    if ranks > 1:
+        place = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": ranks, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}
+        os.environ.update({name: str(value) for name, value in place.items()})
+        torch.set_num_threads(max(1, torch.get_num_threads() // ranks))
+    if kill_in_step and rank == 0:
+        # From inside, since a small model's run would be over before a watching process had noticed the step.
+        steps = count(1)
+        register_optimizer_step_pre_hook(
+            lambda *_: os.kill(os.getpid(), signal.SIGKILL) if next(steps) == kill_in_step else None
+        )
+    sys.exit(main(argv))

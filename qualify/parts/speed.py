@@ -1,0 +1,153 @@
+"""Tokens/s, MFU and peak memory at real shapes, beside what the simulation predicts for an H100."""
+
+import json
+import os
+import random
+import shutil
+import subprocess
+import sys
+from dataclasses import dataclass, replace
+from pathlib import Path
+from statistics import median
+
+from transformers import AutoTokenizer
+
+from qualify import models
+from qualify.commands import Run
+from qualify.context import Context, NotRun, require
+from qualify.data import WORDS, Row, write_jsonl
+from qualify.machine import ROOT, Machine
+from qualify.results import NOT_RUN, Check
+from qualify.small_runs import backend_labels, require_fast_path
+
+_WARM_UP_STEPS, _TIMED_STEPS, _MICRO_BATCHES = 2, 3, 8
+_SUPERVISED = 0.65  # of a sample's tokens, as in the simulation
+# Beside the weights and their optimizer: activations under recomputation, the loss, and the allocator's slack.
+_LORA_SPARE_GIB, _FULL_SPARE_GIB = 6, 10
+_PREDICTION_SECONDS = 120
+
+
+@dataclass(frozen=True)
+class Workload:
+    name: str
+    shape: models.Shape
+    tokens: int  # in a micro-batch
+    sample_tokens: int = 512
+    checkpointing: bool = True
+    lora: bool = False
+    ranks: int = 1  # several run FSDP
+
+    @property
+    def needed_gib(self) -> float:
+        """Full fine-tuning holds an fp32 weight, its gradient, two moments, and half-precision copies."""
+        bytes_each, spare = (2, _LORA_SPARE_GIB) if self.lora else (20 / self.ranks, _FULL_SPARE_GIB)
+        return self.shape.parameters * bytes_each / 2**30 + spare
+
+
+def workloads(machine: Machine) -> list[Workload]:
+    ranks = (machine.cards or 2) if machine.has_bf16 else 1
+    full = [Workload("full", shape, 4096, ranks=ranks) for shape in models.QWENS]
+    chosen = [
+        Workload("small", models.SMOLLM2, 2048, checkpointing=False),
+        Workload("LoRA", models.QWEN_7B, 4096, lora=True),
+        next((workload for workload in full if workload.needed_gib <= machine.free_gib), full[-1]),
+    ]
+    return chosen if machine.cards else [replace(w, shape=models.TOY, tokens=128, sample_tokens=64) for w in chosen]
+
+
+def run(context: Context) -> None:
+    machine = context.machine
+    label = next(iter(backend_labels(context, machine.half_precision).values()))
+    for workload in workloads(machine):
+        title = f"{workload.name}: {workload.shape.name}, {workload.ranks} × {workload.tokens:,} tokens"
+        model, unpredicted = context.scratch / workload.shape.name, ""
+        with context.check(title) as check:
+            if machine.cards and workload.needed_gib > machine.free_gib:
+                raise NotRun(f"needs {workload.needed_gib:.0f} GiB on a card, and {machine.free_gib:.0f} are free")
+            models.save_config(model, workload.shape)
+            simulation = _start_simulation(context, model, workload)
+            try:
+                _measure(context, check, model, workload, label)
+                unpredicted = _add_prediction(check, simulation)
+            finally:
+                simulation.kill()
+                simulation.communicate()
+        if unpredicted:
+            context.record(Check(f"{workload.name}: the simulation's prediction", NOT_RUN, unpredicted))
+        shutil.rmtree(model, ignore_errors=True)
+
+
+def _measure(context: Context, check: Check, model: Path, workload: Workload, label: str) -> None:
+    needed, free = 2 * workload.shape.parameters + 2**30, shutil.disk_usage(model).free
+    if needed > free:
+        raise NotRun(f"needs {needed / 2**30:.0f} GiB in {context.scratch.parent}; set TMPDIR to a larger disk")
+    context.call(models.save_weights, model, workload.shape, context.machine.device)
+    steps, step_tokens = _WARM_UP_STEPS + _TIMED_STEPS, _MICRO_BATCHES * workload.tokens * workload.ranks
+    chats = _chats(model, workload.sample_tokens, (steps + 2) * step_tokens // workload.sample_tokens)
+    words = [
+        f"model.name={model}",
+        f"model.gradient_checkpointing={workload.checkpointing}",
+        f"lora={'default' if workload.lora else 'none'}",
+        f"data.path={write_jsonl(model / 'chats.jsonl', chats)}",
+        f"data.max_length={workload.tokens}",
+        "data.val_fraction=0",
+        f"batch.tokens_per_micro_batch={workload.tokens}",
+        f"batch.tokens_per_step={step_tokens}",
+        "packing.require=true",
+        "packing.share_prefixes=false",
+        f"trainer={'fsdp' if workload.ranks > 1 else 'auto'}",
+        f"trainer.precision={context.machine.half_precision}",
+        f"trainer.max_steps={steps + 2}",
+    ]
+    # Killed, because saving and exporting would take longer than the steps, and could fill the disk.
+    trained = Run(context, workload.name, words, workload.ranks).command("train", kill_in_step=steps + 1)
+    require_fast_path(trained, label)
+    speed, mfu, memory = (
+        trained.series(f"throughput/{name}")[_WARM_UP_STEPS:]
+        for name in ("effective_tokens_per_s", "mfu", "peak_memory_gib")
+    )
+    found = {"tokens_per_s": median(speed) / workload.ranks, "mfu": median(mfu), "peak_gib": max(memory)}
+    check.figures["measured"] = found | {"attention": label, "tokens_per_s_by_step": speed}
+    check.detail = f"{found['tokens_per_s']:,.0f} tokens/s a rank, {found['mfu']:.1%} MFU, {found['peak_gib']:.1f} GiB"
+    require(0 < found["mfu"] < 1, f"the MFU is impossible: {check.detail}")
+
+
+def _chats(model: Path, length: int, count: int) -> list[Row]:
+    """Of `length` tokens each, so that every micro-batch is full."""
+    tokenizer, rng = AutoTokenizer.from_pretrained(model), random.Random(0)
+    words = [word for word in WORDS if len(tokenizer.encode(f"{word} {word}")) == 2]
+    template = len(tokenizer.encode("<|im_start|>user\n<|im_end|>\n<|im_start|>assistant\n<|im_end|>"))
+    answer = round(length * _SUPERVISED) - 1
+    turns = {"user": length - template - answer, "assistant": answer}
+    return [
+        {"messages": [{"role": role, "content": " ".join(rng.choices(words, k=size))} for role, size in turns.items()]}
+        for _ in range(count)
+    ]
+
+
+def _start_simulation(context: Context, model: Path, workload: Workload) -> subprocess.Popen[str]:
+    """It needs one core and no card, so it runs beside the measurement."""
+    command = [sys.executable, "-m", "benchmarks.simulate", str(model), "--json", f"--ranks={workload.ranks}"]
+    command += [f"--tokens={workload.tokens}", f"--sample-tokens={workload.sample_tokens}"]
+    command += ["--checkpointing"] * workload.checkpointing + ["--lora"] * workload.lora
+    environment = os.environ | {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
+    return subprocess.Popen(
+        command, cwd=ROOT, env=environment, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True
+    )
+
+
+def _add_prediction(check: Check, simulation: subprocess.Popen[str]) -> str:
+    """Returns why there is none, if so."""
+    try:
+        output, errors = simulation.communicate(timeout=_PREDICTION_SECONDS)
+    except subprocess.TimeoutExpired:
+        return f"it had not ended {_PREDICTION_SECONDS} s after the measurement"
+    if simulation.returncode:
+        print(errors)
+        return errors.strip().rpartition("\n")[2] or f"it exited with code {simulation.returncode}"
+    found = check.figures["simulated"] = json.loads(output)
+    check.detail += (
+        f"; simulated {found['card']}: at most {found['tokens_per_s']:,.0f} tokens/s and {found['mfu_ceiling']:.1%},"
+        f" {found['peak_gib']:.1f} GiB"
+    )
+    return ""

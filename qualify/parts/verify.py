@@ -1,0 +1,44 @@
+"""`sft-app verify` accepts correct kernels, and finds every fast path in use."""
+
+import json
+from dataclasses import replace
+
+from qualify.commands import Run
+from qualify.context import Context, require
+from qualify.machine import FP16
+from qualify.results import Check
+from qualify.small_runs import PRECISION_NAMES, Inputs, backend_labels, make_inputs, small_shape
+
+
+def run(context: Context) -> None:
+    half, shape = context.machine.half_precision, small_shape(context)
+    labels, dense = backend_labels(context, half), make_inputs(context)
+    first = next(iter(labels.values()))
+    for name, label in labels.items():
+        with context.check(f"{name}, {PRECISION_NAMES[half]}, recomputation") as check:
+            _verify(context, check, dense, label, half, f"model.attention={name}", "model.gradient_checkpointing=true")
+    with context.check("auto, fp16") as check:
+        _verify(context, check, dense, first, FP16)
+    with context.check(f"auto, {PRECISION_NAMES[half]}, large scores") as check:
+        _verify(context, check, make_inputs(context, replace(shape, name="large"), large_scores=True), first, half)
+    with context.check(f"auto, {PRECISION_NAMES[half]}, experts") as check:
+        settings = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": shape.hidden}
+        experts = make_inputs(context, replace(shape, name="experts", family="qwen3_moe", settings=settings))
+        _verify(context, check, experts, first, half)
+
+
+def _verify(context: Context, check: Check, inputs: Inputs, label: str, precision: str, *overrides: str) -> None:
+    words = [*inputs.overrides, f"trainer.precision={precision}", "verify.packs=1", *overrides]
+    folder = Run(context, str(len(context.recorded())), words).command("verify").folder
+    report = json.loads((folder / "verify.json").read_text(encoding="utf-8"))
+    expected = {"passed": True, "mode": "packed", "attention": label, "share_prefixes": True, "lean_layers": True}
+    for key, value in expected.items():
+        require(report[key] == value, f"verify.json has {key}={report[key]}, not {value}")
+    shares = {
+        f"{verdict['title']}: {part['name']}": part["value"] / part["tolerance"]
+        for verdict in report["verdicts"]
+        for part in verdict["checks"]
+        if part["tolerance"] and part["value"] is not None
+    }
+    check.figures["shares_of_tolerance"] = shares
+    check.detail = f"{label}, packed, prefixes shared; errors up to {max(shares.values()):.0%} of their tolerance"

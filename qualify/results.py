@@ -1,0 +1,69 @@
+"""What the checks found, as a table and as JSON."""
+
+import json
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from qualify.machine import Machine
+
+PASSED, FAILED, NOT_RUN = "passed", "failed", "not run"
+TOY_NOTICE = "NO GPU: this ran at toy size on a CPU, and gloo stood in for NCCL. It proves nothing about any card."
+
+
+@dataclass
+class Check:
+    name: str
+    status: str = PASSED
+    detail: str = ""  # what was measured, or why it failed or did not run
+    figures: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class PartResult:
+    name: str
+    checks: list[Check]
+    seconds: float = 0.0
+
+    @property
+    def status(self) -> str:
+        statuses = {check.status for check in self.checks}
+        return next((status for status in (FAILED, PASSED) if status in statuses), NOT_RUN)
+
+
+def heading(machine: Machine) -> str:
+    cards = f"{machine.cards} × {machine.card}, {machine.free_gib} GiB free" if machine.cards else TOY_NOTICE
+    return cards + "\n" + ", ".join(f"{name} {version or 'none'}" for name, version in machine.versions.items())
+
+
+def rows(part: PartResult) -> str:
+    return "\n".join(
+        f"{part.name:<10} {check.name:<42} {FAILED.upper() if check.status == FAILED else check.status:<8} {check.detail}"
+        for check in part.checks
+    )
+
+
+def summary(machine: Machine, parts: Sequence[PartResult]) -> str:
+    counts = Counter(check.status for part in parts for check in part.checks)
+    lines = [
+        "Seconds: " + ", ".join(f"{part.name} {part.seconds:.0f}" for part in parts),
+        "Checks: " + ", ".join(f"{counts[status]} {status}" for status in (PASSED, FAILED, NOT_RUN)),
+    ]
+    return "\n".join(lines if machine.cards else [*lines, TOY_NOTICE])
+
+
+def write_results(out: Path, machine: Machine, parts: Sequence[PartResult]) -> None:
+    record = {
+        "notice": None if machine.cards else TOY_NOTICE,
+        "machine": asdict(machine),
+        "parts": [{"name": part.name, "status": part.status} | asdict(part) for part in parts],
+    }
+    # Through loads, so that NaN and infinity, which JSON lacks, become null.
+    strict = json.loads(json.dumps(record), parse_constant=lambda _: None)
+    table = "\n\n".join([heading(machine), *map(rows, parts), summary(machine, parts)])
+    for name, text in (("results.json", json.dumps(strict, indent=2)), ("results.txt", table)):
+        partial = out / f".{name}.partial"
+        partial.write_text(text + "\n", encoding="utf-8")
+        partial.replace(out / name)
