@@ -13,6 +13,8 @@ from qualify.parts import PARTS
 from qualify.processes import ChildError
 from qualify.runner import run_parts
 
+_CPU_SLACK = 4  # a hang wastes no GPU time there, and the cores may be few and busy
+
 
 def main() -> int:
     parts = {part.name: part for part in PARTS}
@@ -33,10 +35,11 @@ def main() -> int:
     for number in (signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, signal.default_int_handler)
     try:
-        preload()
-        machine = find_machine()
         chosen = [parts[name] for name in dict.fromkeys(args.parts or parts)]
-        return run_parts([replace(part, seconds=args.limit or part.seconds) for part in chosen], machine, out)
+        preload([f"qualify.parts.{part.name}" for part in chosen])
+        machine = find_machine()
+        slack = 1 if machine.cards else _CPU_SLACK
+        return run_parts([replace(part, seconds=args.limit or slack * part.seconds) for part in chosen], machine, out)
     except ChildError as error:
         print(f"error: no part can run, since torch does not work here: {error}", file=sys.stderr)
         return 1

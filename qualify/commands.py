@@ -17,6 +17,7 @@ import sft_app
 from qualify import processes
 from qualify.context import Context, require
 from qualify.data import Row, read_jsonl
+from sft_app.cli import READ_SAVED_CONFIG
 
 Main = Callable[[Sequence[str]], int]
 _QUIET = ("logger=none", "logger.report=false", "logger.generations=0")
@@ -39,7 +40,8 @@ class Run:
     def command(self, name: str, *, kill_in_step: int | None = None, main: Main = sft_app.main) -> "Run":
         """Fails the check unless the command succeeds or, with `kill_in_step`, lives until its SIGKILL."""
         cache = f"data.cache_dir={self.context.scratch / 'cache'}"
-        argv = [name, *_QUIET, cache, f"trainer.devices={self.ranks}", *self.overrides, f"run_dir={self.folder}"]
+        words = [*_QUIET, cache, f"trainer.devices={self.ranks}", *self.overrides]
+        argv = [name, *([] if name in READ_SAVED_CONFIG else words), f"run_dir={self.folder}"]
         print("$ sft-app", *argv, flush=True)
         offset = self.context.log.stat().st_size
         with socket.create_server(("127.0.0.1", 0)) as probe:

@@ -6,6 +6,7 @@ import os
 import platform
 import subprocess
 import sys
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from importlib import metadata
@@ -44,11 +45,11 @@ class Machine:
         return BF16 if self.has_bf16 else FP16
 
 
-def preload() -> None:
+def preload(modules: Sequence[str]) -> None:
     """Import once what every fork needs. A library that is missing fails only the parts that use it."""
     # Some libraries ask for a GPU as they are imported. Asked of CUDA itself, that would make it unusable in forks.
     os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
-    for name in _SLOW_IMPORTS:
+    for name in (*_SLOW_IMPORTS, *modules):
         with suppress(Exception):
             importlib.import_module(name)
     gc.freeze()  # or each fork's first collection would copy the whole heap

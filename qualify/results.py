@@ -39,10 +39,8 @@ def heading(machine: Machine) -> str:
 
 
 def rows(part: PartResult) -> str:
-    return "\n".join(
-        f"{part.name:<10} {check.name:<42} {FAILED.upper() if check.status == FAILED else check.status:<8} {check.detail}"
-        for check in part.checks
-    )
+    shown = {PASSED: PASSED, FAILED: "FAILED", NOT_RUN: NOT_RUN}
+    return "\n".join(f"{part.name:<10} {row.name:<42} {shown[row.status]:<8} {row.detail}" for row in part.checks)
 
 
 def summary(machine: Machine, parts: Sequence[PartResult]) -> str:

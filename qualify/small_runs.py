@@ -36,7 +36,7 @@ def make_inputs(context: Context, shape: models.Shape | None = None, *, large_sc
     """The chats begin with one system prompt, which the runs have to compute once."""
     shape = shape or small_shape(context)
     model, system = context.scratch / shape.name, " ".join(WORDS * 3)
-    models.save_config(model, shape)
+    context.call(models.save_config, model, shape)
     context.call(models.save_weights, model, shape, "cpu", large_scores)
     chats = write_jsonl(context.scratch / "chats.jsonl", random_chats(400, system=system))
     held_out = write_jsonl(context.scratch / "held_out.jsonl", random_chats(8, seed=1, system=system))

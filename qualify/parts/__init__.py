@@ -11,7 +11,7 @@ from qualify.context import Context
 @dataclass(frozen=True)
 class Part:
     name: str
-    seconds: float  # its time limit
+    seconds: float  # its time limit on a GPU
     run: Callable[[Context], None]
 
 
@@ -24,12 +24,12 @@ def _part(name: str, *, seconds: float) -> Part:
 
 
 PARTS = [
-    _part("attention", seconds=120),
-    _part("verify", seconds=180),
-    _part("training", seconds=180),
-    _part("lora", seconds=120),
-    _part("resume", seconds=120),
-    _part("one_rank", seconds=120),
-    _part("parallel", seconds=420),
-    _part("speed", seconds=480),
+    _part("attention", seconds=90),
+    _part("verify", seconds=150),
+    _part("training", seconds=150),
+    _part("lora", seconds=90),
+    _part("resume", seconds=90),
+    _part("one_rank", seconds=90),
+    _part("parallel", seconds=300),
+    _part("speed", seconds=420),
 ]

@@ -64,7 +64,7 @@ def run(context: Context) -> None:
         with context.check(title) as check:
             if machine.cards and workload.needed_gib > machine.free_gib:
                 raise NotRun(f"needs {workload.needed_gib:.0f} GiB on a card, and {machine.free_gib:.0f} are free")
-            models.save_config(model, workload.shape)
+            context.call(models.save_config, model, workload.shape)
             simulation = _start_simulation(context, model, workload)
             try:
                 _measure(context, check, model, workload, label)
@@ -83,7 +83,7 @@ def _measure(context: Context, check: Check, model: Path, workload: Workload, la
         raise NotRun(f"needs {needed / 2**30:.0f} GiB in {context.scratch.parent}; set TMPDIR to a larger disk")
     context.call(models.save_weights, model, workload.shape, context.machine.device)
     steps, step_tokens = _WARM_UP_STEPS + _TIMED_STEPS, _MICRO_BATCHES * workload.tokens * workload.ranks
-    chats = _chats(model, workload.sample_tokens, (steps + 2) * step_tokens // workload.sample_tokens)
+    chats = context.call(_chats, model, workload.sample_tokens, (steps + 2) * step_tokens // workload.sample_tokens)
     words = [
         f"model.name={model}",
         f"model.gradient_checkpointing={workload.checkpointing}",

@@ -34,11 +34,10 @@ def _verify(context: Context, check: Check, inputs: Inputs, label: str, precisio
     expected = {"passed": True, "mode": "packed", "attention": label, "share_prefixes": True, "lean_layers": True}
     for key, value in expected.items():
         require(report[key] == value, f"verify.json has {key}={report[key]}, not {value}")
-    shares = {
-        f"{verdict['title']}: {part['name']}": part["value"] / part["tolerance"]
-        for verdict in report["verdicts"]
-        for part in verdict["checks"]
-        if part["tolerance"] and part["value"] is not None
-    }
-    check.figures["shares_of_tolerance"] = shares
-    check.detail = f"{label}, packed, prefixes shared; errors up to {max(shares.values()):.0%} of their tolerance"
+    for verdict in report["verdicts"]:
+        check.figures[verdict["title"]] = {
+            found["name"]: {"value": found["value"], "tolerance": found["tolerance"]}
+            for found in verdict["checks"]
+            if found["tolerance"]
+        }
+    check.detail = f"packed, with shared prefixes and lean layers; {label}"
