@@ -18,7 +18,9 @@ ROOT = Path(__file__).resolve().parents[1]
 BF16, FP16, FP32 = "bf16-mixed", "16-mixed", "32-true"
 _SLOW_IMPORTS = (
     "torch",
+    "pandas",
     "peft",
+    "pyarrow.compute",
     "sft_app.commands.compose",
     "sft_app.commands.verify",
     "sft_app.report.observers",

@@ -86,8 +86,8 @@ def _labels(context: Context, precision: str) -> dict[str, str]:
 
 
 def require_fast_path(run: Run, label: str) -> None:
+    """That it packed is seen to by `packing.require=true`."""
     require(f", {label} attention," in run.output, f"the run did not use {label} attention")
-    require(not any(run.series("packing/padding_ratio")), "the run padded its samples")
     require(not run.series("train/skipped"), "the run skipped a step whose loss or gradient was not finite")
 
 

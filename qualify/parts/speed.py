@@ -48,9 +48,9 @@ def workloads(machine: Machine) -> list[Workload]:
     ranks = (machine.cards or 2) if machine.has_bf16 else 1
     full = [Workload("full", shape, 4096, ranks=ranks) for shape in models.QWENS]
     chosen = [
-        Workload("small", models.SMOLLM2, 2048, checkpointing=False),
         Workload("LoRA", models.QWEN_7B, 4096, lora=True),
         next((workload for workload in full if workload.needed_gib <= machine.free_gib), full[-1]),
+        Workload("small", models.SMOLLM2, 2048, checkpointing=False),
     ]
     return chosen if machine.cards else [replace(w, shape=models.TOY, tokens=128, sample_tokens=64) for w in chosen]
 
@@ -102,6 +102,7 @@ def _measure(context: Context, check: Check, model: Path, workload: Workload, la
     # Killed, because saving and exporting would take longer than the steps, and could fill the disk.
     trained = Run(context, workload.name, words, workload.ranks).command("train", kill_in_step=steps + 1)
     require_fast_path(trained, label)
+    require(min(trained.series("packing/micro_batch_fill")) > 0.98, "the micro-batches were not full")
     speed, mfu, memory = (
         trained.series(f"throughput/{name}")[_WARM_UP_STEPS:]
         for name in ("effective_tokens_per_s", "mfu", "peak_memory_gib")
@@ -116,7 +117,7 @@ def _chats(model: Path, length: int, count: int) -> list[Row]:
     """Of `length` tokens each, so that every micro-batch is full."""
     tokenizer, rng = AutoTokenizer.from_pretrained(model), random.Random(0)
     words = [word for word in WORDS if len(tokenizer.encode(f"{word} {word}")) == 2]
-    template = len(tokenizer.encode("<|im_start|>user\n<|im_end|>\n<|im_start|>assistant\n<|im_end|>"))
+    template = len(tokenizer.encode("<|im_start|>user\n<|im_end|>\n<|im_start|>assistant\n<|im_end|>\n"))
     answer = round(length * _SUPERVISED) - 1
     turns = {"user": length - template - answer, "assistant": answer}
     return [

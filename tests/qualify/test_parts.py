@@ -105,7 +105,7 @@ def test_one_card_runs_no_parallel_check(qualify):
     ("cards", "free_gib", "largest"), [(1, 22, "0.5B"), (1, 44, "1.5B"), (1, 78, "3B"), (8, 78, "7B")]
 )
 def test_full_fine_tuning_takes_the_largest_shape_that_fits(cards, free_gib, largest):
-    _, lora, full = speed.workloads(Machine("card", cards, free_gib, True, {}, "fork"))
+    lora, full, _ = speed.workloads(Machine("card", cards, free_gib, True, {}, "fork"))
     assert (full.shape.name, full.ranks) == (f"Qwen2.5-{largest}", cards)
     assert lora.needed_gib < free_gib
 
@@ -118,7 +118,7 @@ def test_the_7b_shape_is_the_real_one_and_its_samples_fill_the_packs(tmp_path):
     assert models.QWEN_7B.parameters == pytest.approx(model.num_parameters(), rel=1e-3)
     tokenizer = AutoTokenizer.from_pretrained(tmp_path)
     for chat in speed._chats(tmp_path, 512, 3):
-        assert len(tokenizer.encode(tokenizer.apply_chat_template(chat["messages"], tokenize=False).strip())) == 512
+        assert len(tokenizer.encode(tokenizer.apply_chat_template(chat["messages"], tokenize=False))) == 512
 
 
 @pytest.mark.slow
