@@ -21,7 +21,7 @@ def train_like(run: Run, inputs: Inputs) -> Curves:
     for step in run.lines("samples.jsonl"):
         samples = [chats[int(name.rpartition(":")[2]) - 1] for name in step["samples"]["id"]]
         loss = _mean_loss(model, tokenizer, samples)
-        loss.backward()  # type: ignore[no-untyped-call]
+        loss.backward()
         losses.append(loss.item())
         norms.append(torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0).item())
         optimizer.step()
