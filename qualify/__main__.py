@@ -13,7 +13,7 @@ from qualify.parts import PARTS
 from qualify.processes import ChildError
 from qualify.runner import run_parts
 
-_CPU_SLACK = 4  # a hang wastes no GPU time there, and the cores may be few and busy
+_SLACK = 4  # times the limits on a CPU, whose cores may be few and busy, and where each process has to import anew
 
 
 def main() -> int:
@@ -38,7 +38,7 @@ def main() -> int:
         chosen = [parts[name] for name in dict.fromkeys(args.parts or parts)]
         preload([f"qualify.parts.{part.name}" for part in chosen])
         machine = find_machine()
-        slack = 1 if machine.cards else _CPU_SLACK
+        slack = 1 if machine.cards and machine.start_method == "fork" else _SLACK
         return run_parts([replace(part, seconds=args.limit or slack * part.seconds) for part in chosen], machine, out)
     except ChildError as error:
         print(f"error: no part can run, since torch does not work here: {error}", file=sys.stderr)

@@ -51,18 +51,20 @@ class Run:
             processes.start(method, _rank, main, argv, rank, self.ranks, port, kill_in_step)
             for rank in range(self.ranks)
         ]
-        while not (codes := [rank.exitcode for rank in ranks if rank.exitcode]) and any(r.is_alive() for r in ranks):
+        while not any(rank.exitcode for rank in ranks) and any(rank.is_alive() for rank in ranks):
             time.sleep(0.02)
+        code = next((rank.exitcode for rank in ranks if rank.exitcode), 0)
         for rank in ranks:
             rank.join(0 if kill_in_step else 2)  # another rank may be about to print the cause
             rank.kill()
             rank.join()
-        code = (codes or [rank.exitcode or 0 for rank in ranks])[0]
         self.output = self.context.log.read_bytes()[offset:].decode(errors="replace")
-        require(code == (-signal.SIGKILL if kill_in_step else 0), f"`{name}` {processes.ending(code)}: {self._cause()}")
         if kill_in_step:
-            steps = len(self.series("train/loss"))
-            require(steps >= kill_in_step - 1, f"something else killed `{name}`, after {steps} steps")
+            steps = len(self.series("train/loss")) if (self.folder / "metrics.jsonl").exists() else 0
+            as_planned = ranks[0].exitcode == -signal.SIGKILL and steps == kill_in_step - 1
+            require(as_planned, f"`{name}` {processes.ending(code)} after {steps} steps: {self._cause()}")
+        else:
+            require(code == 0, f"`{name}` {processes.ending(code)}: {self._cause()}")
         return self
 
     def lines(self, name: str = "metrics.jsonl") -> list[Row]:

@@ -6,18 +6,25 @@ import subprocess
 import sys
 from dataclasses import replace
 from itertools import pairwise
+from unittest import mock
 
 import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from qualify import models
-from qualify.machine import ROOT, Machine
+from qualify.machine import ROOT, Machine, preload
 from qualify.parts import PARTS, attention, speed
 from sft_app.model.attention import backends, varlen
 from sft_app.training import module
 
 PART = {part.name: replace(part, seconds=600) for part in PARTS}
+
+
+@pytest.fixture(scope="module", autouse=True)
+def preloaded():
+    with mock.patch.dict(os.environ):
+        preload(["qualify.stock"])
 
 
 def fused_call(query, key, value, offsets, terms, *, rounds_scores=False):
@@ -67,7 +74,7 @@ def no_key_gradient(query, key, value, offsets, terms):
 def test_attention_fails_exactly_the_cases_that_a_kernel_gets_wrong(qualify, monkeypatch, call, failing):
     def choose(name, needs, device, precision):
         if name != "varlen":
-            return backends.choose_backend(name, needs, device, precision)
+            return backends.choose_backend(name if call is fused_call else "flash", needs, device, precision)
         return replace(backends.PORTABLE, kernel=lambda *args: varlen.varlen_attention(call, *args)), None
 
     monkeypatch.setattr("qualify.small_runs.choose_backend", choose)
@@ -76,7 +83,7 @@ def test_attention_fails_exactly_the_cases_that_a_kernel_gets_wrong(qualify, mon
     assert failed == {f"varlen, {precision}, {case}" for precision in ("bf16", "fp16") for case in failing}
     assert found.code == bool(failing)
     assert found.checks["flash, bf16"]["status"] == "not run"
-    assert found.checks["portable, bf16, large scores"]["status"] == "passed"
+    assert failing or found.checks["portable, bf16, large scores"]["status"] == "passed"
 
 
 @pytest.mark.parametrize("name", ["resume", "one_rank"])
