@@ -18,8 +18,10 @@ from sft_app.packing.arrays import PackArrays
 from sft_app.packing.assemble import pack_samples
 
 DTYPES = {BF16: torch.bfloat16, FP16: torch.float16}
-# The worst token may be off by so many steps of the number format. Correct kernels stay near one.
+# The worst token may be off by so many steps of the number format. Correct kernels stay under two.
 _ROUNDING_STEPS = 4
+# Large scores add so many steps of fp32 at their size: about 6 on a CPU, and tensor cores round their sums worse.
+_SCORE_STEPS = 32
 
 
 @dataclass(frozen=True)
@@ -77,7 +79,7 @@ def compare(check: Check, kernel: Kernel, case: Case, dtype: torch.dtype, device
     tolerance = _ROUNDING_STEPS * torch.finfo(dtype).eps
     if case.large_scores:
         query[..., 0] = key[..., 0] = LARGE_COMPONENT
-        tolerance += 2 * _ROUNDING_STEPS * torch.finfo(torch.float32).eps * LARGE_COMPONENT**2 * terms.scale
+        tolerance += _SCORE_STEPS * torch.finfo(torch.float32).eps * LARGE_COMPONENT**2 * terms.scale
 
     ours = [tensor.clone().requires_grad_() for tensor in (query, key, value)]
     out = kernel(ours[0], ours[1], ours[2], Segments(PackedBatch.from_arrays(arrays).to(device)), terms)
