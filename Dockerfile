@@ -3,10 +3,12 @@
 ARG CUDA_IMAGE=nvidia/cuda:13.0.1-devel-ubuntu24.04
 FROM ${CUDA_IMAGE}
 
-# torch.compile needs the compiler and Python's headers at run time. Their versions follow the base image.
+# torch.compile needs the compiler and Python's headers at run time. Without libibverbs and its providers, NCCL
+# uses TCP between nodes. The versions follow the base image.
 # hadolint ignore=DL3008
 RUN apt-get update \
     && apt-get install -y --no-install-recommends build-essential ca-certificates git python3-dev python3-venv tini \
+        ibverbs-providers ibverbs-utils libibverbs1 librdmacm1 \
     && rm -rf /var/lib/apt/lists/*
 
 RUN python3 -m venv /opt/venv
@@ -18,6 +20,7 @@ COPY constraints.txt ./
 RUN pip install --no-cache-dir --constraint constraints.txt torch ninja packaging psutil setuptools wheel
 
 # Compiled against the torch above. An empty FLASH_ATTN leaves it out, and torch's own varlen kernel is used.
+# flash-attn 2.8.3 does not build against torch 2.14, so constraints.txt has to keep torch below that.
 ARG FLASH_ATTN="flash-attn>=2.7,<3"
 ARG MAX_JOBS=4
 RUN if [ -n "$FLASH_ATTN" ]; then \
@@ -34,6 +37,12 @@ COPY conf conf
 COPY sft_app sft_app
 COPY launch launch
 RUN pip install --no-cache-dir --no-deps . && sft-app --help
+
+# Not part of the package. PYTHONPATH lets `python3 -m qualify` find them from any folder.
+COPY Makefile ./
+COPY benchmarks benchmarks
+COPY qualify qualify
+ENV PYTHONPATH=/opt/sft-app
 
 RUN useradd --uid 10001 --user-group --create-home trainer \
     && install -d -o trainer -g trainer /cache /runs

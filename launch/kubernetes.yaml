@@ -64,9 +64,14 @@ spec:
                 secretKeyRef: { name: sft-app, key: hf-token, optional: true }
           resources:
             requests: { cpu: "32", memory: 256Gi }
-            limits: { nvidia.com/gpu: "8" }
+            limits:
+              nvidia.com/gpu: "8"
+              # Brings /dev/infiniband into the pod; without it NCCL uses TCP. Each cluster has its own name for
+              # it (kubectl describe node), and the pods stay Pending under a wrong one. With no RDMA, remove it.
+              rdma/rdma_shared_device_a: "1"
           securityContext:
             allowPrivilegeEscalation: false
+            capabilities: { add: [IPC_LOCK] } # RDMA pins its buffers in memory
           volumeMounts:
             - { name: runs, mountPath: /runs }
             - { name: cache, mountPath: /cache }

@@ -7,6 +7,8 @@
 #SBATCH --job-name=sft-app
 #SBATCH --ntasks-per-node=1
 #SBATCH --exclusive
+# All of each node's memory: --exclusive alone gives every core, but only the default amount of memory.
+#SBATCH --mem=0
 #SBATCH --time=04:00:00
 #SBATCH --signal=USR1@600
 #SBATCH --requeue

@@ -1,6 +1,7 @@
 """Static checks of the launch files."""
 
 import json
+import re
 import shutil
 import subprocess
 from pathlib import Path
@@ -51,6 +52,25 @@ def test_the_manifest_agrees_with_itself_and_with_the_trainer():
     rules = [rule for rule in spec["podFailurePolicy"]["rules"] if "onExitCodes" in rule]
     actions = {code: rule["action"] for rule in rules for code in rule["onExitCodes"]["values"]}
     assert actions == {InputError.exit_code: "FailJob", Stopped.exit_code: "Ignore"}
+
+
+def test_the_image_and_the_manifest_give_nccl_rdma():
+    (container,) = JOB["spec"]["template"]["spec"]["containers"]
+    assert any(name.startswith("rdma/") for name in container["resources"]["limits"])
+    assert "IPC_LOCK" in container["securityContext"]["capabilities"]["add"]
+    installed = re.search(r"apt-get install([^&]+)", (ROOT / "Dockerfile").read_text())[1].split()
+    assert {"libibverbs1", "ibverbs-providers"} <= set(installed)
+
+
+def test_the_images_flash_attn_builds_against_the_pinned_torch():
+    torch = re.search(r"^torch==(\d+)\.(\d+)", (ROOT / "constraints.txt").read_text(), re.MULTILINE)
+    builds_flash_attn_2 = re.search(r'ARG FLASH_ATTN="flash-attn.*<3"', (ROOT / "Dockerfile").read_text())
+    assert not builds_flash_attn_2 or (int(torch[1]), int(torch[2])) < (2, 14)
+
+
+def test_the_slurm_job_asks_for_all_of_each_nodes_memory():
+    header = (ROOT / "launch/slurm.sbatch").read_text().partition("set -euo")[0]  # sbatch reads no further
+    assert {"#SBATCH --exclusive", "#SBATCH --mem=0"} <= set(header.splitlines())
 
 
 def test_the_image_copies_exactly_what_is_sent_to_the_builder():
