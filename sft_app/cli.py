@@ -12,7 +12,7 @@ from sft_app.errors import CommandError, Stopped
 
 COMMANDS = {
     "train": "train, or resume if run_dir holds a checkpoint",
-    "prepare": "tokenize into the cache, with no model weights loaded",
+    "prepare": "download and tokenize into the cache, with no model weights loaded",
     "preview": "show samples with their loss mask",
     "profile": "lengths, waste and the plan, before any GPU is rented",
     "verify": "compare packed with unpacked, on your model and data",
@@ -62,11 +62,18 @@ def _quiet_libraries() -> None:
     logging.disable(logging.WARNING)
 
 
+def use_expandable_segments() -> None:
+    """Micro-batches vary in length, which fragments CUDA's fixed segments. Call this before torch is imported."""
+    if not {"PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_HIP_ALLOC_CONF"} & os.environ.keys():
+        os.environ["PYTORCH_CUDA_ALLOC_CONF"] = "expandable_segments:True"
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     """Run one command, such as `main(["train", "data.path=my.jsonl"])`, and return its exit code."""
     words = list(sys.argv[1:] if argv is None else argv)
     args = _parser().parse_intermixed_args(words)
     _quiet_libraries()
+    use_expandable_segments()
 
     from sft_app.commands.compose import compose_config
     from sft_app.config.saved import to_yaml

@@ -9,6 +9,10 @@ class RunError(CommandError):
     """A check or the training failed."""
 
 
+class NetworkError(RunError):
+    """The Hub stayed out of reach. Unlike bad input, this is worth another try."""
+
+
 class InputError(CommandError):
     """Bad input or config. The message gives the cause and the fix."""
 

@@ -1,4 +1,5 @@
 import os
+import re
 
 import pytest
 
@@ -9,6 +10,21 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ["WANDB_MODE"] = "offline"
 os.environ["WANDB_ERROR_REPORTING"] = "false"
 os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+
+
+def asks_for_gpu(config):
+    return re.search(r"(?<!not )\bgpu\b", config.getoption("markexpr")) is not None
+
+
+def pytest_configure(config):
+    """Other tests start several ranks and expect a CPU's numbers. CUDA reads this once, so it holds for the session."""
+    if not asks_for_gpu(config):
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+
+def pytest_runtest_setup(item):
+    if asks_for_gpu(item.config) != bool(item.get_closest_marker("gpu")):
+        pytest.skip("tests with and without the gpu mark run in separate sessions")
 
 
 @pytest.fixture(scope="session")

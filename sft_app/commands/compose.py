@@ -43,6 +43,9 @@ def compose_config(overrides: Sequence[str], config_dir: str | None = None, *, f
     saved = read_saved(Path(config.run_dir)) if from_saved and config.run_dir else None
     if saved is not None:
         config = _compose("saved_run", words, saved | {"run_dir": config.run_dir})
+        data = saved.get("data") or {}
+        if config.data.val_path != data.get("val_path") and config.data.val_revision == data.get("val_revision"):
+            config.data.val_revision = None  # it is a commit of the run's own validation data
     if problems := list(limit_problems(config)):
         raise InputError("\n".join(problems))
     if not config.run_dir:

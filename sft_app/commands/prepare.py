@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 
 from sft_app.config import Config
-from sft_app.data.cache import cache_folder
 from sft_app.data.prepare import prepare_data, write_rejected
+from sft_app.data.sources import cache_folder
+from sft_app.hub.models import fetch_model, is_on_hub
 from sft_app.report.console import say
 from sft_app.report.data_summary import show_data_summary, tokenizing_progress
 
@@ -17,3 +18,6 @@ def run(config: Config, argv: Sequence[str]) -> None:
     say(f"Cache: {cache_folder(config.data)}")
     if rejected.stat().st_size:
         say(f"Bad rows: {rejected}")
+    if config.prepare.weights and is_on_hub(config.model):
+        say(f"Fetching the weights of {config.model.name}.")
+        say(f"They are in the Hugging Face cache, at commit {fetch_model(config.model, weights=True)}.")

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from sft_app.config.data import DataConfig, PreviewConfig
+from sft_app.config.data import DataConfig, PrepareConfig, PreviewConfig
 from sft_app.config.fields import option
 from sft_app.config.model import LoraConfig, ModelConfig, VerifyConfig
 from sft_app.config.packing import BatchConfig, PackingConfig, ProfileConfig
@@ -27,6 +27,7 @@ class Config:
     scheduler: SchedulerConfig = field(default_factory=SchedulerConfig)
     checkpoint: CheckpointConfig = field(default_factory=CheckpointConfig)
     logger: LoggerConfig = field(default_factory=LoggerConfig)
+    prepare: PrepareConfig = field(default_factory=PrepareConfig)
     preview: PreviewConfig = field(default_factory=PreviewConfig)
     profile: ProfileConfig = field(default_factory=ProfileConfig)
     verify: VerifyConfig = field(default_factory=VerifyConfig)

@@ -73,6 +73,9 @@ class DataConfig(ReadingConfig):
     cache_dir: str | None = option(None, "Where tokenized corpora are kept. Default: `~/.cache/sft_app`.")
     val_fraction: float = option(0.02, "Share held out for validation; 0 turns validation off.", at_least=0, below=1)
     val_path: str | None = option(None, "Validation data, in place of `val_fraction`.")
+    val_revision: str | None = option(
+        None, "The branch, tag or commit of a Hub `val_path`. A run saves the commit it used."
+    )
     val_max_samples: int | None = option(None, "Validate on at most this many samples.", at_least=1)
     exclude: list[str] = option([], "Sample ids, taken out after planning, so other steps stay as they are.")
 
@@ -100,6 +103,11 @@ class DataConfig(ReadingConfig):
             for spec in fields(ReadingConfig):
                 if getattr(self, spec.name) != getattr(unset, spec.name):
                     yield f"data.{spec.name} applies to data.path only. Set data.sources.{first}.{spec.name} instead."
+
+
+@dataclass
+class PrepareConfig:
+    weights: bool = option(False, "`prepare` downloads a Hub model's weights too, so that `train` can run offline.")
 
 
 @dataclass

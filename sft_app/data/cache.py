@@ -14,7 +14,7 @@ from sft_app.data.encoding import Encoder
 from sft_app.data.reading import read_batches
 from sft_app.data.records import RecordReader
 from sft_app.data.remarks import SHOWN_REJECTIONS, bad_rows_error, check_rows
-from sft_app.data.sources import Source
+from sft_app.data.sources import Source, cache_folder, file_stamp
 from sft_app.data.store import FORMAT_VERSION, Chunk, Rejection, Store, digest, is_whole, write_store
 from sft_app.data.workers import Job, run_batches
 from sft_app.errors import InputError
@@ -22,14 +22,8 @@ from sft_app.errors import InputError
 Progress = Callable[[str, int, int], None]  # label, done, total
 
 
-def cache_folder(options: DataConfig) -> Path:
-    default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "sft_app"
-    return Path(options.cache_dir or default).expanduser().absolute()
-
-
 def cached_store(source: Source, encoder: Encoder, options: DataConfig, progress: Progress | None) -> Store:
     """The source's store, with rows that pass `data.bad_rows`."""
-    stamps = _stamps(source)
     key = digest(source.fingerprint, encoder.chat.tokenizer_hash, encoder.chat.template_hash, asdict(encoder.options))
     root = cache_folder(options)
     folder = root / f"v{FORMAT_VERSION}-{key}"
@@ -40,7 +34,7 @@ def cached_store(source: Source, encoder: Encoder, options: DataConfig, progress
         try:
             partial.mkdir()
             write_store(partial, _chunks(source, encoder, options.bad_rows, progress))
-            if _stamps(source) != stamps:
+            if _has_changed(source):
                 raise InputError(f"{source.options.path} changed while it was read. Run the command again.")
             check_rows(source, Store(partial), options.bad_rows)  # a failed attempt is not worth keeping
             _publish(partial, folder)
@@ -61,9 +55,10 @@ def cached_store(source: Source, encoder: Encoder, options: DataConfig, progress
     return store
 
 
-def _stamps(source: Source) -> list[tuple[int, int] | None]:
-    stats = (path.stat() if path.exists() else None for path in source.files.values())
-    return [(stat.st_size, stat.st_mtime_ns) if stat else None for stat in stats]
+def _has_changed(source: Source) -> bool:
+    """By size and time of modification alone: some mounts renumber their inodes."""
+    pairs = zip(source.stamps, map(file_stamp, source.files.values()), strict=True)
+    return any(not (old and new) or (old.size, old.modified_ns) != (new.size, new.modified_ns) for old, new in pairs)
 
 
 def _chunks(source: Source, encoder: Encoder, bad_rows: str, progress: Progress | None) -> Iterator[Chunk]:

@@ -12,7 +12,7 @@ from sft_app.data.corpus import Corpus, StoredSource
 from sft_app.data.encoding import Encoder, MaskOptions
 from sft_app.data.overflow import DomainLoss, check_overflow, count_losses, fit
 from sft_app.data.remarks import describe_rows
-from sft_app.data.sources import find_sources
+from sft_app.data.sources import Source, find_sources
 from sft_app.data.split import split_samples
 from sft_app.data.store import digest
 from sft_app.errors import InputError
@@ -42,13 +42,20 @@ class PreparedData:
     revisions: dict[str, str]  # the commit of each Hub data set, by source
 
 
-def prepare_data(config: Config, *, progress: Progress | None = None, enforce_limits: bool = True) -> PreparedData:
+def prepare_data(
+    config: Config,
+    *,
+    progress: Progress | None = None,
+    enforce_limits: bool = True,
+    sources: list[Source] | None = None,
+) -> PreparedData:
     """Tokenize what the cache lacks, then fit and split it. Any number of processes may call this at once.
 
-    Without `enforce_limits`, losing too many samples to `data.max_length` is a warning.
+    Without `enforce_limits`, losing too many samples to `data.max_length` is a warning. `sources` are those of
+    `config.data`, if they have been found already.
     """
     options = config.data
-    sources = find_sources(options)
+    sources = sources or find_sources(options)
     chat = load_chat_format(config.model)
     mask = MaskOptions(options.train_on, options.train_on_eos, options.special_tokens)
     encoder = Encoder(chat, mask)
@@ -58,7 +65,7 @@ def prepare_data(config: Config, *, progress: Progress | None = None, enforce_li
         store = cached_store(source, encoder, options, progress)
         row_notes, row_warnings = describe_rows(source, store)
         notes += row_notes
-        warnings += row_warnings
+        warnings += [*source.warnings, *row_warnings]
         stored.append(StoredSource(source.name, source.domain, source.file_names, store))
 
     rendered = fitted = Corpus.of(stored)
@@ -70,7 +77,6 @@ def prepare_data(config: Config, *, progress: Progress | None = None, enforce_li
     split = split_samples(kept, options)
     losses = count_losses(rendered, fitted)
     tokens = sum(loss.tokens for loss in losses.values())
-    training_sources = sources if options.val_path is None else sources[:-1]
     weights = {source.name: source.options.weight for source in sources if source.options.weight is not None}
     return PreparedData(
         train=kept.where(split.train),
@@ -98,7 +104,7 @@ def prepare_data(config: Config, *, progress: Progress | None = None, enforce_li
             "data.overflow": options.overflow,
             "validation split": digest(options.val_path is not None or options.val_fraction, options.val_max_samples),
         },
-        revisions={source.name: source.revision for source in training_sources if source.revision is not None},
+        revisions={source.name: source.revision for source in sources if source.revision is not None},
     )
 
 

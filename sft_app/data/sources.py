@@ -3,15 +3,17 @@
 import glob
 import hashlib
 import json
+import os
 import re
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from itertools import pairwise
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from sft_app.config.data import ColumnsConfig, DataConfig, SourceConfig
-from sft_app.data import hub
+from sft_app.data.hub import HubSplit, Resolution
 from sft_app.data.python_files import find_python_files, standard_library
 from sft_app.data.store import digest
 from sft_app.data.text_files import open_text
@@ -25,6 +27,23 @@ _METADATA_FILES = {"dataset_info.json", "dataset_infos.json", "dataset_dict.json
 _VALIDATION_SPLITS = ("validation", "valid", "val", "dev", "eval", "test")
 
 
+class FileStamp(NamedTuple):
+    """Equal on all nodes for one file on a shared disk. A copy can keep the first two, but not the last two."""
+
+    size: int
+    modified_ns: int
+    inode: int
+    changed_ns: int
+
+
+def file_stamp(path: Path) -> FileStamp | None:
+    try:
+        stat = path.stat()
+    except OSError:
+        return None
+    return FileStamp(stat.st_size, stat.st_mtime_ns, stat.st_ino, stat.st_ctime_ns)
+
+
 @dataclass(frozen=True)
 class Source:
     name: str
@@ -33,8 +52,15 @@ class Source:
     files: dict[str, Path]  # by the name to show
     domain: str
     system: str | None = None
-    revision: str | None = None
+    resolution: Resolution | None = None  # of a Hub data set
     notes: tuple[str, ...] = ()
+    warnings: tuple[str, ...] = ()
+    stamps: tuple[FileStamp | None, ...] = ()  # of the files, from before they were hashed or read
+    hashes: tuple[str, ...] | None = None  # of the files, if some rank has already computed them
+
+    @property
+    def revision(self) -> str | None:
+        return self.resolution.commit if self.resolution else None
 
     @property
     def file_names(self) -> tuple[str, ...]:
@@ -44,9 +70,7 @@ class Source:
         root = Path(self.options.path).expanduser() if self.options.path else standard_library()
         return path.relative_to(root).as_posix() if path != root else path.name
 
-    @cached_property
-    def fingerprint(self) -> str:
-        """The files' content, and the options that say how to read it."""
+    def hash_files(self) -> tuple[str, ...]:
         contents = []
         for name, path in self.files.items():
             try:
@@ -54,16 +78,28 @@ class Source:
                     contents.append(hashlib.file_digest(file, "sha256").hexdigest())
             except OSError as error:
                 raise InputError(f"{name} cannot be read ({error.strerror}). Check its permissions.") from error
+        return tuple(contents)
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """The files' content, and the options that say how to read it."""
+        contents = self.hashes or self.hash_files()
         names = [self.relative_name(path) for path in self.files.values() if self.options.kind == "python"]
         return digest(contents, names, self.options.kind, asdict(self.options.columns), self.options.raw, self.system)
 
 
-def find_sources(data: DataConfig) -> list[Source]:
-    """The training sources, then the one of `data.val_path`, if that is set."""
+def find_sources(data: DataConfig, resolutions: Mapping[str, Resolution] | None = None) -> list[Source]:
+    """The training sources, then the one of `data.val_path`, if that is set. `resolutions` are rank 0's, by source."""
+
+    def find(name: str, key: str, options: SourceConfig, *, validation: bool = False) -> Source:
+        known = (resolutions or {}).get(name)
+        source = _source(name, key, options, cache_folder(data), known, validation=validation)
+        return replace(source, stamps=tuple(map(file_stamp, source.files.values())))
+
     if data.has_own_source:
-        sources = [_source(OWN_SOURCE, "data", data.own_source())]
+        sources = [find(OWN_SOURCE, "data", data.own_source())]
     elif data.sources:
-        sources = [_source(name, f"data.sources.{name}", options) for name, options in data.sources.items()]
+        sources = [find(name, f"data.sources.{name}", options) for name, options in data.sources.items()]
     else:
         raise InputError("There is no data. Set data.path=FILE, or try +experiment=code_sft.")
     if data.val_path is None:
@@ -80,10 +116,18 @@ def find_sources(data: DataConfig) -> list[Source]:
     elif options.path is not None:
         options = replace(options, config=None, revision=None)
     options = replace(options, path=data.val_path, split=None, weight=None)
-    return [*sources, _source(VALIDATION_SOURCE, key, options, validation=True)]
+    options = replace(options, revision=data.val_revision or options.revision)
+    return [*sources, find(VALIDATION_SOURCE, key, options, validation=True)]
 
 
-def _source(name: str, key: str, options: SourceConfig, *, validation: bool = False) -> Source:
+def cache_folder(options: DataConfig) -> Path:
+    default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "sft_app"
+    return Path(options.cache_dir or default).expanduser().absolute()
+
+
+def _source(
+    name: str, key: str, options: SourceConfig, cache: Path, known: Resolution | None, *, validation: bool
+) -> Source:
     setting = f"data.val_path={options.path}" if validation else f"{key}.path={options.path}"
     if options.path is not None and not options.path.strip():
         raise InputError(f"{setting} is empty. Name a file, folder, glob or Hub id.")
@@ -107,9 +151,10 @@ def _source(name: str, key: str, options: SourceConfig, *, validation: bool = Fa
         files = [match for match in matches if match.is_file()]
     elif re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", str(options.path)) and not _DATA_FILE.search(path.name):
         if path.parent.is_dir() and options.revision is None:
-            raise InputError(f"{setting} does not exist. Check the path; for a Hub data set, add {key}.revision=main.")
-        named, commit = hub.fetch(options, splits, key)
-        return replace(source, files=named, revision=commit)
+            revision = "data.val_revision" if validation else f"{key}.revision"
+            raise InputError(f"{setting} does not exist. Check the path; for a Hub data set, add {revision}=main.")
+        resolution, named = HubSplit(options, splits, key, cache).fetch(known, notes)
+        return replace(source, files=named, resolution=resolution, warnings=tuple(notes))
     else:
         raise InputError(f"{setting} does not exist. Name a file, folder, glob or Hub id (owner/name).")
 

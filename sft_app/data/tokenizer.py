@@ -6,20 +6,17 @@ from typing import Any
 
 from sft_app.config.model import ModelConfig
 from sft_app.errors import InputError
+from sft_app.hub.models import cached_arguments
 
 
 def load_tokenizer(model: ModelConfig) -> Any:
     """The tokenizer as the model ships it."""
-    folder = Path(model.name).expanduser()
-    if not folder.is_dir() and (model.name.startswith((".", "/", "~")) or model.name.count("/") > 1 or folder.exists()):
-        raise InputError(f"model.name={model.name} is not a folder. Name a model's folder, or a Hub id (owner/name).")
+    cached = cached_arguments(model)
 
     from transformers import AutoTokenizer  # takes seconds, so it comes after the checks that need none
 
     try:
-        tokenizer = AutoTokenizer.from_pretrained(
-            _location(model), revision=model.revision, trust_remote_code=model.trust_remote_code
-        )
+        tokenizer = AutoTokenizer.from_pretrained(_location(model), trust_remote_code=model.trust_remote_code, **cached)
     except Exception as error:  # the Hub client, the JSON parser and `tokenizers` share no narrower base
         if "trust_remote_code" in str(error):
             raise InputError(
@@ -27,8 +24,7 @@ def load_tokenizer(model: ModelConfig) -> Any:
             ) from error
         cause = str(error).strip().partition("\n")[0]
         raise InputError(
-            f"No tokenizer could be loaded from model.name={model.name}: {cause}\n"
-            "Check the name and model.revision. A private or gated model needs `hf auth login`."
+            f"No tokenizer could be loaded from model.name={model.name}: {cause}\nCheck the name and model.revision."
         ) from error
     if not hasattr(tokenizer, "backend_tokenizer") or len(tokenizer) <= len(tokenizer.added_tokens_decoder):
         raise InputError(f"{model.name} has no usable tokenizer.json. Save a fast tokenizer beside the model.")
@@ -40,7 +36,7 @@ def generation_stop_ids(model: ModelConfig) -> list[int]:
     from transformers.utils.hub import cached_file
 
     try:
-        path = cached_file(_location(model), "generation_config.json", revision=model.revision)
+        path = cached_file(_location(model), "generation_config.json", **cached_arguments(model))
         ids = json.loads(Path(path).read_text(encoding="utf-8")).get("eos_token_id") if path else None
     except (OSError, ValueError):  # the file is optional
         return []

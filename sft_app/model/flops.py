@@ -1,5 +1,6 @@
 """The two sides of model FLOPs utilization: the work in a step, and what the device can do."""
 
+import re
 import time
 from functools import cache
 from typing import Any
@@ -9,8 +10,37 @@ import torch
 from sft_app.model.precision import compute_dtype
 from sft_app.model.traits import expert_counts, head_size, setting
 
-# Dense bf16 and fp16 TFLOP/s from NVIDIA's data sheets. The first name that matches counts.
-_CARD_PEAKS = {"H100 NVL": 835, "H100 PCIe": 756, "H100": 989, "H200 NVL": 835, "H200": 989, "A100": 312, "L40S": 362}
+# Dense bf16 and fp16 TFLOP/s with fp32 accumulation, from the makers' data sheets. A card has to have every word of
+# a name, and the first such name counts. Other cards are measured.
+_CARD_PEAKS = {
+    "GB300": 2500,
+    "GB200": 2500,
+    "B300": 2250,
+    "B200": 2250,
+    "GH200": 989,
+    "H200 NVL": 835,
+    "H200": 989,
+    "H100 NVL": 835,
+    "H100 PCIe": 756,
+    "H100": 989,
+    "H800 PCIe": 756,
+    "H800": 989,
+    "A100": 312,
+    "A800 80GB": 312,
+    "A40": 150,
+    "A30": 165,
+    "A10G": 70,
+    "A10": 125,
+    "L40S": 362,
+    "L40": 181,
+    "L4": 121,
+    "T4": 65,
+    "V100 PCIe": 112,
+    "V100 SXM2": 125,
+    "RTX A6000": 155,
+    "MI300X": 1307,
+    "MI325X": 1307,
+}
 _MEASURE_SECONDS = 0.3
 
 
@@ -38,12 +68,16 @@ def training_flops(
 
 @cache
 def peak_flops(device: torch.device, precision: str) -> float:
-    if device.type == "cuda" and precision != "32-true":
-        card = torch.cuda.get_device_name(device)
-        for name, teraflops in _CARD_PEAKS.items():
-            if name in card:
-                return teraflops * 1e12
+    if device.type == "cuda" and precision != "32-true" and (peak := card_peak(torch.cuda.get_device_name(device))):
+        return peak
     return matrix_product_rate(device, compute_dtype(precision))
+
+
+def card_peak(card: str) -> float | None:
+    """FLOP/s in half precision, by the name that the driver gives. A MIG slice has only a part of its card."""
+    words = set(re.split(r"[\s-]+", card.upper()))
+    peaks = (teraflops * 1e12 for name, teraflops in _CARD_PEAKS.items() if words >= set(name.upper().split()))
+    return None if "MIG" in words else next(peaks, None)
 
 
 def matrix_product_rate(device: torch.device, dtype: torch.dtype) -> float:

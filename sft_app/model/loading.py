@@ -1,7 +1,6 @@
 """Configs and weights from the Hub or a folder."""
 
 from contextlib import nullcontext
-from pathlib import Path
 from typing import Any, cast
 
 import torch
@@ -11,10 +10,10 @@ from safetensors import SafetensorError
 from torch import nn
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
-from transformers.utils.hub import cached_file
 
 from sft_app.config.model import ModelConfig
 from sft_app.errors import InputError
+from sft_app.hub.models import cached_arguments
 from sft_app.model.attention.backends import AttentionNeeds, choose_backend
 from sft_app.model.dropout import set_dropout
 from sft_app.model.traits import rope_variants, setting
@@ -23,7 +22,7 @@ from sft_app.model.traits import rope_variants, setting
 def load_model_config(options: ModelConfig) -> Any:
     try:
         config = AutoConfig.from_pretrained(
-            options.name, revision=options.revision, trust_remote_code=options.trust_remote_code
+            options.name, trust_remote_code=options.trust_remote_code, **cached_arguments(options)
         )
     except (OSError, ValueError) as error:
         if "trust_remote_code" in str(error):
@@ -32,7 +31,7 @@ def load_model_config(options: ModelConfig) -> Any:
             ) from error
         raise InputError(
             f"model.name={options.name} could not be read: {str(error).splitlines()[0]}\n"
-            "Give a Hub id or a folder with a config.json. For a private or gated model, set HF_TOKEN."
+            "Give a Hub id or a folder with a config.json."
         ) from error
     auto_class(config)
     if getattr(config, "quantization_config", None):
@@ -48,14 +47,6 @@ def auto_class(config: Any) -> Any:
     if type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING and not config.is_encoder_decoder:
         return AutoModelForImageTextToText
     raise InputError(f"A {config.model_type} model is not a causal language model. Set model.name to one that is.")
-
-
-def pinned_revision(options: ModelConfig) -> str | None:
-    """The Hub commit that `model.revision` stands for now. A folder has none."""
-    if Path(options.name).is_dir():
-        return None
-    cached = cached_file(options.name, "config.json", revision=options.revision)
-    return Path(cached).parent.name if cached else options.revision
 
 
 def base_dtype(config: Any) -> torch.dtype:
@@ -105,11 +96,12 @@ def _read_weights(options: ModelConfig, config: Any, dtype: torch.dtype) -> Any:
     try:
         model, info = auto_class(config).from_pretrained(
             options.name,
-            revision=options.revision,
             trust_remote_code=options.trust_remote_code,
             dtype=dtype,
             output_loading_info=True,
             use_kernels=False,  # or, on a GPU, transformers fetches code from the Hub and runs it in place of layers
+            adapter_kwargs={"local_files_only": True},  # the search for an adapter's config has its own setting
+            **cached_arguments(options, weights=True),
         )
     except (OSError, SafetensorError) as error:
         raise InputError(f"The weights of {options.name} could not be read: {error}\nFetch them again.") from error

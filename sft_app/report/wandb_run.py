@@ -11,6 +11,7 @@ from typing import Any
 import wandb
 
 from sft_app.config.reporting import LoggerConfig
+from sft_app.errors import RunError, Stopped
 from sft_app.report.console import say, warn
 from sft_app.report.run_facts import Table, generation_table, logged_config, start_tables
 from sft_app.report.samples import SampleGenerations
@@ -18,6 +19,7 @@ from sft_app.training.events import Observer, RunEnd, RunStart, StepEnd
 
 FILL_HISTOGRAM = "packing/fill_rate_histogram"
 _SECONDS_FOR_LOCAL_WORK = 30.0
+_EXIT_CODES = {"finished": 0, "failed": RunError.exit_code, "stopped": Stopped.exit_code}
 
 
 def project_name(options: LoggerConfig) -> str:
@@ -128,8 +130,10 @@ class WandbRun(Observer):
         if self._run is None:
             return
         self._run.summary["outcome"] = end.outcome
+        if end.outcome == "stopped":
+            self._run.mark_preempting()  # W&B shows the run as preempted if an exit code other than 0 follows
         try:
-            self._run.finish(exit_code=int(end.outcome == "failed"))
+            self._run.finish(exit_code=_EXIT_CODES[end.outcome])
         except TimeoutError:
             warn(f"W&B did not take all of the run in time. {_how_to_sync(start)}")
 

@@ -8,7 +8,9 @@ from transformers import PretrainedConfig, PreTrainedModel
 
 from sft_app.config import Config
 from sft_app.data.prepare import PreparedData, prepare_data
+from sft_app.data.sources import Source
 from sft_app.errors import InputError
+from sft_app.hub.models import fetch_model, is_on_hub
 from sft_app.model.loading import check_before_loading, load_model, load_model_config
 from sft_app.model.lora import add_lora
 from sft_app.model.memory import keep_freed_memory
@@ -36,7 +38,9 @@ class Blueprint:
     warnings: list[str]
 
 
-def draw_up(config: Config, ranks: Ranks, progress: TokenizingProgress | None) -> Blueprint:
+def draw_up(
+    config: Config, ranks: Ranks, progress: TokenizingProgress | None, sources: list[Source] | None = None
+) -> Blueprint:
     strategy = strategy_name(config.trainer, ranks.world_size)
     precision = resolve_precision(config.trainer.precision, ranks.device.type)
     if strategy in SHARDED and precision == "16-mixed":
@@ -45,7 +49,7 @@ def draw_up(config: Config, ranks: Ranks, progress: TokenizingProgress | None) -
             "Use trainer.precision=32-true, or trainer=ddp."
         )
     model_config = load_model_config(config.model)
-    data = prepare_data(config, progress=progress if ranks.rank == 0 else None)
+    data = prepare_data(config, progress=progress if ranks.rank == 0 else None, sources=sources)
     plan = plan_run(config, data)
     warnings = check_before_loading(
         config.model,
@@ -64,6 +68,8 @@ def build_runtime(blueprint: Blueprint, ranks: Ranks) -> Runtime:
     config, sharded = blueprint.config, blueprint.strategy in SHARDED
     if ranks.device.type == "cpu":
         keep_freed_memory()
+    if is_on_hub(config.model) and not sharded:  # sharded, only rank 0 reads the weights
+        ranks.in_turn(lambda: fetch_model(config.model, weights=True))
 
     def packed_model() -> PackedLM:
         base = _trainable_model(blueprint, empty=sharded)

@@ -13,6 +13,7 @@ from transformers.utils.hub import cached_file
 
 from sft_app.config import Config
 from sft_app.errors import InputError
+from sft_app.hub.models import cached_arguments
 from sft_app.model.loading import base_dtype, load_model, load_model_config
 from sft_app.model.lora import add_lora
 from sft_app.training.checkpoints import (
@@ -113,9 +114,10 @@ def _save_model(config: Config, checkpoint: Checkpoint, tokenizer: PreTrainedTok
 
 def _copy_processor_settings(config: Config, folder: Path) -> None:
     """A server cannot load a multimodal model without them."""
+    cached = cached_arguments(config.model)
     for name in _PROCESSOR_FILES:
         try:
-            found = cached_file(config.model.name, name, revision=config.model.revision)
+            found = cached_file(config.model.name, name, **cached)
         except OSError:  # few models have them all
             continue
         if found:

@@ -12,7 +12,8 @@ from sft_app.config import Config
 from sft_app.config.data import ReadingConfig
 from sft_app.config.model import ModelConfig
 from sft_app.data.prepare import PreparedData
-from sft_app.model.loading import load_model_config, pinned_revision
+from sft_app.data.sources import VALIDATION_SOURCE
+from sft_app.hub.models import fetch_model
 from sft_app.packing.plan import Plan
 
 _WEIGHT_FILES = ("*.safetensors", "pytorch_model*.bin")
@@ -60,8 +61,9 @@ def with_pinned_revisions(config: Config, saved: Mapping[str, Any] | None) -> Co
         for before in (data, *data.get("sources", {}).values()):
             if source.path and before.get("path") == source.path:
                 source.revision = source.revision or before.get("revision")
-    load_model_config(config.model)  # explains a model that does not exist
-    config.model.revision = pinned_revision(config.model)
+    if config.data.val_path and data.get("val_path") == config.data.val_path:
+        config.data.val_revision = config.data.val_revision or data.get("val_revision")
+    config.model.revision = fetch_model(config.model)
     return config
 
 
@@ -77,6 +79,10 @@ def portable(config: Config, data: PreparedData) -> Config:
         source.path, source.system = _absolute(source.path), _absolute(source.system)
     for name, source in sources_in_use(config).items():
         source.revision = data.revisions.get(name, source.revision)
+    # Beside the one data set that it is a split of, validation data follows that data set's revision.
+    follows = [source.path for source in sources_in_use(config).values()] == [config.data.val_path]
+    if config.data.val_path and (config.data.val_revision or not follows):
+        config.data.val_revision = data.revisions.get(VALIDATION_SOURCE)
     return config
 
 

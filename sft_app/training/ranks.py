@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from datetime import timedelta
+from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
@@ -16,6 +17,7 @@ from torch._C._distributed_c10d import PrefixStore, Store, TCPStore  # torch.dis
 from sft_app.config.training import TrainerConfig
 from sft_app.errors import CommandError, RunError
 from sft_app.training.local_ranks import LocalRanks, exit_with_parent, joined_key, sharing_one_machine
+from sft_app.training.nccl_transport import nccl_log
 from sft_app.training.placement import LOOPBACK, Placement, find_placement
 
 T = TypeVar("T")
@@ -41,6 +43,7 @@ class Ranks:
     # Gloo groups, so that exchanging host values never waits for a GPU. None with one rank.
     host_group: dist.ProcessGroup | None = None
     patient_group: dist.ProcessGroup | None = None
+    nccl_log: Path | None = None  # kept only by a job on several nodes
 
     @property
     def rank(self) -> int:
@@ -74,6 +77,22 @@ class Ranks:
         first: T = results[0]
         return first
 
+    def in_turn(self, work: Callable[[], T]) -> T:
+        """Do `work` on rank 0, then on each node's first rank, then on the rest, which find any cache filled."""
+        own_turn = 0 if self.rank == 0 else 1 if self.placement.local_rank == 0 else 2
+
+        def named_work() -> T:
+            try:
+                return work()
+            except CommandError as error:
+                if self.rank == 0:
+                    raise
+                raise type(error)(f"On {socket.gethostname()} (rank {self.rank}), unlike on rank 0: {error}") from error
+
+        results: list[Any] = [self.together(named_work if turn == own_turn else lambda: None) for turn in range(3)]
+        result: T = results[own_turn]
+        return result
+
     def _share(self, error: CommandError | None, patient: bool) -> None:
         for first in filter(None, self.gather(error, patient=patient)):
             raise SharedError(first) from error
@@ -86,13 +105,15 @@ def join_ranks(trainer: TrainerConfig, argv: Sequence[str]) -> Iterator[Ranks]:
     placement = find_placement(trainer, os.environ, gpus=gpus)
     device = torch.device("cuda", placement.local_rank % gpus) if gpus else torch.device("cpu")
     if gpus:
-        torch.cuda.set_device(device)
+        _select_gpu(device)
     with ExitStack() as stack:
         ranks, started = Ranks(placement, device), None
         try:
             if placement.world_size > 1:
                 timeout = timedelta(minutes=trainer.timeout_minutes)
                 if not dist.is_initialized():
+                    if gpus and placement.nodes > 1:
+                        ranks = replace(ranks, nccl_log=stack.enter_context(nccl_log()))
                     store, started = _meet(placement, argv, stack)
                     _open_default_group(placement, device, store, timeout)
                     stack.push(lambda failure, *_: _close_groups(ranks, failure))
@@ -107,6 +128,17 @@ def join_ranks(trainer: TrainerConfig, argv: Sequence[str]) -> Iterator[Ranks]:
                 raise
             raise ((started and started.failure(wait=10)) or _lost_contact(placement, error)) from error
         _leave(ranks, started)
+
+
+def _select_gpu(device: torch.device) -> None:
+    """torch counts the cards without starting CUDA, so this is where a driver that is too old shows."""
+    try:
+        torch.cuda.set_device(device)
+    except RuntimeError as error:
+        raise RunError(
+            f"torch {torch.__version__} cannot use {device} on {socket.gethostname()}: {str(error).splitlines()[0]}\n"
+            "Check `nvidia-smi`, and install a build of torch for its CUDA version. CUDA_VISIBLE_DEVICES= uses the CPU."
+        ) from error
 
 
 def _meet(placement: Placement, argv: Sequence[str], stack: ExitStack) -> tuple[Store, LocalRanks | None]:

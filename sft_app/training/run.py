@@ -13,13 +13,16 @@ from sft_app.config import Config
 from sft_app.config.saved import read_saved
 from sft_app.errors import Stopped
 from sft_app.training import run_folder
-from sft_app.training.build import Blueprint, TokenizingProgress, build_runtime, draw_up
+from sft_app.training.agreement import require_shared_run_dir
+from sft_app.training.build import Blueprint, TokenizingProgress, build_runtime
 from sft_app.training.checkpoints import checkpoint_folders, read_checkpoint
 from sft_app.training.datamodule import PlanDataModule
 from sft_app.training.events import Observer, RunEnd, RunStart
 from sft_app.training.export import choose_checkpoint, export_checkpoint
 from sft_app.training.fit import fit
-from sft_app.training.identity import portable, with_pinned_revisions
+from sft_app.training.hardware import hardware_notices
+from sft_app.training.identity import portable
+from sft_app.training.job_inputs import prepare_job
 from sft_app.training.local_ranks import default_environment
 from sft_app.training.module import SftModule
 from sft_app.training.optimizer import training_tensors
@@ -46,9 +49,10 @@ def train(
 ) -> None:
     """Train, or resume. `argv` is the command as typed: it starts the other ranks, and is shown to resume with."""
     with stop_signals() as stop, _job(config, argv) as ranks, ExitStack() as held:
-        config = ranks.on_first(lambda: with_pinned_revisions(config, _earlier_config(config)))
-        blueprint = ranks.together(lambda: draw_up(config, ranks, progress))
+        blueprint = prepare_job(config, ranks, progress, ranks.on_first(lambda: _earlier_config(config)))
+        config = blueprint.config
         ranks.on_first(lambda: held.enter_context(run_folder.locked(Path(config.run_dir))))
+        require_shared_run_dir(Path(config.run_dir), ranks)
         run = _Run(blueprint, find_start(blueprint, ranks), ranks, observers if ranks.rank == 0 else ())
         run.to_the_end(check, stop, resume_command(argv, config.run_dir))
 
@@ -58,8 +62,7 @@ def with_runtime(
 ) -> T:
     """Start the ranks and build the model as `train` does, then call `job` on every rank."""
     with _job(config, argv) as ranks:
-        config = replace(config, run_dir=ranks.on_first(lambda: config.run_dir))
-        runtime = build_runtime(ranks.together(lambda: draw_up(config, ranks, progress)), ranks)
+        runtime = build_runtime(prepare_job(config, ranks, progress), ranks)
         return ranks.together(lambda: job(runtime))
 
 
@@ -74,6 +77,7 @@ class _Run:
         if self.is_finished:
             self.confirm_finished()
             return
+        self.notify_all(*hardware_notices(self.ranks))
         end = RunEnd("failed", self.progress.step, None)
         try:
             self.take_steps(check, stop)

@@ -185,43 +185,6 @@ def test_save_to_disk_folders(prepare, tmp_path):
         prepare(tmp_path / "saved/train", split="other")
 
 
-@pytest.fixture
-def hub(monkeypatch, tmp_path):
-    """`datasets` itself, reading the data set owner/set from a folder."""
-    import datasets
-
-    real, calls = datasets.load_dataset_builder, []
-
-    def builder(name, config, revision):
-        calls.append((name, config, revision))
-        return real(str(tmp_path / name), config, cache_dir=str(tmp_path / "datasets"))
-
-    monkeypatch.setattr(datasets, "load_dataset_builder", builder)
-    monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", True)
-    monkeypatch.setattr("sft_app.data.hub._commit", lambda name, revision: f"commit-of-{revision}")
-    return calls
-
-
-def test_a_hub_data_set_is_pinned_and_its_cells_are_not_retyped(prepare, save, hub):
-    files = [{"split": "train", "path": "a.csv"}, {"split": "test", "path": "b.csv"}]
-    save("owner/set/README.md", f"---\nconfigs: {json.dumps([{'config_name': 'main', 'data_files': files}])}\n---\n")
-    save("owner/set/a.csv", "question,answer\nq,007\n")
-    save("owner/set/b.csv", "question,answer\nr,008\n")
-    data = prepare("owner/set", config="main", revision="v1", val_path="owner/set")
-    assert (supervised(data), len(data.validation)) == ([["007" + END]], 1)
-    assert hub[0] == ("owner/set", "main", "commit-of-v1")
-    assert data.revisions["data"] == "commit-of-v1"
-    with pytest.raises(InputError, match="one of: train, test"):
-        prepare("owner/set", config="main", split="dev")
-    with pytest.raises(InputError, match=r"could not be loaded as a Hub data set"):
-        prepare("owner/set", config="other")
-
-
-def test_a_hub_data_set_in_another_format_goes_through_datasets(prepare, save, hub):
-    save("owner/set/train.txt", "red cat\nblue dog\n")
-    assert supervised(prepare("owner/set")) == [[" cat" + END], [" dog" + END]]
-
-
 def test_the_first_twenty_bad_rows_come_together_and_can_be_skipped(prepare, save, tmp_path):
     path = save("a.jsonl", "".join(json.dumps(ROWS[0]) + "\n{broken\n" for _ in range(25)))
     for _ in range(2):  # the second time, from the cache that skipping has filled

@@ -32,6 +32,10 @@ def test_one_run_across_a_resume_holds_the_values_of_metrics_jsonl(watched_run):
     assert (first.summary["outcome"], second.summary["outcome"]) == ("stopped", "finished")
 
 
+def test_a_stopped_run_is_marked_as_preempted(watched_run):
+    assert [(run.preempting, run.exit_code) for run in logged_runs(watched_run.run_dir)] == [(True, 75), (False, 0)]
+
+
 def test_with_no_key_the_printed_command_names_the_offline_folders(watched_run):
     command = re.search(r"wandb sync .*", watched_run.printed).group()
     *_, pattern = shlex.split(command)

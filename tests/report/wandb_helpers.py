@@ -71,6 +71,8 @@ class LoggedRun:
         self.run = next(record.run for record in found if record.HasField("run"))
         self.config = _as_dict(self.run.config.update)
         self.history = [_as_dict(record.history.item) for record in found if record.HasField("history")]
+        self.preempting = any(record.HasField("preempting") for record in found)
+        self.exit_code = next((record.exit.exit_code for record in found if record.HasField("exit")), None)
         self.summary = _as_dict(item for record in found for item in record.summary.update)
 
     def table(self, name):

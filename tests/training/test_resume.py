@@ -275,8 +275,7 @@ def test_the_saved_config_works_from_any_folder(run, tiny_model, chat_file, tmp_
 
 
 def test_a_resume_keeps_the_hub_commits_that_the_run_began_with(monkeypatch):
-    monkeypatch.setattr(identity, "load_model_config", lambda model: None)
-    monkeypatch.setattr(identity, "pinned_revision", lambda model: model.revision or "today")
+    monkeypatch.setattr(identity, "fetch_model", lambda model: model.revision or "today")
     config = Config()
     config.data.path = "someone/chats"
     first = identity.with_pinned_revisions(config, None)

@@ -1,0 +1,95 @@
+"""A model's files, fetched into the Hugging Face cache. transformers then reads the cache and never the Hub.
+
+Left to itself it calls the Hub at every load, and takes a file that it could not fetch for one that does not exist.
+"""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from sft_app.config.model import ModelConfig
+from sft_app.errors import CommandError, InputError
+from sft_app.hub.calls import is_offline, one_line, with_retries
+
+_SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken", "tokenizer.model.*"]
+_MORE_TEMPLATES = ["additional_chat_templates/*.jinja"]
+_WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")  # in transformers' order of preference
+
+
+def is_on_hub(model: ModelConfig) -> bool:
+    return not Path(model.name).expanduser().is_dir()
+
+
+def fetch_model(model: ModelConfig, *, weights: bool = False) -> str | None:
+    """The commit that `model.revision` stands for; a folder has none. A cached commit costs no call to the Hub."""
+    if not is_on_hub(model):
+        return None
+    if model.name.startswith((".", "/", "~")) or model.name.count("/") > 1 or Path(model.name).exists():
+        raise InputError(f"model.name={model.name} is not a folder. Name a model's folder, or a Hub id (owner/name).")
+    if is_offline():  # a cache that another program filled has only the files that transformers reads
+        folder = _snapshot(model, model.revision, ["config.json"])
+    else:
+        code = ["*.py"] if model.trust_remote_code else []
+        folder = _snapshot(model, model.revision, _SMALL_FILES + code, ignore=["*/*"])
+        _snapshot(model, folder.name, _MORE_TEMPLATES)
+    if weights:
+        _fetch_weights(model, folder)
+    return folder.name
+
+
+def cached_arguments(model: ModelConfig, *, weights: bool = False) -> dict[str, Any]:
+    """Fetch the model, and return the keywords with which transformers finds it."""
+    commit = fetch_model(model, weights=weights)
+    return {} if commit is None else {"revision": commit, "local_files_only": True}
+
+
+def _fetch_weights(model: ModelConfig, folder: Path) -> None:
+    """One set only: a repository may hold the same weights in several formats."""
+    named = _read_json(folder / "config.json").get("transformers_weights")
+    for single in [named.removesuffix(".index.json")] if named else _WEIGHT_FILES:
+        names = sorted(set(_read_json(folder / f"{single}.index.json").get("weight_map", {}).values())) or [single]
+        if not is_offline():
+            _snapshot(model, folder.name, names)
+        if all((folder / name).is_file() for name in names):
+            return
+    if is_offline():
+        raise _not_cached(f"The weights of {model.name} are")
+    raise InputError(f"{model.name} has no {' or '.join(_WEIGHT_FILES)}. Set model.name to a model with its weights.")
+
+
+def _snapshot(model: ModelConfig, revision: str | None, files: list[str], ignore: list[str] | None = None) -> Path:
+    from huggingface_hub import snapshot_download
+    from huggingface_hub.utils import disable_progress_bars  # type: ignore[attr-defined]
+
+    def download() -> str:
+        return snapshot_download(
+            model.name, revision=revision, allow_patterns=files, ignore_patterns=ignore, local_files_only=is_offline()
+        )
+
+    disable_progress_bars()
+    try:
+        return Path(with_retries(download, model.name))
+    except CommandError:
+        raise
+    except (OSError, ValueError) as error:
+        if is_offline():
+            raise _not_cached(f"model.name={model.name} is not a folder, and is") from error
+        raise InputError(
+            f"model.name={model.name} is not a folder, and could not be fetched from the Hub: {one_line(error)}\n"
+            "Check the name and model.revision. A private or gated model needs `hf auth login`, or HF_TOKEN."
+        ) from error
+
+
+def _not_cached(subject: str) -> InputError:
+    return InputError(
+        f"{subject} not in the Hugging Face cache, and HF_HUB_OFFLINE is set. "
+        "Run `sft-app prepare prepare.weights=true` without it first, with the same overrides and HF_HOME."
+    )
+
+
+def _read_json(path: Path) -> dict[str, Any]:
+    """Empty if the file is missing or malformed, which transformers reports when it loads the model."""
+    try:
+        return dict(json.loads(path.read_bytes()))
+    except (OSError, ValueError, TypeError):
+        return {}

@@ -1,0 +1,23 @@
+import json
+
+import pytest
+
+from tests.helpers import random_chats
+from tests.hub.stand_in import Client, StandInHub
+
+
+def as_lines(count, seed):
+    return "".join(json.dumps(row) + "\n" for row in random_chats(count, seed=seed))
+
+
+@pytest.fixture
+def hub(tiny_model, tmp_path, monkeypatch):
+    """It holds the model owner/tiny and the data sets owner/chats and owner/held, and this process is its client."""
+    server = StandInHub()
+    server.push("model", "owner/tiny", tiny_model)
+    server.push("dataset", "owner/chats", {f"data/train-0000{n}-of-00002.jsonl": as_lines(20, n) for n in range(2)})
+    server.push("dataset", "owner/held", {"test.jsonl": as_lines(5, 2)})
+    Client(server.url, tmp_path / "hf")(monkeypatch)
+    yield server
+    server.shutdown()
+    server.server_close()
