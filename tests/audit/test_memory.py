@@ -38,7 +38,7 @@ def test_the_trial_peaks_as_the_run_does_under_ddp_and_a_resume_needs_no_more(ov
     trial, steps = peaks(run, 2, "trainer.max_steps=2")
     assert 0.97 < steps / trial < 1.01
     _, resumed = peaks(run, 2, "trainer.max_steps=3", "verify.at_start=false")
-    assert resumed < 1.01 * steps
+    assert resumed < 1.01 * trial
 
 
 class WithFusedKernel(RecordPeaks):
