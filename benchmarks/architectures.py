@@ -17,13 +17,13 @@ import numpy as np
 import transformers
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-from sft_app.audit.compare import judge, make_reference
-from sft_app.audit.execution import choose_execution
-from sft_app.audit.replay import SHORT_SAMPLE, Sample
 from sft_app.errors import InputError
+from sft_app.model.checks.compare import judge, make_reference
+from sft_app.model.checks.execution import choose_execution
+from sft_app.model.checks.replay import SHORT_SAMPLE, Sample
 from sft_app.model.packed_lm import PackedLM
 from tests.families import VOCABULARY, tiny_family_model
-from tests.reference import errors, packed_lm, packs_for, random_samples, stock_step, training_step
+from tests.reference import errors, packed_lm, packs_for, random_samples, reference_step, training_step
 
 TOLERANCE = 1e-4
 ROUNDING = "error over 1e-4, but below the stock model's own fp32 error against fp64"
@@ -36,7 +36,7 @@ def examine(model_type: str) -> tuple[str, str, float]:
     samples = random_samples([31, 9, 44, 20], prefix=8)
     try:
         model = tiny_family_model(model_type)
-        stock = stock_step(copy.deepcopy(model), samples)
+        stock = reference_step(copy.deepcopy(model), samples)
     except Exception as error:
         return "not built", f"{type(error).__name__}: {str(error)[:150]!r}", 0.0
     trained = packed_lm(model)
@@ -60,7 +60,7 @@ def examine(model_type: str) -> tuple[str, str, float]:
     # A random model can amplify rounding so much that it differs from itself by more than the tolerance.
     exact = tiny_family_model(model_type).double()
     exact.set_experts_implementation("eager")
-    if error <= max(errors(stock, stock_step(exact, samples))):
+    if error <= max(errors(stock, reference_step(exact, samples))):
         return OUTCOMES[execution.mode], "; ".join(filter(None, [_cause(reason), ROUNDING])), error
     return "WRONG", _cause(reason), error
 

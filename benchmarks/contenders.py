@@ -27,11 +27,11 @@ def mark_step(**values: float) -> None:
 
 def run_sft_app(*overrides: str) -> None:
     """The real `train`, start-up check included. It leaves before the final save, as TRL saves nothing either."""
-    from sft_app.audit.startup import check_at_start
-    from sft_app.commands.compose import compose_config
+    from sft_app.config.compose import compose_config
     from sft_app.model.flops import peak_flops
     from sft_app.training.events import Observer
     from sft_app.training.run import train
+    from sft_app.training.startup import check_at_start
 
     config = compose_config(overrides)
 

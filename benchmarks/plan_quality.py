@@ -11,9 +11,9 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.workloads import workload
-from sft_app.commands.compose import compose_config
+from sft_app.config.compose import compose_config
 from sft_app.data.prepare import prepare_data
-from sft_app.training.planning import plan_run, sharing_gain
+from sft_app.packing.planning import plan_run, sharing_gain
 
 SEEDS, WINDOW = 10, 50
 WEIGHTS = {"gsm8k": 0.5, "mbpp": 0.3, "mtbench": 0.2}

@@ -18,8 +18,8 @@ import psutil
 
 from sft_app.config import Config
 from sft_app.config.model import ModelConfig
+from sft_app.data.chat.tokenizer import load_tokenizer
 from sft_app.data.prepare import prepare_data
-from sft_app.data.tokenizer import load_tokenizer
 
 WORDS = ["what", "is", "the", "sum", "of", "seven", "apples", "and", "nine", "pears", "in", "total", "today"]
 

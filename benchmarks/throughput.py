@@ -23,11 +23,11 @@ from matplotlib.figure import Figure
 from benchmarks.contenders import DEVICE
 from benchmarks.turns import take_turns
 from benchmarks.workloads import NAMES, workload
-from sft_app.commands.compose import compose_config
+from sft_app.config.compose import compose_config
 from sft_app.data.prepare import prepare_data
 from sft_app.model.precision import resolve_precision
+from sft_app.packing.planning import plan_run
 from sft_app.packing.prefixes import find_prefixes
-from sft_app.training.planning import plan_run
 
 SCREENING_TOKENS, SCREENING_STEPS = 3072, 3
 # Rows in a padded or grouped batch. On a CPU, eight do not fit in 24 GiB beside a rival.

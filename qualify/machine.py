@@ -21,7 +21,7 @@ _SLOW_IMPORTS = (
     "pandas",
     "peft",
     "pyarrow.compute",
-    "sft_app.commands.compose",
+    "sft_app.config.compose",
     "sft_app.commands.verify",
     "sft_app.report.observers",
     "transformers.models.llama.modeling_llama",

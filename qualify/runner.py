@@ -16,7 +16,7 @@ from qualify.context import Context
 from qualify.machine import Machine
 from qualify.parts import Part
 from qualify.results import FAILED, NOT_RUN, Check, PartResult
-from sft_app.report.console import say
+from sft_app.console import say
 
 _WHOLE_PART = "the part as a whole"
 

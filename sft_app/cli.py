@@ -75,9 +75,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     _quiet_libraries()
     use_expandable_segments()
 
-    from sft_app.commands.compose import compose_config
+    from sft_app.config.compose import compose_config
     from sft_app.config.saved import to_yaml
-    from sft_app.report.console import say
+    from sft_app.console import say
 
     try:
         config = compose_config(args.overrides, args.config_dir, from_saved=args.command in READ_SAVED_CONFIG)

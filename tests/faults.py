@@ -7,11 +7,11 @@ from datetime import timedelta
 import numpy as np
 from transformers import AttentionMaskInterface
 
-from sft_app.audit import probe
 from sft_app.model.attention import interface, portable
 from sft_app.model.batch import PackedBatch
-from sft_app.model.lean import layers
-from sft_app.model.lean.norm import NormFormula, norm_formula
+from sft_app.model.checks import probe
+from sft_app.model.patches import layers
+from sft_app.model.patches.norm import NormFormula, norm_formula
 
 
 def _in_every_batch(monkeypatch, damage):

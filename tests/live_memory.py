@@ -11,7 +11,7 @@ from torch.distributed.tensor import DTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from sft_app.audit import startup
+from sft_app.training import startup
 from sft_app.training.module import SftModule
 
 

@@ -27,7 +27,7 @@ def _gradient(model):
     return torch.cat([part.flatten() for part in parts]).double().cpu()
 
 
-def stock_step(model, samples):
+def reference_step(model, samples):
     """The mean loss over all supervised tokens, and its gradient."""
     model.train().set_attn_implementation("eager")
     config = model.config.get_text_config()

@@ -6,8 +6,8 @@ from pathlib import Path
 import sft_app
 from sft_app import errors
 from sft_app.cli import COMMANDS
-from sft_app.commands.compose import conf_dir
 from sft_app.config import Config
+from sft_app.config.compose import conf_dir
 from tests.config_reference import keys
 from tests.helpers import read_jsonl
 

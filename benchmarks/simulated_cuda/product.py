@@ -9,15 +9,15 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from benchmarks.simulated_cuda.device import DEVICE, move_to_device
 from sft_app.config import Config
+from sft_app.distributed import parallel
+from sft_app.distributed.placement import Placement
+from sft_app.distributed.ranks import Ranks
 from sft_app.model.head import LogitTransform
 from sft_app.model.loading import load_model
 from sft_app.model.lora import add_lora
 from sft_app.model.packed_lm import PackedLM
 from sft_app.model.precision import compute_dtype
 from sft_app.model.traits import setting
-from sft_app.training import parallel
-from sft_app.training.placement import Placement
-from sft_app.training.ranks import Ranks
 
 
 def build_ranks(world_size: int) -> Ranks:

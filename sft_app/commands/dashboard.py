@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from sft_app.config import Config
-from sft_app.report.console import say
+from sft_app.console import say
 from sft_app.report.dashboard import create_workspace
 
 

@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 
 from sft_app.config import Config
+from sft_app.console import say, tokenizing_progress
 from sft_app.data.prepare import prepare_data, write_rejected
-from sft_app.data.sources import cache_folder
+from sft_app.data.sources.files import cache_folder
 from sft_app.hub.models import fetch_model, is_on_hub
-from sft_app.report.console import say
-from sft_app.report.data_summary import show_data_summary, tokenizing_progress
+from sft_app.report.data_summary import show_data_summary
 
 
 def run(config: Config, argv: Sequence[str]) -> None:

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from sft_app.config import Config
+from sft_app.console import say, tokenizing_progress
 from sft_app.data.prepare import prepare_data, write_rejected
 from sft_app.errors import InputError
-from sft_app.report.console import say
-from sft_app.report.data_summary import show_data_summary, tokenizing_progress
+from sft_app.report.data_summary import show_data_summary
 from sft_app.report.preview import choose_samples, show_samples, write_samples
 
 

@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
 
-from sft_app.audit.profile import profile_run
 from sft_app.config import Config
+from sft_app.console import say, tokenizing_progress
 from sft_app.data.prepare import prepare_data
 from sft_app.errors import InputError
-from sft_app.report.console import say
-from sft_app.report.data_summary import show_data_summary, tokenizing_progress
+from sft_app.profiling.profile import profile_run
+from sft_app.report.data_summary import show_data_summary
 from sft_app.report.profile import show_profile, write_profile_page
 
 

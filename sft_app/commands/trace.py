@@ -6,13 +6,12 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
 
-from sft_app.audit.trace import Tracer
 from sft_app.config import Config
+from sft_app.console import say, tokenizing_progress
 from sft_app.errors import InputError
-from sft_app.report.console import say
-from sft_app.report.data_summary import tokenizing_progress
+from sft_app.evaluation.trace import Tracer
 from sft_app.report.trace import show_trace
-from sft_app.training.files import write_atomically
+from sft_app.storage import write_atomically
 
 
 def run(config: Config, argv: Sequence[str]) -> None:

@@ -4,11 +4,10 @@ import json
 from collections.abc import Sequence
 from pathlib import Path
 
-from sft_app.audit.verify import verify
 from sft_app.config import Config
+from sft_app.console import say, tokenizing_progress
 from sft_app.errors import RunError
-from sft_app.report.console import say
-from sft_app.report.data_summary import tokenizing_progress
+from sft_app.evaluation.verify import verify
 from sft_app.report.verdict import show_verification
 from sft_app.training.run import with_runtime
 from sft_app.training.runtime import Runtime

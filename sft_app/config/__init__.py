@@ -1,6 +1,7 @@
 """The typed config. Defaults live here; `conf/` holds the groups and recipes that change them."""
 
 from dataclasses import dataclass, field
+from typing import Any
 
 from sft_app.config.data import DataConfig, PrepareConfig, PreviewConfig
 from sft_app.config.fields import option
@@ -28,6 +29,11 @@ class Config:
     checkpoint: CheckpointConfig = field(default_factory=CheckpointConfig)
     logger: LoggerConfig = field(default_factory=LoggerConfig)
     prepare: PrepareConfig = field(default_factory=PrepareConfig)
+    loss: dict[str, Any] = option(
+        {}, "`loss._target_` names a function from each target's log-probability to its loss. Default: cross-entropy."
+    )
+    callbacks: dict[str, Any] = option({}, "Lightning callbacks: `callbacks.<name>._target_`, and its arguments.")
+    loggers: dict[str, Any] = option({}, "Lightning loggers: `loggers.<name>._target_`, and its arguments.")
     preview: PreviewConfig = field(default_factory=PreviewConfig)
     profile: ProfileConfig = field(default_factory=ProfileConfig)
     verify: VerifyConfig = field(default_factory=VerifyConfig)

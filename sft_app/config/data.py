@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field, fields
+from typing import Any
 
 from sft_app.config.fields import option
 
@@ -53,6 +54,9 @@ class SourceConfig(ReadingConfig):
 @dataclass
 class DataConfig(ReadingConfig):
     sources: dict[str, SourceConfig] = field(default_factory=dict)
+    transform: dict[str, Any] = option(
+        {}, "`data.transform._target_` names a function from a row to a row, or to `None` to drop it."
+    )
     max_length: int = option(2048, "The longest sample, and the size of a pack, in tokens.", at_least=2)
     overflow: str = option(
         "drop", "What happens to a sample over `max_length`.", choices=("drop", "trim_turns", "truncate", "error")

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 from sft_app.config.fields import option
 
@@ -9,6 +10,9 @@ from sft_app.config.fields import option
 @dataclass
 class TrainerConfig:
     strategy: str = option("auto", "Set by `trainer=`.", choices=("auto", "ddp", "fsdp", "hsdp"))
+    accelerator: str = option(
+        "auto", "The kind of device. `auto` takes CUDA where there is any.", choices=("auto", "cpu", "gpu", "cuda")
+    )
     devices: int | None = option(None, "Ranks per node. Default: the launcher's count, or every GPU.", at_least=1)
     num_nodes: int | None = option(None, "Nodes. Default: the launcher's count, or 1.", at_least=1)
     shard_size: int | None = option(
@@ -21,6 +25,9 @@ class TrainerConfig:
     epochs: float | None = option(None, "Run length in epochs. With no length given, a run lasts one.", above=0)
     val_every_steps: int | None = option(
         100, "Validate every so many steps, as well as before the first and after the last.", at_least=1
+    )
+    profiler: str | None = option(
+        None, "One of Lightning's profilers. It writes into `run_dir`.", choices=("simple", "advanced", "pytorch")
     )
     timeout_minutes: float = option(30.0, "How long a rank waits for the others during training.", above=0)
 
@@ -36,20 +43,27 @@ class TrainerConfig:
 
 @dataclass
 class OptimizerConfig:
+    _target_: str = option("torch.optim.AdamW", "Any torch optimizer. Its own arguments are further keys.")
     lr: float = option(2e-5, "Peak learning rate.", above=0)
     weight_decay: float = option(0.0, "AdamW's decay; norms and biases have none.", at_least=0)
     max_grad_norm: float | None = option(1.0, "Clip the global gradient norm to this.", above=0)
     beta1: float = option(0.9, "AdamW's decay of the mean gradient.", at_least=0, below=1)
     beta2: float = option(0.999, "AdamW's decay of the squared gradient.", at_least=0, below=1)
     eps: float = option(1e-8, "AdamW's epsilon.", above=0)
+    arguments: dict[str, Any] = option({}, "Holds the further keys: `optimizer.momentum=0.9` arrives here.")
 
 
 @dataclass
 class SchedulerConfig:
     name: str = option("cosine", "Set by `scheduler=`.", choices=("cosine", "linear", "constant", "wsd"))
     warmup_steps: int | None = option(None, "Steps of linear warm-up. Default: 3% of the run.", at_least=0)
+    warmup_ratio: float | None = option(None, "The warm-up as a share of the run.", at_least=0, below=1)
     min_lr_ratio: float = option(0.1, "Where the decay ends, as a share of `optimizer.lr`.", at_least=0, below=1)
     decay_fraction: float = option(0.2, "Under `wsd`, the last share of the run, which decays.", above=0, below=1)
+
+    def problems(self) -> Iterator[str]:
+        if self.warmup_steps is not None and self.warmup_ratio is not None:
+            yield "scheduler.warmup_steps and scheduler.warmup_ratio are both set. Set one of them to null."
 
 
 @dataclass

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from sft_app.data.store import LOSS, Store, digest
+from sft_app.data.store.format import LOSS, Store, digest
 
 
 @dataclass(frozen=True)

@@ -8,14 +8,14 @@ from numpy.typing import NDArray
 
 from sft_app.config.data import DataConfig
 from sft_app.data.corpus import Corpus
-from sft_app.data.store import LOSS, TURN_END
+from sft_app.data.store.format import LOSS, TURN_END
 from sft_app.errors import InputError
 
 _SHOWN = 20
 
 
 @dataclass(frozen=True)
-class DomainLoss:
+class DroppedTokens:
     samples: int
     tokens: int  # as rendered, before any is lost
     dropped_samples: int
@@ -24,7 +24,7 @@ class DomainLoss:
     truncated_tokens: int
 
 
-def fit(rendered: Corpus, max_length: int, overflow: str) -> Corpus:
+def apply_max_length(rendered: Corpus, max_length: int, overflow: str) -> Corpus:
     """The same samples, none over `max_length`. One that is to be dropped has no supervised token."""
     lengths, supervised = rendered.lengths.copy(), rendered.supervised.copy()
     over = np.flatnonzero(lengths > max_length)
@@ -39,7 +39,7 @@ def fit(rendered: Corpus, max_length: int, overflow: str) -> Corpus:
     return replace(rendered, lengths=lengths, supervised=supervised)
 
 
-def count_losses(rendered: Corpus, fitted: Corpus) -> dict[str, DomainLoss]:
+def count_losses(rendered: Corpus, fitted: Corpus) -> dict[str, DroppedTokens]:
     lost = rendered.lengths - fitted.lengths
     dropped = fitted.lengths == 0
     truncated = (lost > 0) & ~dropped
@@ -50,7 +50,7 @@ def count_losses(rendered: Corpus, fitted: Corpus) -> dict[str, DomainLoss]:
 
     columns = (np.ones_like(lost), rendered.lengths, dropped, lost * dropped, truncated, lost * truncated)
     rows = zip(rendered.domains, *map(per_domain, columns), strict=True)
-    return {domain: DomainLoss(*counts) for domain, *counts in rows}
+    return {domain: DroppedTokens(*counts) for domain, *counts in rows}
 
 
 def overflow_problems(rendered: Corpus, fitted: Corpus, options: DataConfig) -> list[str]:

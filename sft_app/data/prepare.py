@@ -6,18 +6,17 @@ from pathlib import Path
 from typing import Any
 
 from sft_app.config import Config
-from sft_app.data.cache import Progress, cached_store
-from sft_app.data.chat_format import load_chat_format
+from sft_app.console import ProgressCallback
+from sft_app.data.chat.chat_format import load_chat_format
+from sft_app.data.chat.encoding import Encoder, MaskOptions
 from sft_app.data.corpus import Corpus, StoredSource
-from sft_app.data.encoding import Encoder, MaskOptions
-from sft_app.data.overflow import DomainLoss, check_overflow, count_losses, fit
-from sft_app.data.remarks import describe_rows
-from sft_app.data.sources import Source, find_sources
+from sft_app.data.notices import describe_rows
+from sft_app.data.overflow import DroppedTokens, apply_max_length, check_overflow, count_losses
+from sft_app.data.sources.files import Source, find_sources
 from sft_app.data.split import split_samples
-from sft_app.data.store import digest
+from sft_app.data.store.cache import cached_store
+from sft_app.data.store.format import digest
 from sft_app.errors import InputError
-
-__all__ = ["DomainLoss", "PreparedData", "Progress", "prepare_data", "write_rejected"]
 
 _CUTTING_STRATEGIES = ("bfd_split", "wrapped")
 
@@ -33,7 +32,7 @@ class PreparedData:
     new_token_ids: tuple[int, ...]  # tokens of the template that the model has never been trained on
     template_hash: str
     source_weights: dict[str, float] | None
-    losses: dict[str, DomainLoss]
+    losses: dict[str, DroppedTokens]
     dropped_token_ratio: float
     truncated_token_ratio: float
     notes: list[str]
@@ -45,7 +44,7 @@ class PreparedData:
 def prepare_data(
     config: Config,
     *,
-    progress: Progress | None = None,
+    progress: ProgressCallback | None = None,
     enforce_limits: bool = True,
     sources: list[Source] | None = None,
 ) -> PreparedData:
@@ -71,7 +70,7 @@ def prepare_data(
     rendered = fitted = Corpus.of(stored)
     _check_group_by(rendered, config.profile.group_by)
     if config.packing.strategy not in _CUTTING_STRATEGIES:
-        fitted = fit(rendered, options.max_length, options.overflow)
+        fitted = apply_max_length(rendered, options.max_length, options.overflow)
     warnings += check_overflow(rendered, fitted, options, enforce=enforce_limits)
     kept = fitted.where(fitted.supervised > 0)
     split = split_samples(kept, options)

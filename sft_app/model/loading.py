@@ -17,6 +17,7 @@ from sft_app.hub.models import cached_arguments
 from sft_app.model.attention.backends import AttentionNeeds, choose_backend
 from sft_app.model.dropout import set_dropout
 from sft_app.model.traits import rope_variants, setting
+from sft_app.notices import Notice, warning
 
 
 def load_model_config(options: ModelConfig) -> Any:
@@ -55,7 +56,7 @@ def base_dtype(config: Any) -> torch.dtype:
 
 def check_before_loading(
     model: ModelConfig, hf_config: Any, *, longest: int, device_type: str, precision: str
-) -> list[str]:
+) -> list[Notice]:
     """Refuse what the config alone shows to be impossible, and return warnings."""
     config = hf_config.get_text_config()
     choose_backend(model.attention, AttentionNeeds.of(config, model.dropout), device_type, precision)
@@ -69,7 +70,8 @@ def check_before_loading(
         raise InputError(f"{problem}, with no position embeddings beyond it. {fix}")
     if any("dynamic" in kind for kind in kinds):
         raise InputError(f"{problem}. Beyond it, dynamic RoPE makes a sample depend on the ones before it. {fix}")
-    return [f"{problem}. RoPE reaches further, but the model was not trained there. To stay within it: {fix}"]
+    text = f"{problem}. RoPE reaches further, but the model was not trained there. To stay within it: {fix}"
+    return [warning("beyond_context", text)]
 
 
 def load_model(

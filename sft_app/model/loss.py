@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 from sft_app.model.batch import PackedBatch
 from sft_app.model.head import LogitTransform
-from sft_app.model.lean.casts import WeightCasts
+from sft_app.model.patches.casts import WeightCasts
 
 # Logits in one chunk: 128 MiB in fp32.
 CHUNK_LOGITS = 2**25
@@ -81,11 +81,11 @@ class _LinearCrossEntropy(torch.autograd.Function):
         losses, grad_rows, correct = [], [], targets.new_zeros(())
         grad_weight = grad_bias = None
         for rows, wanted in zip(hidden.tensor_split(chunks), targets[:, None].tensor_split(chunks), strict=True):
-            logits, slope = functional.linear(rows, weight, bias), None
+            logits, softcap_gradient = functional.linear(rows, weight, bias), None
             if transform.scale != 1:
                 logits.mul_(transform.scale)
             if transform.cap is not None:
-                slope = logits.div_(transform.cap).tanh_().square().neg_().add_(1)
+                softcap_gradient = logits.div_(transform.cap).tanh_().square().neg_().add_(1)
                 logits.mul_(transform.cap)
             if accuracy:
                 correct += (logits.argmax(-1, keepdim=True) == wanted).sum()
@@ -94,15 +94,15 @@ class _LinearCrossEntropy(torch.autograd.Function):
             if not training:
                 continue
             grad = logits  # by now
-            if slope is not None:
-                grad.mul_(slope)
+            if softcap_gradient is not None:
+                grad.mul_(softcap_gradient)
             if wants_hidden:
                 grad_rows.append((grad @ weight).float())
             if wants_weight:
                 grad_weight = _add_product(grad_weight, grad.T, rows)
             if wants_bias:
                 grad_bias = grad.sum(0, dtype=torch.float32) + (0 if grad_bias is None else grad_bias)
-            del logits, grad, slope  # before the next chunk's are made
+            del logits, grad, softcap_gradient  # before the next chunk's are made
         ctx.gradients = (torch.cat(grad_rows) if wants_hidden else None, grad_weight, grad_bias)
         ctx.scale = transform.scale
         each = torch.cat(losses)
@@ -122,11 +122,11 @@ def _block_rows(matrix: Tensor) -> int:
 
 def _losses(logits: Tensor, wanted: Tensor, training: bool) -> Tensor:
     """Each row's loss. In training, its gradient is written over `logits`."""
-    chances = logits.softmax(-1, dtype=torch.float32)
+    probabilities = logits.softmax(-1, dtype=torch.float32)
     # By way of the likeliest token, because the wanted one's chance can underflow.
-    losses = logits.amax(-1).float() - logits.gather(1, wanted)[:, 0] - chances.amax(-1).log()
+    losses = logits.amax(-1).float() - logits.gather(1, wanted)[:, 0] - probabilities.amax(-1).log()
     if training:
-        logits.copy_(chances.scatter_(1, wanted, chances.gather(1, wanted) - 1))
+        logits.copy_(probabilities.scatter_(1, wanted, probabilities.gather(1, wanted) - 1))
     return losses
 
 
@@ -147,8 +147,8 @@ def load_balancing_loss(router_logits: Sequence[Tensor], experts_per_token: int,
     count, device = len(batch.sample_ids), batch.input_ids.device
     if not count:
         return torch.zeros((), device=device)
-    chances = [layer.flatten(0, -2).softmax(-1) for layer in router_logits]
-    chosen = [torch.zeros_like(c).scatter_(1, c.topk(experts_per_token).indices, 1.0) for c in chances]
+    probabilities = [layer.flatten(0, -2).softmax(-1) for layer in router_logits]
+    chosen = [torch.zeros_like(c).scatter_(1, c.topk(experts_per_token).indices, 1.0) for c in probabilities]
     places = [batch.host.sample_positions(sample) for sample in range(count)]
     lengths = np.array([len(own) for own in places])
     index, owner, weights = (
@@ -164,5 +164,5 @@ def load_balancing_loss(router_logits: Sequence[Tensor], experts_per_token: int,
         mean = torch.stack(layers).float().mean(0)
         return mean.new_zeros(count, mean.shape[1]).index_add(0, owner, mean[index])
 
-    experts = chances[0].shape[1]
-    return ((per_sample(chances) * per_sample(chosen)).sum(1) * weights).sum() * experts
+    experts = probabilities[0].shape[1]
+    return ((per_sample(probabilities) * per_sample(chosen)).sum(1) * weights).sum() * experts

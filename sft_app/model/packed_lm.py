@@ -17,11 +17,12 @@ from sft_app.model.attention.segments import Segments
 from sft_app.model.batch import PackedBatch
 from sft_app.model.forward_path import ForwardPath
 from sft_app.model.head import LogitTransform, head_inputs
-from sft_app.model.lean.casts import WeightCasts
-from sft_app.model.lean.layers import LeanLayers
 from sft_app.model.loading import decoder_layers
+from sft_app.model.patches.casts import WeightCasts
+from sft_app.model.patches.layers import LeanLayers
 from sft_app.model.precision import compute_dtype
 from sft_app.model.traits import NotPackable, aux_loss_weight, expert_counts, setting
+from sft_app.notices import warning
 
 
 class BatchLoss(NamedTuple):  # not a dataclass, because FSDP has to find the tensors in it
@@ -44,8 +45,8 @@ class PackedLM(nn.Module):
         self.dtype, self.device_type = compute_dtype(precision), device_type
         sinks = any(name.endswith(".sinks") for name, _ in model.named_parameters())
         needs = AttentionNeeds.of(self.text_config, options.dropout, sinks=sinks)
-        self._backends, warning = usable_backends(options.attention, needs, device_type, precision)
-        self.warnings = [warning] if warning else []
+        self._backends, why_slow = usable_backends(options.attention, needs, device_type, precision)
+        self.notices = [warning("slow_attention", why_slow)] if why_slow else []
         self._aux_weight = aux_loss_weight(self.text_config)
         self._transform: LogitTransform | None = None
         # SDPA leaves a soft cap out without a word.

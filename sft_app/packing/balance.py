@@ -9,9 +9,9 @@ import numpy as np
 from sft_app.packing.arrays import Ints
 from sft_app.packing.step import MicroBatch
 
-Ranks = list[list[MicroBatch]]
+RankBatches = list[list[MicroBatch]]
 # Where a run of pieces that starts at a given place has to end, under the token budget and a given cost.
-RunEnd = Callable[[int, float], int]
+GroupEnd = Callable[[int, float], int]
 _BISECTIONS = 12
 
 
@@ -20,11 +20,11 @@ def slots_for(count: int, world_size: int) -> int:
     return world_size * max(1, -(-count // world_size))
 
 
-def deal(batches: Sequence[MicroBatch], world_size: int) -> Ranks:
+def deal(batches: Sequence[MicroBatch], world_size: int) -> RankBatches:
     """Like costs form a round. In each round, the costliest micro-batch goes to the rank with the least so far."""
     ordered = sorted(batches, key=lambda batch: -batch.cost)
     rounds = [ordered[start : start + world_size] for start in range(0, len(ordered), world_size)]
-    ranks: Ranks = [[] for _ in range(world_size)]
+    ranks: RankBatches = [[] for _ in range(world_size)]
     loads = [0.0] * world_size
     # The most uneven rounds go first, so that the others can make up for them.
     for members in sorted(rounds, key=lambda members: members[-1].cost - members[0].cost):
@@ -34,16 +34,16 @@ def deal(batches: Sequence[MicroBatch], world_size: int) -> Ranks:
     return in_rounds(ranks)
 
 
-def in_rounds(ranks: Ranks) -> Ranks:
+def in_rounds(ranks: RankBatches) -> RankBatches:
     """Every rank runs its costliest micro-batch first, which lines the rounds up."""
     return [sorted(batches, key=lambda batch: -batch.cost) for batches in ranks]
 
 
-def rank_costs(ranks: Ranks) -> list[float]:
+def rank_costs(ranks: RankBatches) -> list[float]:
     return [sum(batch.cost for batch in batches) for batches in ranks]
 
 
-def step_time(ranks: Ranks, round_cost: float) -> float:
+def step_time(ranks: RankBatches, round_cost: float) -> float:
     """The mean of two estimates: DDP ranks wait for each other once a step, and FSDP ranks in every round."""
     costs = np.array([[batch.cost for batch in batches] for batches in ranks])
     return float(costs.sum(axis=1).max() + costs.max(axis=0).sum()) / 2 + round_cost * len(ranks[0])
@@ -96,7 +96,7 @@ def regroup(sizes: Ints, costs: np.ndarray, capacity: int, world_size: int, roun
     return [[np.array(sorted(members), dtype=np.int64) for members in rank] for rank in groups]
 
 
-def level_runs(count: int, run_end: RunEnd, total_cost: float, world_size: int) -> list[Ints]:
+def level_runs(count: int, run_end: GroupEnd, total_cost: float, world_size: int) -> list[Ints]:
     """Cut `count` pieces into runs, in the fewest rounds, with the costliest run as cheap as those rounds allow."""
 
     def cut(limit: float, at_most: int) -> list[int]:

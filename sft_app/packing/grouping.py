@@ -9,7 +9,7 @@ import numpy as np
 
 from sft_app.packing.arrays import FILLER_TOKENS, Ints
 from sft_app.packing.balance import (
-    Ranks,
+    RankBatches,
     deal,
     in_rounds,
     level_runs,
@@ -90,18 +90,18 @@ class _Pieces:
             self.order[members], shared, padded, tokens, pairs, tokens + self.options.attention_cost * pairs
         )
 
-    def dealt(self, groups: list[Ints]) -> Ranks:
+    def dealt(self, groups: list[Ints]) -> RankBatches:
         world_size = self.options.world_size
         batches = split_to(groups, slots_for(len(groups), world_size), self.lengths, self.describe)
         return deal(batches, world_size)
 
-    def regrouped(self, rounds: int) -> Ranks | None:
+    def regrouped(self, rounds: int) -> RankBatches | None:
         costs = self.cost(self.lengths) - self.cost(np.array(self.common))
         by_rank = regroup(self.sizes, costs, self.capacity, self.options.world_size, rounds)
         return in_rounds([[self.describe(members) for members in rank] for rank in by_rank]) if by_rank else None
 
 
-def group_step(step: Step, samples: Samples, options: LayoutOptions) -> Ranks:
+def group_step(step: Step, samples: Samples, options: LayoutOptions) -> RankBatches:
     pieces = _arrange(step, samples, options)
     if options.strategy == "single" or len(step.samples) == 0:
         return pieces.dealt(list(np.arange(len(step.samples))[:, None]))
@@ -149,7 +149,7 @@ def _padded_runs(pieces: _Pieces) -> list[Ints]:
     return level_runs(len(lengths), run_end, len(lengths) * max(row_costs), options.world_size)
 
 
-def _packed_layouts(pieces: _Pieces, step: Step) -> Iterator[Ranks]:
+def _packed_layouts(pieces: _Pieces, step: Step) -> Iterator[RankBatches]:
     """Layouts that keep to the budget. Which is fastest depends on the step, so the caller compares them."""
     whole = pieces.dealt(_fewest_groups(pieces.sizes, step.packs[pieces.order], pieces.capacity))
     yield whole
@@ -184,7 +184,7 @@ def _sharing_runs(pieces: _Pieces) -> list[Ints]:
     return level_runs(len(shared), run_end, costs[-1], pieces.options.world_size)
 
 
-def _hand_over(ranks: Ranks, pieces: _Pieces) -> Ranks:
+def _hand_over(ranks: RankBatches, pieces: _Pieces) -> RankBatches:
     """While it shortens the step, the costliest rank hands one piece to the cheapest."""
     loads, places = np.array(rank_costs(ranks)), np.argsort(pieces.order)
     for _ in range(4 * len(ranks)):

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from sft_app.packing.balance import Ranks, rank_costs
+from sft_app.packing.balance import RankBatches, rank_costs
 from sft_app.packing.grouping import PADDED, LayoutOptions, attention_cost, group_step
 from sft_app.packing.step import MicroBatch, Samples, Step
 
@@ -15,7 +15,7 @@ __all__ = ["PADDED", "LayoutOptions", "MicroBatch", "Samples", "StepLayout", "at
 class StepLayout:
     """Each rank's micro-batches, and the step's counts over all ranks."""
 
-    ranks: Ranks
+    ranks: RankBatches
     effective_tokens: int
     supervised_tokens: int
     sample_count: int  # a cut sample counts once for each piece

@@ -1,7 +1,7 @@
 """The result of `evaluate`, in the terminal."""
 
-from sft_app.audit.evaluate import Evaluation
-from sft_app.report.console import say, show_table, warn
+from sft_app.console import say, show_table, warn
+from sft_app.evaluation.evaluate import Evaluation
 
 _HEADER = ("domain", "model", "samples", "loss", "perplexity", "token accuracy", "exact match", "stopped")
 _MAX_DOMAINS = 20

@@ -6,7 +6,7 @@ from typing import Any
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
-from sft_app.report.console import printable
+from sft_app.console import printable
 
 
 def render_page(template: str, **values: Any) -> str:

@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
+from sft_app.console import say, show_table, warn
 from sft_app.packing.plan import MixRow, Plan
-from sft_app.report.console import say, show_table, warn
 
 MIX_HEADER = ("domain", "target share", "planned share", "repeats")
 _MAX_DOMAINS = 20

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 from rich.text import Text
 
+from sft_app.console import console, printable, say
 from sft_app.data.corpus import Corpus
 from sft_app.data.prepare import PreparedData
 from sft_app.errors import InputError
-from sft_app.report.console import console, printable, say
 
 # Neighbouring tokens alternate between two shades, which shows where each begins.
 _SHADES = {True: ("bold green", "bold green underline"), False: ("dim", "dim underline")}

@@ -8,9 +8,9 @@ from pathlib import Path
 import numpy as np
 from markupsafe import Markup
 
-from sft_app.audit.profile import Profile
+from sft_app.console import console, say, show_table, warn
+from sft_app.profiling.profile import Profile
 from sft_app.report import profile_tables as tables
-from sft_app.report.console import console, say, show_table, warn
 from sft_app.report.html import write_page
 from sft_app.report.plots import bar_plot, histogram_plot, line_plot
 

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from sft_app.audit.profile import Group, Profile
+from sft_app.profiling.profile import Group, Profile
 from sft_app.report.mix import MIX_HEADER, mix_table
 
 

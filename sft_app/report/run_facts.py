@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import asdict, astuple, fields
 from typing import Any, NamedTuple
 
-from sft_app.audit.profile_lengths import length_table
 from sft_app.config import Config
+from sft_app.profiling.lengths import length_table
 from sft_app.report.samples import Comparison
 from sft_app.training.events import RunStart
 

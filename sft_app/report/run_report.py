@@ -10,17 +10,17 @@ import numpy as np
 from markupsafe import Markup
 from numpy.typing import NDArray
 
-from sft_app.audit.answers import text_of
+from sft_app.checkpoint.run_folder import METRICS_FILE, SPIKES_FILE
 from sft_app.config.saved import to_yaml
-from sft_app.report.console import warn
+from sft_app.console import warn
+from sft_app.evaluation.answers import text_of
 from sft_app.report.html import write_page
 from sft_app.report.plots import COLORS, bar_plot, histogram_plot, line_plot
 from sft_app.report.run_facts import Table
 from sft_app.report.samples import NEW_TOKENS, Comparison, SampleGenerations
 from sft_app.report.terminal import duration
+from sft_app.storage import read_lines
 from sft_app.training.events import Observer, RunEnd, RunStart, StepEnd
-from sft_app.training.files import read_lines
-from sft_app.training.run_folder import METRICS_FILE, SPIKES_FILE
 
 REPORT_FILE = "report.html"
 _FILL_EDGES = np.linspace(0, 1, 51)

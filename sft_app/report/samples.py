@@ -5,10 +5,10 @@ from pathlib import Path
 
 import torch
 
-from sft_app.audit.answers import Answer, SavedModel, ask, before_and_after, draw, questions_in, text_of
+from sft_app.console import say, warn
+from sft_app.evaluation.answers import Answer, SavedModel, ask, before_and_after, draw, questions_in, text_of
 from sft_app.model.loading import load_model
 from sft_app.model.precision import compute_dtype
-from sft_app.report.console import say, warn
 from sft_app.training.events import Observer, RunEnd, RunStart
 
 NEW_TOKENS = 32

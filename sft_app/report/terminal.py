@@ -9,7 +9,7 @@ from pathlib import Path
 
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
-from sft_app.report.console import console, say, warn
+from sft_app.console import console, say, warn
 from sft_app.report.data_summary import show_data_summary
 from sft_app.report.mix import show_mix
 from sft_app.training.events import Observer, RunEnd, RunStart, StepEnd

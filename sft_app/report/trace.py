@@ -1,7 +1,7 @@
 """A trace in the terminal."""
 
-from sft_app.audit.trace import Trace, TracedSample
-from sft_app.report.console import say, show_table, warn
+from sft_app.console import say, show_table, warn
+from sft_app.evaluation.trace import Trace, TracedSample
 
 _HEADER = ("Step", "Sample", "Your id", "File", "Line", "Domain", "Rank", "Pack", "Tokens", "Loss")
 

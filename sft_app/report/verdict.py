@@ -1,7 +1,7 @@
 """The verdict of `verify`, in the terminal."""
 
-from sft_app.audit.verify import Verification
-from sft_app.report.console import say, show_table, warn
+from sft_app.console import say, show_table, warn
+from sft_app.evaluation.verify import Verification
 
 
 def show_verification(verification: Verification) -> None:

@@ -16,7 +16,7 @@ from sft_app.model.batch import PackedBatch
 from sft_app.packing.assemble import assemble
 from sft_app.packing.layout import LayoutOptions, StepLayout, lay_out
 from sft_app.packing.plan import Step
-from sft_app.training.planning import validation_steps
+from sft_app.packing.planning import validation_steps
 from sft_app.training.runtime import Runtime
 
 _STEPS_AHEAD = 2

@@ -5,23 +5,23 @@ from pathlib import Path
 
 from lightning.pytorch import Callback, Trainer
 
-from sft_app.training.build import Blueprint
+from sft_app.checkpoint.checkpoints import RunFacts
+from sft_app.distributed.parallel import JoinedEnvironment, lightning_strategy
+from sft_app.signals import StopSignal
+from sft_app.training.build import RunSpec
 from sft_app.training.callbacks.base import Notify, StepClock
 from sft_app.training.callbacks.checkpointing import Checkpointing
 from sft_app.training.callbacks.health import DivergenceStop, SpikeWatch
 from sft_app.training.callbacks.metrics import LossMetrics, ThroughputMetrics, TokenMetrics
 from sft_app.training.callbacks.recorder import Recorder
 from sft_app.training.callbacks.validation import Validation, validate
-from sft_app.training.checkpoints import RunFacts
 from sft_app.training.datamodule import PlanDataModule
 from sft_app.training.events import Observer
 from sft_app.training.module import SftModule
-from sft_app.training.parallel import JoinedEnvironment, lightning_strategy
-from sft_app.training.signals import StopSignal
 
 
 def fit(
-    blueprint: Blueprint,
+    spec: RunSpec,
     module: SftModule,
     datamodule: PlanDataModule,
     *,
@@ -32,9 +32,9 @@ def fit(
 ) -> None:
     """Runs until the last step or a signal. Either way, the step it ends on is saved."""
     ranks, clock = module.ranks, StepClock()
-    recorder = Recorder(Path(blueprint.config.run_dir), observers)
+    recorder = Recorder(Path(spec.config.run_dir), observers)
     callbacks: list[Callback] = [
-        ThroughputMetrics(module.runtime, blueprint.model_config, clock),
+        ThroughputMetrics(module.runtime, spec.model_config, clock),
         LossMetrics(),
         TokenMetrics(),
         Validation(datamodule, clock),
@@ -46,7 +46,7 @@ def fit(
         recorder.log_step(0, before_training, [])
 
     trainer = Trainer(
-        strategy=lightning_strategy(blueprint.strategy, ranks),
+        strategy=lightning_strategy(spec.strategy, ranks),
         plugins=[JoinedEnvironment(ranks.placement)],
         accelerator=ranks.device.type,
         devices=1,  # the strategy has the real ones

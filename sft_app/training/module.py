@@ -8,11 +8,11 @@ import torch
 from lightning.pytorch import LightningModule
 from torch.distributed.tensor import DTensor
 
+from sft_app.checkpoint.state import TrainingState
+from sft_app.distributed.parallel import gradient_sync
+from sft_app.distributed.ranks import Ranks
 from sft_app.training.datamodule import StepBatch
-from sft_app.training.optimizer import make_optimizer, trained_parameters
-from sft_app.training.parallel import gradient_sync
-from sft_app.training.progress import Progress
-from sft_app.training.ranks import Ranks
+from sft_app.training.optim import make_optimizer, trained_parameters
 from sft_app.training.results import StepResult, collect, total
 from sft_app.training.runtime import Runtime
 
@@ -21,7 +21,7 @@ _FIRST_LOSS_SCALE = 2.0**12
 
 
 class SftModule(LightningModule):
-    def __init__(self, runtime: Runtime, ranks: Ranks, progress: Progress) -> None:
+    def __init__(self, runtime: Runtime, ranks: Ranks, progress: TrainingState) -> None:
         super().__init__()
         self.automatic_optimization = False
         self.runtime, self.ranks, self.progress = runtime, ranks, progress

@@ -9,10 +9,10 @@ import torch
 from numpy.typing import NDArray
 
 from sft_app.data.corpus import Corpus
+from sft_app.distributed.ranks import Ranks
 from sft_app.packing.layout import StepLayout
 from sft_app.packing.plan import Step
 from sft_app.training.datamodule import StepBatch
-from sft_app.training.ranks import Ranks
 
 
 @dataclass

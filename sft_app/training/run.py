@@ -9,31 +9,32 @@ from typing import Any, TypeVar
 
 import torch
 
+from sft_app.checkpoint import run_folder
+from sft_app.checkpoint.checkpoints import checkpoint_folders, read_checkpoint
+from sft_app.checkpoint.export import choose_checkpoint, export_checkpoint
+from sft_app.checkpoint.identity import portable
+from sft_app.checkpoint.resume import Start, find_start, open_run_folder
+from sft_app.checkpoint.tensor_files import load_tensors
 from sft_app.config import Config
 from sft_app.config.saved import read_saved
+from sft_app.console import ProgressCallback
+from sft_app.distributed.agreement import require_shared_run_dir
+from sft_app.distributed.hardware import hardware_notices
+from sft_app.distributed.local_ranks import default_environment
+from sft_app.distributed.parallel import reshard
+from sft_app.distributed.ranks import Ranks, SharedError, join_ranks
 from sft_app.errors import Stopped
-from sft_app.training import run_folder
-from sft_app.training.agreement import require_shared_run_dir
-from sft_app.training.build import Blueprint, TokenizingProgress, build_runtime
-from sft_app.training.checkpoints import checkpoint_folders, read_checkpoint
+from sft_app.packing.planning import filler_advice, layout_options
+from sft_app.signals import StopSignal, resume_command, stop_signals
+from sft_app.training.build import RunSpec, build_runtime
 from sft_app.training.datamodule import PlanDataModule
 from sft_app.training.events import Observer, RunEnd, RunStart
-from sft_app.training.export import choose_checkpoint, export_checkpoint
 from sft_app.training.fit import fit
-from sft_app.training.hardware import hardware_notices
-from sft_app.training.identity import portable
 from sft_app.training.job_inputs import prepare_job
-from sft_app.training.local_ranks import default_environment
 from sft_app.training.module import SftModule
-from sft_app.training.optimizer import training_tensors
+from sft_app.training.optim import training_tensors
 from sft_app.training.out_of_memory import explained_out_of_memory
-from sft_app.training.parallel import reshard
-from sft_app.training.planning import filler_advice, layout_options
-from sft_app.training.ranks import Ranks, SharedError, join_ranks
-from sft_app.training.resume import Start, find_start, open_run_folder
 from sft_app.training.runtime import CheckOutcome, Runtime
-from sft_app.training.signals import StopSignal, resume_command, stop_signals
-from sft_app.training.tensor_files import load_tensors
 
 T = TypeVar("T")
 Check = Callable[[Runtime], CheckOutcome]
@@ -45,31 +46,31 @@ def train(
     argv: Sequence[str],
     check: Check,
     observers: Sequence[Observer],
-    progress: TokenizingProgress | None = None,
+    progress: ProgressCallback | None = None,
 ) -> None:
     """Train, or resume. `argv` is the command as typed: it starts the other ranks, and is shown to resume with."""
     with stop_signals() as stop, _job(config, argv) as ranks, ExitStack() as held:
-        blueprint = prepare_job(config, ranks, progress, ranks.on_first(lambda: _earlier_config(config)))
-        config = blueprint.config
-        ranks.on_first(lambda: held.enter_context(run_folder.locked(Path(config.run_dir))))
+        spec = prepare_job(config, ranks, progress, ranks.on_rank_zero(lambda: _earlier_config(config)))
+        config = spec.config
+        ranks.on_rank_zero(lambda: held.enter_context(run_folder.locked(Path(config.run_dir))))
         require_shared_run_dir(Path(config.run_dir), ranks)
-        run = _Run(blueprint, find_start(blueprint, ranks), ranks, observers if ranks.rank == 0 else ())
+        run = _Run(spec, find_start(spec, ranks), ranks, observers if ranks.rank == 0 else ())
         run.to_the_end(check, stop, resume_command(argv, config.run_dir))
 
 
 def with_runtime(
-    config: Config, job: Callable[[Runtime], T], *, argv: Sequence[str], progress: TokenizingProgress | None = None
+    config: Config, job: Callable[[Runtime], T], *, argv: Sequence[str], progress: ProgressCallback | None = None
 ) -> T:
     """Start the ranks and build the model as `train` does, then call `job` on every rank."""
     with _job(config, argv) as ranks:
         runtime = build_runtime(prepare_job(config, ranks, progress), ranks)
-        return ranks.together(lambda: job(runtime))
+        return ranks.on_all_ranks(lambda: job(runtime))
 
 
 class _Run:
-    def __init__(self, blueprint: Blueprint, start: Start, ranks: Ranks, observers: Sequence[Observer]) -> None:
-        self.blueprint, self.start, self.ranks, self.observers = blueprint, start, ranks, observers
-        self.run_dir, self.progress = Path(blueprint.config.run_dir), start.progress
+    def __init__(self, spec: RunSpec, start: Start, ranks: Ranks, observers: Sequence[Observer]) -> None:
+        self.spec, self.start, self.ranks, self.observers = spec, start, ranks, observers
+        self.run_dir, self.progress = Path(spec.config.run_dir), start.progress
         self.announced = False
 
     def to_the_end(self, check: Check, stop: StopSignal, command: str) -> None:
@@ -85,42 +86,42 @@ class _Run:
             if not self.is_finished:
                 end = replace(end, outcome="stopped")
                 raise SharedError(Stopped(f"Saved step {self.progress.step}. To resume:\n{command}"))
-            end = replace(end, outcome="finished", export_dir=self.ranks.on_first(self.export))
+            end = replace(end, outcome="finished", export_dir=self.ranks.on_rank_zero(self.export))
         finally:
             for observer in self.observers if self.announced else ():
                 observer.on_end(replace(end, completed_steps=self.progress.step))
 
     @property
     def is_finished(self) -> bool:
-        return self.progress.step >= self.blueprint.plan.total_steps
+        return self.progress.step >= self.spec.plan.total_steps
 
     def take_steps(self, check: Check, stop: StopSignal) -> None:
-        blueprint, start, ranks = self.blueprint, self.start, self.ranks
-        self.notify_all([], blueprint.warnings)
-        runtime = build_runtime(blueprint, ranks)
-        self.notify_all([], runtime.model.warnings)
+        spec, start, ranks = self.spec, self.start, self.ranks
+        self.notify_all([], [notice.text for notice in spec.warnings])
+        runtime = build_runtime(spec, ranks)
+        self.notify_all([], [notice.text for notice in runtime.model.notices])
         # The check sees the base weights on a resume too, so that it decides as it did the first time.
-        outcome = ranks.together(lambda: check(runtime), patient=False)
+        outcome = ranks.on_all_ranks(lambda: check(runtime), long_timeout=False)
         self.notify_all(outcome.notes, outcome.warnings)
         reshard(runtime.model)
 
         module = SftModule(runtime, ranks, self.progress)
         if checkpoint := start.checkpoint:
             tensors = training_tensors(runtime.model.model, module.optimizer, updates=self.progress.updates)
-            ranks.together(lambda: load_tensors(tensors, checkpoint.folder, ranks.host_group))
+            ranks.on_all_ranks(lambda: load_tensors(tensors, checkpoint.folder, ranks.host_group))
             self.notify(f"{'Branching' if start.is_branch else 'Resuming'} from {checkpoint.folder}.")
         for name, (old, new) in start.changes.items():
             self.notify(f"Changed from step {self.progress.step + 1} on: {name} was {old}, is now {new}.")
-        ranks.on_first(lambda: open_run_folder(start, blueprint))
+        ranks.on_rank_zero(lambda: open_run_folder(start, spec))
 
         options = layout_options(
-            blueprint.config, world_size=ranks.world_size, mode=outcome.mode, share_prefixes=outcome.share_prefixes
+            spec.config, world_size=ranks.world_size, mode=outcome.mode, share_prefixes=outcome.share_prefixes
         )
-        if self.observers and (advice := filler_advice(blueprint.config, blueprint.data, blueprint.plan, options)):
+        if self.observers and (advice := filler_advice(spec.config, spec.data, spec.plan, options)):
             self.notify(advice, warning=True)
-        ranks.together(lambda: self.announce(runtime, outcome))
+        ranks.on_all_ranks(lambda: self.announce(runtime, outcome))
         datamodule = PlanDataModule(runtime, options, completed_steps=self.progress.step)
-        fit(blueprint, module, datamodule, facts=start.facts, stop=stop, observers=self.observers, notify=self.notify)
+        fit(spec, module, datamodule, facts=start.facts, stop=stop, observers=self.observers, notify=self.notify)
 
     def announce(self, runtime: Runtime, outcome: CheckOutcome) -> None:
         event = RunStart(
@@ -131,7 +132,7 @@ class _Run:
             completed_steps=self.progress.step,
             device=runtime.device.type,
             world_size=runtime.world_size,
-            strategy=self.blueprint.strategy,
+            strategy=self.spec.strategy,
             precision=runtime.precision,
             attention=runtime.model.attention,
             check=outcome.report,
@@ -141,7 +142,7 @@ class _Run:
             observer.on_start(event)
 
     def export(self) -> Path:
-        config = portable(self.blueprint.config, self.blueprint.data)
+        config = portable(self.spec.config, self.spec.data)
         checkpoint = read_checkpoint(checkpoint_folders(self.run_dir)[self.progress.step])
         if config.export.checkpoint:
             checkpoint = choose_checkpoint(self.run_dir, config.export.checkpoint, self.warn)
@@ -154,7 +155,7 @@ class _Run:
         export_dir = self.run_dir / run_folder.EXPORT
         is_exported = self.start.record.finished_step == self.progress.step
         if self.start.checkpoint:
-            self.ranks.on_first(lambda: export_dir if is_exported and export_dir.is_dir() else self.export())
+            self.ranks.on_rank_zero(lambda: export_dir if is_exported and export_dir.is_dir() else self.export())
         self.notify(
             f"The run in {self.run_dir} has finished, at step {self.progress.step}. "
             "A larger trainer.max_steps extends it; another run_dir starts a new one."

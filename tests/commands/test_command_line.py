@@ -6,7 +6,7 @@ import yaml
 
 from sft_app import main
 from sft_app.cli import COMMANDS
-from sft_app.commands.compose import compose_config, conf_dir
+from sft_app.config.compose import compose_config, conf_dir
 from sft_app.config.saved import to_yaml
 from sft_app.errors import InputError
 from sft_app.model import loading

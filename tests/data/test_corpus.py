@@ -10,8 +10,9 @@ import pytest
 
 from sft_app.config.data import SourceConfig
 from sft_app.config.fields import limit_problems
-from sft_app.data import cache, reading, workers
 from sft_app.data.prepare import prepare_data
+from sft_app.data.readers import reading
+from sft_app.data.store import cache, workers
 from sft_app.errors import InputError
 from tests.data.views import END, chat, exchange, ids_of, marked, supervised
 from tests.helpers import CHAT_TEMPLATE, random_chats, tiny_tokenizer, write_jsonl

@@ -9,8 +9,8 @@ import pyarrow as pa
 import pytest
 from pyarrow import parquet
 
-from sft_app.data import json_files
 from sft_app.data.prepare import write_rejected
+from sft_app.data.readers import json_files
 from sft_app.errors import InputError
 from tests.data.views import END, exchange, ids_of, marked, supervised
 from tests.helpers import read_jsonl, write_jsonl

@@ -329,7 +329,7 @@ def test_python_source_gives_both_tasks_and_keeps_a_file_on_one_side(prepare, tm
 
 
 def test_python_source_defaults_to_the_standard_library_without_its_tests(configure):
-    from sft_app.data.sources import find_sources
+    from sft_app.data.sources.files import find_sources
 
     [source] = find_sources(configure(kind="python").data)
     names = {source.relative_name(path) for path in source.files.values()}

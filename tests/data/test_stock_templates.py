@@ -16,11 +16,11 @@ from transformers import PreTrainedTokenizerFast
 
 from sft_app.config.data import SourceConfig
 from sft_app.config.model import ModelConfig
-from sft_app.data.chat_format import fit_chat_format
-from sft_app.data.conversation import BadRow
-from sft_app.data.encoding import Encoder, MaskOptions
-from sft_app.data.records import RecordReader
-from sft_app.data.store import LOSS
+from sft_app.data.chat.chat_format import fit_chat_format
+from sft_app.data.chat.encoding import Encoder, MaskOptions
+from sft_app.data.records.conversation import BadRow
+from sft_app.data.records.reader import RecordReader
+from sft_app.data.store.format import LOSS
 from sft_app.errors import InputError
 from tests.data.views import chat, runs
 

@@ -12,7 +12,7 @@ from sft_app.config import Config
 from sft_app.config.data import DataConfig
 from sft_app.config.model import ModelConfig
 from sft_app.data.prepare import prepare_data
-from sft_app.data.sources import find_sources
+from sft_app.data.sources.files import find_sources
 from sft_app.errors import InputError, NetworkError
 from sft_app.hub import calls
 from sft_app.hub.models import fetch_model

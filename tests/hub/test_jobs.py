@@ -8,10 +8,10 @@ import pytest
 import yaml
 
 from sft_app import main
+from tests.distributed.nodes import as_node
 from tests.hub.conftest import as_lines
 from tests.hub.stand_in import Client
 from tests.training.faults import Signal
-from tests.training.nodes import as_node
 from tests.training.support import Run, assert_same_curve
 
 

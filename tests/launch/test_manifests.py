@@ -10,7 +10,7 @@ import kubernetes_validate
 import pytest
 import yaml
 
-from sft_app.commands.compose import compose_config
+from sft_app.config.compose import compose_config
 from sft_app.errors import InputError, Stopped
 
 ROOT = Path(__file__).parents[2]

@@ -5,7 +5,7 @@ import math
 import pytest
 
 from sft_app import main
-from sft_app.commands.compose import compose_config
+from sft_app.config.compose import compose_config
 from tests.helpers import random_chats, read_jsonl, write_jsonl
 
 

@@ -12,7 +12,7 @@ from sft_app.model import loss
 from sft_app.model.batch import PackedBatch
 from sft_app.packing.assemble import pack_samples
 from tests.families import tiny_family_model
-from tests.reference import errors, packed_lm, packs_for, random_samples, stock_step, training_step
+from tests.reference import errors, packed_lm, packs_for, random_samples, reference_step, training_step
 
 SAMPLES = random_samples([37, 2, 150, 12, 101, 64], prefix=10)
 
@@ -20,7 +20,7 @@ SAMPLES = random_samples([37, 2, 150, 12, 101, 64], prefix=10)
 @pytest.fixture(scope="module")
 def llama():
     model = tiny_family_model("llama")
-    return model, stock_step(copy.deepcopy(model), SAMPLES)
+    return model, reference_step(copy.deepcopy(model), SAMPLES)
 
 
 @pytest.mark.parametrize("checkpointing", [False, True])
@@ -66,7 +66,7 @@ def test_random_prefix_trees_equal_the_stock_model(seed):
     samples = random_tree(np.random.default_rng(seed))
     family = ["llama", "mistral", "gpt2", "mixtral"][seed % 4]
     model = tiny_family_model(family, **({"sliding_window": 4 + seed * 3} if family == "mistral" else {}))
-    stock = stock_step(copy.deepcopy(model), samples)
+    stock = reference_step(copy.deepcopy(model), samples)
     trained = packed_lm(model, gradient_checkpointing=seed % 3 == 0)
     assert max(errors(training_step(trained, packs_for("packed", samples, share=True)), stock)) < 1e-5
 
@@ -92,7 +92,7 @@ def test_features_of_attention_and_heads(family, settings, padded, monkeypatch):
     monkeypatch.setattr(loss, "MIN_CHUNK_ROWS", 7)
     samples = random_samples([12, 30, 5])
     model = tiny_family_model(family, **settings)
-    stock = stock_step(copy.deepcopy(model), samples)
+    stock = reference_step(copy.deepcopy(model), samples)
     assert max(errors(training_step(packed_lm(model), [pack_samples(samples, padded=padded)]), stock)) < 1e-5
 
 
@@ -103,7 +103,7 @@ def test_the_loss_is_right_in_blocks_and_where_a_targets_chance_underflows(monke
     monkeypatch.setattr(loss, "MIN_CHUNK_ROWS", 50)
     model = tiny_family_model("phi")
     model.lm_head.bias.data[:150] = -200
-    stock = stock_step(copy.deepcopy(model), SAMPLES)
+    stock = reference_step(copy.deepcopy(model), SAMPLES)
     assert stock[0] > 50
     assert max(errors(training_step(packed_lm(model, precision), [pack_samples(SAMPLES)]), stock)) < tolerance
 
@@ -115,7 +115,7 @@ def test_a_head_that_is_not_a_plain_linear_layer_runs_its_own_code(llama):
 
     model = copy.deepcopy(llama[0])
     model.lm_head.__class__ = Doubled
-    stock = stock_step(copy.deepcopy(model), SAMPLES)
+    stock = reference_step(copy.deepcopy(model), SAMPLES)
     assert max(errors(training_step(packed_lm(model), [pack_samples(SAMPLES)]), stock)) < 1e-5
 
 

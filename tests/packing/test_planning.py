@@ -5,11 +5,11 @@ import re
 import numpy as np
 import pytest
 
-from sft_app.commands.compose import compose_config
+from sft_app.config.compose import compose_config
 from sft_app.data.prepare import prepare_data
 from sft_app.errors import InputError
 from sft_app.packing.layout import lay_out
-from sft_app.training.planning import (
+from sft_app.packing.planning import (
     filler_advice,
     layout_options,
     plan_run,

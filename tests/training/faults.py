@@ -8,7 +8,8 @@ from dataclasses import dataclass
 
 import torch
 
-from sft_app.training import build, checkpoints
+from sft_app.checkpoint import checkpoints
+from sft_app.training import build
 from sft_app.training.module import SftModule
 
 
@@ -46,10 +47,10 @@ class KillInSave:
     def __call__(self, patch):
         original = checkpoints.publish
 
-        def publish(aside, folder):
+        def publish(temporary, folder):
             if folder.name == f"step-{self.step:08d}":
                 signal.raise_signal(signal.SIGKILL)
-            original(aside, folder)
+            original(temporary, folder)
 
         patch.setattr(checkpoints, "publish", publish)
 

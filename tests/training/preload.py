@@ -5,13 +5,13 @@ import importlib
 
 import torch
 
-from sft_app.commands.compose import compose_config
+from sft_app.config.compose import compose_config
 from sft_app.model.flops import peak_flops
 
 for name in (
     "pandas",
     "peft",
-    "sft_app.audit.startup",
+    "sft_app.training.startup",
     "sft_app.report.observers",
     "sft_app.training.run",
     "tests.training.faults",

@@ -9,10 +9,10 @@ import pytest
 import torch
 from transformers import GPT2Config
 
+from sft_app.checkpoint.schedule import Schedule
+from sft_app.checkpoint.state import TrainingState
 from sft_app.config.training import SchedulerConfig
-from sft_app.training.progress import Progress
-from sft_app.training.schedule import Schedule
-from sft_app.training.spikes import find_spike
+from sft_app.training.callbacks.spikes import find_spike
 from tests.helpers import random_chats, save_tiny_model, tiny_tokenizer, write_jsonl
 from tests.training import faults
 from tests.training.support import assert_identical
@@ -81,7 +81,7 @@ def noisy_step(rng, levels):
 
 
 def test_noise_and_hard_domains_are_no_spike_but_a_jump_of_the_whole_step_is():
-    rng, progress = np.random.default_rng(0), Progress(Schedule.of(SchedulerConfig(), 100))
+    rng, progress = np.random.default_rng(0), TrainingState(Schedule.of(SchedulerConfig(), 100))
     spikes = [find_spike(progress, *noisy_step(rng, {"easy": 0.3, "hard": 1.5})) for _ in range(100)]
     assert sum(map(bool, spikes)) <= 2
     losses, targets, domains = noisy_step(rng, {"easy": 0.3, "hard": 1.5})
@@ -89,7 +89,7 @@ def test_noise_and_hard_domains_are_no_spike_but_a_jump_of_the_whole_step_is():
 
 
 def test_a_fast_falling_loss_does_not_hide_a_bad_sample():
-    rng, progress = np.random.default_rng(0), Progress(Schedule.of(SchedulerConfig(), 100))
+    rng, progress = np.random.default_rng(0), TrainingState(Schedule.of(SchedulerConfig(), 100))
     targets, domains = np.full(8, 30), ["data"] * 8
     for level in np.geomspace(6, 0.6, 16):
         assert not find_spike(progress, rng.normal(level, 0.1, 8) * targets, targets, domains)

@@ -14,7 +14,7 @@ from sft_app.config.training import OptimizerConfig
 from sft_app.training.callbacks.base import StepClock
 from sft_app.training.datamodule import StepBatch, StepLoader
 from sft_app.training.module import SftModule
-from sft_app.training.optimizer import make_optimizer
+from sft_app.training.optim import make_optimizer
 from tests.helpers import random_chats, read_jsonl, save_tiny_model, write_jsonl
 from tests.training import faults
 from tests.training.support import Run, assert_same_curve

@@ -50,7 +50,7 @@ def usable_backends(
     reasons = []
     for name, build in (("flash", _flash), ("varlen", _varlen)):
         if requested in ("auto", name):
-            found = _shared_obstacle(needs, device_type, precision) or build(needs)
+            found = _unsupported_reason(needs, device_type, precision) or build(needs)
             if isinstance(found, str):
                 reasons.append(f"{name} {found}")
             else:
@@ -72,7 +72,7 @@ def choose_backend(
     return usable[0], warning
 
 
-def _shared_obstacle(needs: AttentionNeeds, device_type: str, precision: str) -> str | None:
+def _unsupported_reason(needs: AttentionNeeds, device_type: str, precision: str) -> str | None:
     if device_type != "cuda":
         return "needs a CUDA device"
     if torch.cuda.get_device_capability()[0] < _AMPERE:

@@ -74,9 +74,9 @@ def _probabilities(
 ) -> tuple[Tensor, Tensor | None, Tensor | None]:
     """A stack's attention weights, with the soft cap's slope and the sinks' share where the model has them."""
     scores = _scaled_product(queries.to(_wide(queries)), keys.to(_wide(keys)).mT, terms.scale)
-    slope = sunk = None
+    softcap_gradient = sunk = None
     if terms.softcap:
-        slope = 1 - scores.div_(terms.softcap).tanh_().square()
+        softcap_gradient = 1 - scores.div_(terms.softcap).tanh_().square()
         scores.mul_(terms.softcap)
     by_head = scores.view(len(scores) // stack.tiles, stack.tiles, stack.rows, -1, stack.width)
     by_head[..., stack.open_keys :].add_(stack.bias)
@@ -85,7 +85,7 @@ def _probabilities(
         margin = by_head.logsumexp(-1) - sinks.view(len(by_head), 1, 1, -1)
         weights.mul_(margin.sigmoid().view(len(weights), -1, 1))
         sunk = (-margin).sigmoid()
-    return weights.to(queries.dtype), slope, sunk
+    return weights.to(queries.dtype), softcap_gradient, sunk
 
 
 def _dropout_factors(weights: Tensor, rate: float, seed: int) -> Tensor:
@@ -133,7 +133,7 @@ class _TiledAttention(torch.autograd.Function):
         parts = zip(tiling.stacks, *(_by_stack(t, tiling, heads) for t in (query, grad_out, grad_query)), strict=True)
         for number, (stack, queries, incoming, result) in enumerate(parts):
             keys = _columns(key, stack)
-            weights, slope, sunk = (
+            weights, softcap_gradient, sunk = (
                 (kept[number], None, None) if number < len(kept) else _probabilities(queries, keys, stack, terms, sinks)
             )
             grad_weights, used = torch.bmm(incoming, _columns(value, stack).mT), weights
@@ -143,8 +143,8 @@ class _TiledAttention(torch.autograd.Function):
                 used = weights * factors
             _add_to_columns(grad_value, stack, torch.bmm(used.mT, incoming))
             grad_scores = torch.ops.aten._softmax_backward_data(grad_weights, weights, -1, weights.dtype)
-            if slope is not None:
-                grad_scores.mul_(slope)
+            if softcap_gradient is not None:
+                grad_scores.mul_(softcap_gradient)
             if grad_sinks is not None and sunk is not None:
                 means = (grad_weights * weights).sum(-1, dtype=grad_sinks.dtype).view_as(sunk)
                 grad_sinks -= (sunk * means).sum((1, 2)).view_as(grad_sinks)

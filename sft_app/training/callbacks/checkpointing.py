@@ -4,14 +4,14 @@ import math
 import time
 from pathlib import Path
 
+from sft_app.checkpoint.checkpoints import RunFacts, prune, save_checkpoint
+from sft_app.checkpoint.run_folder import sync_logs
+from sft_app.signals import StopSignal
+from sft_app.storage import writing
 from sft_app.training.callbacks.base import StepCallback, StepClock
-from sft_app.training.checkpoints import RunFacts, prune, save_checkpoint
-from sft_app.training.files import writing
 from sft_app.training.module import SftModule
-from sft_app.training.optimizer import training_tensors
+from sft_app.training.optim import training_tensors
 from sft_app.training.results import StepResult
-from sft_app.training.run_folder import sync_logs
-from sft_app.training.signals import StopSignal
 
 
 class Checkpointing(StepCallback):
@@ -44,7 +44,7 @@ class Checkpointing(StepCallback):
         run_dir = Path(config.run_dir)
         progress.loss_scaler = module.scaler.state_dict()
         tensors = training_tensors(module.model.model, module.optimizer, updates=progress.updates)
-        ranks.on_first(lambda: sync_logs(run_dir))
+        ranks.on_rank_zero(lambda: sync_logs(run_dir))
         folder = save_checkpoint(run_dir, tensors, module.runtime.data.tokenizer, self._facts, progress, ranks)
         if ranks.rank == 0 and not progress.skipped_in_a_row:
             with writing(folder):

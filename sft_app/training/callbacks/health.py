@@ -5,15 +5,15 @@ from typing import Any
 
 import numpy as np
 
+from sft_app.checkpoint.run_folder import SPIKES_FILE
 from sft_app.data.corpus import Corpus
+from sft_app.distributed.ranks import SharedError
 from sft_app.errors import RunError
+from sft_app.storage import append_line, finite
 from sft_app.training.callbacks.base import Notify, StepCallback
-from sft_app.training.files import append_line, finite
+from sft_app.training.callbacks.spikes import find_spike
 from sft_app.training.module import SftModule
-from sft_app.training.ranks import SharedError
 from sft_app.training.results import StepResult
-from sft_app.training.run_folder import SPIKES_FILE
-from sft_app.training.spikes import find_spike
 
 MAX_SKIPPED_IN_A_ROW = 3
 _SAMPLES_IN_LINE, _SAMPLES_IN_FILE = 3, 20

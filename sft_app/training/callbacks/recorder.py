@@ -5,15 +5,15 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from sft_app.checkpoint.run_folder import METRICS_FILE, SAMPLES_FILE
 from sft_app.data.corpus import Corpus
 from sft_app.packing.layout import StepLayout
 from sft_app.packing.plan import Step
+from sft_app.storage import append_line, finite
 from sft_app.training.callbacks.base import StepCallback
 from sft_app.training.events import Observer, StepEnd
-from sft_app.training.files import append_line, finite
 from sft_app.training.module import SftModule
 from sft_app.training.results import StepResult
-from sft_app.training.run_folder import METRICS_FILE, SAMPLES_FILE
 
 
 class Recorder(StepCallback):

@@ -2,10 +2,10 @@
 
 import numpy as np
 
+from sft_app.distributed.parallel import reshard
 from sft_app.training.callbacks.base import StepCallback, StepClock
 from sft_app.training.datamodule import PlanDataModule
 from sft_app.training.module import SftModule
-from sft_app.training.parallel import reshard
 from sft_app.training.results import StepResult
 
 

@@ -1,1 +1,0 @@
-"""Profile, verify, trace and evaluate. They return data and print nothing."""

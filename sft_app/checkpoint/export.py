@@ -1,0 +1,142 @@
+"""A checkpoint to a Hugging Face folder, in one CPU process."""
+
+import shutil
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+from filelock import FileLock
+from safetensors import SafetensorError
+from transformers import AutoTokenizer, GenerationConfig, PreTrainedModel, PreTrainedTokenizerBase
+from transformers.utils.hub import cached_file
+
+from sft_app.checkpoint.checkpoints import (
+    TOKENIZER_FOLDER,
+    Checkpoint,
+    CorruptCheckpointError,
+    checkpoint_folders,
+    newest_valid,
+    valid_checkpoint,
+)
+from sft_app.checkpoint.identity import differences, model_identity
+from sft_app.checkpoint.model_card import model_card
+from sft_app.checkpoint.run_folder import CHECKPOINTS, EXPORT
+from sft_app.checkpoint.tensor_files import load_tensors
+from sft_app.config import Config
+from sft_app.errors import InputError
+from sft_app.hub.models import cached_arguments
+from sft_app.model.loading import base_dtype, load_model, load_model_config
+from sft_app.model.lora import add_lora
+from sft_app.storage import publish, writing
+from sft_app.training.optim import model_tensors
+
+_PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
+
+
+def choose_checkpoint(run_dir: Path, choice: str | None, warn: Callable[[str], None]) -> Checkpoint:
+    """`choice` is a value of `export.checkpoint`."""
+    folders = checkpoint_folders(run_dir)
+    if choice in (None, "best"):
+        newest = newest_valid(folders, lambda _, warning: warn(warning))
+        if newest is None:
+            raise InputError(f"{run_dir} holds no whole checkpoint. Set run_dir to the folder of a run that saved one.")
+        if choice is None or newest.progress.best_step == newest.progress.step:
+            return newest
+        if newest.progress.best_step not in folders:
+            raise InputError(
+                f"{run_dir} kept no best checkpoint: that needs validation and checkpoint.keep_best=true. "
+                "Leave out export.checkpoint to export the newest."
+            )
+        folder = folders[newest.progress.best_step]
+    else:
+        by_name = run_dir / CHECKPOINTS / choice
+        folder = by_name if by_name.is_dir() else Path(choice).expanduser()
+    try:
+        return valid_checkpoint(folder)
+    except CorruptCheckpointError as error:
+        names = ", ".join(path.name for path in folders.values()) or "none"
+        raise InputError(f"{folder} is not a whole checkpoint: {error}. The run has: {names}.") from error
+
+
+def export_checkpoint(config: Config, checkpoint: Checkpoint) -> Path:
+    identity = model_identity(config)
+    if changed := differences({name: checkpoint.facts.identity[name] for name in identity}, identity):
+        raise InputError(
+            f"{checkpoint.folder} was not trained from this model ({'; '.join(changed)}). "
+            "Set run_dir to the checkpoint's own run, and model.name to its base model if that has moved."
+        )
+    tokenizer = AutoTokenizer.from_pretrained(
+        checkpoint.folder / TOKENIZER_FOLDER, trust_remote_code=config.model.trust_remote_code
+    )
+    folder = Path(config.run_dir) / EXPORT
+    temporary = folder.with_name(f".{EXPORT}.partial")
+    # Not the run's lock: `export` may run beside the job that trains.
+    with writing(folder), FileLock(folder.with_name(f".{EXPORT}.lock")):
+        shutil.rmtree(temporary, ignore_errors=True)
+        try:
+            _save_model(config, checkpoint, tokenizer, temporary)
+            shutil.copytree(checkpoint.folder / TOKENIZER_FOLDER, temporary, dirs_exist_ok=True)
+            (temporary / "README.md").write_text(model_card(config, checkpoint), encoding="utf-8")
+            publish(temporary, folder)
+        except SafetensorError as error:
+            raise OSError(str(error)) from error
+        finally:
+            shutil.rmtree(temporary, ignore_errors=True)
+    return folder
+
+
+def _save_model(config: Config, checkpoint: Checkpoint, tokenizer: PreTrainedTokenizerBase, folder: Path) -> None:
+    base_config = load_model_config(config.model)
+    dtype = getattr(torch, config.export.dtype) if config.export.dtype else base_dtype(base_config)
+    options = replace(config.model, dropout=None)  # a setting of this training, which the export must not inherit
+    model = load_model(options, dtype=dtype, vocab_size=len(tokenizer))
+    adapted = add_lora(model, config.lora, checkpoint.facts.new_token_ids) if config.lora.enabled else None
+    load_tensors(model_tensors(model), checkpoint.folder, None)
+    model.generation_config = _generation_config(model, checkpoint.facts.stop_ids, tokenizer.pad_token_id)
+
+    if adapted is not None and not config.export.merge_lora:
+        adapted.peft_config["default"].revision = config.model.revision
+        adapted.save_pretrained(str(folder), save_embedding_layers=False)
+        model.generation_config.save_pretrained(folder)
+        return
+    if adapted is not None:
+        adapted.merge_and_unload()
+    if stop_ids := checkpoint.facts.stop_ids:
+        # Some servers read only config.json, where not every architecture takes a list.
+        text_config = model.config.get_text_config()
+        own = getattr(text_config, "eos_token_id", None)
+        text_config.eos_token_id = model.generation_config.eos_token_id if isinstance(own, list) else stop_ids[0]
+    model.save_pretrained(folder)
+    if base_config.get_text_config() is not base_config:
+        _copy_processor_settings(config, folder)
+
+
+def _copy_processor_settings(config: Config, folder: Path) -> None:
+    """A server cannot load a multimodal model without them."""
+    cached = cached_arguments(config.model)
+    for name in _PROCESSOR_FILES:
+        try:
+            found = cached_file(config.model.name, name, **cached)
+        except OSError:  # few models have them all
+            continue
+        if found:
+            shutil.copyfile(found, folder / name)
+
+
+def _generation_config(model: PreTrainedModel, stop_ids: list[int], pad_id: int | None) -> GenerationConfig:
+    """The base model's own, with every id that ends a turn in the training data."""
+    generation = model.generation_config
+    own = generation.eos_token_id
+    own_ids = [] if own is None else [own] if isinstance(own, int) else own
+    generation.eos_token_id = list(dict.fromkeys([*stop_ids, *own_ids])) or None
+    if pad_id is not None:
+        generation.pad_token_id = pad_id
+    generation._from_model_config = False
+    try:
+        generation.validate(strict=True)
+    except ValueError:
+        # Many models ship sampling settings without do_sample. They load, but transformers refuses to save them.
+        ids = {name: getattr(generation, name) for name in ("bos_token_id", "eos_token_id", "pad_token_id")}
+        return GenerationConfig(**ids)
+    return generation

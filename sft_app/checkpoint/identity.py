@@ -1,0 +1,130 @@
+"""What makes two commands the same run, and the config that pins it down."""
+
+import copy
+import hashlib
+import json
+from collections.abc import Mapping
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from sft_app.config import Config
+from sft_app.config.data import ReadingConfig
+from sft_app.config.model import ModelConfig
+from sft_app.data.prepare import PreparedData
+from sft_app.data.sources.files import VALIDATION_SOURCE
+from sft_app.hub.models import fetch_model
+from sft_app.packing.plan import Plan
+
+_WEIGHT_FILES = ("*.safetensors", "pytorch_model*.bin")
+_PROBES, _PROBE_BYTES = 256, 4096
+
+
+def model_identity(config: Config) -> dict[str, str]:
+    lora = config.lora
+    adapter = f"rank {lora.rank}, alpha {lora.alpha}, targets {sorted(lora.target_modules or ['all'])}"
+    return {"model": _model_fingerprint(config.model), "lora": adapter if lora.enabled else "none"}
+
+
+def data_identity(data: PreparedData, plan: Plan) -> dict[str, str]:
+    # The plan is made from the lengths, which a library's upgrade could change while every input stays the same.
+    lengths = hashlib.sha256(data.train.lengths.astype("<i4").tobytes()).hexdigest()
+    return data.identity | plan.identity | {"sample lengths": lengths}
+
+
+def differences(saved: Mapping[str, str], now: Mapping[str, str]) -> list[str]:
+    return [
+        f"{name}: was {_short(saved.get(name))}, is now {_short(now.get(name))}"
+        for name in sorted(saved.keys() | now.keys())
+        if saved.get(name) != now.get(name)
+    ]
+
+
+def changeable_settings(config: Config, plan: Plan) -> dict[str, Any]:
+    """What alters the training, yet may change on a resume."""
+    sections = {"optimizer": asdict(config.optimizer), "scheduler": asdict(config.scheduler)}
+    return {f"{section}.{key}": value for section, values in sections.items() for key, value in values.items()} | {
+        "data.exclude": sorted(config.data.exclude),
+        "model.dropout": config.model.dropout,
+        "lora.dropout": config.lora.dropout,
+        "total steps": plan.total_steps,
+    }
+
+
+def with_pinned_revisions(config: Config, saved: Mapping[str, Any] | None) -> Config:
+    """A run keeps the Hub commits it began with, however their branches move."""
+    config = copy.deepcopy(config)
+    model, data = ((saved or {}).get(section) or {} for section in ("model", "data"))
+    if model.get("name") == config.model.name:
+        config.model.revision = config.model.revision or model.get("revision")
+    for source in _sources(config):
+        for before in (data, *data.get("sources", {}).values()):
+            if source.path and before.get("path") == source.path:
+                source.revision = source.revision or before.get("revision")
+    if config.data.val_path and data.get("val_path") == config.data.val_path:
+        config.data.val_revision = config.data.val_revision or data.get("val_revision")
+    config.model.revision = fetch_model(config.model)
+    return config
+
+
+def portable(config: Config, data: PreparedData) -> Config:
+    """The config as the run's folder keeps it: it means the same from any working directory, and on any later day."""
+    config = copy.deepcopy(config)
+    config.run_dir = str(Path(config.run_dir).absolute())
+    config.model.name = _absolute(config.model.name) or config.model.name
+    config.model.chat_template = _absolute(config.model.chat_template)
+    config.checkpoint.resume_from = _absolute(config.checkpoint.resume_from)
+    config.data.cache_dir, config.data.val_path = _absolute(config.data.cache_dir), _absolute(config.data.val_path)
+    for source in _sources(config):
+        source.path, source.system = _absolute(source.path), _absolute(source.system)
+    for name, source in sources_in_use(config).items():
+        source.revision = data.revisions.get(name, source.revision)
+    # Beside the one data set that it is a split of, validation data follows that data set's revision.
+    follows = [source.path for source in sources_in_use(config).values()] == [config.data.val_path]
+    if config.data.val_path and (config.data.val_revision or not follows):
+        config.data.val_revision = data.revisions.get(VALIDATION_SOURCE)
+    return config
+
+
+def sources_in_use(config: Config) -> Mapping[str, ReadingConfig]:
+    return {"data": config.data} if config.data.has_own_source else config.data.sources
+
+
+def _sources(config: Config) -> list[ReadingConfig]:
+    return [config.data, *config.data.sources.values()]
+
+
+def _absolute(value: str | None) -> str | None:
+    """Hub ids, bundled names and plain text name no file, and stay as they are."""
+    if not value:
+        return value
+    try:
+        path = Path(value).expanduser()
+        if path.exists() or (not path.is_absolute() and any(Path().glob(value))):
+            return str(path.absolute())
+    except (OSError, ValueError, RuntimeError):
+        pass
+    return value
+
+
+def _model_fingerprint(model: ModelConfig) -> str:
+    folder = Path(model.name).expanduser()
+    if not folder.is_dir():
+        return f"{model.name}@{model.revision}"
+    digest = hashlib.sha256(json.dumps(json.loads((folder / "config.json").read_bytes()), sort_keys=True).encode())
+    # Reading all of a large model would take minutes. Training changes every matrix, so spread-out probes tell.
+    for path in sorted(path for pattern in _WEIGHT_FILES for path in folder.glob(pattern)):
+        size = path.stat().st_size
+        digest.update(str(size).encode())
+        with path.open("rb") as file:
+            for offset in range(0, size, max(size // _PROBES, _PROBE_BYTES)):
+                file.seek(offset)
+                digest.update(file.read(_PROBE_BYTES))
+    return digest.hexdigest()
+
+
+def _short(value: str | None) -> str:
+    if value is None:
+        return "absent"
+    is_hash = len(value) >= 16 and all(character in "0123456789abcdef" for character in value)
+    return value[:12] if is_hash else value

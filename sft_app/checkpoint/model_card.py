@@ -1,0 +1,69 @@
+"""The README of an export. Exports get published, so local files appear by name, without their folders."""
+
+import re
+from collections.abc import Mapping
+from pathlib import Path
+
+import yaml
+
+from sft_app import __version__
+from sft_app.checkpoint.checkpoints import Checkpoint
+from sft_app.checkpoint.identity import sources_in_use
+from sft_app.checkpoint.run_folder import METRICS_FILE
+from sft_app.config import Config
+from sft_app.storage import read_lines
+
+
+def model_card(config: Config, checkpoint: Checkpoint) -> str:
+    progress, is_adapter = checkpoint.progress, config.lora.enabled and not config.export.merge_lora
+    header: dict[str, object] = {
+        "library_name": "peft" if is_adapter else "transformers",
+        "pipeline_tag": "text-generation",
+        "tags": ["sft"],
+    }
+    if not Path(config.model.name).exists():
+        header["base_model"] = config.model.name
+    described = {
+        name: _named(source.path or "Python's standard library", source.revision)
+        for name, source in sources_in_use(config).items()
+    }
+    tokens = {domain: f"{count:,}" for domain, count in progress.domain_tokens.items()}
+    settings = {
+        "seed": config.seed,
+        "lora": checkpoint.facts.identity["lora"],
+        "data.max_length": config.data.max_length,
+        "data.train_on": config.data.train_on,
+        "batch.tokens_per_step": config.batch.tokens_per_step,
+        "packing": config.packing.strategy,
+        **checkpoint.facts.settings,
+    }
+    lines = (line for line in read_lines(Path(config.run_dir) / METRICS_FILE) if line["step"] == progress.step)
+    results = {key: f"{value:.4f}" for line in lines for key, value in line.items() if key.startswith("val/")}
+    parts = [
+        f"---\n{yaml.safe_dump(header)}---",
+        f"# {_text(config.name)}",
+        f"{_text(_named(config.model.name, config.model.revision))}, fine-tuned with sft-app {__version__} "
+        f"for {progress.step:,} steps and {progress.tokens:,} tokens.",
+        "## Data",
+        _table(("Source", "From"), described),
+        _table(("Domain", "Tokens trained on"), tokens),
+        "## Settings",
+        _table(("Setting", "Value"), settings),
+    ]
+    if results:
+        parts += ["## Validation", _table(("Metric", "Value"), results)]
+    return "\n\n".join(parts) + "\n"
+
+
+def _named(location: str, revision: str | None) -> str:
+    name = Path(location).name if Path(location).is_absolute() else location
+    return f"{name} at {revision}" if revision else name
+
+
+def _table(header: tuple[str, str], rows: Mapping[str, object]) -> str:
+    body = [f"| {_text(name)} | {_text(value)} |" for name, value in rows.items()]
+    return "\n".join([f"| {header[0]} | {header[1]} |", "|---|---|", *body])
+
+
+def _text(value: object) -> str:
+    return re.sub(r"[\\`*\[\]<>|&]", r"\\\g<0>", " ".join(str(value).split()))

@@ -1,0 +1,98 @@
+"""A run's folder: who may write to it, and the record of which run it holds."""
+
+import json
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from sft_app.errors import InputError
+from sft_app.storage import append_line, keep_lines_through, read_lines, sync, write_atomically, writing
+
+RUN_FILE = "run.json"
+CHECKPOINTS = "checkpoints"
+EXPORT = "export"
+METRICS_FILE = "metrics.jsonl"
+SAMPLES_FILE = "samples.jsonl"
+SPIKES_FILE = "spikes.jsonl"
+CHANGES_FILE = "changes.jsonl"
+# Each line of these has a "step", and a resume cuts them back to the checkpoint's.
+STEP_LOGS = (METRICS_FILE, SAMPLES_FILE, SPIKES_FILE, CHANGES_FILE)
+
+
+@dataclass(frozen=True)
+class RunRecord:
+    run_id: str
+    identity: dict[str, str]
+    branched_from: str | None = None
+    finished_step: int | None = None  # set once that step is exported
+
+
+def read_record(run_dir: Path) -> RunRecord | None:
+    path = run_dir / RUN_FILE
+    if not path.is_file():
+        return None
+    try:
+        return RunRecord(**json.loads(path.read_text(encoding="utf-8")))
+    except (ValueError, TypeError) as error:
+        raise InputError(f"{path} is damaged, or is not this program's. Restore it, or use another run_dir.") from error
+
+
+def require_record(run_dir: Path) -> RunRecord:
+    record = read_record(run_dir)
+    if record is None:
+        raise InputError(f"{run_dir} holds no run. Set run_dir to the folder that `train` wrote, which has {RUN_FILE}.")
+    return record
+
+
+def write_record(run_dir: Path, record: RunRecord) -> None:
+    write_atomically(run_dir / RUN_FILE, json.dumps(asdict(record), indent=2) + "\n")
+
+
+@contextmanager
+def locked(run_dir: Path) -> Iterator[None]:
+    """The system releases the lock when its process dies, so a killed job leaves none behind."""
+    lock = FileLock(run_dir / ".lock")
+    try:
+        run_dir.mkdir(parents=True, exist_ok=True)
+        lock.acquire(timeout=0)
+    except Timeout:
+        raise InputError(f"Another job is writing to {run_dir}. Wait for it, or use another run_dir.") from None
+    except OSError as error:
+        raise InputError(f"run_dir={run_dir} cannot be written to: {error.strerror}. Use another run_dir.") from error
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def last_logged_step(run_dir: Path) -> int:
+    return max((line["step"] for line in read_lines(run_dir / METRICS_FILE)), default=0)
+
+
+def rewind(run_dir: Path, step: int) -> None:
+    """Take the folder back to the moment that `step` was saved; with 0, to before the run."""
+    for temporary in (run_dir / CHECKPOINTS).glob(".*.partial"):
+        shutil.rmtree(temporary, ignore_errors=True)
+    for name in STEP_LOGS:
+        with writing(run_dir / name):
+            keep_lines_through(run_dir / name, step or -1)
+
+
+def copy_history(source_run: Path, run_dir: Path, step: int) -> None:
+    for name in STEP_LOGS:
+        for line in read_lines(source_run / name):
+            if line["step"] > step:
+                break
+            append_line(run_dir / name, line)
+
+
+def sync_logs(run_dir: Path) -> None:
+    """Before a checkpoint, so that no crash leaves one whose steps are missing from the logs."""
+    for path in (run_dir / name for name in STEP_LOGS):
+        if path.exists():
+            with writing(path):
+                sync(path)

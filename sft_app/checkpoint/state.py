@@ -1,0 +1,26 @@
+"""Everything that a run carries from step to step, apart from its tensors. A checkpoint holds it as JSON."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from sft_app.checkpoint.schedule import Schedule
+
+
+@dataclass
+class TrainingState:
+    schedule: Schedule
+    step: int = 0  # completed steps, which is also the position in the data
+    updates: int = 0  # steps that were applied, not skipped: Adam's own count
+    skipped_in_a_row: int = 0
+    tokens: int = 0
+    domain_tokens: dict[str, int] = field(default_factory=dict)
+    best_step: int | None = None
+    best_val_loss: float | None = None
+    recent_step_losses: list[float] = field(default_factory=list)
+    recent_sample_losses: dict[str, list[float]] = field(default_factory=dict)  # by domain
+    loss_scaler: dict[str, Any] = field(default_factory=dict)  # fp16 only
+
+    @classmethod
+    def from_json(cls, saved: dict[str, Any]) -> "TrainingState":
+        values: dict[str, Any] = saved | {"schedule": Schedule(**saved["schedule"])}
+        return cls(**values)

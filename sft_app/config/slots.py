@@ -1,0 +1,56 @@
+"""Builds what a `_target_` names. Nothing is imported until a command asks for that slot."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
+
+from hydra.errors import InstantiationException
+from hydra.utils import get_object, instantiate
+
+from sft_app.errors import InputError
+
+TARGET = "_target_"
+
+
+def find_target(key: str, target: object) -> Callable[..., Any]:
+    """`key` is the slot's place in the config, such as `callbacks.stop`."""
+    if not isinstance(target, str) or not target:
+        raise InputError(f"{key} has no {TARGET}. Set {key}.{TARGET} to a dotted name, such as my_package.MyClass.")
+    try:
+        found: Callable[..., Any] = get_object(target)
+    except Exception as error:  # importing runs the user's module, which may fail in any way
+        raise InputError(
+            f"{key}.{TARGET}={target} cannot be imported: {_cause(error)}\n"
+            "Check the spelling, and that its package is installed or its folder is on PYTHONPATH."
+        ) from error
+    if not callable(found):
+        raise InputError(f"{key}.{TARGET}={target} is not a class or a function. Name one.")
+    return found
+
+
+def build(key: str, slot: Mapping[str, Any]) -> Any:
+    """Call the target with the keys beside it, which may be slots themselves."""
+    find_target(key, slot.get(TARGET))
+    try:
+        return instantiate(dict(slot), _convert_="all")
+    except InstantiationException as error:
+        raise InputError(f"{key} ({slot[TARGET]}) cannot be built: {_cause(error)}\nCheck its arguments.") from error
+
+
+def build_function(key: str, slot: Mapping[str, Any]) -> Callable[[Any], Any]:
+    """A function of one value: the target with the slot's other keys bound, or an instance if it is a class."""
+    target = find_target(key, slot.get(TARGET))
+    arguments = {name: value for name, value in slot.items() if name != TARGET}
+    function: Callable[[Any], Any] = build(key, slot) if inspect.isclass(target) else partial(target, **arguments)
+    try:
+        inspect.signature(function).bind(None)
+    except (TypeError, ValueError) as error:
+        if not inspect.isbuiltin(target):  # which has no signature to read
+            raise InputError(f"{key} ({slot[TARGET]}) cannot be called with one value: {error}.") from error
+    return function
+
+
+def _cause(error: BaseException) -> str:
+    cause = error.__cause__ or error
+    return f"{type(cause).__name__}: {str(cause).partition(chr(10))[0]}"

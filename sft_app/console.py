@@ -1,0 +1,89 @@
+"""Terminal output. Whatever passes through here is shown as text: never as markup or terminal escapes."""
+
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+
+from rich import box
+from rich import progress as bars
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from sft_app.notices import Notice
+
+# Control characters other than tab and newline, bidirectional overrides, and lone surrogates.
+_UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+_PIPE_WIDTH = 160
+
+ProgressCallback = Callable[[str, int, int], None]  # label, done, total
+
+
+def printable(text: str) -> str:
+    return _UNPRINTABLE.sub(lambda match: match.group().encode("unicode_escape").decode(), text)
+
+
+def console(*, stderr: bool = False) -> Console:
+    out = Console(stderr=stderr, markup=False, emoji=False, highlight=False)
+    if not out.is_terminal:
+        out.width = _PIPE_WIDTH
+    return out
+
+
+def say(text: str, *, style: str = "", stderr: bool = False) -> None:
+    console(stderr=stderr).print(Text(printable(text), style=style), soft_wrap=True)
+
+
+def warn(text: str) -> None:
+    say(f"warning: {text}", style="yellow", stderr=True)
+
+
+def show(notice: Notice) -> None:
+    (warn if notice.is_warning else say)(notice.text)
+
+
+def show_table(title: str, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    table = Table(title=Text(printable(title), style="bold"), title_justify="left", box=box.SIMPLE_HEAD, pad_edge=False)
+    for name in header:
+        table.add_column(Text(printable(name)), overflow="fold")
+    for row in rows:
+        table.add_row(*(Text(printable(str(cell))) for cell in row))
+    console().print(table)
+
+
+@contextmanager
+def tokenizing_progress() -> Iterator[ProgressCallback]:
+    """A bar on a terminal, and otherwise a line per quarter. Nothing is shown when all comes from the cache."""
+    out = console(stderr=True)
+    bar = bars.Progress(
+        bars.TextColumn("{task.description}", markup=False),
+        bars.BarColumn(),
+        bars.TaskProgressColumn(),
+        bars.TimeRemainingColumn(),
+        console=out,
+        auto_refresh=False,  # a refresh thread could hold a lock at the moment the workers are forked
+    )
+    tasks: dict[str, bars.TaskID] = {}
+    quarters: dict[str, int] = {}
+
+    def draw(label: str, done: int, total: int) -> None:
+        if label not in tasks:
+            tasks[label] = bar.add_task(printable(label))
+            bar.start()
+        bar.update(tasks[label], completed=done, total=total, refresh=True)
+        if done >= total:
+            # The caller may hold this context for a whole run, and show a bar of its own next.
+            bar.stop()
+            bar.remove_task(tasks.pop(label))
+
+    def write(label: str, done: int, total: int) -> None:
+        quarter = 4 * done // max(total, 1)
+        if quarter > quarters.get(label, -1) and done < total:
+            quarters[label] = quarter
+            say(f"{label}: {done / total:.0%}", stderr=True)
+
+    try:
+        yield draw if out.is_terminal else write
+    finally:
+        if tasks:
+            bar.stop()

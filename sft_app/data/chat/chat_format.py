@@ -1,0 +1,134 @@
+"""The tokenizer and the chat template of a run, made to fit each other."""
+
+import re
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from sft_app.config.model import ModelConfig
+from sft_app.data.chat.endings import between, find_endings
+from sft_app.data.chat.template import ANSWER, CALL, FOLLOW_UP, QUESTION, RESULT, USE_CHATML, Template
+from sft_app.data.chat.tokenizer import generation_stop_ids, load_tokenizer
+from sft_app.data.chat.turns import TurnRenderer
+from sft_app.data.records.conversation import Conversation, Message
+from sft_app.data.store.format import digest
+from sft_app.errors import InputError
+
+_MARKER = re.compile(r"<[|｜][^<>\s]+>|<[^<>\s]+[|｜]>")
+_END_MARKER = re.compile(r"<[^<>\s]+>")
+_SET_PER_RENDER = {"messages", "tools", "add_generation_prompt"}
+
+
+@dataclass
+class ChatFormat:
+    model_name: str
+    tokenizer: Any
+    renderers: dict[str, TurnRenderer]  # "default", and "tool_use" if there is one; empty without a template
+    stop_ids: tuple[int, ...]
+    new_token_ids: tuple[int, ...]
+    control_tokens: frozenset[str]  # those that data must not be able to spell
+    template_hash: str
+    tokenizer_hash: str
+    notes: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+
+    def renderer(self, chat: Conversation) -> TurnRenderer:
+        if not self.renderers:
+            raise InputError(f"{self.model_name} has no chat template, and this row is a chat. Set {USE_CHATML}.")
+        return self.renderers["tool_use" if chat.tools and "tool_use" in self.renderers else "default"]
+
+
+def load_chat_format(model: ModelConfig) -> ChatFormat:
+    text = _template_text(model.chat_template)
+    return fit_chat_format(load_tokenizer(model), model, text, generation_stop_ids(model))
+
+
+def fit_chat_format(tokenizer: Any, model: ModelConfig, text: str | None, known_stop_ids: list[int]) -> ChatFormat:
+    """Changes `tokenizer`: it gets the template `text`, if given, the markers that needs, and a pad token."""
+    if reserved := sorted(_SET_PER_RENDER & model.template_args.keys()):
+        raise InputError(f"model.template_args.{reserved[0]} comes from the data. Leave it out.")
+    had_template = bool(tokenizer.chat_template)
+    if text is not None:
+        wants_bos = model.chat_template == "chatml" and leading_ids(tokenizer) == [tokenizer.bos_token_id]
+        tokenizer.chat_template = "{{- bos_token -}}\n" + text if wants_bos else text
+    texts = tokenizer.chat_template or {}
+    texts = (
+        {"default": texts} if isinstance(texts, str) else {k: texts[k] for k in ("default", "tool_use") if k in texts}
+    )
+    name = model.chat_template or f"of {model.name}"
+    variables = {**tokenizer.special_tokens_map, **model.template_args}
+    templates = {kind: Template(source, name, variables) for kind, source in texts.items()}
+
+    notes, new_ids = [], []
+    if text is not None:
+        markers = _markers(templates["default"])
+        if missing := [marker for marker in markers if marker not in tokenizer.get_added_vocab()]:
+            tokenizer.add_tokens(missing, special_tokens=True)
+            notes.append(f"Added to the tokenizer, for the template: {' '.join(missing)}")
+        # A base model may have the markers in its vocabulary, but it has never been trained on them.
+        trained = (tokenizer.bos_token, tokenizer.eos_token)
+        new_ids = tokenizer.convert_tokens_to_ids(missing if had_template else [m for m in markers if m not in trained])
+
+    added = {token.content: number for number, token in tokenizer.added_tokens_decoder.items()}
+    known_ids = [number for number in (tokenizer.eos_token_id, *known_stop_ids) if number is not None]
+    known = [token for token, number in added.items() if number in known_ids]
+    endings = {kind: find_endings(template, added, known, tokenizer.eos_token) for kind, template in templates.items()}
+    stops = [ending.stop for found in endings.values() for ending in (found.plain, found.call)]
+    stop_ids = tuple(dict.fromkeys([*tokenizer.convert_tokens_to_ids(stops), *known_ids]))
+    control = {token.content for token in tokenizer.added_tokens_decoder.values() if token.special}
+    control = control.union(*(found.turn_markers for found in endings.values()))
+    if tokenizer.pad_token is None:
+        tokenizer.pad_token = tokenizer.convert_ids_to_tokens(stop_ids[-1] if stop_ids else 0)
+
+    warnings = [found.warning for found in endings.values() if found.warning]
+    warnings += [
+        f"The chat template does not use model.template_args.{argument}."
+        for argument in model.template_args
+        if not any(argument in source for source in texts.values())
+    ]
+    return ChatFormat(
+        model_name=model.name,
+        tokenizer=tokenizer,
+        renderers={kind: TurnRenderer(template, endings[kind]) for kind, template in templates.items()},
+        stop_ids=stop_ids,
+        new_token_ids=tuple(sorted(new_ids)),
+        control_tokens=frozenset(token for token in control if len(token.strip()) > 1),
+        template_hash=digest(texts, model.template_args),
+        tokenizer_hash=digest(tokenizer.backend_tokenizer.to_str(), tokenizer.special_tokens_map, stops),
+        notes=notes,
+        warnings=warnings,
+    )
+
+
+def leading_ids(tokenizer: Any) -> list[int]:
+    """What the tokenizer puts before a plain text: BOS, or nothing."""
+    ids: list[int] = tokenizer.encode("a")
+    return ids[: ids.index(tokenizer.encode("a", add_special_tokens=False)[0])]
+
+
+def _template_text(setting: str | None) -> str | None:
+    if setting is None:
+        return None
+    path = Path(__file__).with_name("chatml.jinja") if setting == "chatml" else Path(setting).expanduser()
+    try:
+        text = path.read_text(encoding="utf-8-sig")
+    except (OSError, UnicodeError) as error:
+        cause = error.strerror if isinstance(error, OSError) else "it is not UTF-8"
+        raise InputError(
+            f"model.chat_template={setting} cannot be read ({cause}). Name a Jinja file, or the bundled chatml."
+        ) from error
+    if not text.strip():
+        raise InputError(f"model.chat_template={setting} is empty. Name a Jinja file, or the bundled chatml.")
+    return text
+
+
+def _markers(template: Template) -> list[str]:
+    """What the template means as single tokens: anything like <|this|>, and the tag that closes an answer."""
+    plain = template.probe([QUESTION, ANSWER])
+    others = (
+        [Message("system", "s"), QUESTION, ANSWER, FOLLOW_UP],
+        [QUESTION, CALL],
+        [QUESTION, CALL, RESULT, ANSWER],
+    )
+    text = "\n".join([plain, *map(template.try_probe, others)])
+    return list(dict.fromkeys(_MARKER.findall(text) + _END_MARKER.findall(between(plain, ANSWER.content))))

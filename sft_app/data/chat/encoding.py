@@ -1,0 +1,157 @@
+"""From examples to token ids and the flags that say which carry loss."""
+
+import json
+import re
+from bisect import bisect_left, bisect_right
+from dataclasses import dataclass
+from functools import cached_property
+
+from sft_app.data.chat.backend import BREAK, FastTokenizer
+from sft_app.data.chat.chat_format import ChatFormat, leading_ids
+from sft_app.data.chat.endings import any_of
+from sft_app.data.chat.turns import Rendered, Span
+from sft_app.data.notices import EMPTY_ANSWER, ESCAPED, NO_ANSWER, OPENING_ANSWER, SEVERAL_SAMPLES
+from sft_app.data.records.conversation import BadRow, Conversation, Example, RawText, SkippedRow, Tokenized, map_text
+from sft_app.data.store.format import LOSS, TURN_END
+
+_SURROGATE = re.compile("[\ud800-\udfff]")
+
+EncodedSample = tuple[list[int], bytearray]  # ids, and a byte of flags for each
+
+
+@dataclass(frozen=True)
+class MaskOptions:
+    train_on: str
+    train_on_eos: bool
+    special_tokens: str
+
+
+class Encoder:
+    def __init__(self, chat: ChatFormat, options: MaskOptions) -> None:
+        self.chat, self.options = chat, options
+        tokenizer = chat.tokenizer
+        self._control = any_of(chat.control_tokens)
+        self._control_ids = frozenset(tokenizer.convert_tokens_to_ids(list(chat.control_tokens)))
+        self._vocabulary_size = len(tokenizer)
+        self._leading_ids = leading_ids(tokenizer)
+        self._eos: str | None = tokenizer.eos_token
+
+    def encode(self, example: Example, remarks: list[str]) -> list[EncodedSample]:
+        if isinstance(example, Tokenized):
+            samples = [self._ready(example)]
+        else:
+            example, escaped = self._escape(example)
+            backend = self._escaping_backend if escaped else self.backend
+            if escaped:
+                remarks.append(ESCAPED)
+            if isinstance(example, RawText):
+                samples = [self._raw(example, backend)]
+            else:
+                question = next((message.content[:40] for message in example.messages if message.role == "user"), "")
+                samples = [self._tokenize(rendered, backend, question) for rendered in self._render(example, remarks)]
+        for _, flags in samples:
+            flags[:1] = bytes(len(flags[:1]))  # nothing predicts the first token
+        samples = [sample for sample in samples if supervised_count(sample[1])]
+        if not samples:
+            raise SkippedRow(NO_ANSWER)
+        if len(samples) > 1:
+            remarks.append(SEVERAL_SAMPLES)
+        return samples
+
+    @cached_property
+    def backend(self) -> FastTokenizer:
+        return FastTokenizer(self.chat.tokenizer, self.chat.control_tokens)
+
+    @cached_property
+    def _escaping_backend(self) -> FastTokenizer:
+        return FastTokenizer(self.chat.tokenizer, self.chat.control_tokens, escaping=True)
+
+    def _escape(self, example: Conversation | RawText) -> tuple[Conversation | RawText, bool]:
+        text = _all_text(example)
+        if not text.isascii() and _SURROGATE.search(text):
+            raise BadRow("the text has bytes that are not UTF-8, or half of a surrogate pair")
+        found = self._control.search(text) if self.options.special_tokens != "parse" else None
+        if found is None:
+            return example, False
+        if self.options.special_tokens == "error" or BREAK in text:
+            raise BadRow(f"the text spells the special token {found[0]} (see data.special_tokens)")
+        return map_text(example, self._broken), True
+
+    def _broken(self, text: str) -> str:
+        pieces, position = [], 0
+        while found := self._control.search(text, position):
+            pieces.append(text[position : found.start() + 1])
+            position = found.start() + 1
+        return BREAK.join([*pieces, text[position:]])
+
+    def _render(self, chat: Conversation, remarks: list[str]) -> list[Rendered]:
+        turns = [index for index, message in enumerate(chat.messages) if message.is_answer]
+        if turns and turns[0] == 0:
+            remarks.append(OPENING_ANSWER)
+            del turns[0]
+        wanted = [index for index, message in enumerate(chat.messages) if message.wants_loss]
+        if self.options.train_on == "last_answer":
+            wanted = wanted[-1:]  # if that one is empty, an earlier answer is no substitute
+        answers = sorted(set(turns).intersection(wanted))
+        if not answers:
+            raise SkippedRow(NO_ANSWER)
+        if not all(chat.messages[index].is_answer for index in wanted):
+            remarks.append(EMPTY_ANSWER)
+        if self.options.train_on == "all" and any(message.masked for message in chat.messages):
+            raise BadRow("a turn is flagged to carry no loss, which data.train_on=all contradicts")
+        return self.chat.renderer(chat).render(chat, answers, remarks)
+
+    def _raw(self, example: RawText, backend: FastTokenizer) -> EncodedSample:
+        if not example.text.strip():
+            raise SkippedRow(NO_ANSWER)
+        if self._eos is None:
+            raise BadRow("raw text needs an end-of-sequence token, and the tokenizer has none")
+        text = example.prompt + example.text.removesuffix(self._eos) + self._eos
+        ids, flags = self._tokenize(Rendered(text, [Span(len(example.prompt), len(text))]), backend)
+        if ids[: len(self._leading_ids)] == self._leading_ids:
+            return ids, flags
+        return self._leading_ids + ids, bytearray(len(self._leading_ids)) + flags
+
+    def _ready(self, example: Tokenized) -> EncodedSample:
+        if example.ids and not 0 <= min(example.ids) <= max(example.ids) < self._vocabulary_size:
+            raise BadRow(f"input_ids are outside this tokenizer's {self._vocabulary_size:,} tokens")
+        flags = bytearray(example.loss)
+        for index, carries_loss in enumerate(example.loss):
+            if carries_loss and not any(example.loss[index + 1 : index + 2]):
+                flags[index] |= TURN_END
+        return example.ids, flags
+
+    def _tokenize(self, rendered: Rendered, backend: FastTokenizer, question: str = "") -> EncodedSample:
+        """The ids are those of the whole text, as when served. A token with any of an answer in it carries loss."""
+        repeated = rendered.text.find(question, 0, rendered.answers[0].start)
+        opening, skipped, encoding = backend.encode(rendered.text, max(repeated, 0))
+        ids, chars = encoding.ids, encoding.token_to_chars
+        positions = range(len(ids))
+        elsewhere = bytearray([LOSS if self.options.train_on == "all" else 0])
+        flags = elsewhere * len(ids)
+        for span in rendered.answers:
+            start, end = span.start - skipped, span.end - skipped
+            first = bisect_right(positions, start, key=lambda position: chars(position)[1])
+            stop = bisect_left(positions, end, first, key=lambda position: chars(position)[0]) - 1
+            if first < stop and ids[first] in self._control_ids and chars(first)[0] < start:
+                first += 1  # a header token that swallows the white space after it
+            flags[first:stop] = bytes([LOSS]) * (stop - first)
+            flags[stop] = TURN_END | (LOSS if self.options.train_on_eos else 0)
+        return opening + ids, elsewhere * len(opening) + flags
+
+
+def supervised_count(flags: bytearray) -> int:
+    return flags.count(LOSS) + flags.count(LOSS | TURN_END)
+
+
+def _all_text(example: Conversation | RawText) -> str:
+    if isinstance(example, RawText):
+        return f"{example.prompt}\n{example.text}"
+    texts = [
+        text for message in example.messages for text in (message.content, message.reasoning, message.name) if text
+    ]
+    calls = [(call.name, call.id, call.arguments) for message in example.messages for call in message.tool_calls]
+    if calls or example.tools or example.template_args:
+        ids = [message.tool_call_id for message in example.messages]
+        texts.append(json.dumps([calls, ids, example.tools, example.template_args], ensure_ascii=False, default=str))
+    return "\n".join(texts)

@@ -1,0 +1,143 @@
+"""Running an unedited chat template. What it expects of a message is found by trying, not from its name."""
+
+import hashlib
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from datetime import datetime
+from itertools import product
+from typing import Any
+
+from sft_app.data.records.conversation import BadRow, Message, ToolCall
+from sft_app.errors import InputError
+
+USE_CHATML = "model.chat_template=chatml"
+
+# Probe conversations. No template has these words of its own.
+QUESTION = Message("user", "QzxQuestion")
+ANSWER = Message("assistant", "QzxAnswer")
+FOLLOW_UP = Message("user", "QzxFollowUp")
+ARGUMENT = "QzxArgument"
+CALL = Message("assistant", tool_calls=(ToolCall("qzx_tool", {"qzx_key": ARGUMENT}, "call_1"),))
+RESULT = Message("tool", "QzxResult", tool_call_id="call_1", name="qzx_tool")
+
+
+def probe_tool(name: str = "qzx_tool") -> dict[str, Any]:
+    properties = {"qzx_key": {"type": "string", "description": "A key."}}
+    parameters = {"type": "object", "properties": properties, "required": ["qzx_key"]}
+    return {"type": "function", "function": {"name": name, "description": "A tool.", "parameters": parameters}}
+
+
+@dataclass(frozen=True)
+class Dialect:
+    typed_parts: bool = False
+    arguments_as_text: bool = False
+    null_content: bool = False  # beside a tool call
+    nine_character_ids: bool = False
+
+
+class Template:
+    def __init__(self, text: str, name: str, variables: dict[str, Any]) -> None:
+        # The environment that `apply_chat_template` uses. Calling it directly spares a deep copy per render.
+        from jinja2 import TemplateError
+        from transformers.utils.chat_template_utils import _compile_jinja_template
+
+        self.name = name
+        try:
+            self._compiled = _compile_jinja_template(text)
+        except TemplateError as error:
+            raise self.refusal(f"is not valid Jinja (line {getattr(error, 'lineno', '?')}: {error})") from error
+        # One clock for all renders, or a prompt rendered before midnight would not match its answer.
+        self._variables = {"documents": None, "strftime_now": datetime.now().strftime, **variables}
+        self.dialect = Dialect()
+        self._find_content_dialect()
+        self._find_call_dialect()
+
+    def refusal(self, reason: str) -> InputError:
+        return InputError(f"The chat template {self.name} {reason}. Use another, such as {USE_CHATML}.")
+
+    def render(
+        self,
+        messages: list[dict[str, Any]],
+        *,
+        prompt: bool,
+        tools: list[dict[str, Any]] | None = None,
+        arguments: dict[str, Any] | None = None,
+    ) -> str:
+        variables = self._variables | arguments if arguments else self._variables
+        try:
+            return str(
+                self._compiled.render(variables, messages=messages, tools=tools or None, add_generation_prompt=prompt)
+            )
+        except Exception as error:  # a template is a program, and can raise anything
+            raise BadRow(
+                f"the chat template {self.name} fails on it: {str(error)[:300]} (another way: {USE_CHATML})"
+            ) from None
+
+    def probe(self, messages: Sequence[Message], *, prompt: bool = False) -> str:
+        tools = [probe_tool()] if any(message.tool_calls for message in messages) else None
+        return self.render([self.as_dict(message) for message in messages], prompt=prompt, tools=tools)
+
+    def try_probe(self, messages: Sequence[Message]) -> str:
+        """Empty if the template fails."""
+        try:
+            return self.probe(messages)
+        except BadRow:
+            return ""
+
+    def as_dict(self, message: Message) -> dict[str, Any]:
+        content: Any = message.content
+        if self.dialect.typed_parts:
+            content = [{"type": "text", "text": content}]
+        entry = {"role": message.role, "content": content}
+        if message.reasoning:
+            entry["reasoning_content"] = entry["thinking"] = entry["reasoning"] = message.reasoning
+        if message.tool_calls:
+            entry["tool_calls"] = [self._call_dict(call) for call in message.tool_calls]
+            if self.dialect.null_content and not message.content:
+                entry["content"] = None
+        if message.tool_call_id:
+            entry["tool_call_id"] = self._call_id(message.tool_call_id)
+        if message.name:
+            entry["name"] = message.name
+        return entry
+
+    def _call_dict(self, call: ToolCall) -> dict[str, Any]:
+        arguments: Any = call.arguments
+        if self.dialect.arguments_as_text:
+            arguments = json.dumps(arguments, ensure_ascii=False, default=str)
+        function = {"name": call.name, "arguments": arguments}
+        return {"id": self._call_id(call.id or ""), "type": "function", "function": function}
+
+    def _call_id(self, given: str) -> str:
+        if self.dialect.nine_character_ids and not (len(given) == 9 and given.isalnum()):
+            return hashlib.sha256(given.encode()).hexdigest()[:9]
+        return given
+
+    def _find_content_dialect(self) -> None:
+        reasons = []
+        for typed_parts in (False, True):
+            self.dialect = Dialect(typed_parts)
+            try:
+                text = self.probe([QUESTION, ANSWER])
+                self.probe([QUESTION], prompt=True)
+            except BadRow as error:
+                cause = str(error).partition("fails on it: ")[2].partition(" (another way")[0]
+                reasons.append(f"fails on a plain chat: {cause}")
+                continue
+            if QUESTION.content in text and ANSWER.content in text and f"'{ANSWER.content}'" not in text:
+                return
+            reasons.append("leaves out the question or the answer of a plain chat")
+        raise self.refusal(reasons[0])
+
+    def _find_call_dialect(self) -> None:
+        plain = self.dialect
+        for short_ids, null_content, as_text in product((False, True), repeat=3):
+            self.dialect = replace(
+                plain, arguments_as_text=as_text, null_content=null_content, nine_character_ids=short_ids
+            )
+            text = self.try_probe([QUESTION, CALL])
+            # Python's notation or escaped quotes mean that the arguments were not encoded exactly once.
+            if ARGUMENT in text and f": '{ARGUMENT}'" not in text and f'\\"{ARGUMENT}' not in text:
+                return
+        self.dialect = plain

@@ -1,0 +1,106 @@
+"""JSON and cell values, read without changing their text, and the limits on a record."""
+
+import ast
+import json
+from typing import Any, NamedTuple
+
+from sft_app.data.records.conversation import BadRow
+
+MAX_RECORD_CHARS = 8 * 2**20
+MAX_NESTING = 64
+MAX_MESSAGES = 5000
+TOO_LARGE = f"the record is over the limit of {MAX_RECORD_CHARS // 2**20} MiB"
+TOO_DEEP = f"the record is nested more than {MAX_NESTING} levels deep"
+
+
+class Row(NamedTuple):
+    line: int
+    value: Any  # a record; a str of JSON that a worker will parse; or a BadRow
+    size: int
+
+
+class Number(float):
+    """Remembers its spelling, so that an answer of 1.10 or 1e3 stays that text."""
+
+    def __init__(self, text: str) -> None:
+        self.text = text
+
+    def __reduce__(self) -> tuple[type["Number"], tuple[str]]:
+        return Number, (self.text,)
+
+
+# pandas writes NaN for a missing value.
+DECODER = json.JSONDecoder(parse_float=Number, parse_constant=lambda _: None, strict=False)
+
+
+def parse_json(text: str) -> Any:
+    try:
+        value = DECODER.decode(text)
+    except json.JSONDecodeError as error:
+        raise BadRow(f"not valid JSON: {error.msg} (column {error.colno})") from None
+    except ValueError:
+        raise BadRow("a number has too many digits; write it as a string") from None
+    except RecursionError:
+        raise BadRow(TOO_DEEP) from None
+    if text.count("[") + text.count("{") > MAX_NESTING:
+        check_nesting(value)
+    return value
+
+
+def check_nesting(value: Any) -> None:
+    level = [value]
+    for _ in range(MAX_NESTING + 1):
+        containers = [item.values() if isinstance(item, dict) else item for item in level if _is_container(item)]
+        if not containers:
+            return
+        level = [item for container in containers for item in container]
+    raise BadRow(TOO_DEEP)
+
+
+def _is_container(value: Any) -> bool:
+    return isinstance(value, dict | list)
+
+
+def structured(value: Any, what: str) -> Any:
+    """A list or object, which a CSV cell or a JSON string may hold as text. Blank text is None."""
+    if not isinstance(value, str):
+        return value
+    if not value.strip():
+        return None
+    try:
+        return parse_json(value)
+    except BadRow as error:
+        try:
+            # pandas writes lists to CSV in Python's notation.
+            return parse_json(json.dumps(ast.literal_eval(value.strip())))
+        except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            raise BadRow(f"{what}: {error}") from None
+
+
+def as_text(value: Any, what: str) -> str:
+    if isinstance(value, str):
+        return value
+    if value is None:
+        return ""
+    if isinstance(value, Number):
+        return value.text
+    if isinstance(value, bool):
+        return json.dumps(value)
+    if isinstance(value, dict | list | bytes):
+        kind = "an object" if isinstance(value, dict) else "a list" if isinstance(value, list) else "binary data"
+        raise BadRow(f"{what} is {kind}, where text is expected")
+    return str(value)
+
+
+def as_flag(value: Any) -> bool | None:
+    """True or False as JSON or a spreadsheet spells them; None for anything else."""
+    spelling = str(value).strip().lower()
+    return True if spelling in ("true", "1", "1.0") else False if spelling in ("false", "0", "0.0") else None
+
+
+def joined(*texts: str) -> str:
+    return "\n\n".join(text for text in texts if text.strip())
+
+
+def normal_name(name: str) -> str:
+    return name.strip().lower()

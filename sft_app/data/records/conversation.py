@@ -1,0 +1,75 @@
+"""What a record becomes, whatever its form."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+
+class BadRow(Exception):
+    """The record cannot be used. The message gives the cause."""
+
+
+class SkippedRow(Exception):
+    """The record is sound, but has nothing to learn from. The message is a remark for the summary."""
+
+
+@dataclass(slots=True)
+class ToolCall:
+    name: str
+    arguments: dict[str, Any]
+    id: str | None = None
+
+
+@dataclass(slots=True)
+class Message:
+    role: str  # system, user, assistant or tool
+    content: str = ""
+    reasoning: str = ""
+    tool_calls: tuple[ToolCall, ...] = ()
+    tool_call_id: str | None = None
+    name: str | None = None
+    masked: bool = False  # the row turns the loss off for this turn
+    given: bool = False  # part of the prompt, such as a worked example
+
+    @property
+    def is_answer(self) -> bool:
+        return self.role == "assistant" and bool(self.tool_calls or self.content.strip())
+
+    @property
+    def wants_loss(self) -> bool:
+        return self.role == "assistant" and not (self.masked or self.given)
+
+
+@dataclass(slots=True)
+class Conversation:
+    messages: list[Message]
+    tools: list[dict[str, Any]] = field(default_factory=list)
+    template_args: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(slots=True)
+class RawText:
+    prompt: str  # carries no loss; empty for plain text
+    text: str
+
+
+@dataclass(slots=True)
+class Tokenized:
+    ids: list[int]
+    loss: list[bool]
+
+
+Example = Conversation | RawText | Tokenized
+
+
+def map_text(value: Any, change: Callable[[str], str]) -> Any:
+    """A copy of an example, or of a part of one, with `change` applied to each of its strings."""
+    if isinstance(value, str):
+        return change(value)
+    if isinstance(value, list | tuple):
+        return type(value)(map_text(item, change) for item in value)
+    if isinstance(value, dict):
+        return {map_text(key, change): map_text(item, change) for key, item in value.items()}
+    if isinstance(value, Conversation | Message | ToolCall | RawText):
+        return replace(value, **{name: map_text(getattr(value, name), change) for name in value.__slots__})
+    return value

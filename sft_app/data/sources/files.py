@@ -1,0 +1,245 @@
+"""From a path in the config to a list of files. Quick, so that a wrong path is reported before any heavy work."""
+
+import glob
+import hashlib
+import json
+import os
+import re
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, replace
+from functools import cached_property
+from itertools import pairwise
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from sft_app.config.data import ColumnsConfig, DataConfig, SourceConfig
+from sft_app.data.readers.python_files import find_python_files, standard_library
+from sft_app.data.readers.text_files import open_text
+from sft_app.data.sources.hub import HubSplit, Resolution
+from sft_app.data.store.format import digest
+from sft_app.errors import InputError
+
+OWN_SOURCE = "data"
+VALIDATION_SOURCE = "validation"
+
+_DATA_FILE = re.compile(r"\.(jsonl|ndjson|json|csv|tsv|parquet|arrow)(\.gz)?$", re.IGNORECASE)
+_METADATA_FILES = {"dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json"}
+_VALIDATION_SPLITS = ("validation", "valid", "val", "dev", "eval", "test")
+
+
+class FileStamp(NamedTuple):
+    """Equal on all nodes for one file on a shared disk. A copy can keep the first two, but not the last two."""
+
+    size: int
+    modified_ns: int
+    inode: int
+    changed_ns: int
+
+
+def file_stamp(path: Path) -> FileStamp | None:
+    try:
+        stat = path.stat()
+    except OSError:
+        return None
+    return FileStamp(stat.st_size, stat.st_mtime_ns, stat.st_ino, stat.st_ctime_ns)
+
+
+@dataclass(frozen=True)
+class Source:
+    name: str
+    key: str  # where its options are in the config, for messages
+    options: SourceConfig
+    files: dict[str, Path]  # by the name to show
+    domain: str
+    system: str | None = None
+    resolution: Resolution | None = None  # of a Hub data set
+    notes: tuple[str, ...] = ()
+    warnings: tuple[str, ...] = ()
+    stamps: tuple[FileStamp | None, ...] = ()  # of the files, from before they were hashed or read
+    hashes: tuple[str, ...] | None = None  # of the files, if some rank has already computed them
+
+    @property
+    def revision(self) -> str | None:
+        return self.resolution.commit if self.resolution else None
+
+    @property
+    def file_names(self) -> tuple[str, ...]:
+        return tuple(self.files)
+
+    def relative_name(self, path: Path) -> str:
+        root = Path(self.options.path).expanduser() if self.options.path else standard_library()
+        return path.relative_to(root).as_posix() if path != root else path.name
+
+    def hash_files(self) -> tuple[str, ...]:
+        contents = []
+        for name, path in self.files.items():
+            try:
+                with path.open("rb") as file:
+                    contents.append(hashlib.file_digest(file, "sha256").hexdigest())
+            except OSError as error:
+                raise InputError(f"{name} cannot be read ({error.strerror}). Check its permissions.") from error
+        return tuple(contents)
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """The files' content, and the options that say how to read it."""
+        contents = self.hashes or self.hash_files()
+        names = [self.relative_name(path) for path in self.files.values() if self.options.kind == "python"]
+        return digest(contents, names, self.options.kind, asdict(self.options.columns), self.options.raw, self.system)
+
+
+def find_sources(data: DataConfig, resolutions: Mapping[str, Resolution] | None = None) -> list[Source]:
+    """The training sources, then the one of `data.val_path`, if that is set. `resolutions` are rank 0's, by source."""
+
+    def find(name: str, key: str, options: SourceConfig, *, validation: bool = False) -> Source:
+        known = (resolutions or {}).get(name)
+        source = _source(name, key, options, cache_folder(data), known, validation=validation)
+        return replace(source, stamps=tuple(map(file_stamp, source.files.values())))
+
+    if data.has_own_source:
+        sources = [find(OWN_SOURCE, "data", data.own_source())]
+    elif data.sources:
+        sources = [find(name, f"data.sources.{name}", options) for name, options in data.sources.items()]
+    else:
+        raise InputError("There is no data. Set data.path=FILE, or try +experiment=code_sft.")
+    if data.val_path is None:
+        return sources
+    if VALIDATION_SOURCE in (source.name for source in sources):
+        raise InputError(f"The name '{VALIDATION_SOURCE}' is taken by data.val_path. Rename that source.")
+    # Beside a single source, validation data is read in the same way and belongs to the same domain.
+    if len(sources) == 1:
+        key, options = sources[0].key, replace(sources[0].options, domain=sources[0].domain)
+    else:
+        key, options = "data", data.own_source()
+    if options.path == data.val_path:
+        options = replace(options, revision=sources[0].revision)
+    elif options.path is not None:
+        options = replace(options, config=None, revision=None)
+    options = replace(options, path=data.val_path, split=None, weight=None)
+    options = replace(options, revision=data.val_revision or options.revision)
+    return [*sources, find(VALIDATION_SOURCE, key, options, validation=True)]
+
+
+def cache_folder(options: DataConfig) -> Path:
+    default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "sft_app"
+    return Path(options.cache_dir or default).expanduser().absolute()
+
+
+def _source(
+    name: str, key: str, options: SourceConfig, cache: Path, known: Resolution | None, *, validation: bool
+) -> Source:
+    setting = f"data.val_path={options.path}" if validation else f"{key}.path={options.path}"
+    if options.path is not None and not options.path.strip():
+        raise InputError(f"{setting} is empty. Name a file, folder, glob or Hub id.")
+    source = Source(name, key, options, {}, options.domain or name, _system_prompt(options.system, key))
+    splits = _VALIDATION_SPLITS if validation else (options.split or "train",)
+    path = Path(options.path).expanduser() if options.path else standard_library()
+    notes: list[str] = []
+
+    if options.kind == "python":
+        files = find_python_files(path)
+        columns = ColumnsConfig(domain=None if options.domain else "task", group="file")
+        source = replace(source, options=replace(options, columns=columns))
+    elif _exists(path) and not path.is_dir():
+        if not path.is_file():
+            raise InputError(f"{setting} is a pipe or a device, and data is read twice. Save it to a file first.")
+        files = [path]
+    elif _exists(path):
+        files = _folder_files(path, splits, key, notes, insist=options.split is not None)
+    elif re.search(r"[*?\[]", str(path)):
+        matches = sorted(map(Path, glob.glob(str(path), recursive=True)))  # noqa: PTH207 (Path.glob wants a base)
+        files = [match for match in matches if match.is_file()]
+    elif re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", str(options.path)) and not _DATA_FILE.search(path.name):
+        if path.parent.is_dir() and options.revision is None:
+            revision = "data.val_revision" if validation else f"{key}.revision"
+            raise InputError(f"{setting} does not exist. Check the path; for a Hub data set, add {revision}=main.")
+        resolution, named = HubSplit(options, splits, key, cache).fetch(known, notes)
+        return replace(source, files=named, resolution=resolution, warnings=tuple(notes))
+    else:
+        raise InputError(f"{setting} does not exist. Name a file, folder, glob or Hub id (owner/name).")
+
+    # Each of these asks for a part of the data, so ignoring it would train on too much.
+    if options.config is not None:
+        raise InputError(
+            f"{key}.config is for Hub data sets, and {setting} is local. Name the files, and leave it out."
+        )
+    if options.split not in (None, "train") and (options.kind == "python" or not path.is_dir()):
+        raise InputError(
+            f"{key}.split chooses within a folder or a Hub data set, which {setting} is not. Leave it out."
+        )
+    if not files:
+        wanted = ".py" if options.kind == "python" else "JSONL, JSON, CSV, TSV, Parquet or Arrow"
+        raise InputError(f"{setting} has no {wanted} files. Check the path.")
+    return replace(source, files={str(file): file for file in files}, notes=tuple(notes))
+
+
+def _exists(path: Path) -> bool:
+    try:
+        return path.exists()
+    except OSError:  # such as a name that is too long
+        return False
+
+
+def _folder_files(folder: Path, splits: tuple[str, ...], key: str, notes: list[str], *, insist: bool) -> list[Path]:
+    if saved_splits := _listed(folder / "dataset_dict.json", "splits"):
+        split = next((name for name in splits if name in saved_splits), None)
+        if split is None:
+            raise InputError(f"{folder} has no split '{splits[0]}'. Set {key}.split to one of: {saved_splits}.")
+        folder /= split
+    if shards := _listed(folder / "state.json", "_data_files"):
+        if insist and splits[0] not in ("train", folder.name):
+            raise InputError(f"{folder} is one saved data set, with no split '{splits[0]}'. Leave {key}.split out.")
+        return [folder / shard["filename"] for shard in shards]
+
+    words = {
+        file: _words(file.relative_to(folder).as_posix())
+        for file in sorted(folder.rglob("*"))
+        if _DATA_FILE.search(file.name)
+        and file.is_file()
+        and file.name not in _METADATA_FILES
+        and not any(part.startswith((".", "__MACOSX")) for part in file.relative_to(folder).parts)
+    }
+    # Held-out files often lie beside the training files, and must not be trained on by accident.
+    held_out = [file for file in words if words[file] & set(_VALIDATION_SPLITS) and "train" not in words[file]]
+    if splits == ("train",):
+        chosen = [file for file in words if file not in held_out]
+    else:
+        by_split = ([file for file in words if words[file] >= _words(split)] for split in splits)
+        chosen = next(filter(None, by_split), [] if insist else list(words))
+    if words and not chosen:
+        raise InputError(f"{folder} has no files of the split '{splits[0]}'. Set {key}.split, or name the files.")
+    if left_out := [file for file in words if file not in chosen]:
+        notes.append(f"{len(left_out)} files of other splits, such as {left_out[0]}, are left out. A glob takes all.")
+    return chosen
+
+
+def _words(name: str) -> set[str]:
+    """Runs of letters, and numbers with the word before them: shard numbers must not pass for `fold_1`."""
+    parts = re.findall(r"[^\W\d_]+|\d+", name.lower())
+    return {*parts, *(word + number for word, number in pairwise(parts) if number.isdecimal())}
+
+
+def _listed(path: Path, key: str) -> list[Any]:
+    """A list from one of the files that `save_to_disk` writes; empty if this is no such file."""
+    try:
+        return list(json.loads(path.read_text(encoding="utf-8"))[key])
+    except (OSError, ValueError, KeyError, TypeError):
+        return []
+
+
+def _system_prompt(value: str | None, key: str) -> str | None:
+    if not value:
+        return None
+    path = Path(value).expanduser() if value.startswith("~/") else Path(value)
+    if _exists(path) and path.is_file():
+        try:
+            with path.open("rb") as raw:
+                text = open_text(raw, value, []).read().replace("\r\n", "\n").rstrip("\n")
+        except (OSError, UnicodeError) as error:
+            raise InputError(f"{key}.system={value} cannot be read ({error}). Save it as UTF-8 text.") from error
+        if not text.strip():
+            raise InputError(f"{key}.system={value} is an empty file. Write the prompt into it, or leave the key out.")
+        return text
+    if re.fullmatch(r"(\S+|[./~].*)\.(txt|md|prompt|jinja|json)|\.{0,2}/\S+/\S+", value):
+        raise InputError(f"{key}.system={value} looks like a file, but there is none. Check the path.")
+    return value

@@ -1,0 +1,149 @@
+"""One source, tokenized, as a folder of memory-mapped files. docs/data.md describes the format."""
+
+import hashlib
+import json
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+# Raise this whenever the files change, or the same input would give other tokens or masks.
+FORMAT_VERSION = 1
+
+# Bits of a token's flags.
+LOSS = 1
+TURN_END = 2
+
+_SCHEMA = pa.schema(
+    {
+        "record": pa.int64(),
+        "part": pa.int32(),  # 0 where the record gave one sample
+        "file": pa.int32(),
+        "line": pa.int64(),
+        "length": pa.int32(),
+        "supervised": pa.int32(),
+        "group": pa.uint64(),
+        "domain": pa.string(),
+        "user_id": pa.string(),
+        "extras": pa.string(),  # the row's other short values, as JSON
+    }
+)
+_FILES = ("tokens.bin", "flags.bin", "samples.arrow", "rejected.jsonl")
+
+
+@dataclass(frozen=True)
+class Rejection:
+    record: int
+    file: int
+    line: int
+    cause: str
+
+
+@dataclass
+class RowNotices:
+    """What the user should hear about the rows: how many each remark applies to, and the first (file, line)."""
+
+    counts: Counter[str] = field(default_factory=Counter)
+    first: dict[str, tuple[int, int]] = field(default_factory=dict)
+
+    def add(self, remark: str, file: int, line: int, count: int = 1) -> None:
+        self.counts[remark] += count
+        self.first.setdefault(remark, (file, line))
+
+
+@dataclass
+class Chunk:
+    """The outcome of consecutive records."""
+
+    tokens: bytes
+    flags: bytes
+    samples: list[tuple[Any, ...]]  # rows of _SCHEMA
+    rejections: list[Rejection]
+    remarks: RowNotices
+
+
+def write_store(folder: Path, chunks: Iterable[Chunk]) -> None:
+    remarks, rejected_count = RowNotices(), 0
+    token_digest, flag_digest = hashlib.sha256(), hashlib.sha256()
+    with (
+        (folder / "tokens.bin").open("wb") as tokens,
+        (folder / "flags.bin").open("wb") as flags,
+        (folder / "rejected.jsonl").open("w", encoding="utf-8") as rejected,
+        pa.ipc.new_file(str(folder / "samples.arrow"), _SCHEMA) as samples,
+    ):
+        for chunk in chunks:
+            tokens.write(chunk.tokens)
+            flags.write(chunk.flags)
+            token_digest.update(chunk.tokens)
+            flag_digest.update(chunk.flags)
+            if chunk.samples:
+                samples.write_batch(pa.record_batch(list(zip(*chunk.samples, strict=True)), schema=_SCHEMA))
+            rejected.writelines(json.dumps(asdict(rejection)) + "\n" for rejection in chunk.rejections)
+            rejected_count += len(chunk.rejections)
+            for remark, count in chunk.remarks.counts.items():
+                remarks.add(remark, *chunk.remarks.first[remark], count)
+    summary = {
+        "version": FORMAT_VERSION,
+        "fingerprint": digest(token_digest.hexdigest(), flag_digest.hexdigest()),
+        "sizes": {name: (folder / name).stat().st_size for name in _FILES},
+        "rejected": rejected_count,
+        "remarks": [[remark, *remarks.first[remark], count] for remark, count in remarks.counts.items()],
+    }
+    (folder / "store.json").write_text(json.dumps(summary), encoding="utf-8")
+
+
+def is_valid(folder: Path) -> bool:
+    try:
+        summary = json.loads((folder / "store.json").read_text(encoding="utf-8"))
+        sizes = {name: (folder / name).stat().st_size for name in _FILES}
+        return bool(summary["version"] == FORMAT_VERSION and summary["sizes"] == sizes)
+    except (OSError, ValueError, KeyError, TypeError):
+        return False
+
+
+def digest(*values: Any) -> str:
+    """A short fingerprint of values that JSON can hold."""
+    return hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()[:32]
+
+
+def _mapped(path: Path, dtype: type) -> NDArray[Any]:
+    return np.asarray(np.memmap(path, dtype=dtype, mode="r")) if path.stat().st_size else np.empty(0, dtype)
+
+
+class Store:
+    def __init__(self, folder: Path) -> None:
+        summary = json.loads((folder / "store.json").read_text(encoding="utf-8"))
+        self.folder = folder
+        self.fingerprint: str = summary["fingerprint"]
+        self.rejected_count: int = summary["rejected"]
+        self.remarks = RowNotices()
+        for entry in summary["remarks"]:
+            self.remarks.add(*entry)
+        self.tokens: NDArray[np.int32] = _mapped(folder / "tokens.bin", np.int32)
+        self.flags: NDArray[np.uint8] = _mapped(folder / "flags.bin", np.uint8)
+        self.table = pa.ipc.open_file(pa.memory_map(str(folder / "samples.arrow"))).read_all()
+        self.records, self.parts = self.numbers("record"), self.numbers("part")
+        self.lengths = self.numbers("length")
+        self.offsets = np.cumsum(self.lengths, dtype=np.int64) - self.lengths
+
+    def __len__(self) -> int:
+        return len(self.lengths)
+
+    def __reduce__(self) -> tuple[type["Store"], tuple[Path]]:
+        # Another process maps the files again, instead of receiving a copy of them.
+        return Store, (self.folder,)
+
+    def numbers(self, column: str) -> NDArray[Any]:
+        return np.asarray(self.table[column].to_numpy())
+
+    def cell(self, column: str, row: int) -> Any:
+        return self.table[column][row].as_py()
+
+    def rejections(self) -> Iterator[Rejection]:
+        with (self.folder / "rejected.jsonl").open(encoding="utf-8") as lines:
+            yield from (Rejection(**json.loads(line)) for line in lines)

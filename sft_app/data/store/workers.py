@@ -1,0 +1,110 @@
+"""Turning batches of records into chunks of a store, on every core."""
+
+import gc
+import multiprocessing
+import os
+import signal
+import sys
+import threading
+import time
+from array import array
+from collections import deque
+from collections.abc import Generator, Iterator
+from concurrent.futures import Future, ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
+from dataclasses import dataclass
+
+from sft_app.data.chat.encoding import Encoder, supervised_count
+from sft_app.data.readers.reading import BATCH_CHARS, Batch
+from sft_app.data.records.conversation import BadRow, SkippedRow
+from sft_app.data.records.reader import RecordReader
+from sft_app.data.store.format import Chunk, Rejection, RowNotices
+from sft_app.errors import InputError, RunError
+
+_MAX_WORKERS = 32
+
+
+@dataclass(frozen=True)
+class Job:
+    reader: RecordReader
+    encoder: Encoder
+    file_names: tuple[str, ...]
+
+    def run(self, batch: Batch) -> Chunk:
+        tokens, flags = array("i"), bytearray()
+        samples, rejections, remarks = [], [], RowNotices()
+        for note in batch.notes:
+            remarks.add(note, batch.file, 0)
+        for number, (line, value, _) in enumerate(batch.rows, batch.first_record):
+            try:
+                record = self.reader.read(value)
+                encoded = self.encoder.encode(record.example, record.remarks)
+            except BadRow as error:
+                rejections.append(Rejection(number, batch.file, line, str(error)))
+                continue
+            except SkippedRow as reason:
+                remarks.add(str(reason), batch.file, line)
+                continue
+            except InputError as error:
+                raise InputError(f"{self.file_names[batch.file]}:{line}: {error}") from None
+            for remark in dict.fromkeys(record.remarks):
+                remarks.add(remark, batch.file, line)
+            for part, (ids, sample_flags) in enumerate(encoded, int(len(encoded) > 1)):
+                tokens.fromlist(ids)
+                flags += sample_flags
+                sizes = (len(ids), supervised_count(sample_flags))
+                labels = (record.group, record.domain, record.user_id, record.extras)
+                samples.append((number, part, batch.file, line, *sizes, *labels))
+        return Chunk(tokens.tobytes(), bytes(flags), samples, rejections, remarks)
+
+
+def run_batches(job: Job, batches: Iterator[Batch], source_bytes: int) -> Generator[tuple[Chunk, int], None, None]:
+    """Each batch's chunk and `bytes_done`, in order. Only a few batches are in memory at a time."""
+    workers = _worker_count(source_bytes)
+    if workers < 2:
+        yield from ((job.run(batch), batch.bytes_done) for batch in batches)
+        return
+    _ = job.encoder.backend  # built before the fork, so that the workers share it
+    # Forked workers inherit the job. Spawned ones would each spend seconds on importing transformers.
+    pool = ProcessPoolExecutor(workers, multiprocessing.get_context("fork"), _start_worker, (job, os.getpid()))
+    pending: deque[tuple[Future[Chunk], int]] = deque()
+    try:
+        for batch in batches:
+            pending.append((pool.submit(_run_in_worker, batch), batch.bytes_done))
+            if len(pending) > 4 * workers:
+                future, done = pending.popleft()
+                yield future.result(), done
+        yield from ((future.result(), done) for future, done in pending)
+    except BrokenProcessPool as error:
+        raise RunError("A tokenizing process was killed, most likely for lack of memory.") from error
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def _worker_count(source_bytes: int) -> int:
+    if sys.platform != "linux" or multiprocessing.current_process().daemon:
+        return 1
+    return min(len(os.sched_getaffinity(0)), _MAX_WORKERS, source_bytes // (2 * BATCH_CHARS))
+
+
+_job: Job
+
+
+def _start_worker(job: Job, parent: int) -> None:
+    global _job
+    _job = job
+    gc.freeze()  # a collection would write to every inherited object, and so copy its page
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent handles Ctrl-C
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    threading.Thread(target=_exit_with_parent, args=(parent,), daemon=True).start()
+
+
+def _exit_with_parent(parent: int) -> None:
+    """An orphan would wait for work forever, and keep the locks it inherited."""
+    while os.getppid() == parent:
+        time.sleep(0.2)
+    os._exit(1)
+
+
+def _run_in_worker(batch: Batch) -> Chunk:
+    return _job.run(batch)

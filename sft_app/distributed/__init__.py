@@ -1,0 +1,1 @@
+"""Ranks, their collectives, the device mesh and FSDP."""

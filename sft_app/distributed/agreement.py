@@ -1,0 +1,82 @@
+"""What all ranks of a job must have in common. A difference is refused before step 1."""
+
+import socket
+import time
+import uuid
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from sft_app.config import Config
+from sft_app.distributed.ranks import Ranks, SharedError
+from sft_app.errors import InputError
+from sft_app.storage import writing
+
+# Rank 0's value holds for these, and none changes the training. A default run_dir has each rank's own clock in it.
+_OWN_KEYS = ("name", "run_dir", "data.cache_dir", "logger")
+# A network file system may show another node's new file late.
+VISIBLE_WITHIN_SECONDS = 60.0
+_POLL_SECONDS = 0.5
+_SHOWN_CHARACTERS = 40
+
+
+def require_same(ranks: Ranks, values: Mapping[str, str], *, what: str, fix: str) -> None:
+    views = ranks.gather((socket.gethostname(), dict(values)), long_timeout=True)
+    first = views[0][1]
+    for rank, (host, own) in enumerate(views):
+        listing = "".join(
+            f"\n  {name}: {_shown(own.get(name))}, and on rank 0 {_shown(first.get(name))}"
+            for name in sorted(own.keys() | first.keys())
+            if own.get(name) != first.get(name)
+        )
+        if listing:
+            raise SharedError(InputError(f"Rank {rank}, on {host}, has {what} than rank 0:{listing}\n{fix}"))
+
+
+def require_same_config(config: Config, ranks: Ranks) -> None:
+    fix = "Start every node with the same overrides, recipes and version of sft-app."
+    require_same(ranks, dict(_settings(asdict(config))), what="another config", fix=fix)
+
+
+def require_shared_run_dir(run_dir: Path, ranks: Ranks) -> None:
+    """Each rank writes its part of a checkpoint there, and any rank may have to read it."""
+    if ranks.world_size == 1:
+        return
+
+    def write_marker() -> Path:
+        marker = run_dir / f".shared-{uuid.uuid4().hex}"
+        with writing(marker):
+            marker.touch()
+        return marker
+
+    def find_marker() -> None:
+        deadline = time.monotonic() + VISIBLE_WITHIN_SECONDS
+        # Listing the folder makes NFS look again, where asking for one name may get a cached answer.
+        while marker not in run_dir.glob(".shared-*"):
+            if time.monotonic() >= deadline:
+                raise InputError(
+                    f"Rank {ranks.rank}, on {socket.gethostname()}, does not see what rank 0 writes to "
+                    f"{run_dir.absolute()}, so no checkpoint could be saved. "
+                    "Put run_dir on a disk that all nodes share, under the same path."
+                )
+            time.sleep(_POLL_SECONDS)
+
+    marker = ranks.on_rank_zero(write_marker)
+    try:
+        ranks.on_all_ranks(find_marker)
+    finally:
+        if ranks.rank == 0:
+            marker.unlink(missing_ok=True)
+
+
+def _settings(tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
+    for name, value in tree.items():
+        if (key := f"{prefix}{name}") not in _OWN_KEYS:
+            yield from _settings(value, f"{key}.") if isinstance(value, dict) else [(key, repr(value))]
+
+
+def _shown(value: str | None) -> str:
+    if value is None:
+        return "absent"
+    return value if len(value) <= _SHOWN_CHARACTERS else f"…{value[-_SHOWN_CHARACTERS:]}"

@@ -1,0 +1,1 @@
+"""Judging a run: `verify`, `trace` and `evaluate`. Each returns data, which `report` shows."""

@@ -1,0 +1,110 @@
+"""Ask a saved model for a sample's last answer, and compare what it writes with what the data holds."""
+
+import json
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from sft_app.config.model import ModelConfig
+from sft_app.data.corpus import Corpus
+from sft_app.data.prepare import PreparedData
+from sft_app.errors import InputError
+from sft_app.evaluation.generate import generate
+from sft_app.model.loading import load_model
+
+
+@dataclass(frozen=True)
+class Question:
+    id: str
+    domain: str
+    prompt: list[int]
+    reference: list[int]  # without the stop token
+
+
+@dataclass(frozen=True)
+class Answer:
+    text: str
+    stopped: bool
+    exact: bool
+
+
+@dataclass(frozen=True)
+class SavedModel:
+    options: ModelConfig
+    adapter: Path | None = None
+
+    @classmethod
+    def find(cls, options: ModelConfig) -> "SavedModel":
+        """`options.name` may be a folder with a LoRA adapter, which names its own base model."""
+        path = Path(options.name) / "adapter_config.json"
+        if not path.is_file():
+            return cls(options)
+        try:
+            settings = json.loads(path.read_text(encoding="utf-8"))
+            base = replace(options, name=settings["base_model_name_or_path"], revision=settings.get("revision"))
+        except (ValueError, KeyError, TypeError) as error:
+            raise InputError(f"{path} does not name a base model ({error}). Export the adapter again.") from error
+        return cls(base, path.parent)
+
+    def load(self, data: PreparedData, dtype: torch.dtype, device: torch.device) -> Any:
+        model: Any = load_model(self.options, dtype=dtype, vocab_size=len(data.tokenizer))
+        if self.adapter is not None:
+            from peft import PeftModel  # slow to import
+
+            model = PeftModel.from_pretrained(model, str(self.adapter), torch_device="cpu").get_base_model()
+        return model.to(device).eval()
+
+
+def before_and_after(base: ModelConfig, export_dir: Path) -> dict[str, SavedModel]:
+    is_adapter = (export_dir / "adapter_config.json").is_file()
+    whole = SavedModel(replace(base, name=str(export_dir), revision=None))
+    return {"base": SavedModel(base), "tuned": SavedModel(base, export_dir) if is_adapter else whole}
+
+
+def draw(corpus: Corpus, count: int | None, seed: int) -> list[int]:
+    """A seeded sample, in file order. Files are often sorted, so their head will not do."""
+    return sorted(np.random.default_rng(seed).permutation(len(corpus))[:count].tolist())
+
+
+def questions_in(corpus: Corpus, indices: Sequence[int], stop_ids: Collection[int]) -> list[Question]:
+    """The last supervised run of each sample, after all that precedes it. Raw text has no prompt, and is left out."""
+    questions = []
+    for index in indices:
+        tokens, mask = corpus.tokens(index).tolist(), corpus.loss_mask(index)
+        end = int(np.flatnonzero(mask)[-1]) + 1
+        start = int(np.flatnonzero(~mask[:end])[-1]) + 1
+        if start > 1:
+            reference = tokens[start : end - (tokens[end - 1] in stop_ids)]
+            domain = corpus.domains[corpus.domain_ids[index]]
+            questions.append(Question(corpus.sample_id(index), domain, tokens[:start], reference))
+    return questions
+
+
+def text_of(tokenizer: Any, tokens: Sequence[int]) -> str:
+    return str(tokenizer.decode(list(tokens), skip_special_tokens=False, clean_up_tokenization_spaces=False))
+
+
+def ask(
+    model: Any,
+    questions: Sequence[Question],
+    data: PreparedData,
+    *,
+    max_new_tokens: int,
+    batch_size: int,
+    progress: Callable[[int], None] = lambda done: None,
+) -> list[Answer]:
+    prompts = [question.prompt for question in questions]
+    generations = generate(
+        model, prompts, stop_ids=data.stop_ids, max_new_tokens=max_new_tokens, batch_size=batch_size, progress=progress
+    )
+    answers = []
+    for question, generation in zip(questions, generations, strict=True):
+        text = text_of(data.tokenizer, generation.tokens)
+        # An answer that was cut off might have gone on to say anything.
+        exact = generation.stopped and text.strip() == text_of(data.tokenizer, question.reference).strip()
+        answers.append(Answer(text, generation.stopped, exact))
+    return answers

@@ -1,0 +1,1 @@
+"""Compares each fast path with the unmodified model, on the user's device."""

@@ -1,0 +1,166 @@
+"""Judges the training path against the stock model, on one set of samples."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sft_app.model.checks.isolation import check_isolation, position_errors
+from sft_app.model.checks.kernel import check_kernel
+from sft_app.model.checks.replay import (
+    Outputs,
+    Sample,
+    norm,
+    rounding_nudged,
+    run_packs,
+    run_reference,
+    take_gradient_error,
+    take_gradients,
+)
+from sft_app.model.checks.routing import PinnedRouting
+from sft_app.model.checks.structure import check_structure
+from sft_app.model.checks.verdict import Check, Verdict
+from sft_app.model.packed_lm import PackedLM
+from sft_app.model.traits import expert_counts, setting
+from sft_app.packing.arrays import PackArrays
+
+FP32_TOLERANCE = 1e-4
+FP32_GRADIENT_TOLERANCE = 1e-3
+# With the same shapes, a dense model's arithmetic for one sample does not depend on its neighbours in any precision.
+ISOLATION_TOLERANCE = 1e-5
+# In half precision, a tolerance is this many times the stock model's own rounding error.
+ROUNDING_FACTOR = 3
+# Where the routers cannot be pinned, a rounding error can send a token to another expert, which makes errors uneven.
+UNPINNED_ROUNDING_FACTOR = 8
+
+
+@dataclass(frozen=True)
+class Tolerances:
+    logits: float = FP32_TOLERANCE
+    loss: float = FP32_TOLERANCE
+    gradient: float = FP32_GRADIENT_TOLERANCE
+
+
+@dataclass(frozen=True)
+class Reference:
+    samples: Sequence[Sample]
+    outputs: Outputs
+    gradients: dict[str, Tensor]  # empty where gradients are disabled
+    gradient_norm: float
+    tolerances: Tolerances
+    routing: PinnedRouting
+
+
+def make_reference(model: PackedLM, samples: Sequence[Sample]) -> Reference:
+    routing = PinnedRouting(model, [sample.tokens for sample in samples])
+    outputs = run_reference(model, samples, routing)
+    gradients = take_gradients(model)
+    reference = Reference(samples, outputs, gradients, norm(gradients), Tolerances(), routing)
+    if model.dtype == torch.float32:
+        return reference
+    with rounding_nudged(model):
+        again = run_reference(model, samples, routing)
+    factor = ROUNDING_FACTOR if routing.is_fixed else UNPINNED_ROUNDING_FACTOR
+    # A sample's mean loss may come out equal by luck, so its tolerance is the error of a single token's.
+    token_error = _root_mean_square(torch.cat(again.token_losses) - torch.cat(outputs.token_losses))
+    tolerances = Tolerances(
+        max(FP32_TOLERANCE, factor * _root_mean_square(torch.cat(_logit_errors(again, outputs)))),
+        max(FP32_TOLERANCE, factor * token_error),
+        max(
+            FP32_GRADIENT_TOLERANCE,
+            factor * _relative(take_gradient_error(model, gradients)[1], reference.gradient_norm),
+        ),
+    )
+    return replace(reference, tolerances=tolerances)
+
+
+def judge(model: PackedLM, packs: Sequence[PackArrays], reference: Reference, title: str) -> Verdict:
+    """`packs` hold the reference's samples, in their order, laid out for the model's current mode."""
+    samples, wanted, tolerances = reference.samples, reference.outputs, reference.tolerances
+    checks = check_structure(packs[0], samples[: len(packs[0].sample_ids)])
+    found = run_packs(model, packs, reference.routing)
+    gradient_norm, gradient_error = take_gradient_error(model, reference.gradients)
+    if model.mode == "packed":
+        finding = f"{model.attention} ran {found.kernel_calls} times in the forward pass"
+        checks.append(
+            Check("kernel", found.kernel_calls > 0, finding, "another attention ran", value=found.kernel_calls)
+        )
+    # The tokens that go to an expert are multiplied together, so their rounding depends on their neighbours.
+    allowed = tolerances.logits / 2 if expert_counts(model.text_config)[0] else ISOLATION_TOLERANCE
+    checks += check_isolation(model, packs[0], reference.routing, allowed)
+    if model.mode == "packed":
+        checks += check_kernel(model, packs[0])
+    rows = _sample_rows(samples, found, wanted)
+    checks += [_logits_check(model, found, reference), _loss_check(rows, tolerances.loss)]
+
+    targets = max(1, sum(len(losses) for losses in wanted.token_losses))
+    ours, stock = found.total / targets, wanted.total / targets
+    cause = "the model's own loss is not next-token cross-entropy plus a known auxiliary loss"
+    checks.append(_within("total loss", f"{ours:.6f}, stock {stock:.6f}", abs(ours - stock), tolerances.loss, cause))
+    if wanted.aux_loss or found.aux_loss:
+        ours, stock = found.aux_loss / targets, wanted.aux_loss / targets
+        error, cause = _relative(abs(ours - stock), stock), "the model balances its experts by another formula"
+        checks.append(_within("auxiliary loss", f"{ours:.6f}, stock {stock:.6f}", error, tolerances.logits, cause))
+    if torch.is_grad_enabled():
+        finding = f"norm {gradient_norm / targets:.6g}, stock {reference.gradient_norm / targets:.6g}"
+        error = _relative(gradient_error, reference.gradient_norm)
+        checks.append(_within("gradient", finding, error, tolerances.gradient, "a wrong backward pass"))
+    return Verdict(title, checks, rows)
+
+
+def _root_mean_square(values: Tensor) -> float:
+    return float(values.square().mean().sqrt()) if len(values) else 0.0
+
+
+def _relative(error: float, size: float) -> float:
+    return error / size if size else error
+
+
+def _within(name: str, finding: str, error: float, tolerance: float, cause: str) -> Check:
+    return Check(name, error <= tolerance, f"{finding}; error {error:.1e}", cause, value=error, tolerance=tolerance)
+
+
+def _logit_errors(found: Outputs, wanted: Outputs) -> list[Tensor]:
+    return [position_errors(ours, stock) for ours, stock in zip(found.logits, wanted.logits, strict=True)]
+
+
+def _logits_check(model: PackedLM, found: Outputs, reference: Reference) -> Check:
+    errors, tolerance = _logit_errors(found, reference.outputs), reference.tolerances.logits
+    check = _within("logits", "at every position", _root_mean_square(torch.cat(errors)), tolerance, "")
+    if check.passed:
+        return check
+    first = [int((own > tolerance).int().argmax()) if (own > tolerance).any() else None for own in errors]
+    differing = [(index, token) for index, token in enumerate(first) if token is not None]
+    index, token = differing[0] if differing else (0, 0)
+    window = setting(model.text_config, "sliding_window")
+    if window and all(token >= window for _, token in differing):
+        cause = f"the sliding window of {window} tokens is lost"
+    elif 0 < len(differing) < len(errors):
+        cause = "the model takes positions from the place in the row, and not from position_ids"
+    else:
+        cause = "the model's attention or head does something that is not reproduced"
+    return replace(check, cause=cause, sample=reference.samples[index].id, token=token)
+
+
+def _sample_rows(samples: Sequence[Sample], found: Outputs, wanted: Outputs) -> list[dict[str, Any]]:
+    return [
+        {
+            "id": sample.id,
+            "tokens": len(sample.tokens),
+            "supervised": len(ours),
+            "loss": float(ours.sum()) / max(1, len(ours)),
+            "stock_loss": float(stock.sum()) / max(1, len(stock)),
+            "logit_error": float(errors.max()),
+        }
+        for sample, ours, stock, errors in zip(
+            samples, found.token_losses, wanted.token_losses, _logit_errors(found, wanted), strict=True
+        )
+    ]
+
+
+def _loss_check(rows: list[dict[str, Any]], tolerance: float) -> Check:
+    errors = torch.tensor([abs(row["loss"] - row["stock_loss"]) for row in rows]).nan_to_num(nan=torch.inf)
+    check = _within("sample losses", "the worst", float(errors.max()), tolerance, "the loss is taken on other tokens")
+    return check if check.passed else replace(check, sample=rows[int(errors.argmax())]["id"], token=0)

@@ -1,0 +1,99 @@
+"""Changes some tokens, and checks that the outputs which may not depend on them stay put."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from sft_app.model.batch import PackedBatch
+from sft_app.model.checks.replay import device_of, logit_columns
+from sft_app.model.checks.routing import PinnedRouting
+from sft_app.model.checks.verdict import Check
+from sft_app.model.packed_lm import PackedLM
+from sft_app.packing.arrays import PackArrays
+
+
+@dataclass(frozen=True)
+class _Move:
+    size: float = 0.0
+    sample: str | None = None
+    token: int | None = None
+
+
+def position_errors(found: Tensor, wanted: Tensor) -> Tensor:
+    """Each position's error, relative to the usual size of a position's logits. NaN counts as infinite."""
+    size = wanted.square().mean().sqrt().clamp_min(torch.finfo().tiny)
+    return ((found - wanted).square().mean(-1).sqrt() / size).nan_to_num(nan=torch.inf)
+
+
+@torch.no_grad()
+def check_isolation(model: PackedLM, arrays: PackArrays, routing: PinnedRouting, tolerance: float) -> list[Check]:
+    offsets = arrays.cu_seqlens
+    leaves = np.setdiff1d(np.arange(len(arrays.parents)), arrays.parents)
+    segment_of = np.repeat(np.arange(len(arrays.parents)), np.diff(offsets))
+    # Every other sample, and then the rest: each boundary has a changed sample on either side once.
+    halves = [np.isin(segment_of, leaves[start::2]) for start in (0, 1)] if len(leaves) > 1 else []
+    last_tokens = np.isin(np.arange(len(segment_of)), offsets[leaves + 1] - 1)
+    with routing.pinned(arrays):
+        *across, backwards = _moves(model, arrays, arrays, [*halves, last_tokens], tolerance)
+
+    def stayed(name: str, move: _Move, what: str, cause: str) -> Check:
+        finding = f"{what} moved by {move.size:.1e}"
+        return Check(name, move.size <= tolerance, finding, cause, move.sample, move.token, move.size, tolerance)
+
+    checks = []
+    if across:
+        worst = max(across, key=lambda move: move.size)
+        checks.append(stayed("isolation", worst, "a changed sample's neighbours", "samples see each other"))
+    checks.append(stayed("causality", backwards, "outputs before a changed token", "tokens see later ones"))
+    if across and model.mode == "packed":
+        with routing.pinned(arrays):
+            (leak,) = _moves(model, _without_boundaries(arrays), arrays, halves[:1], tolerance)
+        finding = f"with no boundaries, neighbours moved by {leak.size:.1e}"
+        cause = "the isolation test is blind: it does not notice missing boundaries"
+        checks.append(Check("control", leak.size > tolerance, finding, cause, value=leak.size, tolerance=tolerance))
+    return checks
+
+
+def _without_boundaries(arrays: PackArrays) -> PackArrays:
+    length = len(arrays.input_ids)
+    return replace(
+        arrays,
+        cu_seqlens=np.array([0, length], dtype=np.int32),
+        max_seqlen=length,
+        parents=np.array([-1], dtype=np.int32),
+        sample_segments=np.zeros_like(arrays.sample_segments),
+    )
+
+
+def _moves(
+    model: PackedLM, given: PackArrays, truth: PackArrays, changes: Sequence[NDArray[np.bool_]], tolerance: float
+) -> list[_Move]:
+    """For each set of changed tokens, how far the other tokens' logits moved. `truth` says where the samples are."""
+
+    def logits(arrays: PackArrays) -> Tensor:
+        batch = PackedBatch.from_arrays(arrays).to(device_of(model))
+        result: Tensor = model(batch, logit_columns=logit_columns(model)).logits
+        return result.cpu()
+
+    before = logits(given)
+    # The replacements come from the pack itself, so none is an image placeholder or the like.
+    ids = given.input_ids
+    common = np.bincount(ids).argmax()
+    other = next((token for token in ids[::-1] if token != common), common ^ 1)
+    replaced = np.where(ids == common, other, common)
+    moves = []
+    for changed in changes:
+        errors = position_errors(logits(replace(given, input_ids=np.where(changed, replaced, ids))), before).numpy()
+        errors[changed] = 0
+        by_sample = [errors[truth.sample_positions(index)] for index in range(len(truth.sample_ids))]
+        move = _Move(max(float(own.max()) for own in by_sample))
+        for name, own in zip(truth.sample_ids, by_sample, strict=True):
+            if own.max() > tolerance:
+                move = _Move(move.size, name, int(np.argmax(own > tolerance)))
+                break
+        moves.append(move)
+    return moves

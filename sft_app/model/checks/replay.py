@@ -1,0 +1,128 @@
+"""Runs the same samples through the training path and, one at a time, through the stock model."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+from torch.nn.utils import get_total_norm
+
+from sft_app.model.attention.eager import EAGER, EAGER_IN_BLOCKS
+from sft_app.model.batch import PackedBatch
+from sft_app.model.checks.routing import PinnedRouting
+from sft_app.model.forward_path import ForwardPath
+from sft_app.model.packed_lm import PackedLM
+from sft_app.packing.arrays import Ints, PackArrays
+from sft_app.packing.assemble import pack_samples
+
+# Logits are compared at every position for this many tokens of the vocabulary. The losses cover the rest.
+_LOGIT_COLUMNS = 1024
+# Up to this length, the stock model runs with all of a sample's scores and logits in memory.
+SHORT_SAMPLE = 64
+
+
+class Sample(NamedTuple):
+    id: str
+    tokens: Ints
+    mask: NDArray[np.bool_]
+
+
+@dataclass(frozen=True)
+class Outputs:
+    logits: list[Tensor]  # for each sample
+    token_losses: list[Tensor]
+    total: float
+    aux_loss: float
+    kernel_calls: int
+
+
+def device_of(model: PackedLM) -> torch.device:
+    return next(model.parameters()).device
+
+
+def logit_columns(model: PackedLM) -> Tensor:
+    vocabulary = model.text_config.vocab_size
+    return torch.arange(0, vocabulary, -(-vocabulary // _LOGIT_COLUMNS), device=device_of(model))
+
+
+def run_packs(model: PackedLM, packs: Sequence[PackArrays], routing: PinnedRouting) -> Outputs:
+    """On the model's current path. Where gradients are enabled, they add up in the weights."""
+    logits, token_losses, total, aux_loss, calls = [], [], 0.0, 0.0, 0
+    for arrays in packs:
+        batch = PackedBatch.from_arrays(arrays)
+        with routing.pinned(arrays):
+            result = model(batch.to(device_of(model)), logit_columns=logit_columns(model))
+            if torch.is_grad_enabled():
+                result.total.backward()
+        all_logits, all_losses = result.logits.cpu(), result.token_losses.cpu()
+        for sample in range(len(arrays.sample_ids)):
+            logits.append(all_logits[arrays.sample_positions(sample)])
+            token_losses.append(all_losses[batch.target_samples == sample])
+        total += float(result.total.detach())
+        aux_loss += 0.0 if result.aux_loss is None else float(result.aux_loss)
+        calls += result.kernel_calls
+    return Outputs(logits, token_losses, total, aux_loss, calls)
+
+
+def run_reference(model: PackedLM, samples: Sequence[Sample], routing: PinnedRouting) -> Outputs:
+    """Long samples are for a model that has passed the probe, in the mode that it passed in."""
+    is_short = max(len(sample.tokens) for sample in samples) <= SHORT_SAMPLE
+    stock = model.using(ForwardPath(EAGER, "model")) if is_short else _within_training_memory(model)
+    with torch.compiler.set_stance("force_eager"), stock:
+        return run_packs(model, [pack_samples([sample]) for sample in samples], routing)
+
+
+@contextmanager
+def _within_training_memory(model: PackedLM) -> Iterator[None]:
+    """The model's own code still, but a layer, a block of queries and a chunk of logits at a time."""
+    attention = EAGER_IN_BLOCKS if model.mode == "packed" else model.own_attention
+    with ExitStack() as stack:
+        stack.enter_context(model.using(ForwardPath(attention, "model" if model.mode == "single" else "chunked")))
+        if model.model.supports_gradient_checkpointing and not model.model.is_gradient_checkpointing:
+            model.model.gradient_checkpointing_enable({"use_reentrant": False})
+            stack.callback(model.model.gradient_checkpointing_disable)
+        # The layers' inputs wait on the host, which makes up for a stock layer needing more than a lean one.
+        stack.enter_context(torch.autograd.graph.save_on_cpu())
+        yield
+
+
+@contextmanager
+def rounding_nudged(model: PackedLM) -> Iterator[None]:
+    """Moves the embeddings by one rounding error, so that every later rounding falls differently.
+
+    The change in the outputs is then the model's own rounding error. Unlike a second run in fp32, this also works on
+    weights that are sharded or stored in half precision.
+    """
+    generator = torch.Generator().manual_seed(0)
+
+    def nudge(_module: Any, _inputs: Any, embedded: Tensor) -> Tensor:
+        noise = torch.randn(embedded.shape, generator=generator).to(embedded.device) * torch.finfo(model.dtype).eps / 2
+        return (embedded * (1 + noise)).to(embedded.dtype)
+
+    with model.model.get_input_embeddings().register_forward_hook(nudge):
+        yield
+
+
+def take_gradients(model: PackedLM) -> dict[str, Tensor]:
+    gradients = {name: weight.grad for name, weight in model.named_parameters() if weight.grad is not None}
+    model.zero_grad(set_to_none=True)
+    return gradients
+
+
+def norm(gradients: dict[str, Tensor]) -> float:
+    total = get_total_norm(list(gradients.values()))
+    return float(total.full_tensor() if isinstance(total, DTensor) else total)
+
+
+def take_gradient_error(model: PackedLM, reference: dict[str, Tensor]) -> tuple[float, float]:
+    """The norm of the gradient in the weights, and of its difference from `reference`. Needs no third copy."""
+    gradients = take_gradients(model)
+    size = norm(gradients)
+    for name, expected in reference.items():
+        gradients[name] = gradients[name].sub_(expected) if name in gradients else expected
+    return size, norm(gradients)

@@ -1,0 +1,1 @@
+"""A run in advance, with no weights loaded."""

@@ -1,0 +1,50 @@
+"""A `max_length` and a strategy that suit the data and the model."""
+
+from dataclasses import dataclass
+
+from sft_app.config import Config
+from sft_app.data.corpus import Corpus
+from sft_app.profiling.lengths import groups_by, percentiles
+
+# Shorter packs than this leave gaps that no sample fits, and make micro-batches too small to keep a device busy.
+_SHORTEST_PACK = 512
+
+
+@dataclass(frozen=True)
+class Recommendation:
+    max_length: int
+    strategy: str
+    overrides: list[str]
+    reasons: list[str]
+
+
+def recommend(config: Config, rendered: Corpus, context: int | None) -> Recommendation:
+    """The smallest power of two that keeps 99% of every source, or twice that if it then keeps all."""
+    needed = max(percentiles(rendered.lengths[members])[-1] for members in groups_by(rendered, "source").values())
+    longest = int(rendered.lengths.max())
+    max_length = max(_SHORTEST_PACK, 1 << (needed - 1).bit_length())
+    if max_length < longest <= 2 * max_length:
+        max_length *= 2
+    max_length = min(max_length, context or max_length)
+    over = rendered.lengths > max_length
+    kept = f"{len(over) - int(over.sum()):,} of the {len(over):,} samples" if over.any() else "every sample"
+    reasons = [
+        f"{max_length:,} tokens hold {kept}" + (", and are the model's context." if max_length == context else ".")
+    ]
+
+    strategy, extra = "bfd", []
+    if needed > max_length and (rendered.supervised[over] == rendered.lengths[over] - 1).all():
+        strategy, extra = "bfd_split", ["packing.allow_split=true"]
+        reasons.append("The longer samples are plain text with no prompt, so bfd_split can train them in pieces.")
+    else:
+        reasons.append("bfd pads nothing and cuts no sample.")
+        if needed > max_length:
+            reasons.append("To keep more, use a model with a longer context, or data.overflow=trim_turns or truncate.")
+    if config.batch.tokens_per_step % max_length:
+        extra.append(f"batch.tokens_per_step={max(1, round(config.batch.tokens_per_step / max_length)) * max_length}")
+        reasons.append("A step of whole packs keeps the packs full.")
+    if (config.batch.tokens_per_micro_batch or max_length) < min(longest, max_length):
+        extra.append(f"batch.tokens_per_micro_batch={max_length}")
+    return Recommendation(
+        max_length, strategy, [f"data.max_length={max_length}", f"packing={strategy}", *extra], reasons
+    )

@@ -1,0 +1,168 @@
+"""The whole run in advance: lengths, waste under each strategy, the plan and the memory. No weights are loaded."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from sft_app.config import Config
+from sft_app.data.prepare import PreparedData, prepare_data
+from sft_app.errors import InputError
+from sft_app.model.loading import load_model
+from sft_app.model.lora import add_lora
+from sft_app.model.packability import first_open_mode, ruled_out_modes
+from sft_app.model.traits import setting
+from sft_app.packing.plan import MixRow, Plan
+from sft_app.packing.planning import (
+    CUTTING,
+    NoSamples,
+    filler_advice,
+    layout_options,
+    longest_piece,
+    plan_run,
+)
+from sft_app.profiling.advice import Recommendation, recommend
+from sft_app.profiling.layouts import FILL_EDGES, Simulation, StrategyProfile, Waste
+from sft_app.profiling.lengths import GroupLengths, LengthSurvey, groups_by, length_table
+from sft_app.profiling.memory import MemoryEstimate, estimate_memory
+from sft_app.training.startup import reason_not_to_share
+
+__all__ = ["Group", "Profile", "RunProfile", "length_table", "profile_run"]
+
+FORMAT_VERSION = 1
+SHARING = "bfd + shared prefixes"
+_STRATEGIES = ("pad", "bucket", "bfd", SHARING, "bfd_split", "wrapped")
+
+
+@dataclass(frozen=True)
+class Group(GroupLengths):
+    strategies: dict[str, Waste]
+
+
+@dataclass(frozen=True)
+class RunProfile(StrategyProfile):
+    """The run as configured."""
+
+    strategy: str
+    share_prefixes: bool
+    sharing_gain: float  # computed tokens without sharing over those with it, whether or not this run shares
+    mix: list[MixRow]
+    mix_unit: str
+    per_step: list[dict[str, float]]  # under the names of metrics.jsonl
+
+
+@dataclass(frozen=True)
+class Profile:
+    format_version: int
+    model: str
+    max_length: int
+    tokens_per_step: int
+    tokens_per_micro_batch: int
+    ranks: int
+    groups: dict[str, dict[str, Group]]  # by "overall", "domain", "source" and "column:<name>", then by value
+    length_edges: list[int]  # of each group's histogram
+    fill_edges: list[float]
+    strategies: dict[str, StrategyProfile]
+    run: RunProfile | None  # None if `max_length` leaves nothing to train on
+    memory: MemoryEstimate
+    recommendation: Recommendation
+    warnings: list[str]
+
+
+def profile_run(config: Config, data: PreparedData) -> Profile:
+    world_size = (config.trainer.devices or 1) * (config.trainer.num_nodes or 1)
+    model = load_model(config.model, dtype=torch.float32, vocab_size=len(data.tokenizer), empty=True)
+    if config.lora.enabled:
+        add_lora(model, config.lora, data.new_token_ids)
+    warnings: list[str] = []
+    try:
+        plan = plan_run(config, data)
+    except NoSamples as error:
+        plan = None
+        warnings.append(str(error))
+
+    keys = ["overall", "domain", "source", *(f"column:{name}" for name in config.profile.group_by)]
+    members = {key: groups_by(data.rendered, key) for key in keys}
+    survey = LengthSurvey(data.rendered, config.data.max_length)
+    groups = {
+        key: {name: Group(**vars(survey.describe(samples)), strategies={}) for name, samples in by_name.items()}
+        for key, by_name in members.items()
+    }
+    strategies = {}
+    for strategy, simulation in _simulations(config, data, world_size, warnings):
+        strategies[strategy] = simulation.overall()
+        for key, by_name in members.items():
+            for name, samples in by_name.items():
+                groups[key][name].strategies[strategy] = simulation.of_group(samples)
+
+    run = None
+    if plan is not None:
+        gain = strategies["bfd"].computed_tokens / strategies[SHARING].computed_tokens if SHARING in strategies else 1.0
+        run = _as_configured(config, data, plan, model, world_size, gain, warnings)
+    context = setting(model.config.get_text_config(), "max_position_embeddings", "max_seq_len", default=0)
+    return Profile(
+        format_version=FORMAT_VERSION,
+        model=config.model.name,
+        max_length=config.data.max_length,
+        tokens_per_step=config.batch.tokens_per_step,
+        tokens_per_micro_batch=config.tokens_per_micro_batch,
+        ranks=world_size,
+        groups=groups,
+        length_edges=survey.histogram_edges.tolist(),
+        fill_edges=FILL_EDGES.tolist(),
+        strategies=strategies,
+        run=run,
+        memory=estimate_memory(config, model, world_size),
+        recommendation=recommend(config, data.rendered, context if context > 0 else None),
+        warnings=warnings,
+    )
+
+
+def _simulations(
+    config: Config, data: PreparedData, world_size: int, warnings: list[str]
+) -> Iterator[tuple[str, Simulation]]:
+    """Strategies that cut keep the samples that the others drop, so they have a corpus of their own."""
+    corpora = {config.packing.strategy in CUTTING: data}
+    plans: dict[str, Plan] = {}
+    left_out: dict[str, list[str]] = {}
+    for name in _STRATEGIES:
+        strategy = "bfd" if name == SHARING else name
+        variant = replace(config, packing=replace(config.packing, strategy=strategy))
+        cuts, cutting = strategy in CUTTING, CUTTING.get(strategy, "none")
+        if cuts not in corpora:
+            corpora[cuts] = prepare_data(variant, enforce_limits=False)
+        try:
+            plans[cutting] = plans.get(cutting) or plan_run(variant, corpora[cuts])
+        except InputError as error:
+            left_out.setdefault(str(error), []).append(name)
+            continue
+        options = layout_options(variant, world_size=world_size, share_prefixes=name == SHARING)
+        yield name, Simulation(corpora[cuts], plans[cutting], options)
+    warnings += [f"No figures for {', '.join(names)}: {why}" for why, names in left_out.items() if why not in warnings]
+
+
+def _as_configured(
+    config: Config, data: PreparedData, plan: Plan, model: Any, world_size: int, gain: float, warnings: list[str]
+) -> RunProfile:
+    """It decides as the start-up check does, but has to take on trust that the model passes that check."""
+    longest = longest_piece(data, plan.options)
+    ruled_out = ruled_out_modes(model, longest=longest, pack_length=config.tokens_per_micro_batch)
+    mode = first_open_mode(ruled_out)
+    if mode != "packed":
+        warnings.append(f"{config.model.name} cannot be packed exactly: {ruled_out['packed']}.")
+    share = mode == "packed" and not reason_not_to_share(config, data, plan, model, world_size)
+    options = layout_options(config, world_size=world_size, mode=mode, share_prefixes=share)
+    warnings += plan.warnings
+    if advice := filler_advice(config, data, plan, options):
+        warnings.append(advice)
+    simulation = Simulation(data, plan, options)
+    return RunProfile(
+        **vars(simulation.overall()),
+        strategy=options.strategy,
+        share_prefixes=share,
+        sharing_gain=gain,
+        mix=plan.mix,
+        mix_unit=plan.mix_unit,
+        per_step=simulation.step_metrics,
+    )

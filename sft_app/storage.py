@@ -1,0 +1,97 @@
+"""Writes that survive a crash, and the files that hold one JSON line per step."""
+
+import json
+import math
+import os
+import shutil
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from sft_app.errors import RunError
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        free = shutil.disk_usage(next(parent for parent in path.absolute().parents if parent.is_dir())).free
+        raise RunError(
+            f"Could not write {path}: {error.strerror or error}. Its disk has {free / 2**30:.1f} GiB free. "
+            "Earlier checkpoints are whole: free some space or fix the folder, then run the same command."
+        ) from error
+
+
+def sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def write_atomically(path: Path, text: str) -> None:
+    temporary = path.with_name(f".{path.name}.partial")
+    with writing(path):
+        temporary.write_text(text, encoding="utf-8")
+        sync(temporary)
+        temporary.replace(path)
+
+
+def publish(temporary: Path, folder: Path) -> None:
+    """Give a finished folder its name. No crash leaves a half-written or half-deleted folder under that name."""
+    for path in (*temporary.rglob("*"), temporary):
+        sync(path)
+    discard(folder)
+    temporary.rename(folder)
+    sync(folder.parent)
+
+
+def discard(folder: Path) -> None:
+    if folder.exists():
+        doomed = folder.with_name(f".{folder.name}.old.partial")
+        shutil.rmtree(doomed, ignore_errors=True)
+        shutil.rmtree(folder.rename(doomed), ignore_errors=True)
+
+
+def finite(value: float) -> float | None:
+    """JSON has no NaN."""
+    return value if math.isfinite(value) else None
+
+
+def append_line(path: Path, record: Mapping[str, Any]) -> None:
+    with writing(path), path.open("a", encoding="utf-8") as file:
+        file.write(json.dumps(record, allow_nan=False) + "\n")
+
+
+def read_lines(path: Path) -> Iterator[dict[str, Any]]:
+    return (record for record, _ in _whole_lines(path))
+
+
+def keep_lines_through(path: Path, step: int) -> None:
+    """Cut off what was logged after `step`, and a last line that a crash left torn."""
+    if not path.exists():
+        return
+    size = 0
+    for record, end in _whole_lines(path):
+        if record["step"] > step:
+            break
+        size = end
+    os.truncate(path, size)
+
+
+def _whole_lines(path: Path) -> Iterator[tuple[dict[str, Any], int]]:
+    if not path.exists():
+        return
+    with path.open("rb") as file:
+        end = 0
+        for line in file:
+            end += len(line)
+            try:
+                record = json.loads(line)
+            except ValueError:
+                continue
+            if line.endswith(b"\n") and isinstance(record, dict) and "step" in record:
+                yield record, end

@@ -1,0 +1,71 @@
+"""Runs the largest micro-batches beside all that a step holds, so that a lack of memory shows before step 1."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+import torch
+
+from sft_app.model.batch import PackedBatch
+from sft_app.model.checks.probe import preserving_state
+from sft_app.packing.arrays import Ints, PackArrays
+from sft_app.packing.assemble import pack_samples
+from sft_app.packing.layout import LayoutOptions, lay_out
+from sft_app.packing.planning import layout_options, longest_piece
+from sft_app.training.runtime import Runtime
+
+_SURVEYED_STEPS = 32
+# Sixteen branches gather more keys than a kernel call takes, which is when sharing needs the most.
+_BRANCHES = 16
+
+
+def run_memory_trial(runtime: Runtime, tokens: Ints, *, share_prefixes: bool) -> None:
+    """`tokens` are any real ones. Under DDP the gradients are its buckets, so they stand for those too."""
+    model, config = runtime.model, runtime.config
+    options = layout_options(config, world_size=runtime.world_size, mode=model.mode, share_prefixes=share_prefixes)
+    trained = [weight for weight in model.parameters() if weight.requires_grad]
+    budget = options.tokens_per_micro_batch
+    has_one_pass = runtime.world_size == 1 and options.packs and config.batch.tokens_per_step <= budget
+    with preserving_state(model):
+        moments = [torch.empty_like(weight) for weight in trained * 2]
+        for arrays in _largest_micro_batches(runtime, options, tokens):
+            for weight in trained:
+                weight.grad = None if has_one_pass else torch.zeros_like(weight)
+            with model.same_weights():
+                model(PackedBatch.from_arrays(arrays).to(runtime.device)).total.backward()
+        del moments
+
+
+def _largest_micro_batches(runtime: Runtime, options: LayoutOptions, tokens: Ints) -> Iterator[PackArrays]:
+    """The longest samples, all supervised; and, if prefixes are shared, as many tokens in one tree."""
+    mode, longest = runtime.model.mode, longest_piece(runtime.data, runtime.plan.options)
+    budgets = options.tokens_per_micro_batch, runtime.config.batch.tokens_per_step, runtime.plan.total_tokens
+    budget = max(min(budgets), longest)
+    whole, rest = divmod(budget, longest)
+    lengths = [longest] * (1 if mode == "single" else whole) + [rest] * (mode == "packed" and rest > 1)
+    yield pack_samples([_sample(np.resize(tokens, length)) for length in lengths], padded=mode == "rows")
+
+    prefix = min(longest - 1, budget // 2)
+    branch = min(longest - prefix, (budget - prefix) // _BRANCHES)
+    if not options.share_prefixes or branch < 1:
+        return
+    pool = np.unique(tokens)
+    branches = [np.resize(np.roll(pool, number), branch) for number in range((budget - prefix) // branch)]
+    start = np.resize(tokens, prefix)
+    tree = pack_samples([_sample(np.concatenate([start, own])) for own in branches], share_prefixes=True, min_run=1)
+    # A supervised prefix is a target once for each branch, so there can be more targets than tokens.
+    count = _most_targets(runtime, options)
+    targets = ("target_positions", "target_ids", "target_samples")
+    yield replace(tree, **{name: np.resize(getattr(tree, name), count) for name in targets})
+
+
+def _sample(tokens: Ints) -> tuple[str, Ints, np.typing.NDArray[np.bool_]]:
+    return "largest", tokens, np.ones(len(tokens), dtype=bool)
+
+
+def _most_targets(runtime: Runtime, options: LayoutOptions) -> int:
+    corpus, most = runtime.data.train, 1
+    for step in runtime.plan.spread_steps(_SURVEYED_STEPS):
+        supervised = np.array([np.count_nonzero(corpus.loss_mask(sample)[span]) for sample, span in step.spans()])
+        most = max(most, *(int(supervised[part.pieces].sum()) for part in lay_out(step, corpus, options).micro_batches))
+    return most

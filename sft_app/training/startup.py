@@ -1,0 +1,111 @@
+"""The check before step 1: is packing exact for this model on this device, and does the largest micro-batch fit?"""
+
+import time
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+from torch import nn
+
+from sft_app.config import Config
+from sft_app.data.prepare import PreparedData
+from sft_app.errors import InputError
+from sft_app.model.checks.execution import LEAN, SHARING, Execution, choose_execution
+from sft_app.model.dropout import has_dropout
+from sft_app.model.forward_path import MODES
+from sft_app.model.traits import expert_counts
+from sft_app.packing.arrays import Ints
+from sft_app.packing.layout import PADDED
+from sft_app.packing.plan import Plan
+from sft_app.packing.planning import longest_piece, sharing_pays
+from sft_app.training.memory_trial import run_memory_trial
+from sft_app.training.runtime import CheckOutcome, Runtime
+
+_FALLBACKS = {"rows": "one sample per row", "single": "one sample per micro-batch"}
+
+
+def check_at_start(runtime: Runtime) -> CheckOutcome:
+    started = time.perf_counter()
+    execution, outcome = decide(runtime, compare=runtime.config.verify.at_start)
+    enforce_demands(runtime.config, execution)
+    if runtime.config.verify.at_start:
+        run_memory_trial(runtime, _real_tokens(runtime), share_prefixes=execution.can_share)
+        seconds = time.perf_counter() - started
+        outcome.notes.insert(0, f"Check passed in {seconds:.0f} s: loss and gradient equal the stock model's.")
+        outcome.report.update(
+            passed=True, seconds=seconds, verdicts=[verdict.as_dict() for verdict in execution.verdicts]
+        )
+    else:
+        outcome.warnings.append("verify.at_start=false: nothing has compared this run with the stock model.")
+    return outcome
+
+
+def decide(runtime: Runtime, *, compare: bool = True) -> tuple[Execution, CheckOutcome]:
+    """How the run executes: the model's mode, and whether prefixes are shared."""
+    config, model = runtime.config, runtime.model
+    not_shared = reason_not_to_share(config, runtime.data, runtime.plan, model, runtime.world_size)
+    longest, pack_length = longest_piece(runtime.data, runtime.plan.options), config.tokens_per_micro_batch
+    execution = choose_execution(
+        model,
+        _real_tokens(runtime),
+        longest=longest,
+        pack_length=pack_length,
+        share=not_shared is None,
+        compare=compare,
+    )
+    notes: list[str] = []
+    warnings = list(_dropped_parts(config, execution, model.attention))
+    fp32_experts = expert_counts(model.text_config)[0] and not (runtime.sharded or config.lora.enabled)
+    if fp32_experts and model.dtype != torch.float32:
+        warnings.append("transformers multiplies fp32 experts in fp32. trainer=fsdp on several devices casts them.")
+    if not execution.can_share and config.packing.share_prefixes is not False:
+        failed = SHARING in execution.dropped
+        execution.sharing_off = not_shared or execution.dropped.get(SHARING, "the model is not packed")
+        (warnings if failed else notes).append(f"Prefixes are not shared: {execution.sharing_off}.")
+    report = {"mode": execution.mode, "share_prefixes": execution.can_share, "obstacles": execution.dropped}
+    return execution, CheckOutcome(execution.mode, execution.can_share, notes, warnings, report)
+
+
+def _dropped_parts(config: Config, execution: Execution, attention: str) -> Iterator[str]:
+    if execution.mode != "packed":
+        fallback = _FALLBACKS[execution.mode]
+        yield f"{_why_not_packed(config, execution)} Falling back to {fallback}: the same result, more slowly."
+    for part, reason in execution.dropped.items():
+        if part == LEAN:
+            yield f"Lean layers failed the check ({reason}). The model's own code runs, with more memory."
+        elif part not in (*MODES, SHARING):
+            yield f"{part} failed the check ({reason}). Attention runs on {attention}."
+
+
+def enforce_demands(config: Config, execution: Execution) -> None:
+    """What the user asked for by name is never dropped in favour of a fallback."""
+    if execution.mode != "packed" and (config.packing.require or config.model.attention != "auto"):
+        undo = "packing.require=false" if config.packing.require else "model.attention=auto"
+        raise InputError(f"{_why_not_packed(config, execution)} To train on {_FALLBACKS[execution.mode]}, set {undo}.")
+    if config.packing.share_prefixes is True and not execution.can_share:
+        raise InputError(f"Prefixes cannot be shared: {execution.sharing_off}. Set packing.share_prefixes=auto.")
+
+
+def _why_not_packed(config: Config, execution: Execution) -> str:
+    subject = "Packing failed the check" if execution.unexpected else f"{config.model.name} cannot be packed exactly"
+    return f"{subject}: {execution.dropped['packed']}."
+
+
+def reason_not_to_share(
+    config: Config, data: PreparedData, plan: Plan, model: nn.Module, world_size: int
+) -> str | None:
+    """What speaks against sharing prefixes before any weights have run."""
+    if config.packing.share_prefixes is False:
+        return "packing.share_prefixes=false"
+    if config.packing.strategy in PADDED:
+        return f"packing={config.packing.strategy} gives each sample a row of its own"
+    if has_dropout(model):
+        return "with dropout, equal prefixes do not have equal activations"
+    if config.packing.share_prefixes == "auto" and not sharing_pays(config, data, plan, world_size):
+        return "too few tokens are in common"
+    return None
+
+
+def _real_tokens(runtime: Runtime) -> Ints:
+    corpus = runtime.data.train
+    return np.concatenate([corpus.tokens(index) for index in range(min(8, len(corpus)))])

@@ -1,0 +1,77 @@
+"""The trial before step 1 needs what the run needs, and the comparison with the stock model no more."""
+
+import pytest
+import torch
+
+from sft_app.config.model import LoraConfig
+from sft_app.model import loss
+from sft_app.model.attention import eager
+from sft_app.model.batch import PackedBatch
+from sft_app.model.checks.compare import judge, make_reference
+from sft_app.model.checks.execution import choose_execution
+from sft_app.model.checks.replay import Sample
+from sft_app.model.lora import add_lora
+from sft_app.packing.assemble import pack_samples
+from tests import large_scores
+from tests.families import tiny_family_model
+from tests.helpers import save_tiny_model, write_jsonl
+from tests.live_memory import LiveBytes, RecordPeaks
+from tests.reference import packed_lm, random_samples
+from tests.training.support import Run
+
+
+@pytest.fixture(scope="module")
+def wide_model(tmp_path_factory):
+    """Its weights outweigh its activations, as a large model's do."""
+    return save_tiny_model(tmp_path_factory.mktemp("wide"), hidden_size=128, intermediate_size=256, num_hidden_layers=4)
+
+
+def peaks(run, ranks, *words, fault=RecordPeaks):
+    record = fault(run.folder.with_name("peaks.json"))
+    assert run.train_on_ranks(ranks, "data.val_fraction=0", *words, fault=record) == [0] * ranks
+    return record.read()
+
+
+def test_the_trial_peaks_as_the_run_does_under_ddp_and_a_resume_needs_no_more(overrides, wide_model, tmp_path):
+    words = ("trainer.precision=bf16-mixed", "model.gradient_checkpointing=true", "data.max_length=96")
+    run = Run(tmp_path / "run", (*overrides, f"model.name={wide_model}", *words))
+    trial, steps = peaks(run, 2, "trainer.max_steps=2")
+    assert 0.97 < steps / trial < 1.01
+    _, resumed = peaks(run, 2, "trainer.max_steps=3", "verify.at_start=false")
+    assert resumed < 1.01 * trial
+
+
+class WithFusedKernel(RecordPeaks):
+    def __call__(self, patch):
+        large_scores.offer(patch, large_scores.FUSED)
+        super().__call__(patch)
+
+
+def test_the_trial_covers_a_shared_prefix_that_is_supervised(overrides, tmp_path):
+    rows = [{"prompt": "Sing.", "response": "the red cat runs over the hill " * 8 + str(n)} for n in range(40)]
+    words = (f"data.path={write_jsonl(tmp_path / 'shared.jsonl', rows)}", "batch.tokens_per_step=1200")
+    run = Run(tmp_path / "run", (*overrides, *words, "packing.share_prefixes=true"))
+    trial, steps = peaks(run, 1, "trainer.max_steps=2", fault=WithFusedKernel)
+    assert min(run.series("packing/token_utilization")) > 5
+    assert 0.8 < steps / trial < 1.01
+
+
+@pytest.mark.parametrize("checkpointing", [False, True])
+def test_comparing_a_long_sample_needs_about_what_training_on_it_does(monkeypatch, checkpointing):
+    """With the blocks and chunks as small, beside this model, as the real ones are beside a 7B model."""
+    monkeypatch.setattr(eager, "BLOCK_SCORES", 2**16)
+    monkeypatch.setattr(loss, "CHUNK_LOGITS", 1)
+    monkeypatch.setattr(loss, "MIN_CHUNK_ROWS", 32)
+    base = tiny_family_model("llama", vocab_size=4096, intermediate_size=512, num_hidden_layers=2)
+    add_lora(base, LoraConfig(rank=2))
+    model = packed_lm(base, gradient_checkpointing=checkpointing)
+    choose_execution(model, torch.arange(3, 300).numpy(), longest=768, pack_length=768, share=False, compare=False)
+    samples = [Sample(*sample) for sample in random_samples([768])]
+    pack = pack_samples(samples)
+    monkeypatch.setattr("sft_app.model.checks.replay._LOGIT_COLUMNS", 16)
+    with LiveBytes() as memory:
+        _, training = memory.peak_of(lambda: model(PackedBatch.from_arrays(pack)).total.backward())
+        model.zero_grad()
+        verdict, comparing = memory.peak_of(lambda: judge(model, [pack], make_reference(model, samples), ""))
+    assert verdict.failure is None
+    assert comparing < 1.3 * training
