@@ -91,9 +91,10 @@ def evaluate(
     base = next(iter(models.values())).options
     config = _for_scoring(replace(config, model=base))
     longest = min(int(corpus.lengths.max()), config.data.max_length)
-    warnings = data.warnings + check_before_loading(
+    notices = check_before_loading(
         config.model, load_model_config(base), longest=longest, device_type=device.type, precision=precision
     )
+    warnings = data.warnings + [notice.text for notice in notices]
     if lost := sum(loss.dropped_samples + loss.truncated_samples for loss in data.losses.values()):
         warnings.append(f"{lost:,} samples of the data are over data.max_length, and were left out or cut.")
     if too_long := sum(len(question.reference) >= options.max_new_tokens for question in questions):

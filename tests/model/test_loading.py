@@ -18,7 +18,8 @@ from tests.reference import packed_lm, random_samples, training_step
 
 
 def check(config, longest):
-    return check_before_loading(ModelConfig(), config, longest=longest, device_type="cpu", precision="32-true")
+    notices = check_before_loading(ModelConfig(), config, longest=longest, device_type="cpu", precision="32-true")
+    return [notice.text for notice in notices]
 
 
 def test_samples_beyond_the_context():
