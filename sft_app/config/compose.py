@@ -23,7 +23,8 @@ from sft_app.config.saved import read_saved
 from sft_app.errors import InputError
 
 # Maps whose keys are the user's own.
-_OPEN_MAPS = ("data.sources.", "model.template_args.")
+_SLOTS = ("callbacks.", "loggers.", "loss.", "data.transform.", "optimizer.")
+_OPEN_MAPS = ("data.sources.", "model.template_args.", *_SLOTS)
 
 
 def conf_dir() -> Path:
@@ -32,19 +33,24 @@ def conf_dir() -> Path:
     return package / "conf" if (package / "conf").is_dir() else package.parent / "conf"
 
 
-def load_config(overrides: Sequence[str] = ()) -> Config:
-    """The config that the command line would make of `overrides`."""
-    return compose_config(overrides)
+def load_config(arguments: str | Path | Sequence[str | Path] = ()) -> Config:
+    """The config that the command line would make of `arguments`: overrides, a YAML file, or both."""
+    return compose_config([str(word) for word in ([arguments] if isinstance(arguments, str | Path) else arguments)])
 
 
 def compose_config(overrides: Sequence[str], config_dir: str | None = None, *, from_saved: bool = False) -> Config:
     """With `from_saved`, the overrides apply to the config saved in `run_dir`, if there is one."""
-    words = [_as_hydra_reads_it(word) for word in overrides]
+    files = [word for word in overrides if word.endswith((".yaml", ".yml")) and "=" not in word]
+    words = [_as_hydra_reads_it(word) for word in overrides if word not in files]
     if config_dir is not None:
         if not Path(config_dir).is_dir():
             raise InputError(f"--config-dir {config_dir} is not a folder. Name the folder that holds experiment/.")
         words.append(f"hydra.searchpath=[{_quoted(f'file://{Path(config_dir).resolve()}')}]")
-    config = _compose("config", words)
+    if files:
+        ConfigStore.instance().store(
+            name="file", node=OmegaConf.merge({"defaults": ["config", "_self_"]}, *map(OmegaConf.load, files))
+        )
+    config = _compose("file" if files else "config", words)
     saved = read_saved(Path(config.run_dir)) if from_saved and config.run_dir else None
     if saved is not None:
         config = _compose("saved_run", words, saved | {"run_dir": config.run_dir})
@@ -68,7 +74,12 @@ def _compose(name: str, words: list[str], saved: dict[str, Any] | None = None) -
         with initialize_config_dir(str(conf_dir()), version_base="1.3"):
             composed = compose(name, words)
         # Merging the plain values into the schema again refuses unknown keys that were forced in with "+".
-        checked = OmegaConf.merge(OmegaConf.structured(Config), cast(dict[str, Any], OmegaConf.to_container(composed)))
+        values = cast(dict[str, Any], OmegaConf.to_container(composed))
+        optimizer = values["optimizer"]
+        if optimizer["_target_"] != Config().optimizer._target_:
+            for key in [key for key in optimizer if not hasattr(Config().optimizer, key)]:
+                optimizer["arguments"][key] = optimizer.pop(key)
+        checked = OmegaConf.merge(OmegaConf.structured(Config), values)
         return cast(Config, OmegaConf.to_object(checked))
     except (HydraException, OmegaConfBaseException) as error:
         raise InputError(_explain(error, words)) from error
@@ -80,7 +91,7 @@ def _schema(words: Sequence[str]) -> DictConfig:
     for word in words:
         if named := re.match(r"\+*data\.sources\.([^.=]+)", word):
             config.data.sources[named[1]] = SourceConfig()
-    return cast(DictConfig, OmegaConf.structured(config))
+    return OmegaConf.create(asdict(config))
 
 
 def _literal(value: Any) -> Any:
@@ -124,7 +135,7 @@ def _keys(tree: dict[str, Any], prefix: str = "") -> Iterator[str]:
 def _unknown_keys(words: Sequence[str]) -> Iterator[str]:
     for word in words:
         key = word.partition("=")[0].lstrip("+~")
-        if key == "experiment" or key.startswith(("hydra.", "model.template_args.")):
+        if key == "experiment" or key.startswith(("hydra.", "model.template_args.", *_SLOTS[:-1])):
             continue
         known = list(_keys(asdict(Config())))
         if key.startswith("data.sources."):

@@ -33,7 +33,9 @@ def limit_problems(section: Any, prefix: str = "") -> Iterator[str]:
                     yield from limit_problems(entry, f"{key}.{name}.")
         elif value is None:
             continue
-        elif limits.get("choices") and value not in limits["choices"]:
+        elif limits.get("choices") and any(
+            entry not in limits["choices"] for entry in (value if isinstance(value, list) else [value])
+        ):
             yield f"{key}={value} is not known. Use one of: {', '.join(limits['choices'])}."
         elif limits.get("at_least") is not None and not value >= limits["at_least"]:
             yield f"{key}={value} is too small. Use {limits['at_least']} or more."
