@@ -22,14 +22,13 @@ from sft_app.checkpoint.checkpoints import (
 from sft_app.checkpoint.identity import differences, model_identity
 from sft_app.checkpoint.model_card import model_card
 from sft_app.checkpoint.run_folder import CHECKPOINTS, EXPORT
-from sft_app.checkpoint.tensor_files import load_tensors
+from sft_app.checkpoint.tensor_files import load_tensors, model_tensors
 from sft_app.config import Config
 from sft_app.errors import InputError
 from sft_app.hub.models import cached_arguments
 from sft_app.model.loading import base_dtype, load_model, load_model_config
 from sft_app.model.lora import add_lora
 from sft_app.storage import publish, writing
-from sft_app.training.optim import model_tensors
 
 _PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
 

@@ -1,19 +1,28 @@
-"""Tensors to and from a `torch.distributed.checkpoint` folder, which any number of ranks can read."""
+"""Weights and optimizer state in a `torch.distributed.checkpoint` folder, which any number of ranks can read."""
 
+import json
 import pickle
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch import Tensor, nn
 from torch.distributed.checkpoint.api import CheckpointException
 from torch.distributed.checkpoint.filesystem import FileSystemReader, FileSystemWriter
 from torch.distributed.checkpoint.metadata import Metadata, StorageMeta, TensorStorageMetadata
 from torch.distributed.checkpoint.state_dict_loader import load
 from torch.distributed.checkpoint.state_dict_saver import save
+from torch.optim import AdamW, Optimizer
 
 from sft_app.errors import InputError
 
+# What an optimizer holds besides tensors, as the bytes of a JSON object: torch would pickle it.
+_VALUES = "optimizer_values"
+# The entries of a parameter group that the config and the schedule set.
+_GROUP_SETTINGS = ("params", "lr", "initial_lr", "weight_decay")
 _INDEX_FILE = ".metadata"
 _INDEX_PARTS = {
     ("torch", "Size"),
@@ -51,7 +60,7 @@ class _Writer(FileSystemWriter):
         return StorageMeta()
 
 
-def save_tensors(tensors: dict[str, torch.Tensor], folder: Path, group: dist.ProcessGroup | None) -> None:
+def save_tensors(tensors: dict[str, Tensor], folder: Path, group: dist.ProcessGroup | None) -> None:
     """Each rank of `group` writes its share. If one fails, all raise OSError."""
     try:
         save(tensors, storage_writer=_Writer(folder), process_group=group, no_dist=group is None)
@@ -59,14 +68,127 @@ def save_tensors(tensors: dict[str, torch.Tensor], folder: Path, group: dist.Pro
         raise OSError(_cause(error)) from error
 
 
-def load_tensors(tensors: dict[str, torch.Tensor], folder: Path, group: dist.ProcessGroup | None) -> None:
+def load_tensors(tensors: dict[str, Tensor], folder: Path, group: dist.ProcessGroup | None) -> None:
     """Fill `tensors` in place, converting to their dtype and their sharding."""
-    try:
+    with _reading(folder):
         reader = _Reader(folder)
         saved = {key for key in reader.read_metadata().state_dict_metadata if key.startswith("model.")}
         if unused := sorted(saved - tensors.keys()):
             raise pickle.UnpicklingError(f"this model has no place for {unused[0]}")
         load(dict(tensors), storage_reader=reader, process_group=group, no_dist=group is None)
+
+
+def model_tensors(model: nn.Module) -> dict[str, Tensor]:
+    """Only what training changes: frozen weights come from the base model again."""
+    return {f"model.{name}": weight.detach() for name, weight in model.named_parameters() if weight.requires_grad}
+
+
+def optimizer_tensors(model: nn.Module, optimizer: Optimizer) -> dict[str, Tensor]:
+    """The optimizer's state, by checkpoint key."""
+    state = {
+        key: holder[index]
+        for key, (holder, index) in _state_places(model, optimizer).items()
+        # A group's entry that is still the constructor's is a setting, which a resumed run takes from its config.
+        if key.startswith("optimizer.") or holder[index] is not optimizer.defaults.get(index)
+    }
+    tensors = {key: value for key, value in state.items() if isinstance(value, Tensor)}
+    if values := {key: value for key, value in state.items() if key not in tensors}:
+        tensors[_VALUES] = torch.tensor(list(json.dumps(values).encode()), dtype=torch.uint8)
+    return tensors
+
+
+def save_training_state(model: nn.Module, optimizer: Optimizer, folder: Path, group: dist.ProcessGroup | None) -> None:
+    """The trained weights and the optimizer's state. If one rank of `group` fails, all raise OSError."""
+    tensors = model_tensors(model) | optimizer_tensors(model, optimizer)
+    if type(optimizer) is AdamW:  # the format has its moments even before the first update
+        for name, weight in model.named_parameters():
+            if weight.requires_grad and not optimizer.state.get(weight):
+                tensors |= {f"optimizer.{name}.{key}": torch.zeros_like(weight) for key in ("exp_avg", "exp_avg_sq")}
+    save_tensors(tensors, folder, group)
+
+
+def load_training_state(
+    model: nn.Module, optimizer: Optimizer, folder: Path, group: dist.ProcessGroup | None, *, updates: int
+) -> None:
+    """Into a new optimizer, from a checkpoint that was saved after `updates` of its steps."""
+    if not updates:
+        load_tensors(model_tensors(model), folder, group)
+        return
+    with _reading(folder):
+        saved: dict[str, Any] = _Reader(folder).read_metadata().state_dict_metadata
+    values = {}
+    if _VALUES in saved:
+        text = torch.empty(saved[_VALUES].size, dtype=torch.uint8)
+        with _reading(folder):
+            load({_VALUES: text}, storage_reader=_Reader(folder), no_dist=True)
+        values = json.loads(bytes(text.tolist()))
+    _create_state(optimizer)
+    if type(optimizer) is AdamW:
+        for state in optimizer.state.values():
+            state["step"].fill_(updates)
+
+    places = _state_places(model, optimizer)
+    keys = {key for key in saved if not key.startswith("model.") and key != _VALUES} | values.keys()
+    if differing := sorted(
+        (keys - places.keys()) | {key for key in places.keys() - keys if key.startswith("optimizer.")}
+    ):
+        raise InputError(
+            f"{folder} holds other state than this {type(optimizer).__name__} keeps, such as {differing[0]}. "
+            "Resume with the optimizer and the arguments that saved it, or use a new run_dir."
+        )
+    tensors = model_tensors(model)
+    for key, (holder, index) in places.items():
+        if key in values:
+            holder[index] = values[key]
+        elif key in keys:
+            tensors[key] = holder[index]
+    load_tensors(tensors, folder, group)
+
+
+def _state_places(model: nn.Module, optimizer: Optimizer) -> dict[str, tuple[Any, Any]]:
+    """For each checkpoint key, the dict or list that holds the value, and its index there."""
+
+    def walk(key: str, holder: Any, index: Any) -> Iterator[tuple[str, tuple[Any, Any]]]:
+        value = holder[index]
+        if isinstance(value, dict | list):
+            for inner in value if isinstance(value, dict) else range(len(value)):
+                yield from walk(f"{key}.{inner}", value, inner)
+        else:
+            yield key, (holder, index)
+
+    names = {weight: name for name, weight in model.named_parameters()}
+    places: dict[str, tuple[Any, Any]] = {}
+    for owner in optimizer.state:
+        places.update(walk(f"optimizer.{names.get(owner, owner)}", optimizer.state, owner))
+    if type(optimizer) is AdamW:  # its step counters all equal the run's count of updates
+        return {key: place for key, place in places.items() if place[1] != "step"}
+    for number, own in enumerate(optimizer.param_groups):  # some optimizers keep their running estimates here
+        places |= {f"optimizer_group.{number}.{name}": (own, name) for name in own if name not in _GROUP_SETTINGS}
+    return places
+
+
+def _create_state(optimizer: Optimizer) -> None:
+    """Only the optimizer knows the types, devices and sharding of its state, and it makes that in its first step.
+
+    With a learning rate and gradients of zero, the step moves no weight.
+    """
+    groups = [dict(own) for own in optimizer.param_groups]
+    gradients = {weight: weight.grad for own in groups for weight in own["params"]}
+    for weight, gradient in gradients.items():
+        weight.grad = torch.zeros_like(weight) if gradient is None else gradient.zero_()
+    for own in optimizer.param_groups:
+        own["lr"] = own["lr"] * 0
+    optimizer.step()
+    for own, before in zip(optimizer.param_groups, groups, strict=True):
+        own.update(before)
+    for weight, gradient in gradients.items():
+        weight.grad = gradient
+
+
+@contextmanager
+def _reading(folder: Path) -> Iterator[None]:
+    try:
+        yield
     except (CheckpointException, pickle.UnpicklingError) as error:
         cause = _cause(error) if isinstance(error, CheckpointException) else error
         raise InputError(f"{folder} cannot be loaded: {cause}. Use another checkpoint, or a new run_dir.") from error
