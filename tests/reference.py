@@ -27,7 +27,7 @@ def _gradient(model):
     return torch.cat([part.flatten() for part in parts]).double().cpu()
 
 
-def reference_step(model, samples):
+def reference_step(model, samples, token_loss=None):
     """The mean loss over all supervised tokens, and its gradient."""
     model.train().set_attn_implementation("eager")
     config = model.config.get_text_config()
@@ -37,14 +37,21 @@ def reference_step(model, samples):
     supervised, total = sum(mask[1:].sum() for _, _, mask in samples), 0.0
     for _, tokens, mask in samples:
         ids, labels = (torch.tensor(row, device=model.device)[None] for row in (tokens, np.where(mask, tokens, -100)))
-        loss = model(input_ids=ids, labels=labels, use_cache=False, **extra).loss * (mask[1:].sum() / supervised)
+        outputs = model(input_ids=ids, labels=labels, use_cache=False, **extra)
+        loss = outputs.loss
+        if token_loss:
+            log_probs = outputs.logits[0, :-1].log_softmax(-1).gather(1, ids[0, 1:, None])[mask[1:], 0]
+            loss = token_loss(log_probs).mean() + (has_aux * outputs.aux_loss if extra else 0)
+        loss = loss * (mask[1:].sum() / supervised)
         loss.backward()
         total += loss.item()
     return total, _gradient(model)
 
 
-def packed_lm(model, precision="32-true", **options):
-    return PackedLM(model, ModelConfig(**options), precision=precision, device_type=model.device.type)
+def packed_lm(model, precision="32-true", token_loss=None, **options):
+    return PackedLM(
+        model, ModelConfig(**options), precision=precision, device_type=model.device.type, token_loss=token_loss
+    )
 
 
 def packs_for(mode, samples, share=False):

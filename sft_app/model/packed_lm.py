@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -9,7 +10,6 @@ from torch import Tensor, nn
 
 from sft_app.config.model import ModelConfig
 from sft_app.errors import InputError
-from sft_app.model import loss
 from sft_app.model.attention.backends import AttentionNeeds, Backend, usable_backends
 from sft_app.model.attention.eager import EAGER, fp32_score_patches
 from sft_app.model.attention.interface import IMPLEMENTATION, PackedAttention
@@ -18,6 +18,8 @@ from sft_app.model.batch import PackedBatch
 from sft_app.model.forward_path import ForwardPath
 from sft_app.model.head import LogitTransform, head_inputs
 from sft_app.model.loading import decoder_layers
+from sft_app.model.losses import TokenLoss, chunking
+from sft_app.model.losses.experts import load_balancing_loss
 from sft_app.model.patches.casts import WeightCasts
 from sft_app.model.patches.layers import LeanLayers
 from sft_app.model.precision import compute_dtype
@@ -26,21 +28,31 @@ from sft_app.notices import warning
 
 
 class BatchLoss(NamedTuple):  # not a dataclass, because FSDP has to find the tensors in it
-    total: Tensor  # the sum of the token losses, plus the weighted auxiliary loss
-    sample_losses: Tensor
-    aux_loss: Tensor | None  # before its coefficient; summed over the targets, like the rest
-    correct: Tensor | None
-    token_losses: Tensor
+    """Sums over the targets. Only `total` has a gradient."""
+
+    total: Tensor  # (): what is minimised, which is the token loss plus the weighted auxiliary loss
+    sample_losses: Tensor  # (samples,): cross-entropy under any token loss, so that runs can be compared
+    aux_loss: Tensor | None  # (): before its coefficient
+    correct: Tensor | None  # (): how many targets are the likeliest token
+    token_losses: Tensor  # (targets,): cross-entropy too
     logits: Tensor | None  # (tokens, the columns asked for)
     kernel_calls: int
+    objective: Tensor | None  # (): the token loss alone, where it is not cross-entropy
 
 
 class PackedLM(nn.Module):
-    """The root for DDP and FSDP. Body and loss run in one `forward`, during which a sharded head is whole."""
+    """The root for DDP and FSDP. Body and loss run in one `forward`, during which a sharded head is whole.
 
-    def __init__(self, model: Any, options: ModelConfig, *, precision: str, device_type: str) -> None:
+    `model` is a causal language model of transformers, and `precision` a resolved value of `trainer.precision`.
+    `token_loss` maps the targets' log-probabilities to their losses, element-wise. The default is cross-entropy.
+    """
+
+    def __init__(
+        self, model: Any, options: ModelConfig, *, precision: str, device_type: str, token_loss: TokenLoss | None = None
+    ) -> None:
         super().__init__()
         self.model = model
+        self.token_loss = partial(token_loss) if token_loss else None  # a bare nn.Module would become a submodule
         self.text_config = model.config.get_text_config()
         self.dtype, self.device_type = compute_dtype(precision), device_type
         sinks = any(name.endswith(".sinks") for name, _ in model.named_parameters())
@@ -151,12 +163,14 @@ class PackedLM(nn.Module):
         hidden = seen[0].flatten(0, -2)
         at_targets = hidden.index_select(0, batch.target_positions)
         if self.path.loss == "fused" and type(head) is nn.Linear:
-            losses = loss.fused(at_targets, head, transform, batch.target_ids, self._casts, accuracy)
+            losses = chunking.fused(
+                at_targets, head, transform, batch.target_ids, self._casts, self.token_loss, accuracy
+            )
         else:
-            losses = loss.chunked(at_targets, head, transform, batch.target_ids, accuracy)
+            losses = chunking.chunked(at_targets, head, transform, batch.target_ids, self.token_loss, accuracy)
         aux = self._own_aux_loss(outputs, batch)
         if aux is not None and self.mode != "single":
-            aux = loss.load_balancing_loss(outputs.router_logits, expert_counts(self.text_config)[1], batch)
+            aux = load_balancing_loss(outputs.router_logits, expert_counts(self.text_config)[1], batch)
         logits = _columns_of(lambda rows: transform(head(rows)), hidden, columns)
         return self._result(batch, losses, aux, logits, attention.calls if attention else 0)
 
@@ -166,11 +180,17 @@ class PackedLM(nn.Module):
         targets = len(batch.target_ids)
         labels = {"labels": batch.labels[None]} if self.path.loss == "model" and targets else {}
         outputs = self._call_model(input_ids=batch.input_ids[None], **labels)
-        logits = outputs.logits[0].detach() if labels else outputs.logits[0]
-        losses = loss.from_logits(logits[batch.target_positions], batch.target_ids, accuracy)
+        logits = outputs.logits[0].detach() if labels and not self.token_loss else outputs.logits[0]
+        losses = chunking.from_logits(logits[batch.target_positions], batch.target_ids, self.token_loss, accuracy)
         aux = self._own_aux_loss(outputs, batch)
         result = self._result(batch, losses, aux, _columns_of(lambda rows: rows, logits, columns), 0)
-        return result._replace(total=outputs.loss * targets) if labels else result
+        if not labels:
+            return result
+        if not self.token_loss:
+            return result._replace(total=outputs.loss * targets)
+        # Whatever else the model's own loss holds still has to show in the comparison.
+        known = losses.each.sum() + (0 if aux is None else self._aux_weight * aux)
+        return result._replace(total=result.total + (outputs.loss * targets - known).detach())
 
     def _own_aux_loss(self, outputs: Any, batch: PackedBatch) -> Tensor | None:
         """Right only for a batch of one sample."""
@@ -178,13 +198,12 @@ class PackedLM(nn.Module):
         return aux * len(batch.target_ids) if self._aux_weight and isinstance(aux, Tensor) else None
 
     def _result(
-        self, batch: PackedBatch, losses: loss.TokenLosses, aux: Tensor | None, logits: Tensor | None, calls: int
+        self, batch: PackedBatch, losses: chunking.TokenLosses, aux: Tensor | None, logits: Tensor | None, calls: int
     ) -> BatchLoss:
         by_sample = losses.each.new_zeros(len(batch.sample_ids)).index_add_(0, batch.target_samples, losses.each)
         total = losses.total if aux is None else losses.total + self._aux_weight * aux
-        return BatchLoss(
-            total, by_sample, None if aux is None else aux.detach(), losses.correct, losses.each, logits, calls
-        )
+        aux, objective = None if aux is None else aux.detach(), losses.total.detach() if self.token_loss else None
+        return BatchLoss(total, by_sample, aux, losses.correct, losses.each, logits, calls, objective)
 
 
 def _columns_of(to_logits: Callable[[Tensor], Tensor], rows: Tensor, columns: Tensor | None) -> Tensor | None:
@@ -192,5 +211,5 @@ def _columns_of(to_logits: Callable[[Tensor], Tensor], rows: Tensor, columns: Te
         return None
     # Detaching is enough. Under no_grad, autocast would cache a copy of the head that gradients cannot reach.
     return torch.cat(
-        [to_logits(chunk).detach()[:, columns].float() for chunk in rows.detach().split(loss.MIN_CHUNK_ROWS)]
+        [to_logits(chunk).detach()[:, columns].float() for chunk in rows.detach().split(chunking.MIN_CHUNK_ROWS)]
     )

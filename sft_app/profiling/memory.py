@@ -6,7 +6,7 @@ from typing import Any
 from sft_app.config import Config
 from sft_app.config.model import ModelConfig
 from sft_app.model.loading import decoder_layers
-from sft_app.model.loss import CHUNK_LOGITS, MIN_CHUNK_ROWS
+from sft_app.model.losses.chunking import CHUNK_LOGITS, MIN_CHUNK_ROWS
 from sft_app.model.traits import expert_counts, head_size, setting
 
 _GIB = 2**30

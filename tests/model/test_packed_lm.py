@@ -8,8 +8,8 @@ import pytest
 import torch
 from torch import nn
 
-from sft_app.model import loss
 from sft_app.model.batch import PackedBatch
+from sft_app.model.losses import chunking
 from sft_app.packing.assemble import pack_samples
 from tests.families import tiny_family_model
 from tests.reference import errors, packed_lm, packs_for, random_samples, reference_step, training_step
@@ -88,8 +88,8 @@ def test_random_prefix_trees_equal_the_stock_model(seed):
 )
 @pytest.mark.parametrize("padded", [False, True])
 def test_features_of_attention_and_heads(family, settings, padded, monkeypatch):
-    monkeypatch.setattr(loss, "CHUNK_LOGITS", 1)
-    monkeypatch.setattr(loss, "MIN_CHUNK_ROWS", 7)
+    monkeypatch.setattr(chunking, "CHUNK_LOGITS", 1)
+    monkeypatch.setattr(chunking, "MIN_CHUNK_ROWS", 7)
     samples = random_samples([12, 30, 5])
     model = tiny_family_model(family, **settings)
     stock = reference_step(copy.deepcopy(model), samples)
@@ -98,9 +98,9 @@ def test_features_of_attention_and_heads(family, settings, padded, monkeypatch):
 
 @pytest.mark.parametrize(("precision", "tolerance"), [("32-true", 1e-5), ("bf16-mixed", 0.03)])
 def test_the_loss_is_right_in_blocks_and_where_a_targets_chance_underflows(monkeypatch, precision, tolerance):
-    monkeypatch.setattr(loss, "CPU_BLOCK", 2000)
-    monkeypatch.setattr(loss, "CHUNK_LOGITS", 1)
-    monkeypatch.setattr(loss, "MIN_CHUNK_ROWS", 50)
+    monkeypatch.setattr(chunking, "CPU_BLOCK", 2000)
+    monkeypatch.setattr(chunking, "CHUNK_LOGITS", 1)
+    monkeypatch.setattr(chunking, "MIN_CHUNK_ROWS", 50)
     model = tiny_family_model("phi")
     model.lm_head.bias.data[:150] = -200
     stock = reference_step(copy.deepcopy(model), SAMPLES)

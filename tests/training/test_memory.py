@@ -4,13 +4,13 @@ import pytest
 import torch
 
 from sft_app.config.model import LoraConfig
-from sft_app.model import loss
 from sft_app.model.attention import eager
 from sft_app.model.batch import PackedBatch
 from sft_app.model.checks.compare import judge, make_reference
 from sft_app.model.checks.execution import choose_execution
 from sft_app.model.checks.replay import Sample
 from sft_app.model.lora import add_lora
+from sft_app.model.losses import chunking
 from sft_app.packing.assemble import pack_samples
 from tests import large_scores
 from tests.families import tiny_family_model
@@ -60,8 +60,8 @@ def test_the_trial_covers_a_shared_prefix_that_is_supervised(overrides, tmp_path
 def test_comparing_a_long_sample_needs_about_what_training_on_it_does(monkeypatch, checkpointing):
     """With the blocks and chunks as small, beside this model, as the real ones are beside a 7B model."""
     monkeypatch.setattr(eager, "BLOCK_SCORES", 2**16)
-    monkeypatch.setattr(loss, "CHUNK_LOGITS", 1)
-    monkeypatch.setattr(loss, "MIN_CHUNK_ROWS", 32)
+    monkeypatch.setattr(chunking, "CHUNK_LOGITS", 1)
+    monkeypatch.setattr(chunking, "MIN_CHUNK_ROWS", 32)
     base = tiny_family_model("llama", vocab_size=4096, intermediate_size=512, num_hidden_layers=2)
     add_lora(base, LoraConfig(rank=2))
     model = packed_lm(base, gradient_checkpointing=checkpointing)

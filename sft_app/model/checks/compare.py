@@ -12,6 +12,7 @@ from sft_app.model.checks.kernel import check_kernel
 from sft_app.model.checks.replay import (
     Outputs,
     Sample,
+    device_of,
     norm,
     rounding_nudged,
     run_packs,
@@ -22,6 +23,7 @@ from sft_app.model.checks.replay import (
 from sft_app.model.checks.routing import PinnedRouting
 from sft_app.model.checks.structure import check_structure
 from sft_app.model.checks.verdict import Check, Verdict
+from sft_app.model.losses.per_token import losses_and_gradient
 from sft_app.model.packed_lm import PackedLM
 from sft_app.model.traits import expert_counts, setting
 from sft_app.packing.arrays import PackArrays
@@ -98,7 +100,8 @@ def judge(model: PackedLM, packs: Sequence[PackArrays], reference: Reference, ti
     targets = max(1, sum(len(losses) for losses in wanted.token_losses))
     ours, stock = found.total / targets, wanted.total / targets
     cause = "the model's own loss is not next-token cross-entropy plus a known auxiliary loss"
-    checks.append(_within("total loss", f"{ours:.6f}, stock {stock:.6f}", abs(ours - stock), tolerances.loss, cause))
+    allowed = tolerances.loss * _steepness(model, wanted)
+    checks.append(_within("total loss", f"{ours:.6f}, stock {stock:.6f}", abs(ours - stock), allowed, cause))
     if wanted.aux_loss or found.aux_loss:
         ours, stock = found.aux_loss / targets, wanted.aux_loss / targets
         error, cause = _relative(abs(ours - stock), stock), "the model balances its experts by another formula"
@@ -108,6 +111,14 @@ def judge(model: PackedLM, packs: Sequence[PackArrays], reference: Reference, ti
         error = _relative(gradient_error, reference.gradient_norm)
         checks.append(_within("gradient", finding, error, tolerances.gradient, "a wrong backward pass"))
     return Verdict(title, checks, rows)
+
+
+def _steepness(model: PackedLM, wanted: Outputs) -> float:
+    """How many times the user's token loss magnifies an error in a log-probability."""
+    log_probs = -torch.cat(wanted.token_losses).to(device_of(model))
+    if model.token_loss is None or not len(log_probs):
+        return 1.0
+    return max(1.0, _root_mean_square(losses_and_gradient(model.token_loss, log_probs)[1]))
 
 
 def _root_mean_square(values: Tensor) -> float:

@@ -5,9 +5,9 @@ import torch
 from safetensors.torch import load_file
 
 from sft_app import main
-from sft_app.model import loss
 from sft_app.model.attention import portable
 from sft_app.model.checks import isolation
+from sft_app.model.losses import chunking
 from tests import faults
 from tests.families import tiny_family_model
 from tests.helpers import random_chats, read_jsonl, tiny_tokenizer, write_jsonl
@@ -103,7 +103,7 @@ def test_a_lost_window_is_named(verify, monkeypatch, tmp_path, precision):
 
 
 def test_a_wrong_backward_pass_in_the_loss_is_named(verify, monkeypatch):
-    monkeypatch.setattr(loss, "_add_product", lambda _, left, right: 1.05 * left @ right)
+    monkeypatch.setattr(chunking, "_add_product", lambda _, left, right: 1.05 * left @ right)
     assert "gradient: " in verify()[1]["failure"]
 
 

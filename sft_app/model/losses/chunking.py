@@ -1,16 +1,14 @@
-"""Cross-entropy over the vocabulary in chunks, and the load-balancing loss of a mixture of experts."""
+"""From hidden states to the targets' losses, with only a chunk of the logits in memory at a time."""
 
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
-from sft_app.model.batch import PackedBatch
 from sft_app.model.head import LogitTransform
+from sft_app.model.losses.per_token import TokenLoss, losses_and_gradient
 from sft_app.model.patches.casts import WeightCasts
 
 # Logits in one chunk: 128 MiB in fp32.
@@ -22,14 +20,15 @@ CPU_BLOCK = 2**20
 
 
 class TokenLosses(NamedTuple):
-    total: Tensor  # the only one with a gradient
-    each: Tensor
-    correct: Tensor | None
+    total: Tensor  # (): the sum of what is minimised, and the only one with a gradient
+    each: Tensor  # (targets,): cross-entropy, whatever is minimised
+    correct: Tensor | None  # (): how many targets are the likeliest token
 
 
-def from_logits(logits: Tensor, targets: Tensor, accuracy: bool) -> TokenLosses:
+def from_logits(logits: Tensor, targets: Tensor, token_loss: TokenLoss | None, accuracy: bool) -> TokenLosses:
     each = functional.cross_entropy(logits.float(), targets, reduction="none")
-    return TokenLosses(each.sum(), each.detach(), (logits.argmax(-1) == targets).sum() if accuracy else None)
+    total = (token_loss(-each) if token_loss and len(each) else each).sum()
+    return TokenLosses(total, each.detach(), (logits.argmax(-1) == targets).sum() if accuracy else None)
 
 
 def _chunk_count(hidden: Tensor, head: Any) -> int:
@@ -37,10 +36,23 @@ def _chunk_count(hidden: Tensor, head: Any) -> int:
 
 
 def fused(
-    hidden: Tensor, head: nn.Linear, transform: LogitTransform, targets: Tensor, casts: WeightCasts, accuracy: bool
+    hidden: Tensor,
+    head: nn.Linear,
+    transform: LogitTransform,
+    targets: Tensor,
+    casts: WeightCasts,
+    token_loss: TokenLoss | None,
+    accuracy: bool,
 ) -> TokenLosses:
     """`hidden` has one row per target. With no rows, the head still gets a gradient, of zero."""
-    settings = (transform, _chunk_count(hidden, head), casts, accuracy, torch.is_grad_enabled())
+    settings = (
+        transform,
+        _chunk_count(hidden, head),
+        casts,
+        token_loss if len(targets) else None,
+        accuracy,
+        torch.is_grad_enabled(),
+    )
     with torch.autocast(hidden.device.type, enabled=False):
         total, each, correct = _LinearCrossEntropy.apply(  # type: ignore[no-untyped-call]
             hidden, head.weight, head.bias, targets, *settings
@@ -48,12 +60,19 @@ def fused(
     return TokenLosses(total, each, correct if accuracy else None)
 
 
-def chunked(hidden: Tensor, head: nn.Module, transform: LogitTransform, targets: Tensor, accuracy: bool) -> TokenLosses:
+def chunked(
+    hidden: Tensor,
+    head: nn.Module,
+    transform: LogitTransform,
+    targets: Tensor,
+    token_loss: TokenLoss | None,
+    accuracy: bool,
+) -> TokenLosses:
     """For any head, such as one with an adapter. It runs its own code, and runs it again in the backward pass."""
     chunks = _chunk_count(hidden, head)
 
     def run(rows: Tensor, wanted: Tensor) -> TokenLosses:
-        return from_logits(transform(head(rows).float()), wanted, accuracy)
+        return from_logits(transform(head(rows).float()), wanted, token_loss, accuracy)
 
     pairs = zip(hidden.tensor_split(chunks), targets.tensor_split(chunks), strict=True)
     totals, eaches, corrects = zip(*(checkpoint(run, *pair, use_reentrant=False) for pair in pairs), strict=True)
@@ -73,12 +92,13 @@ class _LinearCrossEntropy(torch.autograd.Function):
         transform: LogitTransform,
         chunks: int,
         casts: WeightCasts,
+        token_loss: TokenLoss | None,
         accuracy: bool,
         training: bool,
     ) -> tuple[Tensor, Tensor, Tensor]:
         wants_hidden, wants_weight, wants_bias = (training and needed for needed in ctx.needs_input_grad[:3])
         hidden, weight, bias = hidden.to(casts.dtype), casts.of(weight), None if bias is None else casts.of(bias)
-        losses, grad_rows, correct = [], [], targets.new_zeros(())
+        losses, objectives, grad_rows, correct = [], [], [], targets.new_zeros(())
         grad_weight = grad_bias = None
         for rows, wanted in zip(hidden.tensor_split(chunks), targets[:, None].tensor_split(chunks), strict=True):
             logits, softcap_gradient = functional.linear(rows, weight, bias), None
@@ -90,30 +110,41 @@ class _LinearCrossEntropy(torch.autograd.Function):
             if accuracy:
                 correct += (logits.argmax(-1, keepdim=True) == wanted).sum()
             block = _block_rows(logits)
-            losses += [_losses(*pair, training) for pair in zip(logits.split(block), wanted.split(block), strict=True)]
+            blocks = zip(logits.split(block), wanted.split(block), strict=True)
+            losses.append(torch.cat([_losses(*pair, training) for pair in blocks]))
             if not training:
+                objectives += [token_loss(-losses[-1])] if token_loss else []
                 continue
+            factors = None
+            if token_loss:
+                # By the chain rule, a row's gradient is a multiple of cross-entropy's. Scaling the small side of each
+                # product saves a pass over the logits, in which fp16 would underflow.
+                objective, gradient = losses_and_gradient(token_loss, -losses[-1])
+                objectives.append(objective)
+                factors = -gradient[:, None]
             grad = logits  # by now
             if softcap_gradient is not None:
                 grad.mul_(softcap_gradient)
             if wants_hidden:
-                grad_rows.append((grad @ weight).float())
+                grad_rows.append((grad @ weight).float() if factors is None else (grad @ weight) * factors)
             if wants_weight:
-                grad_weight = _add_product(grad_weight, grad.T, rows)
+                scaled = rows if factors is None else (rows * factors).to(rows.dtype)
+                grad_weight = _add_product(grad_weight, grad.T, scaled)
             if wants_bias:
+                grad = grad if factors is None else grad.mul_(factors)
                 grad_bias = grad.sum(0, dtype=torch.float32) + (0 if grad_bias is None else grad_bias)
             del logits, grad, softcap_gradient  # before the next chunk's are made
         ctx.gradients = (torch.cat(grad_rows) if wants_hidden else None, grad_weight, grad_bias)
         ctx.scale = transform.scale
         each = torch.cat(losses)
         ctx.mark_non_differentiable(each, correct)
-        return each.sum(), each, correct
+        return (torch.cat(objectives) if token_loss else each).sum(), each, correct
 
     @staticmethod
     def backward(ctx: Any, grad_total: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
         gradients = ctx.gradients
         del ctx.gradients  # they are scaled in place, so a second backward pass has to fail
-        return *(None if grad is None else grad.mul_(grad_total * ctx.scale) for grad in gradients), *[None] * 6
+        return *(None if grad is None else grad.mul_(grad_total * ctx.scale) for grad in gradients), *[None] * 7
 
 
 def _block_rows(matrix: Tensor) -> int:
@@ -123,7 +154,7 @@ def _block_rows(matrix: Tensor) -> int:
 def _losses(logits: Tensor, wanted: Tensor, training: bool) -> Tensor:
     """Each row's loss. In training, its gradient is written over `logits`."""
     probabilities = logits.softmax(-1, dtype=torch.float32)
-    # By way of the likeliest token, because the wanted one's chance can underflow.
+    # By way of the likeliest token, because the wanted one's probability can underflow.
     losses = logits.amax(-1).float() - logits.gather(1, wanted)[:, 0] - probabilities.amax(-1).log()
     if training:
         logits.copy_(probabilities.scatter_(1, wanted, probabilities.gather(1, wanted) - 1))
@@ -140,29 +171,3 @@ def _add_product(total: Tensor | None, left: Tensor, right: Tensor) -> Tensor:
     for part, rows in zip(total.split(block), left.split(block), strict=True):
         put(part, rows @ right)
     return total
-
-
-def load_balancing_loss(router_logits: Sequence[Tensor], experts_per_token: int, batch: PackedBatch) -> Tensor:
-    """Each sample's own loss, as if it ran alone, times its count of targets: no layout can change the sum."""
-    count, device = len(batch.sample_ids), batch.input_ids.device
-    if not count:
-        return torch.zeros((), device=device)
-    probabilities = [layer.flatten(0, -2).softmax(-1) for layer in router_logits]
-    chosen = [torch.zeros_like(c).scatter_(1, c.topk(experts_per_token).indices, 1.0) for c in probabilities]
-    places = [batch.host.sample_positions(sample) for sample in range(count)]
-    lengths = np.array([len(own) for own in places])
-    index, owner, weights = (
-        torch.from_numpy(values).to(device, non_blocking=True)
-        for values in (
-            np.concatenate(places),
-            np.repeat(np.arange(count), lengths),
-            (np.bincount(batch.host.target_samples, minlength=count) / lengths**2).astype(np.float32),
-        )
-    )
-
-    def per_sample(layers: list[Tensor]) -> Tensor:
-        mean = torch.stack(layers).float().mean(0)
-        return mean.new_zeros(count, mean.shape[1]).index_add(0, owner, mean[index])
-
-    experts = probabilities[0].shape[1]
-    return ((per_sample(probabilities) * per_sample(chosen)).sum(1) * weights).sum() * experts

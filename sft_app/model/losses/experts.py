@@ -1,0 +1,35 @@
+"""The load-balancing loss of a mixture of experts."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from sft_app.model.batch import PackedBatch
+
+
+def load_balancing_loss(router_logits: Sequence[Tensor], experts_per_token: int, batch: PackedBatch) -> Tensor:
+    """Each sample's own loss, as if it ran alone, times its count of targets: no layout can change the sum."""
+    count, device = len(batch.sample_ids), batch.input_ids.device
+    if not count:
+        return torch.zeros((), device=device)
+    probabilities = [layer.flatten(0, -2).softmax(-1) for layer in router_logits]
+    chosen = [torch.zeros_like(c).scatter_(1, c.topk(experts_per_token).indices, 1.0) for c in probabilities]
+    places = [batch.host.sample_positions(sample) for sample in range(count)]
+    lengths = np.array([len(own) for own in places])
+    index, owner, weights = (
+        torch.from_numpy(values).to(device, non_blocking=True)
+        for values in (
+            np.concatenate(places),
+            np.repeat(np.arange(count), lengths),
+            (np.bincount(batch.host.target_samples, minlength=count) / lengths**2).astype(np.float32),
+        )
+    )
+
+    def per_sample(layers: list[Tensor]) -> Tensor:
+        mean = torch.stack(layers).float().mean(0)
+        return mean.new_zeros(count, mean.shape[1]).index_add(0, owner, mean[index])
+
+    experts = probabilities[0].shape[1]
+    return ((per_sample(probabilities) * per_sample(chosen)).sum(1) * weights).sum() * experts
