@@ -1,5 +1,6 @@
 """What a command has to tell the user, beside its results and its errors."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 
@@ -14,3 +15,8 @@ class Notice:
 
 def warning(kind: str, text: str) -> Notice:
     return Notice(kind, text, is_warning=True)
+
+
+def texts(notices: Iterable[Notice], *, warnings: bool) -> list[str]:
+    """The text of the warnings, or of the other notices, as pages and JSON files list them."""
+    return [notice.text for notice in notices if notice.is_warning == warnings]

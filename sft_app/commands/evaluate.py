@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Sequence
-from dataclasses import asdict
 from pathlib import Path
 
 from sft_app.config import Config
@@ -26,5 +25,5 @@ def run(config: Config, argv: Sequence[str]) -> None:
             raise InputError(f"{path.parent} cannot be made ({error.strerror}). Choose another run_dir.") from error
         evaluation = evaluate(config, data, corpus, models, title, progress)
     show_evaluation(evaluation)
-    write_atomically(path, json.dumps(asdict(evaluation), indent=2) + "\n")
+    write_atomically(path, json.dumps(evaluation.to_json(), indent=2) + "\n")
     say(f"Scores and generations are in {path}")

@@ -7,6 +7,7 @@ from sft_app.config import Config
 from sft_app.console import say, tokenizing_progress
 from sft_app.data.prepare import prepare_data, write_rejected
 from sft_app.errors import InputError
+from sft_app.notices import texts
 from sft_app.report.data_summary import show_data_summary
 from sft_app.report.preview import choose_samples, show_samples, write_samples
 
@@ -15,7 +16,7 @@ def run(config: Config, argv: Sequence[str]) -> None:
     with tokenizing_progress() as progress:
         data = prepare_data(config, progress=progress, enforce_limits=False)
     if not len(data.kept):
-        raise InputError("\n".join(["No sample is left to show.", *data.warnings]))
+        raise InputError("\n".join(["No sample is left to show.", *texts(data.notices, warnings=True)]))
     chosen = choose_samples(data.kept, config.preview.samples)
     path = Path(config.run_dir) / "preview.jsonl"
     write_samples(data.kept, chosen, path)

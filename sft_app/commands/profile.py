@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Sequence
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 
 from sft_app.config import Config
@@ -22,10 +22,10 @@ def run(config: Config, argv: Sequence[str]) -> None:
     show_profile(profile)
 
     folder = Path(config.run_dir)
-    profile = replace(profile, warnings=[*data.warnings, *profile.warnings])
+    profile = replace(profile, notices=[*data.notices, *profile.notices])
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        (folder / "profile.json").write_text(json.dumps(asdict(profile), indent=1) + "\n", encoding="utf-8")
+        (folder / "profile.json").write_text(json.dumps(profile.to_json(), indent=1) + "\n", encoding="utf-8")
         write_profile_page(folder / "profile.html", profile)
     except OSError as error:
         raise InputError(

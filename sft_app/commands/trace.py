@@ -3,7 +3,6 @@
 import json
 import re
 from collections.abc import Sequence
-from dataclasses import asdict
 from pathlib import Path
 
 from sft_app.config import Config
@@ -30,5 +29,5 @@ def run(config: Config, argv: Sequence[str]) -> None:
         subject = {"sample": sample, "steps": sorted({entry.step for entry in trace.samples})}
     show_trace(title, trace)
     path = Path(config.run_dir) / f"trace-{name}.json"
-    write_atomically(path, json.dumps(subject | asdict(trace), indent=2) + "\n")
+    write_atomically(path, json.dumps(subject | trace.to_json(), indent=2) + "\n")
     say(f"Wrote {path}")

@@ -1,32 +1,47 @@
 """What the user is told about a source's rows."""
 
 from collections.abc import Iterable, Sequence
+from dataclasses import asdict, replace
 from itertools import islice
 
 import numpy as np
 
+from sft_app.data.readers.values import normal_name
 from sft_app.data.sources.files import Source
 from sft_app.data.store.format import Rejection, Store
 from sft_app.errors import InputError
+from sft_app.notices import Notice, warning
 
 SHOWN_REJECTIONS = 20
+_SHOWN_NOTICES = 12
 
-NO_ANSWER = "skipped, with no answer to train on"
-REJECTED_ANSWER = "skipped for a false label: only preferred answers are trained"
-PREFERRED_ONLY = "with a preference: only the chosen (preferred) answer is trained, never the rejected one"
-TWO_SYSTEM_PROMPTS = "with a system prompt in the row, which follows the one from the config"
-OPENING_ANSWER = "opening with an assistant's turn, which has no prompt and so carries no loss"
-SEVERAL_SAMPLES = "made into several samples, since the template writes a turn differently once another follows"
-MISSING_COLUMN = "with no value in the column "
-ESCAPED = (
-    "with a special token spelled out, which is kept as plain text. "
-    "If it is meant as the token, set data.special_tokens=parse"
+# Each text completes "12 rows ...".
+NO_ANSWER = warning("no_answer", "skipped, with no answer to train on")
+REJECTED_ANSWER = Notice("rejected_answer", "skipped for a false label: only preferred answers are trained")
+PREFERRED_ONLY = Notice(
+    "preferred_only", "with a preference: only the chosen (preferred) answer is trained, never the rejected one"
 )
-UNMET_PROMPT = "with an answer that the template writes without the end of its generation prompt, "
-MESSAGES_AS_TEXT = "with a list of messages spelled out in the column "
-EMPTY_ANSWER = "with an assistant's turn that has neither text nor a tool call, and so carries no loss"
-_WARNINGS = (NO_ANSWER, MISSING_COLUMN, ESCAPED, UNMET_PROMPT, MESSAGES_AS_TEXT, EMPTY_ANSWER)
-_SHOWN_REMARKS = 12
+TWO_SYSTEM_PROMPTS = Notice(
+    "two_system_prompts", "with a system prompt in the row, which follows the one from the config"
+)
+OPENING_ANSWER = Notice(
+    "opening_answer", "opening with an assistant's turn, which has no prompt and so carries no loss"
+)
+SEVERAL_SAMPLES = Notice(
+    "several_samples", "made into several samples, since the template writes a turn differently once another follows"
+)
+ESCAPED = warning(
+    "escaped_token",
+    "with a special token spelled out, which is kept as plain text. "
+    "If it is meant as the token, set data.special_tokens=parse",
+)
+EMPTY_ANSWER = warning(
+    "empty_answer", "with an assistant's turn that has neither text nor a tool call, and so carries no loss"
+)
+
+
+def missing_column(name: str) -> Notice:
+    return warning("missing_column", f"with no value in the column {name}")
 
 
 def bad_rows_error(rejections: Iterable[Rejection], files: Sequence[str], *, can_skip: bool = True) -> InputError:
@@ -45,39 +60,39 @@ def check_rows(source: Source, store: Store, bad_rows: str) -> None:
     if store.rejected_count and (bad_rows == "error" or not len(store)):
         raise bad_rows_error(store.rejections(), source.file_names, can_skip=bool(len(store)))
     if not len(store):
-        reasons = [_sentence(source, store, remark) for remark in store.remarks.counts]
+        reasons = [_located(source, store, notice).text for notice in store.notices.counts]
         wanted = "documented functions" if source.options.kind == "python" else "rows"
-        cause = "\n".join(reasons[:_SHOWN_REMARKS]) or f"It is empty: it has no {wanted}. Check the path."
+        cause = "\n".join(reasons[:_SHOWN_NOTICES]) or f"It is empty: it has no {wanted}. Check the path."
         raise InputError(f"Source '{source.name}' ({source.options.path}) has nothing to train on. {cause}")
-    for remark, count in store.remarks.counts.items():
-        if remark.startswith(MISSING_COLUMN) and count >= np.count_nonzero(store.parts <= 1):
-            name = remark.removeprefix(MISSING_COLUMN)
+    for name in map(normal_name, filter(None, asdict(source.options.columns).values())):
+        if store.notices.counts[missing_column(name)] >= np.count_nonzero(store.parts <= 1):
             raise InputError(f"No row of source '{source.name}' has a column '{name}'. Check {source.key}.columns.")
 
 
-def describe_rows(source: Source, store: Store) -> tuple[list[str], list[str]]:
-    """Notes and warnings."""
-    notes = list(source.notes)
-    warnings: list[str] = []
-    for remark, _ in store.remarks.counts.most_common():
-        if source.options.kind != "python" or not remark.startswith(("read from", ESCAPED)):
-            (warnings if remark.startswith(_WARNINGS) else notes).append(_sentence(source, store, remark))
-    if len(notes) > _SHOWN_REMARKS:
-        # Rows with ever-changing columns would fill the screen, and hide the remarks that matter.
-        notes = [note for number, note in enumerate(notes) if number < 3 or " read from " not in note]
+def describe_rows(source: Source, store: Store) -> list[Notice]:
+    expected = ("columns", ESCAPED.kind) if source.options.kind == "python" else ()
+    found = [_located(source, store, notice) for notice, _ in store.notices.counts.most_common()]
+    notes = [notice for notice in found if not notice.is_warning and notice.kind not in expected]
+    warnings = [notice for notice in found if notice.is_warning and notice.kind not in expected]
+    if len(notes) > _SHOWN_NOTICES:
+        # Rows with ever-changing columns would fill the screen, and hide the notices that matter.
+        notes = [note for number, note in enumerate(notes) if number < 3 or note.kind != "columns"]
     if store.rejected_count:
         first = next(store.rejections())
-        warnings.append(
+        text = (
             f"{source.name}: {store.rejected_count:,} bad rows skipped, and listed in "
             f"rejected.jsonl. The first is {source.file_names[first.file]}:{first.line}: {first.cause}"
         )
-    return notes, warnings[-_SHOWN_REMARKS:]
+        warnings.append(warning("bad_rows", text))
+    return [*notes, *warnings[-_SHOWN_NOTICES:]]
 
 
-def _sentence(source: Source, store: Store, remark: str) -> str:
-    count, (file, line) = store.remarks.counts[remark], store.remarks.first[remark]
+def _located(source: Source, store: Store, notice: Notice) -> Notice:
+    """The notice as a whole sentence, with its count and its first place."""
+    count, (file, line) = store.notices.counts[notice], store.notices.first[notice]
     name = source.file_names[file]
     if not line:  # about a whole file
-        return f"{name}{f' and {count - 1} more' if count > 1 else ''}: {remark}."
-    where = "" if remark.startswith("read from") else f" (first at {name}:{line})"
-    return f"{source.name}: {count:,} row{'' if count == 1 else 's'}{where} {remark.removesuffix('.')}."
+        return replace(notice, text=f"{name}{f' and {count - 1} more' if count > 1 else ''}: {notice.text}.")
+    where = "" if notice.kind == "columns" else f" (first at {name}:{line})"
+    rows = f"{count:,} row{'' if count == 1 else 's'}"
+    return replace(notice, text=f"{source.name}: {rows}{where} {notice.text.removesuffix('.')}.")

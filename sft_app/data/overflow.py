@@ -10,6 +10,7 @@ from sft_app.config.data import DataConfig
 from sft_app.data.corpus import Corpus
 from sft_app.data.store.format import LOSS, TURN_END
 from sft_app.errors import InputError
+from sft_app.notices import Notice, warning
 
 _SHOWN = 20
 
@@ -77,9 +78,9 @@ def overflow_problems(rendered: Corpus, fitted: Corpus, options: DataConfig) -> 
     return problems
 
 
-def check_overflow(rendered: Corpus, fitted: Corpus, options: DataConfig, *, enforce: bool) -> list[str]:
+def check_overflow(rendered: Corpus, fitted: Corpus, options: DataConfig, *, enforce: bool) -> list[Notice]:
     """Raise the problems, or return them as warnings."""
     problems = "\n".join(overflow_problems(rendered, fitted, options))
     if problems and enforce:
         raise InputError(problems)
-    return [problems] if problems else []
+    return [warning("too_many_dropped", problems)] if problems else []

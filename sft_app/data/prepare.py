@@ -17,6 +17,7 @@ from sft_app.data.split import split_samples
 from sft_app.data.store.cache import cached_store
 from sft_app.data.store.format import digest
 from sft_app.errors import InputError
+from sft_app.notices import Notice
 
 _CUTTING_STRATEGIES = ("bfd_split", "wrapped")
 
@@ -35,8 +36,7 @@ class PreparedData:
     losses: dict[str, DroppedTokens]
     dropped_token_ratio: float
     truncated_token_ratio: float
-    notes: list[str]
-    warnings: list[str]
+    notices: list[Notice]
     identity: dict[str, str]  # named fingerprints, so that a resume can say what differs
     revisions: dict[str, str]  # the commit of each Hub data set, by source
 
@@ -59,27 +59,25 @@ def prepare_data(
     mask = MaskOptions(options.train_on, options.train_on_eos, options.special_tokens)
     encoder = Encoder(chat, mask)
 
-    stored, notes, warnings = [], [*chat.notes], [*chat.warnings]
+    stored, notices = [], [*chat.notices]
     for source in sources:
         store = cached_store(source, encoder, options, progress)
-        row_notes, row_warnings = describe_rows(source, store)
-        notes += row_notes
-        warnings += [*source.warnings, *row_warnings]
+        notices += [*source.notices, *describe_rows(source, store)]
         stored.append(StoredSource(source.name, source.domain, source.file_names, store))
 
     rendered = fitted = Corpus.of(stored)
     _check_group_by(rendered, config.profile.group_by)
     if config.packing.strategy not in _CUTTING_STRATEGIES:
         fitted = apply_max_length(rendered, options.max_length, options.overflow)
-    warnings += check_overflow(rendered, fitted, options, enforce=enforce_limits)
+    notices += check_overflow(rendered, fitted, options, enforce=enforce_limits)
     kept = fitted.where(fitted.supervised > 0)
-    split = split_samples(kept, options)
+    train, validation, split_notices = split_samples(kept, options)
     losses = count_losses(rendered, fitted)
     tokens = sum(loss.tokens for loss in losses.values())
     weights = {source.name: source.options.weight for source in sources if source.options.weight is not None}
     return PreparedData(
-        train=kept.where(split.train),
-        validation=kept.where(split.validation),
+        train=train,
+        validation=validation,
         rendered=rendered,
         kept=kept,
         tokenizer=chat.tokenizer,
@@ -90,8 +88,7 @@ def prepare_data(
         losses=losses,
         dropped_token_ratio=sum(loss.dropped_tokens for loss in losses.values()) / tokens,
         truncated_token_ratio=sum(loss.truncated_tokens for loss in losses.values()) / tokens,
-        notes=notes + split.notes,
-        warnings=warnings + split.warnings,
+        notices=notices + split_notices,
         identity={
             **{f"data of source '{source.name}'": source.fingerprint for source in sources},
             # Not the cache's hash, which follows the library's file format: an upgrade must not forbid a resume.

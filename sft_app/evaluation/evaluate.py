@@ -3,7 +3,7 @@
 import gc
 import math
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -20,6 +20,7 @@ from sft_app.model.loading import check_before_loading, load_model_config
 from sft_app.model.memory import keep_freed_memory
 from sft_app.model.packed_lm import PackedLM
 from sft_app.model.precision import compute_dtype, resolve_precision
+from sft_app.notices import Notice, texts, warning
 from sft_app.packing.assemble import assemble
 from sft_app.packing.layout import lay_out
 from sft_app.packing.planning import layout_options, validation_steps
@@ -63,9 +64,13 @@ class Evaluation:
     precision: str
     max_new_tokens: int
     models: dict[str, ModelResult]
-    notes: list[str]
-    warnings: list[str]
+    notices: list[Notice]
     generations: list[AnsweredQuestion]
+
+    def to_json(self) -> dict[str, Any]:
+        content = asdict(self)
+        del content["notices"]
+        return content | {"notes": texts(self.notices, warnings=False), "warnings": texts(self.notices, warnings=True)}
 
 
 @dataclass
@@ -91,17 +96,18 @@ def evaluate(
     base = next(iter(models.values())).options
     config = _for_scoring(replace(config, model=base))
     longest = min(int(corpus.lengths.max()), config.data.max_length)
-    notices = check_before_loading(
+    notices = data.notices + check_before_loading(
         config.model, load_model_config(base), longest=longest, device_type=device.type, precision=precision
     )
-    warnings = data.warnings + [notice.text for notice in notices]
     if lost := sum(loss.dropped_samples + loss.truncated_samples for loss in data.losses.values()):
-        warnings.append(f"{lost:,} samples of the data are over data.max_length, and were left out or cut.")
+        text = f"{lost:,} samples of the data are over data.max_length, and were left out or cut."
+        notices.append(warning("over_max_length", text))
     if too_long := sum(len(question.reference) >= options.max_new_tokens for question in questions):
-        warnings.append(
+        text = (
             f"{too_long:,} of the {len(questions):,} answers in the data cannot be matched within "
             f"evaluate.max_new_tokens={options.max_new_tokens}."
         )
+        notices.append(warning("long_answers", text))
     if device.type == "cpu":
         keep_freed_memory()
 
@@ -132,7 +138,7 @@ def evaluate(
         for index, question in enumerate(questions)
     ]
     results = {label: result for label, (result, _) in judged.items()}
-    return Evaluation(title, config.seed, precision, options.max_new_tokens, results, data.notes, warnings, generations)
+    return Evaluation(title, config.seed, precision, options.max_new_tokens, results, notices, generations)
 
 
 def _for_scoring(config: Config) -> Config:

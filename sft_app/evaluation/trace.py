@@ -1,7 +1,7 @@
 """From a step to its rows, and from a sample to its steps."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +12,7 @@ from sft_app.checkpoint.run_folder import SAMPLES_FILE, require_record
 from sft_app.config import Config
 from sft_app.data.prepare import PreparedData, prepare_data
 from sft_app.errors import InputError
+from sft_app.notices import Notice, texts, warning
 from sft_app.packing.plan import Plan, Step
 from sft_app.packing.planning import plan_run
 from sft_app.storage import read_lines
@@ -41,7 +42,12 @@ class Trace:
     samples: list[TracedSample]
     last_trained_step: int
     template_hash: str | None
-    warnings: list[str] = field(default_factory=list)
+    notices: list[Notice]
+
+    def to_json(self) -> dict[str, Any]:
+        content = asdict(self)
+        del content["notices"]
+        return content | {"warnings": texts(self.notices, warnings=True)}
 
 
 class Tracer:
@@ -52,7 +58,7 @@ class Tracer:
         identity = require_record(Path(config.run_dir)).identity
         self._data: PreparedData | None = None
         self._plan: Plan | None = None
-        self._warnings: list[str] = []
+        self._notices: list[Notice] = []
         try:
             data = prepare_data(config, progress=progress)
             plan = plan_run(config, data)
@@ -61,7 +67,8 @@ class Tracer:
                 raise InputError(f"Changed since the run began: {', '.join(changed)}.")
             self._data, self._plan = data, plan
         except InputError as error:
-            self._warnings.append(f"{error}\nSo only trained steps are known, without files, lines and domains.")
+            text = f"{error}\nSo only trained steps are known, without files, lines and domains."
+            self._notices.append(warning("no_corpus", text))
 
     def step(self, number: int) -> Trace:
         samples, last = None, 0
@@ -72,7 +79,8 @@ class Tracer:
         if samples is None:
             if self._plan is None or number > self._plan.total_steps:
                 steps = self._plan.total_steps if self._plan else last
-                raise InputError("\n".join([*self._warnings, f"There is no step {number}. Use step=1 to {steps}."]))
+                causes = texts(self._notices, warnings=True)
+                raise InputError("\n".join([*causes, f"There is no step {number}. Use step=1 to {steps}."]))
             step = self._plan.step(number)
             samples = [self._planned(step, piece) for piece in range(len(step.samples))]
         return self._trace(samples, last)
@@ -86,7 +94,7 @@ class Tracer:
         if self._data and self._plan and (index := self._data.train.index_of(sample_id)) is not None:
             for step in (self._plan.step(number) for number in self._plan.steps_with(index) if number > last):
                 samples += [self._planned(step, int(piece)) for piece in np.flatnonzero(step.samples == index)]
-        return self._trace(samples, last, *([] if samples else [self._why_unused(sample_id)]))
+        return self._trace(samples, last, *([] if samples else [warning("unused_sample", self._why_unused(sample_id))]))
 
     def _why_unused(self, sample_id: str) -> str:
         if self._data is None:
@@ -113,8 +121,8 @@ class Tracer:
         origin = self._data.train.origin(index)
         return TracedSample(**row, user_id=origin.user_id, file=origin.file, line=origin.line, domain=origin.domain)
 
-    def _trace(self, samples: list[TracedSample], last: int, *warnings: str) -> Trace:
-        return Trace(samples, last, self._data.template_hash if self._data else None, [*self._warnings, *warnings])
+    def _trace(self, samples: list[TracedSample], last: int, *notices: Notice) -> Trace:
+        return Trace(samples, last, self._data.template_hash if self._data else None, [*self._notices, *notices])
 
 
 def _rows(line: dict[str, Any]) -> Iterator[dict[str, Any]]:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from sft_app.notices import Notice, warning
 from sft_app.packing.arrays import Ints
 from sft_app.packing.mix import Lengths, MixRow, Weights, mix_rows, mixed_packs
 from sft_app.packing.passes import Cutting, PackRules, Packs, pack_pass, random_order
@@ -116,21 +117,21 @@ class Plan:
         }
 
     @property
-    def warnings(self) -> list[str]:
-        lines = []
-        if worn := sorted((row for row in self.mix if row.repeats > MANY_REPEATS), key=lambda row: -row.repeats):
-            named = ", ".join(f"{row.name} {row.repeats:.2f} times" for row in worn[:_NAMED_DOMAINS])
-            others = f", and {len(worn) - _NAMED_DOMAINS} more domains" if len(worn) > _NAMED_DOMAINS else ""
+    def notices(self) -> list[Notice]:
+        notices = []
+        if repeated := sorted((row for row in self.mix if row.repeats > MANY_REPEATS), key=lambda row: -row.repeats):
+            named = ", ".join(f"{row.name} {row.repeats:.2f} times" for row in repeated[:_NAMED_DOMAINS])
+            others = f", and {len(repeated) - _NAMED_DOMAINS} more domains" if len(repeated) > _NAMED_DOMAINS else ""
             fix = "Lower the weight, shorten the run" if self.options.weights else "Shorten the run"
-            lines.append(
-                f"The run repeats {named}{others}. Above {MANY_REPEATS} repeats, expect overfitting. {fix} or add data."
-            )
+            text = f"The run repeats {named}{others}. Above {MANY_REPEATS} repeats, expect overfitting."
+            notices.append(warning("many_repeats", f"{text} {fix} or add data."))
         if self.cut_samples:
-            lines.append(
+            text = (
                 f"Packing cuts {self.cut_samples:,} samples: {self.cut_tokens:,} tokens are trained without the start "
                 "of their sample. packing=bfd cuts none."
             )
-        return lines
+            notices.append(warning("cut_samples", text))
+        return notices
 
 
 def auto_bucket_limits(lengths: Ints) -> tuple[int, ...]:

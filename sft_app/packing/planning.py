@@ -13,6 +13,7 @@ from sft_app.config.model import ModelConfig
 from sft_app.data.corpus import Corpus
 from sft_app.data.prepare import PreparedData
 from sft_app.errors import InputError
+from sft_app.notices import Notice, warning
 from sft_app.packing.layout import PADDED, LayoutOptions, attention_cost, lay_out
 from sft_app.packing.passes import Cutting
 from sft_app.packing.plan import Plan, PlanOptions, Step, Weights, auto_bucket_limits, make_plan
@@ -161,7 +162,7 @@ def sharing_pays(config: Config, data: PreparedData, plan: Plan, world_size: int
     return sharing_gain(config, data, plan, world_size) >= SHARING_PAYS_FROM
 
 
-def filler_advice(config: Config, data: PreparedData, plan: Plan, options: LayoutOptions) -> str | None:
+def filler_advice(config: Config, data: PreparedData, plan: Plan, options: LayoutOptions) -> Notice | None:
     """If fillers take over a tenth of the micro-batches, a warning with a step budget that was tried and avoids it."""
     share = _filler_share(plan.spread_steps(_FILLER_STEPS), data.train, options)
     if share <= _FILLER_LIMIT or options.world_size == 1:
@@ -175,8 +176,9 @@ def filler_advice(config: Config, data: PreparedData, plan: Plan, options: Layou
             break
         trial = make_plan(data.train, replace(plan.options, tokens_per_step=budget), max_steps=_FILLER_STEPS)
         if _filler_share(trial.spread_steps(_FILLER_STEPS), data.train, options) <= _FILLER_LIMIT:
-            return f"{problem} Set batch.tokens_per_step={budget}, or use fewer ranks."
-    return f"{problem} The data is too small for a batch.tokens_per_step that fills them: use fewer ranks."
+            return warning("fillers", f"{problem} Set batch.tokens_per_step={budget}, or use fewer ranks.")
+    fix = "The data is too small for a batch.tokens_per_step that fills them: use fewer ranks."
+    return warning("fillers", f"{problem} {fix}")
 
 
 def _filler_share(steps: Iterable[Step], corpus: Corpus, options: LayoutOptions) -> float:

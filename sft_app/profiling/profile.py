@@ -1,7 +1,7 @@
 """The whole run in advance: lengths, waste under each strategy, the plan and the memory. No weights are loaded."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import torch
@@ -13,6 +13,7 @@ from sft_app.model.loading import load_model
 from sft_app.model.lora import add_lora
 from sft_app.model.packability import first_open_mode, ruled_out_modes
 from sft_app.model.traits import setting
+from sft_app.notices import Notice, texts, warning
 from sft_app.packing.plan import MixRow, Plan
 from sft_app.packing.planning import (
     CUTTING,
@@ -67,7 +68,12 @@ class Profile:
     run: RunProfile | None  # None if `max_length` leaves nothing to train on
     memory: MemoryEstimate
     recommendation: Recommendation
-    warnings: list[str]
+    notices: list[Notice]
+
+    def to_json(self) -> dict[str, Any]:
+        content = asdict(self)
+        del content["notices"]
+        return content | {"warnings": texts(self.notices, warnings=True)}
 
 
 def profile_run(config: Config, data: PreparedData) -> Profile:
@@ -75,12 +81,12 @@ def profile_run(config: Config, data: PreparedData) -> Profile:
     model = load_model(config.model, dtype=torch.float32, vocab_size=len(data.tokenizer), empty=True)
     if config.lora.enabled:
         add_lora(model, config.lora, data.new_token_ids)
-    warnings: list[str] = []
+    notices: list[Notice] = []
     try:
         plan = plan_run(config, data)
     except NoSamples as error:
         plan = None
-        warnings.append(str(error))
+        notices.append(warning("no_samples", str(error)))
 
     keys = ["overall", "domain", "source", *(f"column:{name}" for name in config.profile.group_by)]
     members = {key: groups_by(data.rendered, key) for key in keys}
@@ -90,7 +96,7 @@ def profile_run(config: Config, data: PreparedData) -> Profile:
         for key, by_name in members.items()
     }
     strategies = {}
-    for strategy, simulation in _simulations(config, data, world_size, warnings):
+    for strategy, simulation in _simulations(config, data, world_size, notices):
         strategies[strategy] = simulation.overall()
         for key, by_name in members.items():
             for name, samples in by_name.items():
@@ -99,7 +105,7 @@ def profile_run(config: Config, data: PreparedData) -> Profile:
     run = None
     if plan is not None:
         gain = strategies["bfd"].computed_tokens / strategies[SHARING].computed_tokens if SHARING in strategies else 1.0
-        run = _as_configured(config, data, plan, model, world_size, gain, warnings)
+        run = _as_configured(config, data, plan, model, world_size, gain, notices)
     context = setting(model.config.get_text_config(), "max_position_embeddings", "max_seq_len", default=0)
     return Profile(
         format_version=FORMAT_VERSION,
@@ -115,12 +121,12 @@ def profile_run(config: Config, data: PreparedData) -> Profile:
         run=run,
         memory=estimate_memory(config, model, world_size),
         recommendation=recommend(config, data.rendered, context if context > 0 else None),
-        warnings=warnings,
+        notices=notices,
     )
 
 
 def _simulations(
-    config: Config, data: PreparedData, world_size: int, warnings: list[str]
+    config: Config, data: PreparedData, world_size: int, notices: list[Notice]
 ) -> Iterator[tuple[str, Simulation]]:
     """Strategies that cut keep the samples that the others drop, so they have a corpus of their own."""
     corpora = {config.packing.strategy in CUTTING: data}
@@ -135,27 +141,29 @@ def _simulations(
         try:
             plans[cutting] = plans.get(cutting) or plan_run(variant, corpora[cuts])
         except InputError as error:
-            left_out.setdefault(str(error), []).append(name)
+            # The configured corpus being empty has a notice of its own.
+            if not (isinstance(error, NoSamples) and corpora[cuts] is data):
+                left_out.setdefault(str(error), []).append(name)
             continue
         options = layout_options(variant, world_size=world_size, share_prefixes=name == SHARING)
         yield name, Simulation(corpora[cuts], plans[cutting], options)
-    warnings += [f"No figures for {', '.join(names)}: {why}" for why, names in left_out.items() if why not in warnings]
+    notices += [warning("no_figures", f"No figures for {', '.join(names)}: {why}") for why, names in left_out.items()]
 
 
 def _as_configured(
-    config: Config, data: PreparedData, plan: Plan, model: Any, world_size: int, gain: float, warnings: list[str]
+    config: Config, data: PreparedData, plan: Plan, model: Any, world_size: int, gain: float, notices: list[Notice]
 ) -> RunProfile:
     """It decides as the start-up check does, but has to take on trust that the model passes that check."""
     longest = longest_piece(data, plan.options)
     ruled_out = ruled_out_modes(model, longest=longest, pack_length=config.tokens_per_micro_batch)
     mode = first_open_mode(ruled_out)
     if mode != "packed":
-        warnings.append(f"{config.model.name} cannot be packed exactly: {ruled_out['packed']}.")
+        notices.append(warning("not_packable", f"{config.model.name} cannot be packed exactly: {ruled_out['packed']}."))
     share = mode == "packed" and not reason_not_to_share(config, data, plan, model, world_size)
     options = layout_options(config, world_size=world_size, mode=mode, share_prefixes=share)
-    warnings += plan.warnings
+    notices += plan.notices
     if advice := filler_advice(config, data, plan, options):
-        warnings.append(advice)
+        notices.append(advice)
     simulation = Simulation(data, plan, options)
     return RunProfile(
         **vars(simulation.overall()),

@@ -2,6 +2,7 @@
 
 from sft_app.console import say, show_table, warn
 from sft_app.data.prepare import PreparedData
+from sft_app.notices import texts
 
 _MAX_DOMAINS = 20
 
@@ -12,7 +13,7 @@ def show_data_summary(data: PreparedData) -> None:
         f"Data: {len(train):,} training samples ({int(train.lengths.sum()):,} tokens, "
         f"{int(train.supervised.sum()):,} supervised) and {len(data.validation):,} for validation"
     )
-    for note in data.notes:
+    for note in texts(data.notices, warnings=False):
         say(f"  {note}", style="dim")
     hit = [(domain, loss) for domain, loss in data.losses.items() if loss.dropped_samples or loss.truncated_samples]
     hit.sort(key=lambda entry: -entry[1].dropped_tokens - entry[1].truncated_tokens)
@@ -33,5 +34,5 @@ def show_data_summary(data: PreparedData) -> None:
                 for domain, loss in hit[:_MAX_DOMAINS]
             ],
         )
-    for warning in data.warnings:
+    for warning in texts(data.notices, warnings=True):
         warn(warning)

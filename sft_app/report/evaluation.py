@@ -2,6 +2,7 @@
 
 from sft_app.console import say, show_table, warn
 from sft_app.evaluation.evaluate import Evaluation
+from sft_app.notices import texts
 
 _HEADER = ("domain", "model", "samples", "loss", "perplexity", "token accuracy", "exact match", "stopped")
 _MAX_DOMAINS = 20
@@ -28,7 +29,7 @@ def show_evaluation(evaluation: Evaluation) -> None:
     show_table(f"Evaluation on {evaluation.data}", _HEADER, rows)
     if len(domains) > _MAX_DOMAINS:
         say(f"and {len(domains) - _MAX_DOMAINS:,} smaller domains, which are in the file.")
-    for note in evaluation.notes:
+    for note in texts(evaluation.notices, warnings=False):
         say(note, style="dim")
-    for warning in evaluation.warnings:
+    for warning in texts(evaluation.notices, warnings=True):
         warn(warning)

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from sft_app.console import say, show_table, warn
+from sft_app.console import say, show, show_table
 from sft_app.packing.plan import MixRow, Plan
 
 MIX_HEADER = ("domain", "target share", "planned share", "repeats")
@@ -22,10 +22,10 @@ def mix_table(rows: Sequence[MixRow]) -> list[list[str]]:
 
 
 def show_mix(plan: Plan) -> None:
-    """The table, unless there is only one domain, and then the plan's warnings."""
+    """The table, unless there is only one domain, and then the plan's notices."""
     if len(plan.mix) > 1:
         show_table(f"Mix, in {plan.mix_unit} tokens", MIX_HEADER, mix_table(plan.mix)[:_MAX_DOMAINS])
     if len(plan.mix) > _MAX_DOMAINS:
         say(f"and {len(plan.mix) - _MAX_DOMAINS:,} smaller domains; `profile` lists them all.")
-    for warning in plan.warnings:
-        warn(warning)
+    for notice in plan.notices:
+        show(notice)

@@ -8,7 +8,8 @@ from pathlib import Path
 import numpy as np
 from markupsafe import Markup
 
-from sft_app.console import console, say, show_table, warn
+from sft_app.console import console, say, show, show_table
+from sft_app.notices import texts
 from sft_app.profiling.profile import Profile
 from sft_app.report import profile_tables as tables
 from sft_app.report.html import write_page
@@ -30,8 +31,8 @@ def show_profile(profile: Profile) -> None:
     say(tables.settings_line(profile), style="bold")
     for label, value in tables.headline(profile).items():
         say(f"  {value} {label}")
-    for warning in profile.warnings:
-        warn(warning)
+    for notice in profile.notices:
+        show(notice)
     say(f"\nRecommended: {shlex.join(profile.recommendation.overrides)}", style="bold")
     say(f"  {' '.join(profile.recommendation.reasons)}")
 
@@ -45,7 +46,7 @@ def write_profile_page(path: Path, profile: Profile) -> None:
         "profile.html",
         settings=tables.settings_line(profile),
         headline=tables.headline(profile),
-        warnings=profile.warnings,
+        warnings=texts(profile.notices, warnings=True),
         overrides=shlex.join(profile.recommendation.overrides),
         reasons=profile.recommendation.reasons,
         sections={

@@ -14,6 +14,7 @@ from sft_app.checkpoint.run_folder import METRICS_FILE, SPIKES_FILE
 from sft_app.config.saved import to_yaml
 from sft_app.console import warn
 from sft_app.evaluation.answers import text_of
+from sft_app.notices import texts
 from sft_app.report.html import write_page
 from sft_app.report.plots import COLORS, bar_plot, histogram_plot, line_plot
 from sft_app.report.run_facts import Table
@@ -69,7 +70,7 @@ def _write(
         "report.html",
         start=start,
         end=end,
-        warnings=[*start.data.warnings, *start.plan.warnings, *warnings],
+        warnings=[*texts([*start.data.notices, *start.plan.notices], warnings=True), *warnings],
         cards=_cards(history, len(spikes)),
         quality=_quality_plots(history, sorted(actual, key=lambda name: -actual[name]), spikes),
         speed=_speed_plots(history, fill, start.completed_steps),

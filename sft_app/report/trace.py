@@ -1,6 +1,6 @@
 """A trace in the terminal."""
 
-from sft_app.console import say, show_table, warn
+from sft_app.console import say, show, show_table
 from sft_app.evaluation.trace import Trace, TracedSample
 
 _HEADER = ("Step", "Sample", "Your id", "File", "Line", "Domain", "Rank", "Pack", "Tokens", "Loss")
@@ -8,8 +8,8 @@ _HEADER = ("Step", "Sample", "Your id", "File", "Line", "Domain", "Rank", "Pack"
 
 def show_trace(title: str, trace: Trace) -> None:
     """Within a step, the highest loss comes first, after any that was not finite."""
-    for warning in trace.warnings:
-        warn(warning)
+    for notice in trace.notices:
+        show(notice)
     if trace.samples:
         ordered = sorted(trace.samples, key=lambda sample: (sample.step, sample.loss is not None, -(sample.loss or 0)))
         show_table(title, _HEADER, [_cells(sample, trace.last_trained_step) for sample in ordered])

@@ -1,10 +1,12 @@
 """The cache, the validation split, and samples that are too long."""
 
+import json
 import os
 import pickle
 import re
 import shutil
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 
@@ -14,6 +16,7 @@ from sft_app.data.prepare import prepare_data
 from sft_app.data.readers import reading
 from sft_app.data.store import cache, workers
 from sft_app.errors import InputError
+from sft_app.notices import texts
 from tests.data.views import END, chat, exchange, ids_of, marked, supervised
 from tests.helpers import CHAT_TEMPLATE, random_chats, tiny_tokenizer, write_jsonl
 
@@ -100,10 +103,10 @@ def test_workers_give_what_one_process_gives(configure, tmp_path, monkeypatch):
     monkeypatch.setattr(reading, "BATCH_CHARS", 2000)
     monkeypatch.setattr(workers, "_worker_count", lambda size: 2)
     reports = []
-    config = configure(rows, bad_rows="skip", cache_dir=tmp_path / "other")
+    config = configure(alone.train.origin(0).file, bad_rows="skip", cache_dir=tmp_path / "other")
     parallel = prepare_data(config, progress=lambda label, done, total: reports.append(done / total))
     assert (marked(parallel), ids_of(parallel.train)) == (marked(alone), ids_of(alone.train))
-    assert parallel.notes == alone.notes
+    assert parallel.notices == alone.notices
     assert len(reports) > 10 and reports == sorted(reports) and reports[-1] == 1
     with pytest.raises(InputError, match=r"jsonl:401: .*tool definitions"):
         prepare_data(configure([*rows, chat("q", "a", tools=[{"name": "f"}])]))
@@ -147,7 +150,7 @@ def test_validation_can_be_capped_or_come_from_a_file(prepare, tmp_path):
     data = prepare(numbered(5), val_fraction=0.5, val_path=write_jsonl(tmp_path / "v.jsonl", numbered(7)[4:]))
     assert (len(data.train), ids_of(data.validation)) == (5, ["validation:1", "validation:2", "validation:3"])
     assert data.validation.domains == ("data",)
-    assert data.warnings[0].startswith("1 validation samples")
+    assert texts(data.notices, warnings=True)[0].startswith("1 validation samples")
 
 
 def test_validation_never_takes_a_whole_source(prepare):
@@ -206,4 +209,27 @@ def test_losing_over_a_fifth_stops_and_names_the_length_that_keeps_99_percent(co
     assert len(prepare(rows, max_length=lengths[0], max_dropped_fraction=1).train) == 1
     with pytest.raises(InputError, match="100%"):
         prepare(rows, max_length=2, max_dropped_fraction=1)
-    assert "keeps 99%" in prepare_data(configure(rows, max_length=2), enforce_limits=False).warnings[0]
+    assert (
+        "keeps 99%"
+        in texts(prepare_data(configure(rows, max_length=2), enforce_limits=False).notices, warnings=True)[0]
+    )
+
+
+def test_a_store_without_kinds_gives_the_same_notices(prepare):
+    rows = [chat("q", "a <|im_end|>"), chat("q", ""), {"prompt": "q", "chosen": "a", "rejected": "b"}]
+    data = prepare(rows)
+    assert {notice.kind for notice in data.notices} == {"columns", "escaped_token", "no_answer", "preferred_only"}
+    path = data.train.stored[0].store.folder / "store.json"
+    path.write_text(json.dumps({key: value for key, value in json.loads(path.read_text()).items() if key != "kinds"}))
+    assert prepare(path=data.train.origin(0).file).notices == data.notices
+
+
+def test_sources_hold_no_file_open(configure, tmp_path):
+    config = configure()
+    for number in range(20):
+        path = write_jsonl(tmp_path / f"{number}.jsonl", [chat(f"q{number}", "a")])
+        config.data.sources[f"s{number}"] = SourceConfig(path=str(path))
+    before = len(list(Path("/dev/fd").iterdir()))
+    data = prepare_data(config)
+    assert len(list(Path("/dev/fd").iterdir())) < before + 10
+    assert len({data.train.tokens(index).tobytes() for index in range(20)}) == 20

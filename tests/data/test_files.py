@@ -12,6 +12,7 @@ from pyarrow import parquet
 from sft_app.data.prepare import write_rejected
 from sft_app.data.readers import json_files
 from sft_app.errors import InputError
+from sft_app.notices import texts
 from tests.data.views import END, exchange, ids_of, marked, supervised
 from tests.helpers import read_jsonl, write_jsonl
 
@@ -154,7 +155,7 @@ def test_a_test_file_beside_the_training_file_is_not_trained_on(prepare, save, t
     save("set/x_test.csv", table(rows=ROWS[2:]))
     data = prepare(tmp_path / "set", val_path=tmp_path / "set")
     assert (marked(data), len(data.validation)) == (EXPECTED[:2], 1)
-    assert "x_test.csv" in data.notes[0]
+    assert "x_test.csv" in texts(data.notices, warnings=False)[0]
     assert marked(prepare(tmp_path / "set", split="test")) == EXPECTED[2:]
 
 

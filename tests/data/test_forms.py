@@ -10,6 +10,7 @@ from pyarrow import parquet
 
 from sft_app.config.data import SourceConfig
 from sft_app.errors import InputError
+from sft_app.notices import texts
 from tests.data.views import END, chat, exchange, ids_of, marked, supervised
 
 SYSTEM = f"<|im_start|>system\nrules{END}\n"
@@ -144,14 +145,14 @@ def test_one_cell_that_spells_out_messages_stays_text_with_a_warning(prepare):
     transcript = json.dumps(chat("p", "b")["messages"])
     data = prepare([{"prompt": transcript, "completion": "a"}])
     assert marked(data) == [exchange(transcript, "a")]
-    assert "spelled out in the column 'prompt'" in data.warnings[0]
+    assert "spelled out in the column 'prompt'" in texts(data.notices, warnings=True)[0]
 
 
 def test_an_empty_answer_is_counted_and_an_earlier_one_does_not_stand_in_for_it(prepare):
     rows = [chat("p", "b", "q", {"role": "assistant", "content": "", "reasoning": "hm"}), chat("q", "a")]
     data = prepare(rows)
     assert supervised(data) == [["b" + END], ["a" + END]]
-    assert "neither text nor a tool call" in data.warnings[0]
+    assert "neither text nor a tool call" in texts(data.notices, warnings=True)[0]
     assert marked(prepare(rows, train_on="last_answer")) == [ONE]
 
 
@@ -207,14 +208,17 @@ def test_only_preferred_answers_are_trained_and_the_summary_says_so(prepare):
         ]
     )
     assert marked(data) == [ONE, ONE]
-    assert sum("preferred" in note for note in data.notes) == 2
+    assert sum("preferred" in note for note in texts(data.notices, warnings=False)) == 2
 
 
 def test_rows_with_no_answer_are_skipped_and_counted(prepare):
     empty = [chat("q"), chat("q", " "), {"question": "q", "answer": ""}, {"text": ""}]
     data = prepare([*empty, chat("q", "a"), {"question": "q", "answer": None}])
     assert ids_of(data.train) == ["data:5"]
-    assert [re.search(r"(\d) rows? .* no answer", warning)[1] for warning in data.warnings] == ["4", "1"]
+    assert [re.search(r"(\d) rows? .* no answer", warning)[1] for warning in texts(data.notices, warnings=True)] == [
+        "4",
+        "1",
+    ]
     with pytest.raises(InputError, match=r"nothing to train on.*4 rows"):
         prepare(empty)
 
@@ -321,7 +325,7 @@ def test_python_source_gives_both_tasks_and_keeps_a_file_on_one_side(prepare, tm
     assert len(data.train) == 40
     assert data.train.domains == ("function_from_docstring", "docstring_from_function")
     assert (data.train.origin(0).user_id, data.train.origin(0).line) == ("m00.py:Box.size", 4)
-    assert any("z_broken.py" in note for note in data.notes)
+    assert any("z_broken.py" in note for note in texts(data.notices, warnings=False))
 
     data = prepare(sources=sources, val_fraction=0.5)
     train, validation = ({part.origin(i).file for i in range(len(part))} for part in (data.train, data.validation))

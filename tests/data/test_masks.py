@@ -9,6 +9,7 @@ from tokenizers.trainers import BpeTrainer
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from sft_app.errors import InputError
+from sft_app.notices import texts
 from tests.data.views import END, chat, exchange, ids_of, marked, sample_runs, supervised
 from tests.helpers import CHAT_TEMPLATE, WORDS, tiny_tokenizer
 
@@ -82,7 +83,7 @@ def test_eos_is_added_where_a_template_has_no_stop_token(under):
     data = under(template, [chat("q", "x", "r", "y")])
     assert marked(data)[1] == f"user: q. assistant: x. user: r. assistant: «y. {END}»"
     assert supervised(data)[0] == [f"x. {END}"]
-    assert "no stop token" in data.warnings[0]
+    assert "no stop token" in texts(data.notices, warnings=True)[0]
 
 
 def test_a_header_has_no_loss_even_if_the_template_has_no_generation_prompt(under):
@@ -137,10 +138,13 @@ def test_template_arguments_and_a_prompt_that_the_turn_does_not_continue(under):
     template = CHAT_TEMPLATE.replace("assistant\n{% endif", "assistant\n{{ '<think>' if thinks is not false }}{% endif")
     data = under(template, [chat("q", "<b>a")])
     assert marked(data) == [exchange("q", "<b>a")]
-    assert "'<think>'" in data.warnings[0]
-    assert not under(template, [chat("q", "a")], model__template_args={"thinks": False}).warnings
-    assert not under(template, [chat("q", "a", chat_template_kwargs={"thinks": False})]).warnings
-    assert "thonks" in under(template, [chat("q", "a")], model__template_args={"thonks": False}).warnings[0]
+    assert "'<think>'" in texts(data.notices, warnings=True)[0]
+    assert not texts(under(template, [chat("q", "a")], model__template_args={"thinks": False}).notices, warnings=True)
+    assert not texts(under(template, [chat("q", "a", chat_template_kwargs={"thinks": False})]).notices, warnings=True)
+    assert (
+        "thonks"
+        in texts(under(template, [chat("q", "a")], model__template_args={"thonks": False}).notices, warnings=True)[0]
+    )
 
 
 def test_a_system_prompt_that_only_the_generation_prompt_has_is_kept(under):
@@ -194,7 +198,7 @@ def test_quoted_markers_stay_text(prepare, saved, normalized):
     assert marked(data) == [exchange(QUOTE, QUOTE), exchange("q", "<think>a")]
     assert [data.train.tokens(0).tolist().count(token) for token in (end, think)] == [2, 2]
     assert data.train.tokens(1).tolist() == own_ids(data, rows[1])
-    assert "1 row " in data.warnings[0]
+    assert "1 row " in texts(data.notices, warnings=True)[0]
 
     parsed = prepare(rows, model__name=folder, special_tokens="parse")
     assert parsed.train.tokens(0).tolist() == own_ids(data, rows[0])

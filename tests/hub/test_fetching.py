@@ -17,6 +17,7 @@ from sft_app.errors import InputError, NetworkError
 from sft_app.hub import calls
 from sft_app.hub.models import fetch_model
 from sft_app.model.loading import load_model
+from sft_app.notices import texts
 from tests.data.views import END, supervised
 from tests.hub.stand_in import Client
 
@@ -147,7 +148,7 @@ def test_while_the_hub_is_down_what_was_fetched_is_used_with_a_warning(prepare, 
     hub.fault = lambda number, call: 500
     after = prepare("owner/chats")
     assert (after.identity, after.revisions) == (before.identity, before.revisions)
-    assert any(before.revisions["data"] in warning for warning in after.warnings)
+    assert any(before.revisions["data"] in warning for warning in texts(after.notices, warnings=True))
 
 
 @pytest.mark.parametrize(

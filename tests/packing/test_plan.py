@@ -62,7 +62,7 @@ def test_every_token_comes_once_an_epoch_within_the_budgets(seed):
                 cut_tokens += length
         assert reached == corpus.lengths.tolist()
     assert (plan.total_tokens, plan.cut_samples, plan.cut_tokens) == (2 * sum(reached), len(cut), cut_tokens)
-    assert any("cuts" in warning for warning in plan.warnings) == bool(cut)
+    assert any(notice.kind == "cut_samples" for notice in plan.notices) == bool(cut)
     if options.cutting != "wrapped":
         assert cut == set(np.flatnonzero(corpus.lengths > options.max_length))
 
@@ -121,8 +121,8 @@ def test_a_source_s_weight_is_divided_among_its_domains():
     plan = make_plan(corpus, PlanOptions(0, 100, 1000, weights=Weights({"a": 7, "b": 3})), max_steps=10)
     assert [(row.name, round(row.target_share, 6)) for row in plan.mix] == [("x", 0.7), ("y", 0.1), ("z", 0.2)]
     assert [row.repeats for row in plan.mix] == pytest.approx([7, 1, 1])
-    assert len(plan.warnings) == 1 and "x 7.00 times" in plan.warnings[0]
-    assert not make_plan(corpus, plan.options, max_steps=5).warnings
+    assert len(plan.notices) == 1 and "x 7.00 times" in plan.notices[0].text
+    assert not make_plan(corpus, plan.options, max_steps=5).notices
 
 
 @pytest.mark.parametrize("weights", [None, Weights({"a": 5, "b": 3, "c": 2})])

@@ -103,10 +103,10 @@ def test_the_advised_budget_does_away_with_fillers(planned, mode):
         batches = [batch for layout in layouts for batch in layout.micro_batches]
         return filler_advice(config, data, plan, options), np.mean([len(batch.pieces) == 0 for batch in batches])
 
-    text, share = advice("batch.tokens_per_step=128")
+    notice, share = advice("batch.tokens_per_step=128")
     assert share > 0.1
-    text, share = advice(re.search(r"batch.tokens_per_step=\d+", text).group())
-    assert text is None and share <= 0.1
+    notice, share = advice(re.search(r"batch.tokens_per_step=\d+", notice.text).group())
+    assert notice is None and share <= 0.1
 
 
 def test_sharing_pays_with_a_system_prompt_until_each_rank_has_one_sample(planned):

@@ -122,7 +122,7 @@ def test_the_gain_from_sharing_is_for_the_configured_ranks(overrides):
     many = profile_of(overrides, *changes, "trainer.devices=8", "trainer.num_nodes=2")
     assert one.run.share_prefixes and one.run.sharing_gain > 2
     assert many.ranks == 16 and not many.run.share_prefixes and many.run.sharing_gain < 1.02
-    assert any("fillers" in warning for warning in many.warnings)
+    assert "fillers" in [notice.kind for notice in many.notices]
     assert not profile_of(overrides, *changes, "model.dropout=0.1").run.share_prefixes
 
 

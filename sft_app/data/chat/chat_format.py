@@ -1,7 +1,7 @@
 """The tokenizer and the chat template of a run, made to fit each other."""
 
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,7 @@ from sft_app.data.chat.turns import TurnRenderer
 from sft_app.data.records.conversation import Conversation, Message
 from sft_app.data.store.format import digest
 from sft_app.errors import InputError
+from sft_app.notices import Notice, warning
 
 _MARKER = re.compile(r"<[|｜][^<>\s]+>|<[^<>\s]+[|｜]>")
 _END_MARKER = re.compile(r"<[^<>\s]+>")
@@ -29,8 +30,7 @@ class ChatFormat:
     control_tokens: frozenset[str]  # those that data must not be able to spell
     template_hash: str
     tokenizer_hash: str
-    notes: list[str] = field(default_factory=list)
-    warnings: list[str] = field(default_factory=list)
+    notices: list[Notice]
 
     def renderer(self, chat: Conversation) -> TurnRenderer:
         if not self.renderers:
@@ -59,12 +59,12 @@ def fit_chat_format(tokenizer: Any, model: ModelConfig, text: str | None, known_
     variables = {**tokenizer.special_tokens_map, **model.template_args}
     templates = {kind: Template(source, name, variables) for kind, source in texts.items()}
 
-    notes, new_ids = [], []
+    notices, new_ids = [], []
     if text is not None:
         markers = _markers(templates["default"])
         if missing := [marker for marker in markers if marker not in tokenizer.get_added_vocab()]:
             tokenizer.add_tokens(missing, special_tokens=True)
-            notes.append(f"Added to the tokenizer, for the template: {' '.join(missing)}")
+            notices.append(Notice("added_tokens", f"Added to the tokenizer, for the template: {' '.join(missing)}"))
         # A base model may have the markers in its vocabulary, but it has never been trained on them.
         trained = (tokenizer.bos_token, tokenizer.eos_token)
         new_ids = tokenizer.convert_tokens_to_ids(missing if had_template else [m for m in markers if m not in trained])
@@ -80,9 +80,9 @@ def fit_chat_format(tokenizer: Any, model: ModelConfig, text: str | None, known_
     if tokenizer.pad_token is None:
         tokenizer.pad_token = tokenizer.convert_ids_to_tokens(stop_ids[-1] if stop_ids else 0)
 
-    warnings = [found.warning for found in endings.values() if found.warning]
-    warnings += [
-        f"The chat template does not use model.template_args.{argument}."
+    notices += [found.warning for found in endings.values() if found.warning]
+    notices += [
+        warning("unused_template_argument", f"The chat template does not use model.template_args.{argument}.")
         for argument in model.template_args
         if not any(argument in source for source in texts.values())
     ]
@@ -95,8 +95,7 @@ def fit_chat_format(tokenizer: Any, model: ModelConfig, text: str | None, known_
         control_tokens=frozenset(token for token in control if len(token.strip()) > 1),
         template_hash=digest(texts, model.template_args),
         tokenizer_hash=digest(tokenizer.backend_tokenizer.to_str(), tokenizer.special_tokens_map, stops),
-        notes=notes,
-        warnings=warnings,
+        notices=notices,
     )
 
 

@@ -13,6 +13,7 @@ from sft_app.data.chat.turns import Rendered, Span
 from sft_app.data.notices import EMPTY_ANSWER, ESCAPED, NO_ANSWER, OPENING_ANSWER, SEVERAL_SAMPLES
 from sft_app.data.records.conversation import BadRow, Conversation, Example, RawText, SkippedRow, Tokenized, map_text
 from sft_app.data.store.format import LOSS, TURN_END
+from sft_app.notices import Notice
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
@@ -36,26 +37,26 @@ class Encoder:
         self._leading_ids = leading_ids(tokenizer)
         self._eos: str | None = tokenizer.eos_token
 
-    def encode(self, example: Example, remarks: list[str]) -> list[EncodedSample]:
+    def encode(self, example: Example, notices: list[Notice]) -> list[EncodedSample]:
         if isinstance(example, Tokenized):
             samples = [self._ready(example)]
         else:
             example, escaped = self._escape(example)
             backend = self._escaping_backend if escaped else self.backend
             if escaped:
-                remarks.append(ESCAPED)
+                notices.append(ESCAPED)
             if isinstance(example, RawText):
                 samples = [self._raw(example, backend)]
             else:
                 question = next((message.content[:40] for message in example.messages if message.role == "user"), "")
-                samples = [self._tokenize(rendered, backend, question) for rendered in self._render(example, remarks)]
+                samples = [self._tokenize(rendered, backend, question) for rendered in self._render(example, notices)]
         for _, flags in samples:
             flags[:1] = bytes(len(flags[:1]))  # nothing predicts the first token
         samples = [sample for sample in samples if supervised_count(sample[1])]
         if not samples:
             raise SkippedRow(NO_ANSWER)
         if len(samples) > 1:
-            remarks.append(SEVERAL_SAMPLES)
+            notices.append(SEVERAL_SAMPLES)
         return samples
 
     @cached_property
@@ -84,10 +85,10 @@ class Encoder:
             position = found.start() + 1
         return BREAK.join([*pieces, text[position:]])
 
-    def _render(self, chat: Conversation, remarks: list[str]) -> list[Rendered]:
+    def _render(self, chat: Conversation, notices: list[Notice]) -> list[Rendered]:
         turns = [index for index, message in enumerate(chat.messages) if message.is_answer]
         if turns and turns[0] == 0:
-            remarks.append(OPENING_ANSWER)
+            notices.append(OPENING_ANSWER)
             del turns[0]
         wanted = [index for index, message in enumerate(chat.messages) if message.wants_loss]
         if self.options.train_on == "last_answer":
@@ -96,10 +97,10 @@ class Encoder:
         if not answers:
             raise SkippedRow(NO_ANSWER)
         if not all(chat.messages[index].is_answer for index in wanted):
-            remarks.append(EMPTY_ANSWER)
+            notices.append(EMPTY_ANSWER)
         if self.options.train_on == "all" and any(message.masked for message in chat.messages):
             raise BadRow("a turn is flagged to carry no loss, which data.train_on=all contradicts")
-        return self.chat.renderer(chat).render(chat, answers, remarks)
+        return self.chat.renderer(chat).render(chat, answers, notices)
 
     def _raw(self, example: RawText, backend: FastTokenizer) -> EncodedSample:
         if not example.text.strip():

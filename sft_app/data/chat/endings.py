@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
 from sft_app.data.chat.template import ANSWER, ARGUMENT, CALL, FOLLOW_UP, QUESTION, RESULT, Template
+from sft_app.notices import Notice
 
 
 @dataclass(frozen=True)
@@ -21,7 +22,7 @@ class Endings:
     call: Ending  # of a turn with tool calls
     header: str  # opens the assistant's turn, and carries no loss even where the prompt fails to supply it
     turn_markers: frozenset[str]  # tokens that mark turns, even if the tokenizer does not call them special
-    warning: str | None
+    warning: Notice | None
 
 
 def any_of(texts: Iterable[str]) -> re.Pattern[str]:
@@ -68,7 +69,8 @@ def find_endings(template: Template, added: Collection[str], known_stops: Collec
         plain = marker
     elif eos is not None:
         plain = Ending(eos, addition=eos)
-        warning = f"The chat template {template.name} ends a turn with no stop token, so {eos} is added to answers."
+        text = f"The chat template {template.name} ends a turn with no stop token, so {eos} is added to answers."
+        warning = Notice("no_stop_token", text, is_warning=True)
     else:
         raise template.refusal("ends a turn with no stop token, and the tokenizer has no end-of-sequence token")
 

@@ -13,9 +13,9 @@ from typing import Any, NamedTuple
 
 from sft_app.data.chat.endings import Endings, common_prefix
 from sft_app.data.chat.template import USE_CHATML, Template, probe_tool
-from sft_app.data.notices import UNMET_PROMPT
 from sft_app.data.records.conversation import BadRow, Conversation, Message, ToolCall
 from sft_app.errors import InputError
+from sft_app.notices import Notice, warning
 
 _ANCHOR = "QzxAnchor"
 _UNIT = re.compile(r"<[^<>\s]{1,40}>|\w+|\S")
@@ -47,16 +47,16 @@ class TurnRenderer:
         self.template, self.endings = template, endings
         self._sound_shapes: set[tuple[Any, ...]] = set()
 
-    def render(self, chat: Conversation, answers: list[int], remarks: list[str]) -> list[Rendered]:
+    def render(self, chat: Conversation, answers: list[int], notices: list[Notice]) -> list[Rendered]:
         """`answers` are the indices of the messages to supervise."""
         self._check_shape(chat, answers)
-        return self._render(chat, answers, remarks)
+        return self._render(chat, answers, notices)
 
-    def _render(self, chat: Conversation, answers: list[int], remarks: list[str]) -> list[Rendered]:
+    def _render(self, chat: Conversation, answers: list[int], notices: list[Notice]) -> list[Rendered]:
         entries = [self.template.as_dict(message) for message in chat.messages]
         samples: list[Rendered] = []
         for index in answers:
-            prompt, answer = self._prompt_and_answer(chat, entries, index, remarks)
+            prompt, answer = self._prompt_and_answer(chat, entries, index, notices)
             answer, trailer = self._end_with_stop(answer, chat.messages[index])
             self._require(_pieces_of_answer(chat.messages[index]), answer)
             spans = [Span(len(prompt), len(prompt) + len(answer))]
@@ -72,12 +72,12 @@ class TurnRenderer:
         return self.template.render(entries, prompt=prompt, tools=chat.tools, arguments=chat.template_args)
 
     def _prompt_and_answer(
-        self, chat: Conversation, entries: list[dict[str, Any]], index: int, remarks: list[str]
+        self, chat: Conversation, entries: list[dict[str, Any]], index: int, notices: list[Notice]
     ) -> tuple[str, str]:
         prompt = self._run(chat, entries[:index], prompt=True)
         finished = self._run(chat, entries[: index + 1], prompt=False)
         if not finished.startswith(prompt):
-            return self._join_at_header(chat, entries, index, prompt, finished, remarks)
+            return self._join_at_header(chat, entries, index, prompt, finished, notices)
         start, header = len(prompt), self.endings.header
         if finished.startswith(header, start) and not prompt.endswith(header):
             start += len(header)
@@ -90,7 +90,7 @@ class TurnRenderer:
         index: int,
         prompt: str,
         finished: str,
-        remarks: list[str],
+        notices: list[Notice],
     ) -> tuple[str, str]:
         """The two renders differ, in the history or at the prompt's end. Take the history from the prompt."""
         # A mark at the end of the previous message shows where the history ends in each render.
@@ -114,7 +114,8 @@ class TurnRenderer:
                 if not own_text or own_text not in answer or unmet.strip() != generation_prompt.strip():
                     raise self._unclear()
                 answer_start += answer.index(own_text)
-            remarks.append(f"{UNMET_PROMPT}{unmet[:60]!r}. They are trained as written: see docs/masks.md")
+            found = f"with an answer that the template writes without the end of its generation prompt, {unmet[:60]!r}"
+            notices.append(warning("unmet_prompt", f"{found}. They are trained as written: see docs/masks.md"))
         return prompt[: len(prompt) - len(prompt_tail)] + turn_tail[:answer_start], turn_tail[answer_start:]
 
     def _unclear(self) -> BadRow:

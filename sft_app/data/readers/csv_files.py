@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, TextIO
 from sft_app.data.readers.values import MAX_RECORD_CHARS, TOO_LARGE, Row, normal_name
 from sft_app.data.records.conversation import BadRow
 from sft_app.errors import InputError
+from sft_app.notices import Notice
 
 _DELIMITERS = ",\t;|"
 _HEADER_SEARCH_LINES = 30
@@ -23,7 +24,7 @@ class _Header(NamedTuple):
     cells: list[str]
 
 
-def csv_rows(text: TextIO, name: str, known_columns: Set[str], notes: list[str]) -> Iterator[Row]:
+def csv_rows(text: TextIO, name: str, known_columns: Set[str], notices: list[Notice]) -> Iterator[Row]:
     csv.field_size_limit(MAX_RECORD_CHARS)
     head = text.read(_HEAD_CHARS)
     header = _find_header(head, known_columns)
@@ -34,7 +35,8 @@ def csv_rows(text: TextIO, name: str, known_columns: Set[str], notes: list[str])
     if repeated := [column for column in used if used.count(column) > 1]:
         raise InputError(f"{name}:{header.line}: two columns are named '{repeated[0]}'. Rename one of them.")
     if "".join(islice(io.StringIO(head, newline=""), header.line - 1)).strip(_DELIMITERS + " \r\n"):
-        notes.append(f"the header is on line {header.line}, and the lines above it are left out")
+        found = f"the header is on line {header.line}, and the lines above it are left out"
+        notices.append(Notice("lines_above_header", found))
 
     dialect: dict[str, Any] = {"delimiter": header.delimiter, "strict": True}
     dialect["skipinitialspace"] = _pads_delimiters(head, header)

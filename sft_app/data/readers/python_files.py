@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from sft_app.data.readers.values import MAX_RECORD_CHARS, Row
+from sft_app.notices import Notice
 
 _Function = ast.FunctionDef | ast.AsyncFunctionDef
 _SURROGATE = re.compile("[\ud800-\udfff]")  # an escape in a docstring can spell one
@@ -33,7 +34,7 @@ def find_python_files(root: Path) -> list[Path]:
     return sorted(file for file in files if file.is_file())
 
 
-def python_rows(path: Path, relative_name: str, seen: set[str], notes: list[str]) -> Iterator[Row]:
+def python_rows(path: Path, relative_name: str, seen: set[str], notices: list[Notice]) -> Iterator[Row]:
     """`seen` holds the functions of earlier files. A copy is left out, or it could be on both sides of the split."""
     try:
         with tokenize.open(path) as file, warnings.catch_warnings(action="ignore"):
@@ -42,7 +43,7 @@ def python_rows(path: Path, relative_name: str, seen: set[str], notes: list[str]
                 raise ValueError("too large")
             tree = ast.parse(source)
     except (SyntaxError, ValueError, RecursionError, MemoryError):
-        notes.append("left out, as too large or not valid for this version of Python")
+        notices.append(Notice("unparsed_file", "left out, as too large or not valid for this version of Python"))
         return
     lines = source.split("\n")
     for name, function in _functions(tree.body, ""):

@@ -17,6 +17,7 @@ from sft_app.data.readers.values import Row
 from sft_app.data.records.forms import known_columns
 from sft_app.data.sources.files import Source
 from sft_app.errors import InputError
+from sft_app.notices import Notice
 
 # Small enough that the workers finish together, large enough that handing a batch over costs little.
 BATCH_CHARS = 2**17
@@ -28,7 +29,7 @@ class Batch:
     file: int
     first_record: int
     rows: list[Row]
-    notes: list[str]  # about the file
+    notices: list[Notice]  # about the file
     bytes_done: int  # of the whole source, once this batch is done
 
 
@@ -36,13 +37,13 @@ def read_batches(source: Source) -> Iterator[Batch]:
     record, bytes_before = 1, 0
     seen_functions: set[str] = set()
     for number, (name, path) in enumerate(source.files.items()):
-        notes: list[str] = []
+        notices: list[Notice] = []
         try:
             with path.open("rb") as raw:
                 if source.options.kind == "python":
-                    rows = python_rows(path, source.relative_name(path), seen_functions, notes)
+                    rows = python_rows(path, source.relative_name(path), seen_functions, notices)
                 else:
-                    rows = _file_rows(raw, name, known_columns(source.options.columns), notes)
+                    rows = _file_rows(raw, name, known_columns(source.options.columns), notices)
                 batch, size = [], 0
                 for row in rows:
                     batch.append(row)
@@ -53,12 +54,12 @@ def read_batches(source: Source) -> Iterator[Batch]:
             bytes_before += path.stat().st_size
         except (OSError, EOFError, zlib.error, ValueError, OverflowError, pa.ArrowException) as error:
             raise InputError(f"{name} is damaged or cut short ({error}). Copy or export it again.") from error
-        if batch or notes:
-            yield Batch(number, record, batch, notes, bytes_before)
+        if batch or notices:
+            yield Batch(number, record, batch, notices, bytes_before)
             record += len(batch)
 
 
-def _file_rows(raw: BinaryIO, name: str, columns: Set[str], notes: list[str]) -> Iterator[Row]:
+def _file_rows(raw: BinaryIO, name: str, columns: Set[str], notices: list[Notice]) -> Iterator[Row]:
     """Content decides the format, since suffixes are often wrong. The name only settles what content cannot."""
     magic = raw.read(64)
     raw.seek(0)
@@ -67,9 +68,9 @@ def _file_rows(raw: BinaryIO, name: str, columns: Set[str], notes: list[str]) ->
         return
     if magic.startswith(b"version https://git-lfs"):
         raise InputError(f"{name} is a Git LFS pointer, and not the data. Run `git lfs pull`.")
-    with open_text(raw, name, notes) as text:
+    with open_text(raw, name, notices) as text:
         head = text.read(2**16)
         text.seek(0)
         starts_as_json = re.match(r'\s*(\{\s*"|\[\s*[{\[\]])', head)
         named_json = re.search(r"\.(jsonl?|ndjson)(\.gz)?$", name, re.IGNORECASE) and re.search(r"(?m)^\s*[{\[]", head)
-        yield from json_rows(text, name) if starts_as_json or named_json else csv_rows(text, name, columns, notes)
+        yield from json_rows(text, name) if starts_as_json or named_json else csv_rows(text, name, columns, notices)

@@ -7,6 +7,7 @@ import re
 from typing import BinaryIO, cast
 
 from sft_app.errors import InputError
+from sft_app.notices import Notice
 
 _BLOCK = 2**20
 _BYTE_ORDER_MARKS = (
@@ -22,14 +23,14 @@ _UTF8_CHARACTER = re.compile("[^\x00-\x7f\udc80-\udcff]")
 _NOT_WESTERN = re.compile(rb"[\xc0-\xff]{4}|[\x80-\xff]{6}|[\x81\x8d\x8f\x90\x9d]")
 
 
-def open_text(raw: BinaryIO, name: str, notes: list[str]) -> io.TextIOWrapper:
+def open_text(raw: BinaryIO, name: str, notices: list[Notice]) -> io.TextIOWrapper:
     """Line ends are left as they are. Bytes that do not decode become lone surrogates, which fail their row."""
     stream = raw
     if _head(raw, 2) == b"\x1f\x8b":
         stream = cast(BinaryIO, gzip.GzipFile(fileobj=raw, mode="rb"))
     encoding = _encoding(stream, name)
     if encoding == "cp1252":
-        notes.append("not UTF-8, so read as Windows-1252")
+        notices.append(Notice("encoding", "not UTF-8, so read as Windows-1252"))
     stream.seek(0)
     errors = "surrogateescape" if encoding.startswith("utf-8") else "strict"
     return io.TextIOWrapper(stream, encoding, errors, newline="")

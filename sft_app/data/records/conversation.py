@@ -4,13 +4,19 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from sft_app.notices import Notice
+
 
 class BadRow(Exception):
     """The record cannot be used. The message gives the cause."""
 
 
 class SkippedRow(Exception):
-    """The record is sound, but has nothing to learn from. The message is a remark for the summary."""
+    """The record is sound, but has nothing to learn from. `notice` says why, for the summary."""
+
+    def __init__(self, notice: Notice) -> None:
+        super().__init__(notice)
+        self.notice = notice
 
 
 @dataclass(slots=True)

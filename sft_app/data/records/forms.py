@@ -8,6 +8,7 @@ from sft_app.config.data import ColumnsConfig
 from sft_app.data.readers.values import normal_name
 from sft_app.data.records.conversation import BadRow
 from sft_app.data.records.token_rows import TOKEN_COLUMNS
+from sft_app.notices import Notice
 
 _NAMES = {
     "messages": ("messages", "conversations", "conversation", "dialog", "dialogue", "chat", "turns"),
@@ -33,7 +34,7 @@ class Form:
     """For each role in `_NAMES`, and `text` and `input_ids`, the column that has it."""
 
     columns: dict[str, str]
-    remark: str  # for the summary
+    notice: Notice  # for the summary
 
 
 def known_columns(mapped: ColumnsConfig) -> frozenset[str]:
@@ -129,4 +130,5 @@ def _listing(names: Sequence[str]) -> str:
 def _form(found: dict[str, str], names: Sequence[str], mapped: dict[str, str]) -> Form:
     used = ", ".join(role if role == name else f"{name} as {role}" for role, name in sorted(found.items()))
     unused = sorted(set(names) - set(found.values()) - set(mapped.values()) - _READ_ANYWAY)
-    return Form(found, f"read from {used}" + (f" (not used: {', '.join(unused)[:200]})" if unused else ""))
+    text = f"read from {used}" + (f" (not used: {', '.join(unused)[:200]})" if unused else "")
+    return Form(found, Notice("columns", text))

@@ -3,23 +3,23 @@
 import hashlib
 import json
 import re
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from sft_app.config.data import SourceConfig
 from sft_app.data.notices import (
-    MESSAGES_AS_TEXT,
-    MISSING_COLUMN,
     NO_ANSWER,
     PREFERRED_ONLY,
     REJECTED_ANSWER,
     TWO_SYSTEM_PROMPTS,
+    missing_column,
 )
 from sft_app.data.readers.values import as_flag, as_text, joined, normal_name, parse_json, structured
 from sft_app.data.records.conversation import BadRow, Conversation, Example, Message, RawText, SkippedRow
 from sft_app.data.records.forms import Form, advice, detect_form
 from sft_app.data.records.messages import is_written_messages, read_messages, read_tools
 from sft_app.data.records.token_rows import read_tokenized
+from sft_app.notices import Notice, warning
 
 _MEDIA_COLUMNS = frozenset(("image", "images", "audio", "audios", "video", "videos"))
 _MEDIA_FILE = re.compile(r"\.(jpe?g|png|gif|webp|bmp|tiff?|wav|mp[34]|flac|ogg|avi|mov|webm)\b|^(data|https?):", re.I)
@@ -34,7 +34,7 @@ class Record:
     domain: str | None
     user_id: str | None
     extras: str | None
-    remarks: list[str]
+    notices: list[Notice]
 
 
 class RecordReader:
@@ -55,8 +55,8 @@ class RecordReader:
                 self._forms.clear()
             self._forms[names] = detect_form(names, self.mapped, self._unwanted, self.key)
         form = self._forms[names]
-        remarks = [form.remark, *(MISSING_COLUMN + name for name in self._optional if name not in row)]
-        example = self._example(row, form.columns, remarks)
+        notices = [form.notice, *(missing_column(name) for name in self._optional if name not in row)]
+        example = self._example(row, form.columns, notices)
         group = self._label(row, "group") or _group_text(example)
         return Record(
             example,
@@ -64,7 +64,7 @@ class RecordReader:
             domain=self._label(row, "domain"),
             user_id=self._label(row, "id") if "id" in self.mapped else _short_text(row.get("id")),
             extras=_extras(row),
-            remarks=remarks,
+            notices=notices,
         )
 
     def _columns(self, value: Any) -> dict[str, Any]:
@@ -89,7 +89,7 @@ class RecordReader:
         name = self.mapped.get(role)
         return _encodable(as_text(row.get(name), f"column '{name}'").strip()) or None if name else None
 
-    def _example(self, row: dict[str, Any], columns: dict[str, str], remarks: list[str]) -> Example:
+    def _example(self, row: dict[str, Any], columns: dict[str, str], notices: list[Notice]) -> Example:
         def text(role: str) -> str:
             return as_text(row.get(columns[role]), f"column '{columns[role]}'") if role in columns else ""
 
@@ -102,15 +102,15 @@ class RecordReader:
         if _is_rejected(row, columns):
             raise SkippedRow(REJECTED_ANSWER)
         if "messages" not in columns and columns.get("response") not in row:
-            raise SkippedRow(f"{NO_ANSWER}. {advice(tuple(row), columns, self.key)}")
+            raise SkippedRow(replace(NO_ANSWER, text=f"{NO_ANSWER.text}. {advice(tuple(row), columns, self.key)}"))
         if columns.get("response") == "chosen":
-            remarks.append(PREFERRED_ONLY)
+            notices.append(PREFERRED_ONLY)
         if self.raw:
             if columns.keys() - {"prompt", "input", "response"}:
                 raise BadRow(f"{self.key}.raw=true needs a prompt and a response as text, and no more")
             return RawText(joined(text("prompt"), text("input")), text("response"))
 
-        _parse_written_messages(row, columns, remarks)
+        _parse_written_messages(row, columns, notices)
         messages = self._turns(row, columns, text("input"))
         questions = [message.content for message in messages if message.role == "user"]
         if questions and not any(map(str.strip, questions)) and any(message.is_answer for message in messages):
@@ -119,7 +119,7 @@ class RecordReader:
             messages[-1].reasoning = reasoning
         own = messages.pop(0).content if messages and messages[0].role == "system" else None
         if self.system and (own or text("system")):
-            remarks.append(TWO_SYSTEM_PROMPTS)
+            notices.append(TWO_SYSTEM_PROMPTS)
         system = joined(self.system or "", "" if text("system") == own else text("system"), own or "")
         if system or own is not None:
             messages.insert(0, Message("system", system or own or ""))
@@ -159,7 +159,7 @@ class RecordReader:
         return history + context + completion
 
 
-def _parse_written_messages(row: dict[str, Any], columns: dict[str, str], remarks: list[str]) -> None:
+def _parse_written_messages(row: dict[str, Any], columns: dict[str, str], notices: list[Notice]) -> None:
     """Two cells that spell out messages are an exported chat. One alone may be a transcript to read or to write."""
     names = [columns.get("prompt", ""), columns.get("response", "")]
     if names[1] == "chosen":
@@ -168,7 +168,8 @@ def _parse_written_messages(row: dict[str, Any], columns: dict[str, str], remark
     if len(written) > 1:
         row.update({name: structured(row[name], f"column '{name}'") for name in written})
     elif written:
-        remarks.append(f"{MESSAGES_AS_TEXT}'{written[0]}', which is used as text. For a chat, set columns.messages")
+        found = f"with a list of messages spelled out in the column '{written[0]}'"
+        notices.append(warning("messages_as_text", f"{found}, which is used as text. For a chat, set columns.messages"))
 
 
 def _split_at_choice(chosen: list[Message], rejected: Any) -> tuple[list[Message], list[Message]]:

@@ -18,6 +18,7 @@ from sft_app.data.readers.text_files import open_text
 from sft_app.data.sources.hub import HubSplit, Resolution
 from sft_app.data.store.format import digest
 from sft_app.errors import InputError
+from sft_app.notices import Notice
 
 OWN_SOURCE = "data"
 VALIDATION_SOURCE = "validation"
@@ -53,8 +54,7 @@ class Source:
     domain: str
     system: str | None = None
     resolution: Resolution | None = None  # of a Hub data set
-    notes: tuple[str, ...] = ()
-    warnings: tuple[str, ...] = ()
+    notices: tuple[Notice, ...] = ()
     stamps: tuple[FileStamp | None, ...] = ()  # of the files, from before they were hashed or read
     hashes: tuple[str, ...] | None = None  # of the files, if some rank has already computed them
 
@@ -134,7 +134,7 @@ def _source(
     source = Source(name, key, options, {}, options.domain or name, _system_prompt(options.system, key))
     splits = _VALIDATION_SPLITS if validation else (options.split or "train",)
     path = Path(options.path).expanduser() if options.path else standard_library()
-    notes: list[str] = []
+    notices: list[Notice] = []
 
     if options.kind == "python":
         files = find_python_files(path)
@@ -145,7 +145,7 @@ def _source(
             raise InputError(f"{setting} is a pipe or a device, and data is read twice. Save it to a file first.")
         files = [path]
     elif _exists(path):
-        files = _folder_files(path, splits, key, notes, insist=options.split is not None)
+        files = _folder_files(path, splits, key, notices, insist=options.split is not None)
     elif re.search(r"[*?\[]", str(path)):
         matches = sorted(map(Path, glob.glob(str(path), recursive=True)))  # noqa: PTH207 (Path.glob wants a base)
         files = [match for match in matches if match.is_file()]
@@ -153,8 +153,8 @@ def _source(
         if path.parent.is_dir() and options.revision is None:
             revision = "data.val_revision" if validation else f"{key}.revision"
             raise InputError(f"{setting} does not exist. Check the path; for a Hub data set, add {revision}=main.")
-        resolution, named = HubSplit(options, splits, key, cache).fetch(known, notes)
-        return replace(source, files=named, resolution=resolution, warnings=tuple(notes))
+        resolution, named = HubSplit(options, splits, key, cache).fetch(known, notices)
+        return replace(source, files=named, resolution=resolution, notices=tuple(notices))
     else:
         raise InputError(f"{setting} does not exist. Name a file, folder, glob or Hub id (owner/name).")
 
@@ -170,7 +170,7 @@ def _source(
     if not files:
         wanted = ".py" if options.kind == "python" else "JSONL, JSON, CSV, TSV, Parquet or Arrow"
         raise InputError(f"{setting} has no {wanted} files. Check the path.")
-    return replace(source, files={str(file): file for file in files}, notes=tuple(notes))
+    return replace(source, files={str(file): file for file in files}, notices=tuple(notices))
 
 
 def _exists(path: Path) -> bool:
@@ -180,7 +180,9 @@ def _exists(path: Path) -> bool:
         return False
 
 
-def _folder_files(folder: Path, splits: tuple[str, ...], key: str, notes: list[str], *, insist: bool) -> list[Path]:
+def _folder_files(
+    folder: Path, splits: tuple[str, ...], key: str, notices: list[Notice], *, insist: bool
+) -> list[Path]:
     if saved_splits := _listed(folder / "dataset_dict.json", "splits"):
         split = next((name for name in splits if name in saved_splits), None)
         if split is None:
@@ -209,7 +211,8 @@ def _folder_files(folder: Path, splits: tuple[str, ...], key: str, notes: list[s
     if words and not chosen:
         raise InputError(f"{folder} has no files of the split '{splits[0]}'. Set {key}.split, or name the files.")
     if left_out := [file for file in words if file not in chosen]:
-        notes.append(f"{len(left_out)} files of other splits, such as {left_out[0]}, are left out. A glob takes all.")
+        text = f"{len(left_out)} files of other splits, such as {left_out[0]}, are left out. A glob takes all."
+        notices.append(Notice("other_splits", text))
     return chosen
 
 

@@ -13,6 +13,7 @@ from sft_app.config.data import SourceConfig
 from sft_app.data.store.format import digest
 from sft_app.errors import CommandError, InputError, NetworkError
 from sft_app.hub.calls import is_commit, is_offline, one_line, with_retries
+from sft_app.notices import Notice, warning
 
 # `datasets` would retype the cells of these: 007 to 7, NA to null, dates to timestamps.
 _TEXT_SUFFIXES = (".jsonl", ".json", ".csv", ".tsv", ".jsonl.gz", ".json.gz", ".csv.gz", ".tsv.gz")
@@ -37,10 +38,10 @@ class HubSplit:
     key: str  # where the options are in the config, for messages
     cache: Path
 
-    def fetch(self, known: Resolution | None, warnings: list[str]) -> tuple[Resolution, dict[str, Path]]:
+    def fetch(self, known: Resolution | None, notices: list[Notice]) -> tuple[Resolution, dict[str, Path]]:
         """`known` is rank 0's resolution. A commit that is resolved and downloaded costs no call to the Hub."""
         try:
-            revision = known.commit if known else self._current_revision(warnings)
+            revision = known.commit if known else self._current_revision(notices)
             resolution = known or self._recorded(revision)
             if resolution is None or (files := self._files(resolution)) is None:
                 commit = resolution.commit if resolution else revision
@@ -58,7 +59,7 @@ class HubSplit:
     def name(self) -> str:
         return str(self.options.path)
 
-    def _current_revision(self, warnings: list[str]) -> str | None:
+    def _current_revision(self, notices: list[Notice]) -> str | None:
         from huggingface_hub import HfApi
 
         asked = self.options.revision
@@ -69,7 +70,8 @@ class HubSplit:
         except NetworkError:
             if (earlier := self._recorded(asked)) is None:
                 raise
-            warnings.append(f"The Hub cannot be reached, so {self.name} is read as last fetched, at {earlier.commit}.")
+            text = f"The Hub cannot be reached, so {self.name} is read as last fetched, at {earlier.commit}."
+            notices.append(warning("hub_unreachable", text))
             return earlier.commit
 
     def _resolve(self, commit: str | None) -> Resolution:

@@ -12,6 +12,9 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from sft_app.data.store.untyped_notices import kind_of
+from sft_app.notices import Notice
+
 # Raise this whenever the files change, or the same input would give other tokens or masks.
 FORMAT_VERSION = 1
 
@@ -46,14 +49,14 @@ class Rejection:
 
 @dataclass
 class RowNotices:
-    """What the user should hear about the rows: how many each remark applies to, and the first (file, line)."""
+    """What the user should hear about the rows: how many each notice applies to, and the first (file, line)."""
 
-    counts: Counter[str] = field(default_factory=Counter)
-    first: dict[str, tuple[int, int]] = field(default_factory=dict)
+    counts: Counter[Notice] = field(default_factory=Counter)
+    first: dict[Notice, tuple[int, int]] = field(default_factory=dict)
 
-    def add(self, remark: str, file: int, line: int, count: int = 1) -> None:
-        self.counts[remark] += count
-        self.first.setdefault(remark, (file, line))
+    def add(self, notice: Notice, file: int, line: int, count: int = 1) -> None:
+        self.counts[notice] += count
+        self.first.setdefault(notice, (file, line))
 
 
 @dataclass
@@ -64,11 +67,11 @@ class Chunk:
     flags: bytes
     samples: list[tuple[Any, ...]]  # rows of _SCHEMA
     rejections: list[Rejection]
-    remarks: RowNotices
+    notices: RowNotices
 
 
 def write_store(folder: Path, chunks: Iterable[Chunk]) -> None:
-    remarks, rejected_count = RowNotices(), 0
+    notices, rejected_count = RowNotices(), 0
     token_digest, flag_digest = hashlib.sha256(), hashlib.sha256()
     with (
         (folder / "tokens.bin").open("wb") as tokens,
@@ -85,14 +88,15 @@ def write_store(folder: Path, chunks: Iterable[Chunk]) -> None:
                 samples.write_batch(pa.record_batch(list(zip(*chunk.samples, strict=True)), schema=_SCHEMA))
             rejected.writelines(json.dumps(asdict(rejection)) + "\n" for rejection in chunk.rejections)
             rejected_count += len(chunk.rejections)
-            for remark, count in chunk.remarks.counts.items():
-                remarks.add(remark, *chunk.remarks.first[remark], count)
+            for notice, count in chunk.notices.counts.items():
+                notices.add(notice, *chunk.notices.first[notice], count)
     summary = {
         "version": FORMAT_VERSION,
         "fingerprint": digest(token_digest.hexdigest(), flag_digest.hexdigest()),
         "sizes": {name: (folder / name).stat().st_size for name in _FILES},
         "rejected": rejected_count,
-        "remarks": [[remark, *remarks.first[remark], count] for remark, count in remarks.counts.items()],
+        "remarks": [[notice.text, *notices.first[notice], count] for notice, count in notices.counts.items()],
+        "kinds": {notice.text: [notice.kind, notice.is_warning] for notice in notices.counts},
     }
     (folder / "store.json").write_text(json.dumps(summary), encoding="utf-8")
 
@@ -111,22 +115,27 @@ def digest(*values: Any) -> str:
     return hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()[:32]
 
 
-def _mapped(path: Path, dtype: type) -> NDArray[Any]:
-    return np.asarray(np.memmap(path, dtype=dtype, mode="r")) if path.stat().st_size else np.empty(0, dtype)
+def _mapped(path: Path) -> Any:
+    """Arrow's mapping outlives its file descriptor. NumPy's keeps one open, and many sources would use them up."""
+    with pa.memory_map(str(path)) as file:
+        return file.read_buffer()
 
 
 class Store:
+    """The store in `folder`. `tokens` and `flags` are [tokens]; `records`, `parts`, `lengths`, `offsets` [samples]."""
+
     def __init__(self, folder: Path) -> None:
         summary = json.loads((folder / "store.json").read_text(encoding="utf-8"))
         self.folder = folder
         self.fingerprint: str = summary["fingerprint"]
         self.rejected_count: int = summary["rejected"]
-        self.remarks = RowNotices()
-        for entry in summary["remarks"]:
-            self.remarks.add(*entry)
-        self.tokens: NDArray[np.int32] = _mapped(folder / "tokens.bin", np.int32)
-        self.flags: NDArray[np.uint8] = _mapped(folder / "flags.bin", np.uint8)
-        self.table = pa.ipc.open_file(pa.memory_map(str(folder / "samples.arrow"))).read_all()
+        self.notices = RowNotices()
+        for text, *place_and_count in summary["remarks"]:
+            kind, is_warning = summary["kinds"][text] if "kinds" in summary else kind_of(text)
+            self.notices.add(Notice(kind, text, is_warning), *place_and_count)
+        self.tokens: NDArray[np.int32] = np.frombuffer(_mapped(folder / "tokens.bin"), np.int32)
+        self.flags: NDArray[np.uint8] = np.frombuffer(_mapped(folder / "flags.bin"), np.uint8)
+        self.table = pa.ipc.open_file(_mapped(folder / "samples.arrow")).read_all()
         self.records, self.parts = self.numbers("record"), self.numbers("part")
         self.lengths = self.numbers("length")
         self.offsets = np.cumsum(self.lengths, dtype=np.int64) - self.lengths

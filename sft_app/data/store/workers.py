@@ -32,30 +32,30 @@ class Job:
 
     def run(self, batch: Batch) -> Chunk:
         tokens, flags = array("i"), bytearray()
-        samples, rejections, remarks = [], [], RowNotices()
-        for note in batch.notes:
-            remarks.add(note, batch.file, 0)
+        samples, rejections, notices = [], [], RowNotices()
+        for notice in batch.notices:
+            notices.add(notice, batch.file, 0)
         for number, (line, value, _) in enumerate(batch.rows, batch.first_record):
             try:
                 record = self.reader.read(value)
-                encoded = self.encoder.encode(record.example, record.remarks)
+                encoded = self.encoder.encode(record.example, record.notices)
             except BadRow as error:
                 rejections.append(Rejection(number, batch.file, line, str(error)))
                 continue
-            except SkippedRow as reason:
-                remarks.add(str(reason), batch.file, line)
+            except SkippedRow as skipped:
+                notices.add(skipped.notice, batch.file, line)
                 continue
             except InputError as error:
                 raise InputError(f"{self.file_names[batch.file]}:{line}: {error}") from None
-            for remark in dict.fromkeys(record.remarks):
-                remarks.add(remark, batch.file, line)
+            for notice in dict.fromkeys(record.notices):
+                notices.add(notice, batch.file, line)
             for part, (ids, sample_flags) in enumerate(encoded, int(len(encoded) > 1)):
                 tokens.fromlist(ids)
                 flags += sample_flags
                 sizes = (len(ids), supervised_count(sample_flags))
                 labels = (record.group, record.domain, record.user_id, record.extras)
                 samples.append((number, part, batch.file, line, *sizes, *labels))
-        return Chunk(tokens.tobytes(), bytes(flags), samples, rejections, remarks)
+        return Chunk(tokens.tobytes(), bytes(flags), samples, rejections, notices)
 
 
 def run_batches(job: Job, batches: Iterator[Batch], source_bytes: int) -> Generator[tuple[Chunk, int], None, None]:
