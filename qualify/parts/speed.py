@@ -24,7 +24,6 @@ _WARM_UP_STEPS, _TIMED_STEPS, _MICRO_BATCHES = 2, 3, 8
 _SUPERVISED = 0.65  # of a sample's tokens, as in the simulation
 # Beside the weights and their optimizer: activations under recomputation, the loss, and the allocator's slack.
 _LORA_SPARE_GIB, _FULL_SPARE_GIB = 6, 10
-_PREDICTION_SECONDS = 120
 
 
 @dataclass(frozen=True)
@@ -68,10 +67,10 @@ def run(context: Context) -> None:
             simulation = _start_simulation(context, model, workload)
             try:
                 _measure(context, check, model, workload, label)
-                unpredicted = _add_prediction(check, simulation)
+                unpredicted = _add_prediction(check, simulation, patience=40 if machine.cards else 300)
             finally:
                 simulation.kill()
-                simulation.communicate()
+                simulation.wait()
         if unpredicted:
             context.record(Check(f"{workload.name}: the simulation's prediction", NOT_RUN, unpredicted))
         shutil.rmtree(model, ignore_errors=True)
@@ -137,12 +136,12 @@ def _start_simulation(context: Context, model: Path, workload: Workload) -> subp
     )
 
 
-def _add_prediction(check: Check, simulation: subprocess.Popen[str]) -> str:
+def _add_prediction(check: Check, simulation: subprocess.Popen[str], *, patience: float) -> str:
     """Returns why there is none, if so."""
     try:
-        output, errors = simulation.communicate(timeout=_PREDICTION_SECONDS)
+        output, errors = simulation.communicate(timeout=patience)
     except subprocess.TimeoutExpired:
-        return f"it had not ended {_PREDICTION_SECONDS} s after the measurement"
+        return f"it had not ended {patience} s after the measurement"
     if simulation.returncode:
         print(errors)
         return errors.strip().rpartition("\n")[2] or f"it exited with code {simulation.returncode}"
