@@ -12,6 +12,7 @@ from qualify.machine import find_machine, preload
 from qualify.parts import PARTS
 from qualify.processes import ChildError
 from qualify.runner import run_parts
+from sft_app.cli import use_expandable_segments
 
 _SLACK = 4  # times the limits on a CPU, whose cores may be few and busy, and where each process has to import anew
 
@@ -32,6 +33,7 @@ def main() -> int:
         parser.error(f"{out} cannot be written ({error.strerror}). Name another folder with --out.")
 
     _stay_on_this_machine()
+    use_expandable_segments()  # as a command does before it imports torch
     for number in (signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, signal.default_int_handler)
     try:

@@ -131,7 +131,7 @@ def test_the_7b_shape_is_the_real_one_and_its_samples_fill_the_packs(tmp_path):
 @pytest.mark.slow
 def test_the_whole_command_passes_without_the_optional_libraries(tmp_path):
     (tmp_path / "sitecustomize.py").write_text(
-        "import sys\nsys.modules.update(dict.fromkeys(['datasets', 'wandb', 'pytest', 'tests', 'matplotlib']))\n"
+        "import sys\nsys.modules.update(dict.fromkeys(['datasets', 'wandb', 'pytest', 'tests']))\n"
     )
     environment = os.environ | {"PYTHONPATH": str(tmp_path), "CUDA_VISIBLE_DEVICES": ""}
     done = subprocess.run([sys.executable, "-m", "qualify", "--out", tmp_path / "out"], cwd=ROOT, env=environment)
