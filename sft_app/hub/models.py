@@ -39,8 +39,16 @@ def fetch_model(model: ModelConfig, *, weights: bool = False) -> str | None:
 
 def cached_arguments(model: ModelConfig, *, weights: bool = False) -> dict[str, Any]:
     """Fetch the model, and return the keywords with which transformers finds it."""
-    commit = fetch_model(model, weights=weights)
-    return {} if commit is None else {"revision": commit, "local_files_only": True}
+    if (commit := fetch_model(model, weights=weights)) is None:
+        return {}
+    return {"revision": commit, "local_files_only": not (model.trust_remote_code and _borrows_code(model, commit))}
+
+
+def _borrows_code(model: ModelConfig, commit: str) -> bool:
+    """`auto_map` may name `other/repository--module.Class`, which transformers has to fetch by itself."""
+    folder = _snapshot(model, commit, ["config.json"])
+    configs = (_read_json(folder / name) for name in ("config.json", "tokenizer_config.json"))
+    return any("--" in str(config.get("auto_map")) for config in configs)
 
 
 def _fetch_weights(model: ModelConfig, folder: Path) -> None:

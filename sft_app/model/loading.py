@@ -9,6 +9,7 @@ from accelerate import init_empty_weights
 from safetensors import SafetensorError
 from torch import nn
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, PreTrainedModel
+from transformers.dynamic_module_utils import get_class_from_dynamic_module
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from sft_app.config.model import ModelConfig
@@ -78,10 +79,7 @@ def load_model(
     """On the CPU. With `empty`, the parameters are on the meta device and only the buffers are real."""
     config = load_model_config(options)
     with init_empty_weights(include_buffers=False) if empty else nullcontext():
-        if empty:
-            model = auto_class(config).from_config(config, dtype=dtype, trust_remote_code=options.trust_remote_code)
-        else:
-            model = _read_weights(options, config, dtype)
+        model = _from_config(options, config, dtype) if empty else _read_weights(options, config, dtype)
         _grow_embeddings(model, vocab_size or 0)
     if empty:
         model.tie_weights()
@@ -89,6 +87,16 @@ def load_model(
         set_dropout(model, options.dropout)
     _freeze_other_modalities(model)
     return cast(PreTrainedModel, model)
+
+
+def _from_config(options: ModelConfig, config: Any, dtype: torch.dtype) -> Any:
+    kind = auto_class(config)
+    own_class = (getattr(config, "auto_map", None) or {}).get(kind.__name__)
+    if options.trust_remote_code and own_class and (cached := cached_arguments(options)):
+        # `from_config` takes no revision, and would run whatever code the Hub's main branch has now.
+        remote: Any = get_class_from_dynamic_module(own_class, options.name, **cached)
+        return remote._from_config(config, dtype=dtype)
+    return kind.from_config(config, dtype=dtype, trust_remote_code=options.trust_remote_code)
 
 
 def _read_weights(options: ModelConfig, config: Any, dtype: torch.dtype) -> Any:

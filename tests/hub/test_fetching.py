@@ -106,6 +106,24 @@ def test_of_several_sets_of_weights_only_one_is_fetched(hub, tiny_model, tmp_pat
     assert [call for _, call in hub.calls if call.endswith(tuple(unwanted))] == []
 
 
+@pytest.mark.parametrize("home", ["owner/coded", "owner/library"])
+def test_remote_code_is_pinned_and_may_be_borrowed(home, hub, tiny_model, tmp_path, monkeypatch):
+    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules"))
+    monkeypatch.syspath_prepend(tmp_path / "modules")
+    files = {path.name: path.read_bytes() for path in tiny_model.iterdir()}
+    reference = "own.Own" if home == "owner/coded" else f"{home}--own.Own"
+    files["config.json"] = json.dumps(
+        json.loads(files["config.json"]) | {"auto_map": {"AutoModelForCausalLM": reference}}
+    )
+    code = "from transformers import LlamaForCausalLM\nclass Own(LlamaForCausalLM):\n    version = {}\n"
+    hub.push("model", "owner/library", {"own.py": code.format(1)})
+    commit = hub.push("model", "owner/coded", files | {"own.py": code.format(1)})
+    hub.push("model", "owner/coded", files | {"own.py": code.format(2)})
+    options = ModelConfig("owner/coded", revision=commit, trust_remote_code=True)
+    assert load_model(options, dtype=torch.float32, empty=True).version == 1
+    assert [call for _, call in hub.calls if "coded/resolve/main" in call] == []
+
+
 FAILURES = {
     "data.path=owner/nothing": (2, "could not be loaded as a Hub data set"),
     "data.revision=nothing": (2, "data.revision"),
