@@ -5,6 +5,7 @@ import sys
 from collections.abc import Iterator
 from types import SimpleNamespace
 from typing import Any, Self
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -62,6 +63,9 @@ class _FakeCuda(FakeTensorMode):
         if is_slow_grouped_mm(func, args):  # CUDA takes any type, and torch's rule for fake tensors only bf16
             with self:
                 return func(args[0].bfloat16(), args[1].bfloat16(), *args[2:], **kwargs or {}).to(args[0].dtype)
+        if func is torch.ops.aten.split.Tensor and not len(args[0]) and len(args) == 2:  # its rule fails in torch 2.11
+            with self:
+                return list(args[0].split_with_sizes([0]))
         return super().dispatch(func, types, args, kwargs or {})
 
 
@@ -91,6 +95,10 @@ def process_group(world_size: int) -> Iterator[None]:
     """This process is rank 0, and its collectives return at once."""
     dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=world_size)
     try:
-        yield
+        with (
+            mock.patch.object(dist.ProcessGroup, "set_timeout", lambda *args: None),
+            mock.patch.object(dist.Logger, "set_runtime_stats_and_log", lambda *args: None),  # DDP has no timer here
+        ):
+            yield
     finally:
         dist.destroy_process_group()

@@ -2,6 +2,12 @@
 #include <ATen/detail/CUDAHooksInterface.h>
 #include <c10/core/impl/DeviceGuardImplInterface.h>
 
+// From reducer_timer.hpp, which brings in so much that it is slow to compile. No timer is ever made here.
+namespace c10d {
+class Timer {};
+c10::Registry<c10::DeviceType, std::unique_ptr<Timer>, c10::Device>* TimerRegistry();
+}  // namespace c10d
+
 namespace {
 using namespace c10;
 
@@ -30,4 +36,9 @@ extern "C" void register_hooks() {
 }
 
 // After `import torch`, since a CUDA build registers its own guard as it loads and the last one counts.
-extern "C" void register_guard() { c10::impl::DeviceGuardImplRegistrar(c10::DeviceType::CUDA, new Guard()); }
+extern "C" void register_guard() {
+  impl::DeviceGuardImplRegistrar(DeviceType::CUDA, new Guard());
+  // DDP would time its first steps with real CUDA events.
+  c10d::TimerRegistry()->Register(
+      DeviceType::CUDA, [](Device) { return std::unique_ptr<c10d::Timer>(); }, REGISTRY_PREFERRED);
+}

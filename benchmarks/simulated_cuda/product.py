@@ -1,27 +1,69 @@
 """The one place that builds sft_app's own objects on the simulated device. Call these under `fake_tensors()`."""
 
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar, cast
 from unittest import mock
 
+import numpy as np
 import torch
+import torch.distributed as dist
+from lightning.pytorch import Callback, Trainer
+from lightning.pytorch.strategies import DDPStrategy
+from numpy.typing import NDArray
 from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from benchmarks.simulated_cuda.device import DEVICE, move_to_device
 from sft_app.config import Config
+from sft_app.model.batch import PackedBatch
 from sft_app.model.head import LogitTransform
 from sft_app.model.loading import load_model
 from sft_app.model.lora import add_lora
 from sft_app.model.packed_lm import PackedLM
 from sft_app.model.precision import compute_dtype
 from sft_app.model.traits import setting
+from sft_app.packing.arrays import FILLER_TOKENS, Ints
+from sft_app.packing.assemble import assemble
+from sft_app.packing.layout import LayoutOptions, lay_out
+from sft_app.packing.step import MicroBatch, Step
 from sft_app.training import parallel
+from sft_app.training.datamodule import StepBatch
+from sft_app.training.module import SftModule
 from sft_app.training.placement import Placement
+from sft_app.training.progress import Progress
 from sft_app.training.ranks import Ranks
+from sft_app.training.runtime import Runtime
+from sft_app.training.schedule import Schedule
+
+T = TypeVar("T")
+
+
+class _OnlyRank(Ranks):
+    """The other ranks do not exist, so they have no samples and report nothing."""
+
+    def gather(self, value: T, **_: Any) -> list[T]:
+        return [value]
+
+
+@dataclass(frozen=True)
+class Samples:
+    """Token ids, of which the second half is supervised."""
+
+    rows: Sequence[Ints]
+
+    def tokens(self, index: int) -> Ints:
+        return self.rows[index]
+
+    def loss_mask(self, index: int) -> NDArray[np.bool_]:
+        return np.arange(len(self.rows[index])) >= len(self.rows[index]) // 2
+
+    def sample_id(self, index: int) -> str:
+        return str(index)
 
 
 def build_ranks(world_size: int) -> Ranks:
-    return Ranks(Placement("torchrun", ranks_per_node=world_size), DEVICE)
+    return _OnlyRank(Placement("torchrun", ranks_per_node=world_size), DEVICE)
 
 
 def build_model(config: Config, ranks: Ranks) -> PackedLM:
@@ -40,6 +82,75 @@ def build_model(config: Config, ranks: Ranks) -> PackedLM:
         with mock.patch.object(parallel, "init_device_mesh", _mesh):
             parallel.shard(model, config.trainer, ranks, precision)
     return model
+
+
+def build_module(config: Config, ranks: Ranks, *, steps: int) -> SftModule:
+    runtime = Runtime(
+        config=config,
+        data=cast(Any, None),  # the step reads neither the data nor the plan
+        plan=cast(Any, None),
+        model=build_model(config, ranks),
+        device=DEVICE,
+        precision=config.trainer.precision,
+        rank=ranks.rank,
+        world_size=ranks.world_size,
+        sharded=parallel.strategy_name(config.trainer, ranks.world_size) in parallel.SHARDED,
+    )
+    return SftModule(runtime, ranks, Progress(Schedule.of(config.scheduler, steps)))
+
+
+def build_batch(number: int, samples: Samples, options: LayoutOptions) -> StepBatch:
+    """A step of all the samples, on the device. A filler follows its micro-batches."""
+    lengths = np.array([len(row) for row in samples.rows])
+    step = Step(number, np.arange(len(lengths)), np.zeros_like(lengths), lengths, np.arange(len(lengths)))
+    layout = lay_out(step, samples, options)
+    filler = MicroBatch(np.zeros(0, int), np.zeros(0, int), False, FILLER_TOKENS, 0, 0.0)
+    layout = replace(layout, ranks=[[*layout.micro_batches, filler]])
+    packs = [assemble(micro_batch, step, samples, pad_id=0) for micro_batch in layout.micro_batches]
+    targets = np.concatenate([np.bincount(pack.target_samples, minlength=len(pack.sample_ids)) for pack in packs])
+    return StepBatch(step, layout, [PackedBatch.from_arrays(pack).to(DEVICE) for pack in packs], targets)
+
+
+def fit(module: SftModule, batches: Sequence[StepBatch], callbacks: list[Callback]) -> None:
+    """Lightning's loop, with the run's own strategy."""
+    ranks = module.ranks
+    strategy = parallel.strategy_name(module.runtime.config.trainer, ranks.world_size)
+    trainer = Trainer(
+        strategy=parallel.lightning_strategy(strategy, ranks),
+        plugins=[parallel.JoinedEnvironment(ranks.placement)],
+        accelerator=DEVICE.type,
+        devices=1,
+        max_epochs=1,
+        callbacks=callbacks,
+        barebones=True,
+        use_distributed_sampler=False,
+    )
+    if isinstance(trainer.strategy, DDPStrategy):
+        trainer.strategy._ddp_comm_hook = _all_reduce
+    with (
+        # All is on the device already, and `Module.to` fails on fake tensors.
+        mock.patch.object(module, "_apply", lambda *_: module),
+        mock.patch.object(module, "transfer_batch_to_device", lambda batch, *_: batch),
+        # These two read what other ranks send, before the first step.
+        mock.patch.object(trainer.strategy, "broadcast", lambda value, *_: value),
+        mock.patch("torch.nn.parallel.distributed._verify_param_shape_across_processes"),
+    ):
+        trainer.fit(module, train_dataloaders=iter(batches))
+
+
+def validate(module: SftModule, batch: StepBatch) -> None:
+    module.model.eval()
+    module.score(batch)
+    module.model.train()
+    parallel.reshard(module.model)
+
+
+def _all_reduce(state: Any, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
+    """DDP takes each bucket back from a future, which the fake group leaves empty."""
+    dist.all_reduce(bucket.buffer())
+    future: torch.futures.Future[torch.Tensor] = torch.futures.Future()
+    future.set_result(bucket.buffer())
+    return future
 
 
 def _mesh(*args: Any, backend_override: Any = None, **kwargs: Any) -> DeviceMesh:

@@ -1,0 +1,46 @@
+"""What runs on the simulated device. The tests and their child process both read this."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Scenario:
+    strategy: str = "single"
+    family: str = "qwen2"
+    precision: str = "bf16-mixed"
+    attention: str = "varlen"
+    lora: bool = False
+    recompute: bool = False
+    share_prefixes: bool = False
+    layers: int = 1
+    # With two, validation runs between them, and the second finds Adam's moments and DDP's buckets in use.
+    steps: int = 1
+    plant: str | None = None  # a function of plants.py
+
+
+SCENARIOS = {
+    "single": Scenario(steps=2),
+    "single-lora-recompute-prefixes": Scenario(lora=True, recompute=True, share_prefixes=True),
+    "single-fp16-portable-softcap": Scenario(family="gemma2", precision="16-mixed", attention="portable", layers=2),
+    "single-experts": Scenario(family="qwen3_moe"),
+    "single-experts-lora": Scenario(family="qwen3_moe", lora=True),
+    "ddp-fp16-prefixes": Scenario("ddp", precision="16-mixed", share_prefixes=True, steps=2),
+    "ddp-lora-recompute-portable": Scenario("ddp", attention="portable", lora=True, recompute=True),
+    "ddp-experts": Scenario("ddp", "qwen3_moe"),
+    "fsdp-recompute": Scenario("fsdp", recompute=True, layers=2, steps=2),
+    "fsdp-lora-portable-prefixes": Scenario("fsdp", attention="portable", lora=True, share_prefixes=True),
+    "hsdp-experts-recompute-prefixes": Scenario("hsdp", "qwen3_moe", recompute=True, share_prefixes=True),
+}
+
+# Each fault, and what it has to be reported as.
+PLANTS = {
+    "cpu_tensor": "wrong device",
+    "cpu_scalar_tensor": "wrong device",
+    "cpu_index": "wrong device",
+    "tensor_from_a_list": "blocking copy",
+    "boolean_index": "host read",
+    "item_in_forward": "host read",
+    "item_in_backward": "host read",
+    "item_before_update": "host read",
+}
+ALL = SCENARIOS | {name: Scenario(plant=name) for name in PLANTS}

@@ -1,0 +1,66 @@
+"""The real training step and validation, on fake CUDA tensors."""
+
+import json
+
+import pytest
+
+from tests.simulated_cuda.scenarios import PLANTS, SCENARIOS
+
+FP32_EXPERTS = pytest.mark.xfail(
+    strict=True,
+    reason="grouped_mm ignores autocast, so experts that FSDP does not cast run in fp32, where it reads on the host",
+)
+KNOWN_FAULTS = {"single-experts": FP32_EXPERTS, "ddp-experts": FP32_EXPERTS}
+
+
+@pytest.fixture(scope="module")
+def outcomes(run_simulated, tmp_path_factory):
+    result = tmp_path_factory.mktemp("simulated") / "outcomes.json"
+    run_simulated("tests.simulated_cuda.child", result)
+    return json.loads(result.read_text())
+
+
+def assert_stays_on_device(outcome):
+    """The one wait that a step is allowed is the copy of its results."""
+    for phase, findings in outcome["findings"].items():
+        allowed = [found for found in findings if (found["kind"], found["function"]) == ("host read", "collect")]
+        faults = {"{kind}: {operator} at {place}".format(**found) for found in findings if found not in allowed}
+        assert not faults, f"{phase}: {'; '.join(sorted(faults))}"
+        assert "error" not in outcome, outcome["error"]
+        assert len(allowed) == 1, phase
+    assert outcome["findings"], outcome["error"]
+
+
+@pytest.mark.parametrize("name", [pytest.param(name, marks=KNOWN_FAULTS.get(name, ())) for name in SCENARIOS])
+def test_the_step_stays_on_the_device(outcomes, name):
+    assert_stays_on_device(outcomes[name])
+
+
+@pytest.mark.parametrize("name", SCENARIOS)
+def test_the_scenario_runs_what_it_names(outcomes, name):
+    scenario, outcome = SCENARIOS[name], outcomes[name]
+    assert "error" not in outcome, outcome["error"]
+    assert list(outcome["operators"]) == ["step 1", "validation", "step 2"][: 2 * scenario.steps - 1]
+    assert outcome["micro_batches"] == [
+        {"samples": 4, "shares_prefixes": scenario.share_prefixes},
+        {"samples": 0, "shares_prefixes": False},
+    ]
+    ran = outcome["operators"][f"step {scenario.steps}"]
+    expected = {
+        "_fused_adamw_": True,
+        "_varlen_attn_backward": scenario.attention == "varlen",
+        "_amp_update_scale_": scenario.precision == "16-mixed",
+        "embedding_dense_backward": not scenario.lora,
+        "_grouped_mm": scenario.family == "qwen3_moe",
+        "_reduce_scatter_base_": scenario.strategy in ("fsdp", "hsdp"),
+        "allreduce_": scenario.strategy in ("ddp", "hsdp"),
+    }
+    assert {operator: operator in ran for operator in expected} == expected
+    if scenario.attention == "varlen" and not scenario.share_prefixes:
+        assert ran["_varlen_attn"] == ran["_varlen_attn_backward"] * (2 if scenario.recompute else 1)
+
+
+@pytest.mark.parametrize(("plant", "kind"), PLANTS.items())
+def test_a_planted_fault_fails(outcomes, plant, kind):
+    with pytest.raises(AssertionError, match=rf"{kind}: \S+ at tests/simulated_cuda/plants\.py"):
+        assert_stays_on_device(outcomes[plant])
