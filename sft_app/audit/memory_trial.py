@@ -55,8 +55,10 @@ def _largest_micro_batches(runtime: Runtime, options: LayoutOptions, tokens: Int
     tree = pack_samples([_sample(np.concatenate([start, own])) for own in branches], share_prefixes=True, min_run=1)
     # A supervised prefix is a target once for each branch, so there can be more targets than tokens.
     count = _most_targets(runtime, options)
-    targets = ("target_positions", "target_ids", "target_samples")
-    yield replace(tree, **{name: np.resize(getattr(tree, name), count) for name in targets})
+    positions, ids, owners = (
+        np.resize(a, count) for a in (tree.target_positions, tree.target_ids, tree.target_samples)
+    )
+    yield replace(tree, target_positions=positions, target_ids=ids, target_samples=owners)
 
 
 def _sample(tokens: Ints) -> tuple[str, Ints, np.typing.NDArray[np.bool_]]:

@@ -7,7 +7,7 @@ large scores. The code that runs here is still the model's: only the type of its
 import inspect
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -63,7 +63,8 @@ class _LazyMask:
         self._arguments = arguments
 
     def rows(self, start: int, end: int) -> Tensor:
-        return eager_mask(**self._arguments | {"q_offset": start, "q_length": end - start, "kv_length": end})
+        block = {"q_offset": start, "q_length": end - start, "kv_length": end}
+        return cast(Tensor, eager_mask(**self._arguments | block))
 
 
 def _attend_in_blocks(
