@@ -4,6 +4,7 @@ import re
 from typing import Any
 
 from torch import nn
+from transformers import PreTrainedModel
 
 from sft_app.model.forward_path import MODES
 from sft_app.model.loading import decoder_layers
@@ -29,13 +30,14 @@ def _from_modules(model: Any) -> str | None:
     has_convolution = any(isinstance(part, nn.Conv1d) for layer in decoder_layers(model) for part in layer.modules())
     if has_convolution or _STATEFUL_LAYER.search(kinds) or getattr(model, "_is_stateful", False):
         return "it has convolution or recurrent layers, which carry one sample's state into the next"
+    # Of any part: a multimodal model's own class may lack the interface that its text model has.
+    if not any(part._can_set_attn_implementation() for part in model.modules() if isinstance(part, PreTrainedModel)):
+        return "its layers do not use the attention interface of transformers"
     if any(
         "position" in name and getattr(module, "padding_idx", None) is not None
         for name, module in model.named_modules()
     ):
         return "its positions do not count from 0"
-    if not model._can_set_attn_implementation():
-        return "its layers do not use the attention interface of transformers"
     return None
 
 

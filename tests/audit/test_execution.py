@@ -12,7 +12,9 @@ from tests import faults
 from tests.families import tiny_family_model
 from tests.reference import errors, packed_lm, packs_for, random_samples, stock_step, training_step
 
-PACKED = "llama mistral mixtral qwen2 qwen3 qwen3_moe gemma2 gemma3_text phi3 gpt_oss gpt2 gpt_neox opt deepseek_v3"
+PACKED = (
+    "llama mistral mixtral qwen2 qwen3 qwen3_moe gemma2 gemma3_text phi3 gpt_oss gpt2 gpt_neox opt deepseek_v3 got_ocr2"
+)
 FALLING_BACK = "bloom mamba jamba qwen3_5_text lfm2 mpt falcon"
 
 
