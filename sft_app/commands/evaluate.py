@@ -9,6 +9,7 @@ from sft_app.console import say, tokenizing_progress
 from sft_app.errors import InputError
 from sft_app.evaluation.evaluate import evaluate
 from sft_app.evaluation.inputs import choose_models, choose_rows
+from sft_app.evaluation.saved_transform import allowed_transform
 from sft_app.report.evaluation import show_evaluation
 from sft_app.storage import write_atomically
 
@@ -18,7 +19,7 @@ def run(config: Config, argv: Sequence[str]) -> None:
     models = choose_models(config, typed)
     path = Path(config.run_dir) / "evaluation.json"
     with tokenizing_progress() as progress:
-        data, corpus, title = choose_rows(config, typed, progress)
+        data, corpus, title = choose_rows(config, typed, allowed_transform(config, argv), progress)
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
         except OSError as error:

@@ -8,6 +8,7 @@ from pathlib import Path
 from sft_app.config import Config
 from sft_app.console import say, tokenizing_progress
 from sft_app.errors import InputError
+from sft_app.evaluation.saved_transform import allowed_transform
 from sft_app.evaluation.trace import Tracer
 from sft_app.report.trace import show_trace
 from sft_app.storage import write_atomically
@@ -17,7 +18,7 @@ def run(config: Config, argv: Sequence[str]) -> None:
     if (config.step is None) == (config.sample is None):
         raise InputError("Give either step=N or sample=ID, such as: sft-app trace run_dir=runs/first step=12")
     with tokenizing_progress() as progress:
-        tracer = Tracer(config, progress)
+        tracer = Tracer(config, allowed_transform(config, argv), progress)
     subject: dict[str, object]
     if config.step is not None:
         trace = tracer.step(config.step)

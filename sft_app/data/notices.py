@@ -18,6 +18,7 @@ _SHOWN_NOTICES = 12
 # Each text completes "12 rows ...".
 NO_ANSWER = warning("no_answer", "skipped, with no answer to train on")
 REJECTED_ANSWER = Notice("rejected_answer", "skipped for a false label: only preferred answers are trained")
+DROPPED_BY_TRANSFORM = Notice("dropped_by_transform", "dropped, since data.transform returned None")
 PREFERRED_ONLY = Notice(
     "preferred_only", "with a preference: only the chosen (preferred) answer is trained, never the rejected one"
 )

@@ -8,7 +8,7 @@ from typing import Any
 from sft_app.config import Config
 from sft_app.console import ProgressCallback
 from sft_app.data.chat.chat_format import load_chat_format
-from sft_app.data.chat.encoding import Encoder, MaskOptions
+from sft_app.data.chat.encoding import Encoder
 from sft_app.data.corpus import Corpus, StoredSource
 from sft_app.data.notices import describe_rows
 from sft_app.data.overflow import DroppedTokens, apply_max_length, check_overflow, count_losses
@@ -16,6 +16,7 @@ from sft_app.data.sources.files import Source, find_sources
 from sft_app.data.split import split_samples
 from sft_app.data.store.cache import cached_store
 from sft_app.data.store.format import digest
+from sft_app.data.transform import Transform, output_name
 from sft_app.errors import InputError
 from sft_app.notices import Notice
 
@@ -47,21 +48,24 @@ def prepare_data(
     progress: ProgressCallback | None = None,
     enforce_limits: bool = True,
     sources: list[Source] | None = None,
+    transform: Transform | None = None,
 ) -> PreparedData:
     """Tokenize what the cache lacks, then fit and split it. Any number of processes may call this at once.
 
     Without `enforce_limits`, losing too many samples to `data.max_length` is a warning. `sources` are those of
-    `config.data`, if they have been found already.
+    `config.data`, if they have been found already, and `transform` its transform, if its output is known already.
     """
     options = config.data
     sources = sources or find_sources(options)
+    transform = Transform(options.transform) if transform is None else transform
     chat = load_chat_format(config.model)
-    mask = MaskOptions(options.train_on, options.train_on_eos, options.special_tokens)
-    encoder = Encoder(chat, mask)
+    encoder = Encoder(chat, options)
 
-    stored, notices = [], [*chat.notices]
+    stored, notices, outputs = [], [*chat.notices], {}
     for source in sources:
-        store = cached_store(source, encoder, options, progress)
+        store, output = cached_store(source, encoder, options, transform, progress)
+        if output:
+            outputs[output_name(source.name)] = output
         notices += [*source.notices, *describe_rows(source, store)]
         stored.append(StoredSource(source.name, source.domain, source.file_names, store))
 
@@ -91,12 +95,11 @@ def prepare_data(
         notices=notices + split_notices,
         identity={
             **{f"data of source '{source.name}'": source.fingerprint for source in sources},
+            **outputs,
             # Not the cache's hash, which follows the library's file format: an upgrade must not forbid a resume.
             "tokenizer": digest(chat.tokenizer.get_vocab(), chat.stop_ids),
             "chat template": chat.template_hash,
-            "data.train_on": mask.train_on,
-            "data.train_on_eos": str(mask.train_on_eos),
-            "data.special_tokens": mask.special_tokens,
+            **{f"data.{key}": str(value) for key, value in encoder.mask_options.items()},
             "data.overflow": options.overflow,
             "validation split": digest(options.val_path is not None or options.val_fraction, options.val_max_samples),
         },

@@ -12,6 +12,7 @@ from sft_app.config.saved import CONFIG_FILE
 from sft_app.console import ProgressCallback
 from sft_app.data.corpus import Corpus
 from sft_app.data.prepare import PreparedData, prepare_data
+from sft_app.data.transform import Transform
 from sft_app.errors import InputError
 from sft_app.evaluation.answers import SavedModel, before_and_after
 
@@ -32,13 +33,19 @@ def choose_models(config: Config, typed: Collection[str]) -> dict[str, SavedMode
     return {"model": SavedModel.find(config.model)}
 
 
-def choose_rows(config: Config, typed: Collection[str], progress: ProgressCallback) -> tuple[PreparedData, Corpus, str]:
+def choose_rows(
+    config: Config, typed: Collection[str], transform: Transform, progress: ProgressCallback
+) -> tuple[PreparedData, Corpus, str]:
     """All of a `data.path` that was typed, and otherwise the validation split. Last comes a name for the rows."""
     is_whole_file = "data.path" in typed and config.data.path is not None
     options = _for_another_file(config.data, typed) if is_whole_file else config.data
     if options.train_on == "all":  # prompt and answer cannot be told apart under this mask
         options = replace(options, train_on="assistant")
-    data = prepare_data(replace(config, data=options, profile=replace(config.profile, group_by=[])), progress=progress)
+    data = prepare_data(
+        replace(config, data=options, profile=replace(config.profile, group_by=[])),
+        progress=progress,
+        transform=transform,
+    )
     if is_whole_file:
         return data, data.train, str(options.path)
     if not len(data.validation):

@@ -11,6 +11,7 @@ from sft_app.checkpoint.identity import data_identity
 from sft_app.checkpoint.run_folder import SAMPLES_FILE, require_record
 from sft_app.config import Config
 from sft_app.data.prepare import PreparedData, prepare_data
+from sft_app.data.transform import Transform
 from sft_app.errors import InputError
 from sft_app.notices import Notice, texts, warning
 from sft_app.packing.plan import Plan, Step
@@ -53,14 +54,16 @@ class Trace:
 class Tracer:
     """Trained steps come from the run's own record, since `data.exclude` and the ranks may have changed since."""
 
-    def __init__(self, config: Config, progress: Callable[[str, int, int], None] | None = None) -> None:
+    def __init__(
+        self, config: Config, transform: Transform, progress: Callable[[str, int, int], None] | None = None
+    ) -> None:
         self._config, self._log = config, Path(config.run_dir) / SAMPLES_FILE
         identity = require_record(Path(config.run_dir)).identity
         self._data: PreparedData | None = None
         self._plan: Plan | None = None
         self._notices: list[Notice] = []
         try:
-            data = prepare_data(config, progress=progress)
+            data = prepare_data(config, progress=progress, transform=transform)
             plan = plan_run(config, data)
             changed = [name for name, value in data_identity(data, plan).items() if identity.get(name) != value]
             if changed:
@@ -107,7 +110,10 @@ class Tracer:
             return f"The run ends before it reaches {sample_id}."
         if self._data.rendered.index_of(sample_id) is not None:
             return f"{sample_id} was dropped, for being longer than data.max_length."
-        raise InputError(f"No sample has the id {sample_id}. An id looks like {self._data.train.sample_id(0)}.")
+        dropped = ", or data.transform dropped its row" if Transform(self._config.data.transform) else ""
+        raise InputError(
+            f"No sample has the id {sample_id}{dropped}. An id looks like {self._data.train.sample_id(0)}."
+        )
 
     def _planned(self, step: Step, piece: int) -> TracedSample:
         assert self._data is not None

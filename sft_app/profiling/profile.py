@@ -8,6 +8,7 @@ import torch
 
 from sft_app.config import Config
 from sft_app.data.prepare import PreparedData, prepare_data
+from sft_app.data.transform import Transform
 from sft_app.errors import InputError
 from sft_app.model.loading import load_model
 from sft_app.model.lora import add_lora
@@ -137,7 +138,9 @@ def _simulations(
         variant = replace(config, packing=replace(config.packing, strategy=strategy))
         cuts, cutting = strategy in CUTTING, CUTTING.get(strategy, "none")
         if cuts not in corpora:
-            corpora[cuts] = prepare_data(variant, enforce_limits=False)
+            corpora[cuts] = prepare_data(
+                variant, enforce_limits=False, transform=Transform(config.data.transform, data.identity)
+            )
         try:
             plans[cutting] = plans.get(cutting) or plan_run(variant, corpora[cuts])
         except InputError as error:

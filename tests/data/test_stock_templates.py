@@ -14,10 +14,10 @@ import pytest
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
-from sft_app.config.data import SourceConfig
+from sft_app.config.data import DataConfig, SourceConfig
 from sft_app.config.model import ModelConfig
 from sft_app.data.chat.chat_format import fit_chat_format
-from sft_app.data.chat.encoding import Encoder, MaskOptions
+from sft_app.data.chat.encoding import Encoder
 from sft_app.data.records.conversation import BadRow
 from sft_app.data.records.reader import RecordReader
 from sft_app.data.store.format import LOSS
@@ -166,7 +166,7 @@ def outcomes():
                 chat_format = (
                     encoder.chat if encoder else fit_chat_format(tokenizer, ModelConfig(name=path.stem), None, [])
                 )
-                encoder = encoder or Encoder(chat_format, MaskOptions("assistant", True, "escape"))
+                encoder = encoder or Encoder(chat_format, DataConfig())
                 results[path.stem, kind] = tokenizer, encoder.encode(reader.read(row).example, [])
             except (InputError, BadRow) as refusal:
                 results[path.stem, kind] = tokenizer, str(refusal)

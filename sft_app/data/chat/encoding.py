@@ -3,9 +3,9 @@
 import json
 import re
 from bisect import bisect_left, bisect_right
-from dataclasses import dataclass
 from functools import cached_property
 
+from sft_app.config.data import DataConfig
 from sft_app.data.chat.backend import BREAK, FastTokenizer
 from sft_app.data.chat.chat_format import ChatFormat, leading_ids
 from sft_app.data.chat.endings import any_of
@@ -20,16 +20,10 @@ _SURROGATE = re.compile("[\ud800-\udfff]")
 EncodedSample = tuple[list[int], bytearray]  # ids, and a byte of flags for each
 
 
-@dataclass(frozen=True)
-class MaskOptions:
-    train_on: str
-    train_on_eos: bool
-    special_tokens: str
-
-
 class Encoder:
-    def __init__(self, chat: ChatFormat, options: MaskOptions) -> None:
+    def __init__(self, chat: ChatFormat, options: DataConfig) -> None:
         self.chat, self.options = chat, options
+        self.mask_options = {key: getattr(options, key) for key in ("train_on", "train_on_eos", "special_tokens")}
         tokenizer = chat.tokenizer
         self._control = any_of(chat.control_tokens)
         self._control_ids = frozenset(tokenizer.convert_tokens_to_ids(list(chat.control_tokens)))

@@ -24,14 +24,18 @@ class _Header(NamedTuple):
     cells: list[str]
 
 
-def csv_rows(text: TextIO, name: str, known_columns: Set[str], notices: list[Notice]) -> Iterator[Row]:
+def csv_rows(
+    text: TextIO, name: str, known_columns: Set[str], notices: list[Notice], *, any_column: bool = False
+) -> Iterator[Row]:
     csv.field_size_limit(MAX_RECORD_CHARS)
     head = text.read(_HEAD_CHARS)
-    header = _find_header(head, known_columns)
+    header = _find_header(head, known_columns, any_column)
     if header is None:
         return
     names = [cell.strip() for cell in header.cells]
     used = [normal_name(column) for column in names if normal_name(column) in known_columns]
+    if any_column:
+        used = [column for column in names if column]
     if repeated := [column for column in used if used.count(column) > 1]:
         raise InputError(f"{name}:{header.line}: two columns are named '{repeated[0]}'. Rename one of them.")
     if "".join(islice(io.StringIO(head, newline=""), header.line - 1)).strip(_DELIMITERS + " \r\n"):
@@ -60,7 +64,7 @@ def csv_rows(text: TextIO, name: str, known_columns: Set[str], notices: list[Not
         ) from None
 
 
-def _find_header(head: str, known_columns: Set[str]) -> _Header | None:
+def _find_header(head: str, known_columns: Set[str], any_column: bool) -> _Header | None:
     candidates = []
     for line, content in enumerate(islice(io.StringIO(head, newline=""), _HEADER_SEARCH_LINES), 1):
         if content.strip(_DELIMITERS + ' "\r\n'):
@@ -71,6 +75,10 @@ def _find_header(head: str, known_columns: Set[str]) -> _Header | None:
     if not candidates:
         return None
     best = max(candidates, key=lambda header: (min(header.known, 2), -header.line, len(header.cells)))
+    if any_column:
+        # The header may name no known column while a cell below says "user", so only a wider line replaces the first.
+        first = max(candidates, key=lambda header: (-header.line, min(header.known, 2), len(header.cells)))
+        return best if best.known > 1 and sum(map(bool, best.cells)) > sum(map(bool, first.cells)) else first
     if best.known:
         return best
     # No name is known. The rows will say so, and list the likeliest header.

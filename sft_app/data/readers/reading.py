@@ -33,7 +33,8 @@ class Batch:
     bytes_done: int  # of the whole source, once this batch is done
 
 
-def read_batches(source: Source) -> Iterator[Batch]:
+def read_batches(source: Source, *, any_column: bool = False) -> Iterator[Batch]:
+    """`any_column` says that the rows go to a transform, which may use columns of any name."""
     record, bytes_before = 1, 0
     seen_functions: set[str] = set()
     for number, (name, path) in enumerate(source.files.items()):
@@ -43,7 +44,7 @@ def read_batches(source: Source) -> Iterator[Batch]:
                 if source.options.kind == "python":
                     rows = python_rows(path, source.relative_name(path), seen_functions, notices)
                 else:
-                    rows = _file_rows(raw, name, known_columns(source.options.columns), notices)
+                    rows = _file_rows(raw, name, known_columns(source.options.columns), notices, any_column)
                 batch, size = [], 0
                 for row in rows:
                     batch.append(row)
@@ -59,7 +60,7 @@ def read_batches(source: Source) -> Iterator[Batch]:
             record += len(batch)
 
 
-def _file_rows(raw: BinaryIO, name: str, columns: Set[str], notices: list[Notice]) -> Iterator[Row]:
+def _file_rows(raw: BinaryIO, name: str, columns: Set[str], notices: list[Notice], any_column: bool) -> Iterator[Row]:
     """Content decides the format, since suffixes are often wrong. The name only settles what content cannot."""
     magic = raw.read(64)
     raw.seek(0)
@@ -73,4 +74,7 @@ def _file_rows(raw: BinaryIO, name: str, columns: Set[str], notices: list[Notice
         text.seek(0)
         starts_as_json = re.match(r'\s*(\{\s*"|\[\s*[{\[\]])', head)
         named_json = re.search(r"\.(jsonl?|ndjson)(\.gz)?$", name, re.IGNORECASE) and re.search(r"(?m)^\s*[{\[]", head)
-        yield from json_rows(text, name) if starts_as_json or named_json else csv_rows(text, name, columns, notices)
+        if starts_as_json or named_json:
+            yield from json_rows(text, name)
+        else:
+            yield from csv_rows(text, name, columns, notices, any_column=any_column)

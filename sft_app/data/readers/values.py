@@ -1,10 +1,13 @@
 """JSON and cell values, read without changing their text, and the limits on a record."""
 
 import ast
+import datetime
 import json
+from collections.abc import Mapping
+from decimal import Decimal
 from typing import Any, NamedTuple
 
-from sft_app.data.records.conversation import BadRow
+from sft_app.data.records.conversation import BadRow, SkippedRow
 
 MAX_RECORD_CHARS = 8 * 2**20
 MAX_NESTING = 64
@@ -15,7 +18,7 @@ TOO_DEEP = f"the record is nested more than {MAX_NESTING} levels deep"
 
 class Row(NamedTuple):
     line: int
-    value: Any  # a record; a str of JSON that a worker will parse; or a BadRow
+    value: Any  # a record; a str of JSON that a worker will parse; a BadRow; or a SkippedRow
     size: int
 
 
@@ -45,6 +48,29 @@ def parse_json(text: str) -> Any:
     if text.count("[") + text.count("{") > MAX_NESTING:
         check_nesting(value)
     return value
+
+
+def as_record(value: Any) -> dict[str, Any]:
+    """A `Row`'s value as columns."""
+    if isinstance(value, BadRow | SkippedRow):
+        raise value
+    record = parse_json(value) if isinstance(value, str) else value
+    if isinstance(record, list):
+        return {"messages": record}
+    if not isinstance(record, dict):
+        raise BadRow("the record is not an object with columns")
+    return record
+
+
+def plain_value(value: Any) -> Any:
+    """The `default` for `json.dumps` of a row that the user's code made."""
+    if isinstance(value, Mapping):
+        return dict(value)
+    if hasattr(value, "tolist"):  # arrays, tensors and their scalars
+        return value.tolist()
+    if isinstance(value, datetime.date | datetime.time | datetime.timedelta | Decimal):
+        return str(value)  # as from a Parquet file
+    raise TypeError(f"it holds a value of type {type(value).__name__}")
 
 
 def check_nesting(value: Any) -> None:

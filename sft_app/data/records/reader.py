@@ -14,7 +14,7 @@ from sft_app.data.notices import (
     TWO_SYSTEM_PROMPTS,
     missing_column,
 )
-from sft_app.data.readers.values import as_flag, as_text, joined, normal_name, parse_json, structured
+from sft_app.data.readers.values import as_flag, as_record, as_text, joined, normal_name, structured
 from sft_app.data.records.conversation import BadRow, Conversation, Example, Message, RawText, SkippedRow
 from sft_app.data.records.forms import Form, advice, detect_form
 from sft_app.data.records.messages import is_written_messages, read_messages, read_tools
@@ -69,15 +69,8 @@ class RecordReader:
 
     def _columns(self, value: Any) -> dict[str, Any]:
         """The values that are not null, by lower-case name."""
-        if isinstance(value, BadRow):
-            raise value
-        record = parse_json(value) if isinstance(value, str) else value
-        if isinstance(record, list):
-            record = {"messages": record}
-        if not isinstance(record, dict):
-            raise BadRow("the record is not an object with columns")
         row: dict[str, Any] = {}
-        for name, item in record.items():
+        for name, item in as_record(value).items():
             if item is not None and row.setdefault(normal_name(name), item) is not item:
                 raise BadRow(f"two columns are named '{normal_name(name)[:40]}', but for case or spaces")
         for path in self.mapped.values():

@@ -1,6 +1,5 @@
 """Rows that a script holds in memory. They become a JSONL file in the cache, and are then read like any other."""
 
-import datetime
 import filecmp
 import hashlib
 import json
@@ -8,13 +7,13 @@ import sys
 import uuid
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
-from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
 from filelock import FileLock
 
 from sft_app.config.data import DataConfig
+from sft_app.data.readers.values import plain_value
 from sft_app.data.sources.files import cache_folder
 from sft_app.errors import InputError
 
@@ -42,17 +41,6 @@ def with_rows(options: DataConfig, train: Any = None, validation: Any = None) ->
             raise InputError("With kind=python, validation data is Python source too. Set data.val_path=FOLDER.")
         options = replace(options, val_path=_save(validation, "validation", cache), val_revision=None)
     return replace(options)
-
-
-def plain_value(value: Any) -> Any:
-    """The `default` for `json.dumps` of a row that the user's code made."""
-    if isinstance(value, Mapping):
-        return dict(value)
-    if hasattr(value, "tolist"):  # arrays, tensors and their scalars
-        return value.tolist()
-    if isinstance(value, datetime.date | datetime.time | datetime.timedelta | Decimal):
-        return str(value)  # as from a Parquet file
-    raise TypeError(f"it holds a value of type {type(value).__name__}")
 
 
 def _save(given: Any, name: str, cache: Path) -> str:

@@ -1,10 +1,10 @@
-"""The cache of tokenized sources. A store is built once, under a lock, and appears whole or not at all."""
+"""The cache of tokenized sources. A store is built once, under a lock, and appears atomically."""
 
+import hashlib
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
-from dataclasses import asdict
 from pathlib import Path
 
 from filelock import FileLock
@@ -13,28 +13,46 @@ from sft_app.config.data import DataConfig
 from sft_app.console import ProgressCallback
 from sft_app.data.chat.encoding import Encoder
 from sft_app.data.notices import SHOWN_REJECTIONS, bad_rows_error, check_rows
-from sft_app.data.readers.reading import read_batches
+from sft_app.data.readers.reading import Batch, read_batches
 from sft_app.data.records.reader import RecordReader
 from sft_app.data.sources.files import Source, cache_folder, file_stamp
 from sft_app.data.store.format import FORMAT_VERSION, Chunk, Rejection, Store, digest, is_valid, write_store
-from sft_app.data.store.workers import Job, run_batches
+from sft_app.data.store.workers import Result, run_batches, tokenize_batch
+from sft_app.data.transform import Transform, output_name
 from sft_app.errors import InputError
 
 
-def cached_store(source: Source, encoder: Encoder, options: DataConfig, progress: ProgressCallback | None) -> Store:
-    """The source's store, with rows that pass `data.bad_rows`."""
-    key = digest(source.fingerprint, encoder.chat.tokenizer_hash, encoder.chat.template_hash, asdict(encoder.options))
-    root = cache_folder(options)
-    folder = root / f"v{FORMAT_VERSION}-{key}"
+def cached_store(
+    source: Source, encoder: Encoder, options: DataConfig, transform: Transform, progress: ProgressCallback | None
+) -> tuple[Store, str | None]:
+    """The source's store, with rows that pass `data.bad_rows`, and the hash of the transform's output, if any."""
+    root, chat = cache_folder(options), encoder.chat
+    inputs = (source.fingerprint, chat.tokenizer_hash, chat.template_hash, encoder.mask_options)
+
+    def folder_for(*output: str) -> Path:
+        return root / f"v{FORMAT_VERSION}-{digest(*inputs, *output)}"
+
+    output = None
+    if transform:
+        output = transform.recorded.get(output_name(source.name))
+        if output is None or not is_valid(folder_for(output)):
+            output = _output_hash(source, transform, progress)
+    folder = folder_for(output) if output else folder_for()
 
     def build() -> None:
-        partial = folder.with_suffix(".partial")
+        partial, tokenized_rows = folder.with_suffix(".partial"), hashlib.sha256()
         shutil.rmtree(partial, ignore_errors=True)  # left by a job that was killed
         try:
             partial.mkdir()
-            write_store(partial, _chunks(source, encoder, options.bad_rows, progress))
+            write_store(partial, _chunks(source, encoder, transform, options.bad_rows, tokenized_rows.update, progress))
             if _has_changed(source):
                 raise InputError(f"{source.options.path} changed while it was read. Run the command again.")
+            if output and output != tokenized_rows.hexdigest():
+                raise InputError(
+                    f"data.transform gave other rows on a second pass over source '{source.name}', so the run could "
+                    "not be resumed or traced. Make its result depend on the row alone: keep nothing between calls, "
+                    'and seed random choices from the row, as in random.Random(row["id"]).'
+                )
             check_rows(source, Store(partial), options.bad_rows)  # a failed attempt is not worth keeping
             _publish(partial, folder)
         finally:
@@ -51,7 +69,7 @@ def cached_store(source: Source, encoder: Encoder, options: DataConfig, progress
             raise InputError(f"The cache in {root} cannot be written ({cause}). Set data.cache_dir.") from error
     store = Store(folder)
     check_rows(source, store, options.bad_rows)
-    return store
+    return store, output
 
 
 def _has_changed(source: Source) -> bool:
@@ -60,21 +78,60 @@ def _has_changed(source: Source) -> bool:
     return any(not (old and new) or (old.size, old.modified_ns) != (new.size, new.modified_ns) for old, new in pairs)
 
 
-def _chunks(source: Source, encoder: Encoder, bad_rows: str, progress: ProgressCallback | None) -> Iterator[Chunk]:
-    job = Job(RecordReader(source.options, source.system, source.key), encoder, source.file_names)
-    label, total = f"Tokenizing {source.name}", sum(path.stat().st_size for path in source.files.values())
+def _output_hash(source: Source, transform: Transform, progress: ProgressCallback | None) -> str:
+    _ = transform.function  # built before the fork, so that the workers share it
+    output = hashlib.sha256()
+    label = f"Transforming {source.name}"
+    for hashes in _results(source, transform, lambda _, hashes: hashes, label, progress):
+        output.update(hashes)
+    return output.hexdigest()
+
+
+def _chunks(
+    source: Source,
+    encoder: Encoder,
+    transform: Transform,
+    bad_rows: str,
+    on_row_hashes: Callable[[bytes], None],
+    progress: ProgressCallback | None,
+) -> Iterator[Chunk]:
+    reader, names = RecordReader(source.options, source.system, source.key), source.file_names
+    _ = encoder.backend  # built before the fork, too
+
+    def tokenize(batch: Batch, hashes: bytes) -> tuple[Chunk, bytes]:
+        return tokenize_batch(batch, reader, encoder, names), hashes
+
     rejections: list[Rejection] = []
-    with closing(run_batches(job, read_batches(source), total)) as results:
-        for chunk, done in results:
+    with closing(_results(source, transform, tokenize, f"Tokenizing {source.name}", progress)) as results:
+        for chunk, hashes in results:
             if bad_rows == "error":
                 rejections += chunk.rejections
                 if len(rejections) >= SHOWN_REJECTIONS:
                     break
-            if progress and done < total:
-                progress(label, done, total)
+            on_row_hashes(hashes)
             yield chunk
     if rejections:
-        raise bad_rows_error(rejections, source.file_names)
+        raise bad_rows_error(rejections, names)
+
+
+def _results(
+    source: Source,
+    transform: Transform,
+    finish: Callable[[Batch, bytes], Result],
+    label: str,
+    progress: ProgressCallback | None,
+) -> Generator[Result, None, None]:
+    """One pass over the source. In the workers, `finish` gets each transformed batch and the hashes of its rows."""
+    names, total = source.file_names, sum(path.stat().st_size for path in source.files.values())
+
+    def job(batch: Batch) -> Result:
+        return finish(*transform.apply(batch, names)) if transform else finish(batch, b"")
+
+    with closing(run_batches(job, read_batches(source, any_column=bool(transform)), total)) as results:
+        for result, done in results:
+            if progress and done < total:
+                progress(label, done, total)
+            yield result
     if progress:
         progress(label, total, total)
 
@@ -83,5 +140,5 @@ def _publish(partial: Path, folder: Path) -> None:
     for path in partial.iterdir():
         with path.open("rb") as file:
             os.fsync(file.fileno())
-    shutil.rmtree(folder, ignore_errors=True)  # a damaged store
+    shutil.rmtree(folder, ignore_errors=True)  # a corrupt store
     partial.rename(folder)

@@ -9,10 +9,10 @@ import threading
 import time
 from array import array
 from collections import deque
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import Future, ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
-from dataclasses import dataclass
+from typing import Any, TypeVar
 
 from sft_app.data.chat.encoding import Encoder, supervised_count
 from sft_app.data.readers.reading import BATCH_CHARS, Batch
@@ -22,52 +22,48 @@ from sft_app.data.store.format import Chunk, Rejection, RowNotices
 from sft_app.errors import InputError, RunError
 
 _MAX_WORKERS = 32
+Result = TypeVar("Result")
 
 
-@dataclass(frozen=True)
-class Job:
-    reader: RecordReader
-    encoder: Encoder
-    file_names: tuple[str, ...]
-
-    def run(self, batch: Batch) -> Chunk:
-        tokens, flags = array("i"), bytearray()
-        samples, rejections, notices = [], [], RowNotices()
-        for notice in batch.notices:
-            notices.add(notice, batch.file, 0)
-        for number, (line, value, _) in enumerate(batch.rows, batch.first_record):
-            try:
-                record = self.reader.read(value)
-                encoded = self.encoder.encode(record.example, record.notices)
-            except BadRow as error:
-                rejections.append(Rejection(number, batch.file, line, str(error)))
-                continue
-            except SkippedRow as skipped:
-                notices.add(skipped.notice, batch.file, line)
-                continue
-            except InputError as error:
-                raise InputError(f"{self.file_names[batch.file]}:{line}: {error}") from None
-            for notice in dict.fromkeys(record.notices):
-                notices.add(notice, batch.file, line)
-            for part, (ids, sample_flags) in enumerate(encoded, int(len(encoded) > 1)):
-                tokens.fromlist(ids)
-                flags += sample_flags
-                sizes = (len(ids), supervised_count(sample_flags))
-                labels = (record.group, record.domain, record.user_id, record.extras)
-                samples.append((number, part, batch.file, line, *sizes, *labels))
-        return Chunk(tokens.tobytes(), bytes(flags), samples, rejections, notices)
+def tokenize_batch(batch: Batch, reader: RecordReader, encoder: Encoder, file_names: Sequence[str]) -> Chunk:
+    tokens, flags = array("i"), bytearray()
+    samples, rejections, notices = [], [], RowNotices()
+    for notice in batch.notices:
+        notices.add(notice, batch.file, 0)
+    for number, (line, value, _) in enumerate(batch.rows, batch.first_record):
+        try:
+            record = reader.read(value)
+            encoded = encoder.encode(record.example, record.notices)
+        except BadRow as error:
+            rejections.append(Rejection(number, batch.file, line, str(error)))
+            continue
+        except SkippedRow as skipped:
+            notices.add(skipped.notice, batch.file, line)
+            continue
+        except InputError as error:
+            raise InputError(f"{file_names[batch.file]}:{line}: {error}") from None
+        for notice in dict.fromkeys(record.notices):
+            notices.add(notice, batch.file, line)
+        for part, (ids, sample_flags) in enumerate(encoded, int(len(encoded) > 1)):
+            tokens.fromlist(ids)
+            flags += sample_flags
+            sizes = (len(ids), supervised_count(sample_flags))
+            labels = (record.group, record.domain, record.user_id, record.extras)
+            samples.append((number, part, batch.file, line, *sizes, *labels))
+    return Chunk(tokens.tobytes(), bytes(flags), samples, rejections, notices)
 
 
-def run_batches(job: Job, batches: Iterator[Batch], source_bytes: int) -> Generator[tuple[Chunk, int], None, None]:
-    """Each batch's chunk and `bytes_done`, in order. Only a few batches are in memory at a time."""
+def run_batches(
+    job: Callable[[Batch], Result], batches: Iterator[Batch], source_bytes: int
+) -> Generator[tuple[Result, int], None, None]:
+    """Each batch's result and `bytes_done`, in order. Only a few batches are in memory at a time."""
     workers = _worker_count(source_bytes)
     if workers < 2:
-        yield from ((job.run(batch), batch.bytes_done) for batch in batches)
+        yield from ((job(batch), batch.bytes_done) for batch in batches)
         return
-    _ = job.encoder.backend  # built before the fork, so that the workers share it
-    # Forked workers inherit the job. Spawned ones would each spend seconds on importing transformers.
+    # Forked workers inherit the job, even a notebook's function. Spawned ones would also spend seconds on imports.
     pool = ProcessPoolExecutor(workers, multiprocessing.get_context("fork"), _start_worker, (job, os.getpid()))
-    pending: deque[tuple[Future[Chunk], int]] = deque()
+    pending: deque[tuple[Future[Result], int]] = deque()
     try:
         for batch in batches:
             pending.append((pool.submit(_run_in_worker, batch), batch.bytes_done))
@@ -76,7 +72,7 @@ def run_batches(job: Job, batches: Iterator[Batch], source_bytes: int) -> Genera
                 yield future.result(), done
         yield from ((future.result(), done) for future, done in pending)
     except BrokenProcessPool as error:
-        raise RunError("A tokenizing process was killed, most likely for lack of memory.") from error
+        raise RunError("A process that prepares the data was killed, most likely for lack of memory.") from error
     finally:
         pool.shutdown(cancel_futures=True)
 
@@ -87,10 +83,10 @@ def _worker_count(source_bytes: int) -> int:
     return min(len(os.sched_getaffinity(0)), _MAX_WORKERS, source_bytes // (2 * BATCH_CHARS))
 
 
-_job: Job
+_job: Callable[[Batch], Any]
 
 
-def _start_worker(job: Job, parent: int) -> None:
+def _start_worker(job: Callable[[Batch], Any], parent: int) -> None:
     global _job
     _job = job
     gc.freeze()  # a collection would write to every inherited object, and so copy its page
@@ -106,5 +102,5 @@ def _exit_with_parent(parent: int) -> None:
     os._exit(1)
 
 
-def _run_in_worker(batch: Batch) -> Chunk:
-    return _job.run(batch)
+def _run_in_worker(batch: Batch) -> Any:
+    return _job(batch)
