@@ -40,11 +40,11 @@ class Corpus:
 
     stored: tuple[StoredSource, ...]
     domains: tuple[str, ...]
-    source_ids: NDArray[np.int32]
-    rows: NDArray[np.int64]  # each sample's row in its source's store
-    domain_ids: NDArray[np.int32]
-    lengths: NDArray[np.int32]
-    supervised: NDArray[np.int32]
+    source_ids: NDArray[np.int32]  # [samples] index into `stored`
+    rows: NDArray[np.int64]  # [samples] each sample's row in its source's store
+    domain_ids: NDArray[np.int32]  # [samples] index into `domains`
+    lengths: NDArray[np.int32]  # [samples] in tokens
+    supervised: NDArray[np.int32]  # [samples] tokens that carry loss
 
     @classmethod
     def of(cls, stored: Sequence[StoredSource]) -> "Corpus":

@@ -40,9 +40,9 @@ def apply_max_length(rendered: Corpus, max_length: int, overflow: str) -> Corpus
     return replace(rendered, lengths=lengths, supervised=supervised)
 
 
-def count_losses(rendered: Corpus, fitted: Corpus) -> dict[str, DroppedTokens]:
-    lost = rendered.lengths - fitted.lengths
-    dropped = fitted.lengths == 0
+def count_dropped(rendered: Corpus, limited: Corpus) -> dict[str, DroppedTokens]:
+    lost = rendered.lengths - limited.lengths
+    dropped = limited.lengths == 0
     truncated = (lost > 0) & ~dropped
 
     def per_domain(values: NDArray[np.generic]) -> list[int]:
@@ -54,9 +54,9 @@ def count_losses(rendered: Corpus, fitted: Corpus) -> dict[str, DroppedTokens]:
     return {domain: DroppedTokens(*counts) for domain, *counts in rows}
 
 
-def overflow_problems(rendered: Corpus, fitted: Corpus, options: DataConfig) -> list[str]:
+def overflow_problems(rendered: Corpus, limited: Corpus, options: DataConfig) -> list[str]:
     """Reasons not to train with this `max_length`."""
-    over = np.flatnonzero(rendered.lengths > fitted.lengths)
+    over = np.flatnonzero(rendered.lengths > limited.lengths)
     if options.overflow == "error" and len(over):
         origins = [(rendered.origin(index), rendered.lengths[index]) for index in over[:_SHOWN].tolist()]
         return [
@@ -67,7 +67,7 @@ def overflow_problems(rendered: Corpus, fitted: Corpus, options: DataConfig) -> 
     problems = []
     for source_id, name in enumerate(rendered.sources):
         own = rendered.source_ids == source_id
-        count, dropped = int(own.sum()), int((fitted.lengths[own] == 0).sum())
+        count, dropped = int(own.sum()), int((limited.lengths[own] == 0).sum())
         if dropped == count or dropped > options.max_dropped_fraction * count:
             enough = np.sort(rendered.lengths[own])[math.ceil(0.99 * count) - 1]
             accept = "" if dropped == count else " To train on the rest, set data.max_dropped_fraction=1."
@@ -78,9 +78,9 @@ def overflow_problems(rendered: Corpus, fitted: Corpus, options: DataConfig) -> 
     return problems
 
 
-def check_overflow(rendered: Corpus, fitted: Corpus, options: DataConfig, *, enforce: bool) -> list[Notice]:
+def check_overflow(rendered: Corpus, limited: Corpus, options: DataConfig, *, enforce: bool) -> list[Notice]:
     """Raise the problems, or return them as warnings."""
-    problems = "\n".join(overflow_problems(rendered, fitted, options))
+    problems = "\n".join(overflow_problems(rendered, limited, options))
     if problems and enforce:
         raise InputError(problems)
     return [warning("too_many_dropped", problems)] if problems else []

@@ -11,7 +11,7 @@ from sft_app.data.chat.chat_format import load_chat_format
 from sft_app.data.chat.encoding import Encoder
 from sft_app.data.corpus import Corpus, StoredSource
 from sft_app.data.notices import describe_rows
-from sft_app.data.overflow import DroppedTokens, apply_max_length, check_overflow, count_losses
+from sft_app.data.overflow import DroppedTokens, apply_max_length, check_overflow, count_dropped
 from sft_app.data.sources.files import Source, find_sources
 from sft_app.data.split import split_samples
 from sft_app.data.store.cache import cached_store
@@ -25,6 +25,8 @@ _CUTTING_STRATEGIES = ("bfd_split", "wrapped")
 
 @dataclass(frozen=True)
 class PreparedData:
+    """What `prepare_data` returns: the corpora, the tokenizer that made them, and what became of the rows."""
+
     train: Corpus
     validation: Corpus  # may be empty
     rendered: Corpus  # every sample of both splits, before any is dropped or cut
@@ -34,7 +36,7 @@ class PreparedData:
     new_token_ids: tuple[int, ...]  # tokens of the template that the model has never been trained on
     template_hash: str
     source_weights: dict[str, float] | None
-    losses: dict[str, DroppedTokens]
+    losses: dict[str, DroppedTokens]  # to `data.max_length`, by domain
     dropped_token_ratio: float
     truncated_token_ratio: float
     notices: list[Notice]
@@ -50,7 +52,7 @@ def prepare_data(
     sources: list[Source] | None = None,
     transform: Transform | None = None,
 ) -> PreparedData:
-    """Tokenize what the cache lacks, then fit and split it. Any number of processes may call this at once.
+    """Tokenize what the cache lacks, apply `data.max_length`, and split. Many processes may call this at once.
 
     Without `enforce_limits`, losing too many samples to `data.max_length` is a warning. `sources` are those of
     `config.data`, if they have been found already, and `transform` its transform, if its output is known already.
@@ -69,14 +71,14 @@ def prepare_data(
         notices += [*source.notices, *describe_rows(source, store)]
         stored.append(StoredSource(source.name, source.domain, source.file_names, store))
 
-    rendered = fitted = Corpus.of(stored)
+    rendered = limited = Corpus.of(stored)
     _check_group_by(rendered, config.profile.group_by)
     if config.packing.strategy not in _CUTTING_STRATEGIES:
-        fitted = apply_max_length(rendered, options.max_length, options.overflow)
-    notices += check_overflow(rendered, fitted, options, enforce=enforce_limits)
-    kept = fitted.where(fitted.supervised > 0)
+        limited = apply_max_length(rendered, options.max_length, options.overflow)
+    notices += check_overflow(rendered, limited, options, enforce=enforce_limits)
+    kept = limited.where(limited.supervised > 0)
     train, validation, split_notices = split_samples(kept, options)
-    losses = count_losses(rendered, fitted)
+    losses = count_dropped(rendered, limited)
     tokens = sum(loss.tokens for loss in losses.values())
     weights = {source.name: source.options.weight for source in sources if source.options.weight is not None}
     return PreparedData(
@@ -108,7 +110,7 @@ def prepare_data(
 
 
 def write_rejected(data: PreparedData, run_dir: str | Path) -> Path:
-    """List the rows that `data.bad_rows=skip` passed over."""
+    """List the rows that `data.bad_rows=skip` skipped."""
     path = Path(run_dir) / "rejected.jsonl"
     try:
         path.parent.mkdir(parents=True, exist_ok=True)

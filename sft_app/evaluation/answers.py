@@ -61,8 +61,8 @@ class SavedModel:
 
 def before_and_after(base: ModelConfig, export_dir: Path) -> dict[str, SavedModel]:
     is_adapter = (export_dir / "adapter_config.json").is_file()
-    whole = SavedModel(replace(base, name=str(export_dir), revision=None))
-    return {"base": SavedModel(base), "tuned": SavedModel(base, export_dir) if is_adapter else whole}
+    full_model = SavedModel(replace(base, name=str(export_dir), revision=None))
+    return {"base": SavedModel(base), "tuned": SavedModel(base, export_dir) if is_adapter else full_model}
 
 
 def draw(corpus: Corpus, count: int | None, seed: int) -> list[int]:

@@ -43,7 +43,7 @@ def generate(
     batch_size: int,
     progress: Callable[[int], None] = lambda done: None,
 ) -> list[Generation]:
-    """What the stock model, in eval mode, writes greedily for each prompt alone."""
+    """What the reference model, in eval mode, writes greedily for each prompt alone."""
     context = getattr(model.config.get_text_config(), "max_position_embeddings", None)
     limits = [
         min(max_new_tokens, context - len(prompt)) if context and len(prompt) < context else max_new_tokens

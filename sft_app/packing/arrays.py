@@ -24,17 +24,17 @@ class PackArrays:
     A padded layout has `rows` rows of one width: a sample, then a padding segment that belongs to no sample.
     """
 
-    input_ids: Ints
-    labels: Ints  # unshifted; a shared token has its label if any sample supervises it
-    position_ids: Ints
-    cu_seqlens: Ints
+    input_ids: Ints  # [tokens]
+    labels: Ints  # [tokens] unshifted; a shared token has its label if any sample supervises it
+    position_ids: Ints  # [tokens]
+    cu_seqlens: Ints  # [segments + 1]
     max_seqlen: int
     sample_ids: tuple[str, ...]
-    target_positions: Ints  # the position whose output predicts the target
-    target_ids: Ints
-    target_samples: Ints  # index into sample_ids
-    parents: Ints  # the segment that each one continues, or -1; segments come in depth-first pre-order
-    sample_segments: Ints  # each sample's last segment
+    target_positions: Ints  # [targets] the position whose output predicts the target
+    target_ids: Ints  # [targets]
+    target_samples: Ints  # [targets] index into sample_ids
+    parents: Ints  # [segments] the segment that each one continues, or -1; segments come in depth-first pre-order
+    sample_segments: Ints  # [samples] each sample's last segment
     rows: int = 1
     cut_samples: tuple[int, ...] = ()  # those that are only a piece of a sample, and so may have no target
 

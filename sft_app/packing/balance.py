@@ -79,7 +79,7 @@ def regroup(sizes: Ints, costs: np.ndarray, capacity: int, world_size: int, roun
     used = [[(0, slot) for slot in range(rounds)] for _ in range(world_size)]
     loads = [(0.0, rank) for rank in range(world_size)]
     order = np.argsort(-sizes, kind="stable")
-    full: list[tuple[int, float, int]] = []  # ranks set aside until the pieces are short enough for them
+    full: list[tuple[int, float, int]] = []  # ranks skipped until the pieces are short enough for them
     for piece, size, cost in zip(order.tolist(), sizes[order].tolist(), costs[order].tolist(), strict=True):
         while full and full[0][0] + size <= capacity:
             heapq.heappush(loads, heapq.heappop(full)[1:])

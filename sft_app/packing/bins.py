@@ -19,7 +19,7 @@ _TOLERATED_GAP = 0.002
 _UNDO_DEPTH = 2
 
 
-class _Stock:
+class _Unpacked:
     """The lengths not yet packed. Bit sets find the best fit, or an exact pair, in one operation."""
 
     def __init__(self, lengths: Ints) -> None:
@@ -63,47 +63,47 @@ def pack_lengths(lengths: Ints, capacity: int, bucket_limits: Sequence[int] = ()
     """
     if len(lengths) == 0:
         return np.empty(0, dtype=np.int64)
-    stock, tolerated = _Stock(lengths), int(capacity * _TOLERATED_GAP)
+    unpacked, tolerated = _Unpacked(lengths), int(capacity * _TOLERATED_GAP)
     taken: list[int] = []
-    _fill(stock, taken, open_room, 1, tolerated)
+    _fill(unpacked, taken, open_room, 1, tolerated)
     # One entry for each length in each choice: the length, how many a pack holds, the first pack, the pack count.
     entries = [(length, count, OPEN_PACK, 1) for length, count in Counter(taken).items()]
     packs = 0
-    while opener := stock.longest():
-        stock.add(opener, -1)
+    while opener := unpacked.longest():
+        unpacked.add(opener, -1)
         taken, room = [opener], max(capacity - opener, 0)
         if bucket := bisect_left(bucket_limits, opener):
-            room = _fill(stock, taken, room, bucket_limits[bucket - 1] + 1, tolerated)
-        _fill(stock, taken, room, 1, tolerated)
+            room = _fill(unpacked, taken, room, bucket_limits[bucket - 1] + 1, tolerated)
+        _fill(unpacked, taken, room, 1, tolerated)
         choice = Counter(taken)
-        repeats = min(stock.counts[length] // count for length, count in choice.items())
+        repeats = min(unpacked.counts[length] // count for length, count in choice.items())
         for length, count in choice.items():
-            stock.add(length, -count * repeats)
+            unpacked.add(length, -count * repeats)
             entries.append((length, count, packs, repeats + 1))
         packs += repeats + 1
     return _assign(lengths, entries)
 
 
-def _fill(stock: _Stock, taken: list[int], room: int, at_least: int, tolerated: int) -> int:
-    """Move lengths of `at_least` or more from `stock` to `taken`, and return the room left."""
-    while (length := stock.longest(room)) >= at_least:
-        count = min(stock.counts[length], room // length)
-        stock.add(length, -count)
+def _fill(unpacked: _Unpacked, taken: list[int], room: int, at_least: int, tolerated: int) -> int:
+    """Move lengths of `at_least` or more from `unpacked` to `taken`, and return the room left."""
+    while (length := unpacked.longest(room)) >= at_least:
+        count = min(unpacked.counts[length], room // length)
+        unpacked.add(length, -count)
         taken += [length] * count
         room -= length * count
-    if room <= tolerated or not stock.longest():
+    if room <= tolerated or not unpacked.longest():
         return room
     # Nothing fits the gap. Look for a pair that fills it exactly, in place of the last one or two taken.
     undone = taken[max(1, len(taken) - _UNDO_DEPTH) :]
     for depth, length in enumerate(reversed(undone), 1):
-        stock.add(length, 1)
-        if pair := stock.pair(room + sum(undone[-depth:]), at_least):
+        unpacked.add(length, 1)
+        if pair := unpacked.pair(room + sum(undone[-depth:]), at_least):
             taken[-depth:] = pair
             for member in pair:
-                stock.add(member, -1)
+                unpacked.add(member, -1)
             return 0
     for length in undone:
-        stock.add(length, -1)
+        unpacked.add(length, -1)
     return room
 
 

@@ -55,9 +55,9 @@ class LayoutOptions:
 class _Pieces:
     """A step's pieces in the order that suits the strategy. Groups are rising places in that order."""
 
-    order: Ints
-    lengths: Ints
-    shared: Ints  # with the piece before
+    order: Ints  # [pieces]
+    lengths: Ints  # [pieces]
+    shared: Ints  # [pieces] tokens shared with the piece before
     options: LayoutOptions
 
     def cost(self, lengths: Ints) -> np.ndarray:

@@ -20,7 +20,7 @@ class StepLayout:
     supervised_tokens: int
     sample_count: int  # a cut sample counts once for each piece
     padding_tokens: int  # in padded rows and in fillers
-    fill_rates: np.ndarray
+    fill_rates: np.ndarray  # [packs], or [rows] in a padded layout
     tokens_per_micro_batch: int
 
     @property

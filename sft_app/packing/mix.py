@@ -11,7 +11,7 @@ from sft_app.packing.passes import PackRules, Packs, pack_pass, random_order
 
 
 class Lengths(Protocol):
-    """All that the planner knows of the data, with one array entry for each sample. A corpus fits."""
+    """All that the planner knows of the data, with one array entry for each sample. Such as a `Corpus`."""
 
     @property
     def lengths(self) -> Ints: ...

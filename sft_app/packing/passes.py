@@ -26,10 +26,10 @@ class PackRules:
 class Packs:
     """Pieces in the order of training, and how many of them each pack holds."""
 
-    samples: Ints
-    starts: Ints
-    lengths: Ints
-    sizes: Ints
+    samples: Ints  # [pieces] index in the corpus
+    starts: Ints  # [pieces]
+    lengths: Ints  # [pieces]
+    sizes: Ints  # [packs]
 
     def totals(self, values: Ints | np.ndarray) -> np.ndarray:
         """The sum over each pack of a value given for each piece."""

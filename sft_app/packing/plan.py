@@ -46,7 +46,11 @@ class PlanOptions:
 
 
 class Plan:
-    """Every step of a run, as slices of one array of pieces."""
+    """Every step of a run, as slices of one array of pieces. `make_plan` builds it.
+
+    `packs` are in training order, and `step_ends` [steps] says how many are used after each step. `excluded` are
+    indices into `corpus`, which `step` leaves out.
+    """
 
     def __init__(
         self, corpus: Lengths, options: PlanOptions, packs: Packs, step_ends: Ints, excluded: Collection[int]

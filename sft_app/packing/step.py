@@ -11,7 +11,7 @@ from sft_app.packing.arrays import Ints
 
 
 class Samples(Protocol):
-    """Where token ids come from. A corpus fits."""
+    """Where token ids come from. Such as a `Corpus`."""
 
     def tokens(self, index: int, /) -> Ints: ...
     def loss_mask(self, index: int, /) -> NDArray[np.bool_]: ...
@@ -23,10 +23,10 @@ class Step:
     """One optimizer step, as pieces. A piece is a whole sample unless the strategy cuts."""
 
     number: int  # from 1
-    samples: Ints  # index in the corpus
-    starts: Ints
-    lengths: Ints
-    packs: Ints  # the planned pack, from 0
+    samples: Ints  # [pieces] index in the corpus
+    starts: Ints  # [pieces] the first token's position in its sample
+    lengths: Ints  # [pieces]
+    packs: Ints  # [pieces] the planned pack, from 0
 
     def without(self, samples: Collection[int]) -> "Step":
         keep = ~np.isin(self.samples, list(samples))
@@ -42,8 +42,8 @@ class Step:
 class MicroBatch:
     """The pieces of one forward pass. With none, it is a filler that keeps a rank in time with the others."""
 
-    pieces: Ints  # indices into the step's arrays, in the order of the assembled sample_ids
-    shared: Ints  # the leading tokens that each piece takes over from the one before
+    pieces: Ints  # [pieces] indices into the step's arrays, in the order of the assembled sample_ids
+    shared: Ints  # [pieces] the leading tokens that each piece takes over from the one before
     padded: bool
     computed_tokens: int
     attention_pairs: int  # (query, key) pairs under the causal mask

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -10,6 +10,7 @@ from sft_app.data.corpus import Corpus
 from sft_app.packing.arrays import Ints
 from sft_app.packing.bins import group_members
 from sft_app.packing.prefixes import find_prefixes
+from sft_app.profiling.layouts import Waste
 
 PERCENTILES = (50, 90, 95, 99)
 _HISTOGRAM_BINS = 48
@@ -18,7 +19,9 @@ _SEARCHED_TOKENS = 2**24
 
 
 @dataclass(frozen=True)
-class GroupLengths:
+class Group:
+    """Some of the samples, such as a domain's."""
+
     samples: int
     tokens: int
     p50: int
@@ -32,6 +35,7 @@ class GroupLengths:
     duplicates: int  # samples whose tokens equal those of an earlier one in the group
     shared_prefix_share: float  # tokens that repeat the start of another sample in the group
     histogram: list[int]
+    strategies: dict[str, Waste] = field(default_factory=dict)
 
 
 def percentiles(lengths: Ints) -> list[int]:
@@ -70,22 +74,22 @@ class LengthSurvey:
         self._corpus, self._max_length = corpus, max_length
         digests = (hashlib.sha256(corpus.tokens(index).data).digest()[:8] for index in range(len(corpus)))
         self._digests = np.fromiter(map(int.from_bytes, digests), dtype=np.uint64, count=len(corpus))
-        self._described: dict[bytes, GroupLengths] = {}
+        self._described: dict[bytes, Group] = {}
         limits = np.geomspace(corpus.lengths.min(), corpus.lengths.max() + 1, _HISTOGRAM_BINS + 1)
         self.histogram_edges = np.unique(limits.round().astype(np.int64))
 
-    def describe(self, members: Ints) -> GroupLengths:
+    def describe(self, members: Ints) -> Group:
         # A source is often a domain too, or the whole corpus.
         key = hashlib.sha256(members.data).digest()
         if key not in self._described:
             self._described[key] = self._measure(members)
-        return self._described[key]
+        return replace(self._described[key], strategies={})
 
-    def _measure(self, members: Ints) -> GroupLengths:
+    def _measure(self, members: Ints) -> Group:
         lengths = self._corpus.lengths[members]
         tokens, supervised = int(lengths.sum()), int(self._corpus.supervised[members].sum())
         p50, p90, p95, p99 = percentiles(lengths)
-        return GroupLengths(
+        return Group(
             samples=len(members),
             tokens=tokens,
             p50=p50,

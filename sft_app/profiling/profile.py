@@ -25,8 +25,8 @@ from sft_app.packing.planning import (
     plan_run,
 )
 from sft_app.profiling.advice import Recommendation, recommend
-from sft_app.profiling.layouts import FILL_EDGES, Simulation, StrategyProfile, Waste
-from sft_app.profiling.lengths import GroupLengths, LengthSurvey, groups_by, length_table
+from sft_app.profiling.layouts import FILL_EDGES, Simulation, StrategyProfile
+from sft_app.profiling.lengths import Group, LengthSurvey, groups_by, length_table
 from sft_app.profiling.memory import MemoryEstimate, estimate_memory
 from sft_app.training.startup import reason_not_to_share
 
@@ -35,11 +35,6 @@ __all__ = ["Group", "Profile", "RunProfile", "length_table", "profile_run"]
 FORMAT_VERSION = 1
 SHARING = "bfd + shared prefixes"
 _STRATEGIES = ("pad", "bucket", "bfd", SHARING, "bfd_split", "wrapped")
-
-
-@dataclass(frozen=True)
-class Group(GroupLengths):
-    strategies: dict[str, Waste]
 
 
 @dataclass(frozen=True)
@@ -93,8 +88,7 @@ def profile_run(config: Config, data: PreparedData) -> Profile:
     members = {key: groups_by(data.rendered, key) for key in keys}
     survey = LengthSurvey(data.rendered, config.data.max_length)
     groups = {
-        key: {name: Group(**vars(survey.describe(samples)), strategies={}) for name, samples in by_name.items()}
-        for key, by_name in members.items()
+        key: {name: survey.describe(samples) for name, samples in by_name.items()} for key, by_name in members.items()
     }
     strategies = {}
     for strategy, simulation in _simulations(config, data, world_size, notices):

@@ -75,7 +75,7 @@ def test_jobs_that_start_together_tokenize_once(configure, builds):
     assert len(fingerprints) == len(builds) == 1
 
 
-def test_an_interrupted_or_damaged_cache_is_built_again(configure, tmp_path, monkeypatch):
+def test_an_interrupted_or_corrupt_cache_is_built_again(configure, tmp_path, monkeypatch):
     monkeypatch.setattr(reading, "BATCH_CHARS", 1000)
     config = configure(random_chats(300))
 

@@ -230,8 +230,8 @@ UNREADABLE = {
     "unquoted_comma.csv": ("question,answer\nwell, why,because\n", "unquoted_comma.csv:2: .*more cells"),
     "cut.json": (json.dumps(ROWS, indent=1)[:-20], r"cut.json:\d+: not valid JSON"),
     "unclosed.json": (json.dumps(ROWS, indent=1)[:-1], "cut short"),
-    "cut.jsonl.gz": (FILES["compressed.jsonl.gz"][:-12], "damaged or cut short"),
-    "cut.parquet": (FILES["rows.parquet"][:-12], "damaged or cut short"),
+    "cut.jsonl.gz": (FILES["compressed.jsonl.gz"][:-12], "corrupt or cut short"),
+    "cut.parquet": (FILES["rows.parquet"][:-12], "corrupt or cut short"),
     "book.xlsx": (b"PK\x03\x04" + bytes(range(200)), "workbook"),
     "pointer.jsonl": ("version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
 }

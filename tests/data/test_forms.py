@@ -148,7 +148,7 @@ def test_one_cell_that_spells_out_messages_stays_text_with_a_warning(prepare):
     assert "spelled out in the column 'prompt'" in texts(data.notices, warnings=True)[0]
 
 
-def test_an_empty_answer_is_counted_and_an_earlier_one_does_not_stand_in_for_it(prepare):
+def test_an_empty_answer_is_counted_and_an_earlier_one_does_not_replace_it(prepare):
     rows = [chat("p", "b", "q", {"role": "assistant", "content": "", "reasoning": "hm"}), chat("q", "a")]
     data = prepare(rows)
     assert supervised(data) == [["b" + END], ["a" + END]]

@@ -1,4 +1,4 @@
-"""`evaluate`, against the stock model on one sample at a time."""
+"""`evaluate`, against the reference model on one sample at a time."""
 
 import json
 import math
@@ -70,7 +70,7 @@ def as_model(name, path, tmp_path):
 
 
 @torch.no_grad()
-def stock_scores(model, tokenizer, rows):
+def reference_scores(model, tokenizer, rows):
     loss = correct = targets = exact = stopped = 0
     for row in rows:
         chat = [{"role": "system", "content": SYSTEM}, {"role": "user", "content": row["text"]}]
@@ -104,8 +104,10 @@ def test_a_run_on_another_file_keeps_its_prompt_and_columns(run_dir, tiny_model,
 
     for label, folder in (("base", tiny_model), ("tuned", run_dir / "export")):
         model, scores = AutoModelForCausalLM.from_pretrained(folder), result["models"][label]
-        assert scores["overall"] == stock_scores(model, tokenizer, rows)
-        assert scores["domains"]["k1"] == stock_scores(model, tokenizer, [row for row in rows if row["kind"] == "k1"])
+        assert scores["overall"] == reference_scores(model, tokenizer, rows)
+        assert scores["domains"]["k1"] == reference_scores(
+            model, tokenizer, [row for row in rows if row["kind"] == "k1"]
+        )
     tuned = result["models"]["tuned"]["overall"]
     assert result["models"]["base"]["overall"]["exact_match"] < tuned["exact_match"] < 1
     assert f"{tuned['loss']:.4f}" in capsys.readouterr().out
@@ -145,7 +147,7 @@ def test_an_adapter_is_judged_on_its_base_model(tiny_model, tmp_path):
     rows = labelled(4, 3)
     path = write_jsonl(tmp_path / "test.jsonl", rows)
     model = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(tiny_model), run_dir / "export")
-    expected = stock_scores(model, AutoTokenizer.from_pretrained(tiny_model), rows)
+    expected = reference_scores(model, AutoTokenizer.from_pretrained(tiny_model), rows)
 
     as_run = evaluate(run_dir, f"data.path={path}")["models"]
     as_export = evaluate(tmp_path / "out", *as_model(run_dir / "export", path, tmp_path))["models"]
@@ -165,7 +167,7 @@ def test_a_model_that_cannot_be_packed_falls_back(tiny_model, tmp_path):
 
     result = evaluate(tmp_path, *as_model(tmp_path / "mamba", write_jsonl(tmp_path / "test.jsonl", rows), tmp_path))
 
-    assert result["models"]["model"]["overall"] == stock_scores(model, tokenizer, rows)
+    assert result["models"]["model"]["overall"] == reference_scores(model, tokenizer, rows)
 
 
 def test_raw_text_has_a_loss_and_no_generation_and_long_rows_are_reported(tiny_model, tmp_path):

@@ -37,7 +37,7 @@ def words(rng, count):
     return [rng.randrange(5, 32) for _ in range(count)]
 
 
-def stock(model, prompt, limit):
+def reference(model, prompt, limit):
     ids = torch.tensor([prompt])
     output = model.generate(
         ids, attention_mask=torch.ones_like(ids), do_sample=False, max_new_tokens=limit, eos_token_id=list(STOP_IDS)
@@ -47,14 +47,14 @@ def stock(model, prompt, limit):
 
 
 @pytest.mark.parametrize("name", MODELS)
-def test_equals_stock_generation_of_one_prompt_at_a_time(name):
+def test_equals_reference_generation_of_one_prompt_at_a_time(name):
     model_type, settings, batched = MODELS[name]
     model, rng = build(model_type, settings), random.Random(0)
     system = words(rng, 70)
     prompts = [system + words(rng, rng.randint(0, 9)) for _ in range(6)] + [words(rng, n) for n in (1, 5, 5, 50)]
     prompts += prompts[:1]
     rng.shuffle(prompts)
-    expected = [stock(model, prompt, 6) for prompt in prompts]
+    expected = [reference(model, prompt, 6) for prompt in prompts]
     model.generation_config.repetition_penalty = 5.0  # greedy means greedy, whatever the model ships with
 
     results = generate(model, prompts, stop_ids=STOP_IDS, max_new_tokens=6, batch_size=4)

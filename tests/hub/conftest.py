@@ -3,7 +3,7 @@ import json
 import pytest
 
 from tests.helpers import random_chats
-from tests.hub.stand_in import Client, StandInHub
+from tests.hub.mock_hub import Client, MockHub
 
 
 def as_lines(count, seed):
@@ -13,7 +13,7 @@ def as_lines(count, seed):
 @pytest.fixture
 def hub(tiny_model, tmp_path, monkeypatch):
     """It holds the model owner/tiny and the data sets owner/chats and owner/held, and this process is its client."""
-    server = StandInHub()
+    server = MockHub()
     server.push("model", "owner/tiny", tiny_model)
     server.push("dataset", "owner/chats", {f"data/train-0000{n}-of-00002.jsonl": as_lines(20, n) for n in range(2)})
     server.push("dataset", "owner/held", {"test.jsonl": as_lines(5, 2)})

@@ -1,4 +1,4 @@
-"""Models and data sets from a stand-in Hub, in one process."""
+"""Models and data sets from a mock Hub, in one process."""
 
 import json
 import shutil
@@ -19,7 +19,7 @@ from sft_app.hub.models import fetch_model
 from sft_app.model.loading import load_model
 from sft_app.notices import texts
 from tests.data.views import END, supervised
-from tests.hub.stand_in import Client
+from tests.hub.mock_hub import Client
 
 
 @pytest.fixture

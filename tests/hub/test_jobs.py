@@ -1,4 +1,4 @@
-"""Whole commands against a stand-in Hub."""
+"""Whole commands against a mock Hub."""
 
 import os
 from collections import Counter
@@ -10,7 +10,7 @@ import yaml
 from sft_app import main
 from tests.distributed.nodes import as_node
 from tests.hub.conftest import as_lines
-from tests.hub.stand_in import Client
+from tests.hub.mock_hub import Client
 from tests.training.faults import Signal
 from tests.training.support import Run, assert_same_curve
 

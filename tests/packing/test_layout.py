@@ -73,7 +73,7 @@ def test_every_layout_trains_the_step_s_targets_and_counts_what_runs(seed, strat
 
 
 @pytest.mark.parametrize("strategy", ["bfd", "pad", "bucket", "single"])
-def test_fillers_stand_in_only_where_no_sample_is_left(strategy):
+def test_fillers_appear_only_where_no_sample_is_left(strategy):
     corpus = FakeCorpus([10, 10, 10])
     step, options = make_plan(corpus, PlanOptions(0, 64, 64)).step(1), LayoutOptions(strategy, 4, 64, 64, True)
     for left in (3, 1, 0):

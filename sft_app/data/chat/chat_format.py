@@ -40,10 +40,10 @@ class ChatFormat:
 
 def load_chat_format(model: ModelConfig) -> ChatFormat:
     text = _template_text(model.chat_template)
-    return fit_chat_format(load_tokenizer(model), model, text, generation_stop_ids(model))
+    return build_chat_format(load_tokenizer(model), model, text, generation_stop_ids(model))
 
 
-def fit_chat_format(tokenizer: Any, model: ModelConfig, text: str | None, known_stop_ids: list[int]) -> ChatFormat:
+def build_chat_format(tokenizer: Any, model: ModelConfig, text: str | None, known_stop_ids: list[int]) -> ChatFormat:
     """Changes `tokenizer`: it gets the template `text`, if given, the markers that needs, and a pad token."""
     if reserved := sorted(_SET_PER_RENDER & model.template_args.keys()):
         raise InputError(f"model.template_args.{reserved[0]} comes from the data. Leave it out.")

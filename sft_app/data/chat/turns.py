@@ -162,7 +162,7 @@ class TurnRenderer:
         # Of answers that look alike, and follow turns that look alike, the last stands for all.
         distinct = {turns[max(index - 2, 0) : index + 1]: index for index in answers}
         try:
-            self._render(_stand_in(chat), sorted(distinct.values()), [])
+            self._render(_with_placeholders(chat), sorted(distinct.values()), [])
         except _Dropped as dropped:
             raise InputError(
                 f"the chat template {self.template.name} does not render {dropped.kind}, so that part of the row "
@@ -221,7 +221,7 @@ def _words_in_order(piece: str, text: str) -> bool:
     return True
 
 
-def _stand_in(chat: Conversation) -> Conversation:
+def _with_placeholders(chat: Conversation) -> Conversation:
     words = (f"qzx{number}q" for number in count())
     messages = [
         replace(

@@ -54,7 +54,7 @@ def read_batches(source: Source, *, any_column: bool = False) -> Iterator[Batch]
                         record, batch, size = record + len(batch), [], 0
             bytes_before += path.stat().st_size
         except (OSError, EOFError, zlib.error, ValueError, OverflowError, pa.ArrowException) as error:
-            raise InputError(f"{name} is damaged or cut short ({error}). Copy or export it again.") from error
+            raise InputError(f"{name} is corrupt or cut short ({error}). Copy or export it again.") from error
         if batch or notices:
             yield Batch(number, record, batch, notices, bytes_before)
             record += len(batch)

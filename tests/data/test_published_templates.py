@@ -16,7 +16,7 @@ from transformers import PreTrainedTokenizerFast
 
 from sft_app.config.data import DataConfig, SourceConfig
 from sft_app.config.model import ModelConfig
-from sft_app.data.chat.chat_format import fit_chat_format
+from sft_app.data.chat.chat_format import build_chat_format
 from sft_app.data.chat.encoding import Encoder
 from sft_app.data.records.conversation import BadRow
 from sft_app.data.records.reader import RecordReader
@@ -164,7 +164,7 @@ def outcomes():
         for kind, row in CHATS.items():
             try:
                 chat_format = (
-                    encoder.chat if encoder else fit_chat_format(tokenizer, ModelConfig(name=path.stem), None, [])
+                    encoder.chat if encoder else build_chat_format(tokenizer, ModelConfig(name=path.stem), None, [])
                 )
                 encoder = encoder or Encoder(chat_format, DataConfig())
                 results[path.stem, kind] = tokenizer, encoder.encode(reader.read(row).example, [])
