@@ -17,7 +17,7 @@ import sft_app
 from qualify import processes
 from qualify.context import Context, require
 from qualify.data import Row, read_jsonl
-from sft_app.cli import READ_SAVED_CONFIG
+from sft_app.config.compose import READ_SAVED_CONFIG
 
 Main = Callable[[Sequence[str]], int]
 _QUIET = ("logger=none", "logger.report=false", "logger.generations=0")

@@ -6,9 +6,12 @@ import logging
 import os
 import sys
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
 
-from sft_app.errors import CommandError, Stopped
+from sft_app.errors import CommandError, InputError, Stopped
 
 COMMANDS = {
     "train": "train, or resume if run_dir holds a checkpoint",
@@ -21,8 +24,6 @@ COMMANDS = {
     "export": "turn a checkpoint into a Hugging Face folder",
     "dashboard": "create the W&B workspace",
 }
-# These start from the config that the run in `run_dir` saved.
-READ_SAVED_CONFIG = {"trace", "export", "evaluate"}
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -31,35 +32,47 @@ def _parser() -> argparse.ArgumentParser:
         prog="sft-app",
         description="Fine-tune Hugging Face language models.",
         epilog=f"commands:\n{listing}\n\nexamples:\n  sft-app train +experiment=code_sft\n"
-        "  sft-app train data.path=my.jsonl optimizer.lr=1e-5\n  sft-app train --show-config",
+        "  sft-app train data.path=my.jsonl optimizer.lr=1e-5\n  sft-app train my.yaml seed=1\n"
+        "  sft-app train -m my.yaml optimizer.lr=1e-5,1e-4\n  sft-app train --show-config",
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.add_argument("command", choices=COMMANDS, metavar="COMMAND")
-    parser.add_argument("overrides", nargs="*", default=[], metavar="KEY=VALUE", help="Hydra overrides")
-    parser.add_argument(
-        "--config-dir", metavar="DIR", help="a folder of your own recipes, such as DIR/experiment/x.yaml"
-    )
-    parser.add_argument(
-        "--show-config", action="store_true", help="print every key with its value, and do nothing else"
-    )
+    add = parser.add_argument
+    add("overrides", nargs="*", default=[], metavar="FILE.yaml|KEY=VALUE", help="YAML files, and Hydra overrides")
+    add("-m", "--multirun", action="store_true", help="run once for each combination of values such as a=1,2")
+    add("--show-config", action="store_true", help="print every key with its value, and do nothing else")
+    add("-c", "--cfg", choices=["job"], help="the same as --show-config")
+    add("-p", "--package", metavar="KEY", help="with --cfg: print only this section")
+    add("--resolve", action="store_true", help="with --cfg: interpolations are always resolved")
+    add("-cd", "--config-dir", metavar="DIR", help="a folder of your own recipes, such as DIR/experiment/x.yaml")
+    add("-cp", "--config-path", metavar="DIR", help="the folder of --config-name; its groups go before the shipped")
+    add("-cn", "--config-name", metavar="NAME", help="start from NAME.yaml (default with --config-path: config)")
     return parser
 
 
 def _quiet_libraries() -> None:
     """Keep the terminal for our own lines. SFT_APP_VERBOSE=1 lets the libraries speak."""
-    if os.environ.get("SFT_APP_VERBOSE"):
-        return
-    for name, value in {
-        "TRANSFORMERS_VERBOSITY": "error",
-        "TRANSFORMERS_NO_ADVISORY_WARNINGS": "1",
-        "HF_HUB_VERBOSITY": "error",
-        "DATASETS_VERBOSITY": "error",
-        "TORCH_CPP_LOG_LEVEL": "ERROR",
-        "WANDB_SILENT": "true",
-    }.items():
-        os.environ.setdefault(name, value)
-    warnings.simplefilter("ignore")
-    logging.disable(logging.WARNING)
+    if not os.environ.get("SFT_APP_VERBOSE"):
+        os.environ.setdefault("WANDB_SILENT", "true")
+        warnings.simplefilter("ignore")
+        logging.disable(logging.WARNING)
+
+
+@contextmanager
+def _preserving_state() -> Iterator[None]:
+    """The caller's environment, warning filters and logging are as before when this ends."""
+    root = logging.getLogger()
+    environment, disabled, level, handlers = dict(os.environ), root.manager.disable, root.level, root.handlers[:]
+    try:
+        with warnings.catch_warnings():
+            yield
+    finally:
+        logging.disable(disabled)
+        root.setLevel(level)
+        root.handlers[:] = handlers
+        for name in os.environ.keys() - environment.keys():
+            del os.environ[name]
+        os.environ.update(environment)
 
 
 def use_expandable_segments() -> None:
@@ -70,21 +83,30 @@ def use_expandable_segments() -> None:
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run one command, such as `main(["train", "data.path=my.jsonl"])`, and return its exit code."""
-    words = list(sys.argv[1:] if argv is None else argv)
-    args = _parser().parse_intermixed_args(words)
-    _quiet_libraries()
-    use_expandable_segments()
+    parser = _parser()
+    args = parser.parse_intermixed_args(sys.argv[1:] if argv is None else argv)
+    args.show_config = args.show_config or args.cfg is not None
+    if (args.package or args.resolve) and not args.show_config:
+        parser.error("--package and --resolve go with --cfg job")
+    with _preserving_state():
+        _quiet_libraries()
+        use_expandable_segments()
+        return _exit_code(partial(_dispatch, args))
 
-    from sft_app.config.compose import compose_config
-    from sft_app.config.saved import to_yaml
+
+def run() -> None:
+    """The `sft-app` program. It owns its process, so the libraries stay quiet while that exits too."""
+    _quiet_libraries()
+    if not os.environ.get("SFT_APP_VERBOSE"):
+        os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")  # read once, so `main` could not undo it
+    sys.exit(main())
+
+
+def _exit_code(work: Callable[[], int]) -> int:
     from sft_app.console import say
 
     try:
-        config = compose_config(args.overrides, args.config_dir, from_saved=args.command in READ_SAVED_CONFIG)
-        if args.show_config:
-            say(to_yaml(config))
-            return 0
-        importlib.import_module(f"sft_app.commands.{args.command}").run(config, words)
+        return work()
     except CommandError as error:
         if str(error):  # only one rank has the message
             say(str(error) if isinstance(error, Stopped) else f"error: {error}", stderr=True)
@@ -92,8 +114,59 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         say("Interrupted.", stderr=True)
         return 130
+
+
+def _dispatch(args: argparse.Namespace) -> int:
+    from sft_app.commands.sweep import plan_sweep, run_sweep
+    from sft_app.config.compose import search_path
+
+    folders = search_path(args.config_dir, args.config_path)
+    words = [*_named_config(args, folders), *args.overrides]
+    flags = [f"--config-dir={args.config_dir}"] if args.config_dir else []
+    if args.config_path:
+        flags += [f"--config-path={args.config_path}", f"--config-name={args.config_name or 'config'}"]
+    elif args.config_name:
+        flags.append(f"--config-name={args.config_name}")
+    # The flags name that file already.
+    start = len(words) - len(args.overrides)
+
+    def run_job(job: list[str]) -> int:
+        with _preserving_state():
+            return _exit_code(partial(_run_command, args, job, folders, [args.command, *flags, *job[start:]]))
+
+    if not args.multirun:
+        return run_job(words)
+    jobs, resume = plan_sweep(args.command, words, folders)
+    if args.show_config:
+        return max(map(run_job, jobs))
+    return run_sweep(jobs, run_job, [args.command, "-m", *flags, *resume[start:]])
+
+
+def _named_config(args: argparse.Namespace, folders: Sequence[Path]) -> list[str]:
+    if not (args.config_name or args.config_path):
+        return []
+    name = args.config_name or "config"
+    name += "" if name.endswith((".yaml", ".yml")) else ".yaml"
+    own = [folder for folder in (args.config_path or args.config_dir, None if args.config_path else ".") if folder]
+    places = [Path(folder).expanduser() for folder in own] + ([] if args.config_path else list(folders))
+    if found := next((folder / name for folder in places if (folder / name).is_file()), None):
+        return [str(found)]
+    raise InputError(f"There is no {name} in {' or '.join(own)}. Check --config-name and --config-path.")
+
+
+def _run_command(args: argparse.Namespace, words: list[str], folders: Sequence[Path], argv: list[str]) -> int:
+    """`argv` names this one job: it starts the other ranks, and is shown to resume with."""
+    from sft_app.config.compose import compose_command
+    from sft_app.config.saved import to_yaml
+    from sft_app.console import say, show
+
+    config, notices = compose_command(args.command, words, folders)
+    is_rank_zero = os.environ.get("RANK", os.environ.get("SLURM_PROCID", "0")) == "0"
+    for notice in notices if is_rank_zero else ():
+        if notice.is_warning or not args.show_config:  # the rest would land in the YAML
+            show(notice)
+    if args.show_config:
+        say("---\n" * args.multirun + to_yaml(config, args.package))
+    else:
+        importlib.import_module(f"sft_app.commands.{args.command}").run(config, argv)
     return 0
-
-
-def run() -> None:
-    sys.exit(main())

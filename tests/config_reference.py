@@ -1,4 +1,4 @@
-"""The config reference, from the schema. `python -m tests.config_reference` rewrites docs/config.md."""
+"""The config reference, from the schema. `python -m tests.config_reference` rewrites its part of docs/config.md."""
 
 import json
 from dataclasses import fields, is_dataclass
@@ -8,30 +8,15 @@ from sft_app.config import Config
 from sft_app.config.data import SourceConfig
 
 PAGE = Path(__file__).parents[1] / "docs" / "config.md"
-INTRODUCTION = """\
-# Config reference
+MARK = "<!-- The rest is made from the schema by `python -m tests.config_reference`. -->\n"
 
-Any key can be set on the command line, as in `sft-app train optimizer.lr=1e-5`, with no `+`. A misspelt key is an
-error. `--show-config` prints every key with the value that the rest of the command gives it. Values follow
-[Hydra's grammar](https://hydra.cc/docs/advanced/override_grammar/basic/); Hydra's multirun sweeps are not supported.
 
-The groups `packing=`, `trainer=`, `scheduler=`, `logger=` and `lora=` each choose a variant. `+experiment=NAME` loads a
-recipe from `conf/experiment/`, or from your own folder. With this in `recipes/experiment/mine.yaml`:
+def introduction():
+    return PAGE.read_text(encoding="utf-8").partition(MARK)[0]
 
-```yaml
-# @package _global_
-defaults:
-  - override /lora: default
-data:
-  path: my.jsonl
-optimizer:
-  lr: 2.0e-4
-```
 
-```bash
-sft-app train --config-dir recipes +experiment=mine
-```
-"""
+def examples():
+    return [block.partition("```")[0] for block in introduction().split("```yaml\n")[1:]]
 
 
 def keys(section, prefix=""):
@@ -62,7 +47,7 @@ def render():
     tables = [
         f"## {name}\n\n| Key | Default | |\n|---|---|---|\n" + "\n".join(rows) + "\n" for name, rows in sections.items()
     ]
-    return "\n".join([INTRODUCTION, *tables])
+    return "\n".join([introduction() + MARK, *tables])
 
 
 if __name__ == "__main__":

@@ -1,1 +1,4 @@
+# Needs the `mlflow` extra.
 name: mlflow
+project: null
+send_text: true

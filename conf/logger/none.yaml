@@ -1,1 +1,2 @@
+# metrics.jsonl, the report and the entries of `loggers` stay.
 name: none

@@ -1,1 +1,3 @@
+# Needs the `tensorboard` extra.
 name: tensorboard
+send_text: true

@@ -1,1 +1,2 @@
+# A full fine-tune.
 enabled: false

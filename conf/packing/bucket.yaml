@@ -1,1 +1,2 @@
+# One sample in each row, beside others of a similar length.
 strategy: bucket

@@ -1,1 +1,2 @@
+# One sample in each row, padded.
 strategy: pad

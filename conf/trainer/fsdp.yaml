@@ -1,1 +1,7 @@
+# Weights, gradients and optimizer state are sharded over all ranks.
 strategy: fsdp
+accelerator: auto
+devices: null # the launcher's count, or every GPU
+num_nodes: null
+precision: auto # not 16-mixed
+timeout_minutes: 30.0

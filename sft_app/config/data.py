@@ -57,7 +57,7 @@ class DataConfig(ReadingConfig):
     transform: dict[str, Any] = option(
         {}, "`data.transform._target_` names a function from a row to a row, or to `None` to drop it."
     )
-    max_length: int = option(2048, "The longest sample, and the size of a pack, in tokens.", at_least=2)
+    max_length: int = option(2048, "The longest sample, and the size of a pack, in tokens.", at_least=2, below=2**31)
     overflow: str = option(
         "drop", "What happens to a sample over `max_length`.", choices=("drop", "trim_turns", "truncate", "error")
     )

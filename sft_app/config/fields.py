@@ -1,9 +1,13 @@
 """Config fields that carry their own description and limits, for the checks and the config reference."""
 
 import copy
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import field, fields, is_dataclass
 from typing import Any
+
+# Far above any real budget, and low enough that sums of such numbers fit NumPy's 64 bits.
+_LARGEST = 10**15
 
 
 def option(
@@ -19,6 +23,17 @@ def option(
     if isinstance(default, list | dict):
         return field(default_factory=lambda: copy.deepcopy(default), metadata=metadata)
     return field(default=default, metadata=metadata)
+
+
+def literal(value: Any) -> Any:
+    """`value`, with its texts escaped so that OmegaConf reads none as an interpolation or as missing."""
+    if isinstance(value, dict):
+        return {key: literal(entry) for key, entry in value.items()}
+    if isinstance(value, list):
+        return [literal(entry) for entry in value]
+    if value == "???":
+        return "${oc.select:no_such_key,'???'}"
+    return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value
 
 
 def limit_problems(section: Any, prefix: str = "") -> Iterator[str]:
@@ -43,5 +58,7 @@ def limit_problems(section: Any, prefix: str = "") -> Iterator[str]:
             yield f"{key}={value} is too small. Use a value above {limits['above']}."
         elif limits.get("below") is not None and not value < limits["below"]:
             yield f"{key}={value} is too large. Use a value below {limits['below']}."
+        elif isinstance(value, int) and value >= _LARGEST:
+            yield f"{key}={value} is too large. Use a value below {_LARGEST:.0e}."
     if hasattr(section, "problems"):
         yield from section.problems()

@@ -11,7 +11,7 @@ from sft_app.config.fields import option
 class BatchConfig:
     tokens_per_step: int = option(16384, "Effective tokens per optimizer step, over all ranks.", at_least=2)
     tokens_per_micro_batch: int | None = option(
-        None, "Computed tokens per forward pass: the memory knob. Default: `data.max_length`.", at_least=2
+        None, "Computed tokens per forward pass: the memory knob. Default: `data.max_length`.", at_least=2, below=2**31
     )
     length_buckets: Any = option(None, "Length limits such as `[128,512]`, `auto`, or `none`.")
     weight_by: str = option(
@@ -20,7 +20,7 @@ class BatchConfig:
 
     def problems(self) -> Iterator[str]:
         limits = self.length_buckets
-        listed = isinstance(limits, list) and all(type(limit) is int and limit > 0 for limit in limits)
+        listed = isinstance(limits, list) and all(type(limit) is int and 0 < limit < 2**31 for limit in limits)
         if not listed and limits not in (None, "none", "auto"):
             yield f"batch.length_buckets={limits} is not known. Use lengths such as [128,512], auto, or none."
 

@@ -1,5 +1,6 @@
 """The resolved config that a run keeps in its folder."""
 
+import os
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -12,8 +13,19 @@ from sft_app.errors import InputError
 CONFIG_FILE = "config.yaml"
 
 
-def to_yaml(config: Config) -> str:
-    return yaml.safe_dump(asdict(config), sort_keys=False, allow_unicode=True)
+def to_yaml(config: Config, section: str | None = None) -> str:
+    """`section` is a dotted key, such as `data.columns`."""
+    values = asdict(config)
+    for name in section.split(".") if section else ():
+        if not isinstance(values, dict) or name not in values:
+            raise InputError(f"--package {section} is not in the config. --show-config lists every key.")
+        values = values[name]
+    return yaml.safe_dump(values, sort_keys=False, allow_unicode=True)
+
+
+def holds_run(folder: Path) -> bool:
+    # Path.is_file raises for a name that is too long, or a folder that may not be read.
+    return all(os.path.isfile(folder / name) for name in (CONFIG_FILE, "run.json"))  # noqa: PTH113
 
 
 def read_saved(run_dir: Path) -> dict[str, Any] | None:

@@ -8,6 +8,7 @@ from typing import Any
 from hydra.errors import InstantiationException
 from hydra.utils import get_object, instantiate
 
+from sft_app.config.fields import literal
 from sft_app.errors import InputError
 
 TARGET = "_target_"
@@ -33,7 +34,7 @@ def build(key: str, slot: Mapping[str, Any]) -> Any:
     """Call the target with the keys beside it, which may be slots themselves."""
     find_target(key, slot.get(TARGET))
     try:
-        return instantiate(dict(slot), _convert_="all")
+        return instantiate(literal(dict(slot)), _convert_="all")
     except InstantiationException as error:
         raise InputError(f"{key} ({slot[TARGET]}) cannot be built: {_cause(error)}\nCheck its arguments.") from error
 

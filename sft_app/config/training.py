@@ -29,7 +29,7 @@ class TrainerConfig:
     profiler: str | None = option(
         None, "One of Lightning's profilers. It writes into `run_dir`.", choices=("simple", "advanced", "pytorch")
     )
-    timeout_minutes: float = option(30.0, "How long a rank waits for the others during training.", above=0)
+    timeout_minutes: float = option(30.0, "How long a rank waits for the others during training.", above=0, below=10**7)
 
     def problems(self) -> Iterator[str]:
         if self.strategy in ("fsdp", "hsdp") and self.precision == "16-mixed":

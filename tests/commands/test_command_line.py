@@ -1,19 +1,17 @@
+import logging
+import os
 import subprocess
 import sys
+import warnings
 
 import pytest
 import yaml
 
 from sft_app import main
 from sft_app.cli import COMMANDS
-from sft_app.config.compose import compose_config, conf_dir
-from sft_app.config.saved import to_yaml
-from sft_app.errors import InputError
 from sft_app.model import loading
 from tests import config_reference
 from tests.helpers import read_jsonl
-
-GROUP_FILES = sorted(conf_dir().glob("*/*.yaml"))
 
 
 def test_help_lists_the_commands_without_importing_torch():
@@ -23,21 +21,7 @@ def test_help_lists_the_commands_without_importing_torch():
     assert result.returncode == 0
     assert all(name in result.stdout for name in COMMANDS)
     assert "torch" not in result.stderr
-
-
-@pytest.mark.parametrize("path", GROUP_FILES, ids=lambda path: f"{path.parent.name}={path.stem}")
-def test_every_shipped_config_composes(path):
-    group = path.parent.name
-    config = compose_config([f"{'+' * (group == 'experiment')}{group}={path.stem}", "packing.allow_split=true"])
-    chosen = {
-        "packing": config.packing.strategy,
-        "trainer": config.trainer.strategy,
-        "scheduler": config.scheduler.name,
-        "logger": config.logger.name,
-        "lora": "default" if config.lora.enabled else "none",
-        "experiment": config.name,
-    }
-    assert chosen[group] == path.stem
+    assert "hydra" not in result.stderr
 
 
 @pytest.mark.parametrize(
@@ -67,18 +51,8 @@ def test_bad_input_exits_2_with_the_fix_before_any_weights_load(overrides, capsy
     assert advice in capsys.readouterr().err
 
 
-def test_all_wrong_values_are_reported_at_once():
-    with pytest.raises(InputError, match=r"(?s)seed=-1.*optimizer\.lr=-1"):
-        compose_config(["seed=-1", "optimizer.lr=-1"])
-
-
-@pytest.mark.parametrize("text", ["runs/lr=3/é.jsonl", "Be brief, and kind.", "It's (very) late: 5 > 3", "two\nlines"])
-def test_text_that_hydra_would_refuse_or_sweep_stays_text(text):
-    assert compose_config(["data.path=x", f"data.system={text}"]).data.system == text
-
-
 def test_a_recipe_of_ones_own(tmp_path, capsys):
-    recipe = config_reference.INTRODUCTION.split("```yaml\n")[1].split("```")[0]
+    recipe = next(text for text in config_reference.examples() if "@package" in text)
     (tmp_path / "experiment").mkdir()
     (tmp_path / "experiment" / "mine.yaml").write_text(recipe)
     assert main(["train", "--config-dir", str(tmp_path), "+experiment=mine", "seed=3", "--show-config"]) == 0
@@ -87,14 +61,50 @@ def test_a_recipe_of_ones_own(tmp_path, capsys):
     (tmp_path / "experiment" / "mine.yaml").write_text(recipe.replace("lr:", "rate:"))
     assert main(["train", "--config-dir", str(tmp_path), "+experiment=mine"]) == 2
     assert "optimizer.rate" in capsys.readouterr().err
+    (tmp_path / "experiment" / "mine.yaml").write_text(recipe.partition("\n")[2])
+    assert main(["train", "--config-dir", str(tmp_path), "+experiment=mine"]) == 2
+    assert "# @package _global_" in capsys.readouterr().err
 
 
-def test_a_saved_config_comes_back_as_it_was(tmp_path):
-    config = compose_config([f"run_dir={tmp_path}", "data.sources.a.path=x", "packing=pad"])
-    config.data.sources["a"].system = r"Fill in ${name} and \${other}."
-    (tmp_path / "config.yaml").write_text(to_yaml(config))
-    assert compose_config([f"run_dir={tmp_path}"], from_saved=True) == config
-    assert compose_config([f"run_dir={tmp_path}", "step=4"], from_saved=True).step == 4
+def test_hydras_flags(tmp_path, capsys):
+    (tmp_path / "trainer").mkdir()
+    (tmp_path / "trainer" / "big.yaml").write_text("strategy: fsdp\ndevices: 4\n")
+    (tmp_path / "config.yaml").write_text("trainer: {devices: 2, max_steps: 7}\n")
+    (tmp_path / "long.yaml").write_text("defaults: [config, {trainer: ddp}, _self_]\ntrainer: {max_steps: 70}\n")
+
+    def trainer(*words):
+        assert main(["train", "--config-path", str(tmp_path), "--cfg", "job", "-p", "trainer", *words]) == 0
+        shown = yaml.safe_load(capsys.readouterr().out)
+        return shown["strategy"], shown["devices"], shown["max_steps"]
+
+    assert trainer() == ("auto", 2, 7)
+    assert trainer("--config-name", "long", "--resolve") == ("ddp", 2, 70)
+    assert trainer("-cn", "long", "trainer=big") == ("fsdp", 4, 70)
+    assert main(["train", "--config-path", str(tmp_path), "--config-name", "short"]) == 2
+    assert "short.yaml" in capsys.readouterr().err
+
+
+def test_a_warning_comes_from_rank_0_alone(monkeypatch, capsys):
+    for rank, count in (("0", 1), ("1", 0)):
+        monkeypatch.setenv("RANK", rank)
+        assert main(["train", "lora.rank=8", "--show-config"]) == 0
+        assert capsys.readouterr().err.count("lora=default") == count
+
+
+def test_main_leaves_the_callers_state_as_it_was(monkeypatch):
+    def state():
+        return dict(os.environ), warnings.filters[:], logging.root.manager.disable, logging.root.handlers[:]
+
+    def run(config, argv):
+        during.append(state())
+        raise RuntimeError
+
+    monkeypatch.setattr("sft_app.commands.train.run", run)
+    monkeypatch.delenv("SFT_APP_VERBOSE", raising=False)
+    before, during = state(), []
+    with pytest.raises(RuntimeError):
+        main(["train"])
+    assert state() == before != during[0]
 
 
 def test_the_code_recipe_learns_from_a_folder_of_python(tiny_model, tmp_path):

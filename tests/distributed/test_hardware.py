@@ -129,8 +129,10 @@ def test_the_allocator_has_expandable_segments_unless_the_user_set_it(own, monke
     chosen = {own: "max_split_size_mb:64"} if own else {}
     others = {name: value for name, value in os.environ.items() if not name.endswith("ALLOC_CONF")}
     monkeypatch.setattr(os, "environ", others | chosen)
-    assert main(["train", "--show-config"]) == 0
-    found = {name: value for name, value in os.environ.items() if name.endswith("ALLOC_CONF")}
+    during = {}
+    monkeypatch.setattr("sft_app.commands.train.run", lambda *_: during.update(os.environ))
+    assert main(["train"]) == 0
+    found = {name: value for name, value in during.items() if name.endswith("ALLOC_CONF")}
     assert found == (chosen or {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"})
 
 

@@ -1,0 +1,1 @@
+_target_: sft_app.model.losses.cross_entropy

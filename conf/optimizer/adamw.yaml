@@ -1,0 +1,7 @@
+_target_: torch.optim.AdamW
+lr: 2.0e-5
+weight_decay: 0.0
+beta1: 0.9
+beta2: 0.999
+eps: 1.0e-8
+max_grad_norm: 1.0

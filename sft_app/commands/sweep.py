@@ -1,0 +1,64 @@
+"""`-m`: one command for each combination of values, one after another."""
+
+import gc
+import os
+import shlex
+import traceback
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from sft_app.config.compose import READ_SAVED_CONFIG, compose_command
+from sft_app.config.compose.overrides import is_file, key_of
+from sft_app.config.compose.sweep import sweep_jobs
+from sft_app.config.fields import literal
+from sft_app.config.saved import holds_run
+from sft_app.console import say, show_table
+from sft_app.errors import InputError, RunError, Stopped
+
+
+def plan_sweep(command: str, words: Sequence[str], folders: Sequence[Path]) -> tuple[list[list[str]], list[str]]:
+    """Each job's words with its `run_dir`, and the words that resume the sweep. All are checked before one runs."""
+    jobs = sweep_jobs(words, folders)
+    run_dirs = [compose_command(command, job, folders, new_run_dir=False)[0].run_dir for job in jobs.values()]
+    if len(jobs) > 1 and all(run_dirs) and len(set(run_dirs)) == len(jobs):
+        return list(jobs.values()), list(words)  # the user gave each job a folder
+    if command in READ_SAVED_CONFIG and all(run_dir and holds_run(Path(run_dir)) for run_dir in run_dirs):
+        return list(jobs.values()), list(words)
+    if not any(run_dirs):
+        folder = compose_command(command, next(iter(jobs.values())), folders)[0].run_dir
+        run_dirs, words = [folder] * len(jobs), _in_folder(words, folder)
+    if taken := next((run_dir for run_dir in run_dirs if holds_run(Path(run_dir))), None):
+        raise InputError(f"{taken} holds a run, and a sweep needs a folder for its jobs. Set another run_dir.")
+    placed = zip(jobs.items(), run_dirs, strict=True)
+    return [_in_folder(job, str(Path(run_dir) / name)) for (name, job), run_dir in placed], list(words)
+
+
+def run_sweep(jobs: Sequence[list[str]], run_job: Callable[[list[str]], int], resume: Sequence[str]) -> int:
+    """`run_job` reports its own errors, and returns the exit code. `resume` is the sweep's whole command line."""
+    if int(os.environ.get("WORLD_SIZE") or os.environ.get("SLURM_STEP_NUM_TASKS") or 1) > 1:
+        raise InputError(
+            "-m cannot run under a launcher of several ranks, which would part ways when a job fails. "
+            "On one node, leave the launcher out: each job starts its own ranks. On more, launch once for each job."
+        )
+    shared = set(jobs[0]).intersection(*jobs) if len(jobs) > 1 else set()
+    labels = [shlex.join(word for word in job if word not in shared) for job in jobs]
+    codes: list[int] = []
+    for number, (job, label) in enumerate(zip(jobs, labels, strict=True), start=1):
+        say(f"Job {number} of {len(jobs)}: {label}", style="bold")
+        try:
+            codes.append(run_job(job))
+        except Exception:  # a fault in one job must not cost the others
+            say(traceback.format_exc(), stderr=True)
+            codes.append(RunError.exit_code)
+        if codes[-1] in (Stopped.exit_code, 130):
+            say(f"To resume the whole sweep:\n{shlex.join(['sft-app', *resume])}", stderr=True)
+            return codes[-1]
+        gc.collect()  # the job's model, before the next one loads
+    outcomes = [f"failed (exit {code})" if code else "done" for code in codes]
+    show_table("Sweep", ["result", "job"], zip(outcomes, labels, strict=True))
+    # 2 tells a scheduler that another try is useless, so it is given only if that holds for every failure.
+    return min((code for code in codes if code), default=0)
+
+
+def _in_folder(words: Sequence[str], run_dir: str) -> list[str]:
+    return [*(word for word in words if is_file(word) or key_of(word) != "run_dir"), f"run_dir={literal(run_dir)}"]

@@ -1,0 +1,201 @@
+"""Overrides and YAML files in, a checked `Config` out. No other package sees a `DictConfig`."""
+
+import os
+import warnings
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+from omegaconf import DictConfig, OmegaConf
+
+from sft_app.config import Config
+from sft_app.config.compose.files import is_saved_config, read_file, saved_values
+from sft_app.config.compose.groups import compose_groups, conf_dir, default_choices, layered
+from sft_app.config.compose.overrides import for_hydra, is_file, typed_values
+from sft_app.config.compose.text import resolved
+from sft_app.config.compose.unused import unused_settings
+from sft_app.config.compose.values import Values, leaves, make_config
+from sft_app.config.saved import CONFIG_FILE, holds_run, read_saved
+from sft_app.errors import InputError
+from sft_app.notices import Notice
+
+__all__ = ["READ_SAVED_CONFIG", "compose_command", "compose_config", "conf_dir", "load_config", "search_path"]
+
+# These start from the config that the run in `run_dir` saved. So does `train`, when it is given no data.
+READ_SAVED_CONFIG = ("trace", "export", "evaluate")
+_PATH_KEYS = ("run_dir", "model.name", "model.chat_template", "checkpoint.resume_from", "export.checkpoint")
+_PLUG_INS = ("hydra/sweeper", "hydra/launcher")
+
+Argument = str | os.PathLike[str]
+
+
+def load_config(arguments: Argument | Sequence[Argument] = (), *, config_dir: Argument | None = None) -> Config:
+    """The config that `sft-app train` makes of the same arguments.
+
+    Args:
+        arguments: A YAML file, or a list of YAML files and overrides, such as `["my.yaml", "optimizer.lr=1e-5"]`.
+            Files are merged over the defaults in their order, and overrides win.
+        config_dir: A folder of your own groups and recipes, as `--config-dir` names.
+
+    Raises:
+        InputError: For an unknown key or a bad value. A setting that has no effect gives a `UserWarning`.
+
+    It imports no `_target_`, and leaves the state of a calling Hydra application as it is.
+    """
+    listed = [arguments] if isinstance(arguments, str | os.PathLike) else arguments
+    config, notices = compose_command("train", [os.fspath(word) for word in listed], search_path(config_dir))
+    for notice in notices:
+        if notice.is_warning or notice.kind == "saved_targets":
+            warnings.warn(notice.text, stacklevel=2)
+    return config
+
+
+def compose_config(overrides: Sequence[str], config_dir: str | None = None, *, from_saved: bool = False) -> Config:
+    """With no warnings. With `from_saved`, the overrides apply to the config saved in `run_dir`, if there is one."""
+    return compose_command("export" if from_saved else "prepare", overrides, search_path(config_dir))[0]
+
+
+def search_path(config_dir: Argument | None = None, config_path: Argument | None = None) -> list[Path]:
+    """Where groups are looked for: `config_path` comes before the shipped ones, and `config_dir` after them."""
+    for flag, folder in (("--config-path", config_path), ("--config-dir", config_dir)):
+        if folder is not None and not _expanded(flag, os.fspath(folder)).is_dir():
+            raise InputError(
+                f"{flag} {folder} is not a folder. Name the folder that holds experiment/, or your config."
+            )
+    return [Path(folder).expanduser().resolve() for folder in (config_path, conf_dir(), config_dir) if folder]
+
+
+def compose_command(
+    command: str, arguments: Sequence[str], folders: Sequence[Path], *, new_run_dir: bool = True
+) -> tuple[Config, list[Notice]]:
+    """The config for one command, and what to tell the user about it. `folders` is a `search_path`."""
+    groups = default_choices()
+    words = [for_hydra(word, groups) for word in arguments if not is_file(word)]
+    saved: Values = {}
+    file: Values = {}
+    for path in (_expanded("The file", word) for word in arguments if is_file(word)):
+        if is_saved_config(path):
+            saved = saved_values(path.parent)
+        else:
+            file = layered(file, read_file(path))
+            folders = [*folders, path.parent.resolve()]
+    typed = typed_values(words)
+    _refuse_plug_ins(typed, file)
+    written = dict(leaves(file)) | dict(leaves(typed))
+    if missing := [key for key, value in leaves(file) if value == "???" and key not in typed]:
+        raise InputError(f"{missing[0]} is ??? in the file, so it must be given. Add {missing[0]}=VALUE.")
+    file.pop("hydra", None)
+
+    values, notices, from_hydra = _compose(words, layered(saved, file), folders)
+    run_dir = _expanded("run_dir", str(values.get("run_dir") or ""))
+    if not saved and values.get("run_dir") and _starts_from_saved(command, run_dir, values):
+        saved = saved_values(run_dir)
+        values, notices, from_hydra = _compose(words, layered(saved, file), folders)
+        if command == "train":
+            notices.append(Notice("saved_config", f"Using the config saved in {run_dir / CONFIG_FILE}."))
+    config = make_config(values)
+    _settle_paths(config)
+    if new_run_dir and not config.run_dir:
+        config.run_dir = str(_new_run_dir(config.name))
+
+    earlier = dict(leaves(read_saved(Path(saved["run_dir"])) or {})) if saved else {}
+    now = dict(leaves(asdict(config)))
+    if saved and now["data.val_path"] != earlier.get("data.val_path") and "data.val_revision" not in written:
+        config.data.val_revision = None  # it is a commit of the run's own validation data
+    notices += _saved_targets(command, {key: now[key] for key in now if key in earlier and key not in written})
+    if {"step", "sample"} <= file.keys():  # a copy of a whole config names every key, and means none of them
+        written = dict(leaves(typed))
+    before = dict(leaves(asdict(Config()))) | earlier
+    given = {key for key in now if now[key] != before.get(key) or (key in written and not saved)}
+    given = {key for key in given if now[key] is not None and (key != "data.val_revision" or config.data.val_revision)}
+    given |= from_hydra | {key.replace("/", ".") for key in written if key.startswith(("hydra.", "hydra/"))}
+    return config, [*notices, *unused_settings(config, given - {"hydra.searchpath"}, command)]
+
+
+def _compose(words: Sequence[str], file: Values, folders: Sequence[Path]) -> tuple[Values, list[Notice], set[str]]:
+    notices: list[Notice] = []
+    composed = compose_groups(words, file, folders)
+    return resolved(composed, notices), notices, set(_set_by_recipes(composed))
+
+
+def _starts_from_saved(command: str, run_dir: Path, values: Values) -> bool:
+    if command in READ_SAVED_CONFIG:
+        return os.path.isfile(run_dir / CONFIG_FILE)  # noqa: PTH113 (Path's own raises for a name that is too long)
+    data = values.get("data")
+    if command != "train" or not isinstance(data, dict):
+        return False
+    has_data = data.get("path") is not None or data.get("kind") == "python" or data.get("sources")
+    return not has_data and holds_run(run_dir)
+
+
+def _saved_targets(command: str, inherited: Values) -> list[Notice]:
+    """`inherited` comes from the saved config alone, which may be someone else's."""
+    targets = {
+        key: value
+        for key, value in inherited.items()
+        if key.endswith("._target_") or (isinstance(value, list) and "'_target_'" in repr(value))
+    }
+    if targets.get("optimizer._target_") == Config().optimizer._target_:
+        del targets["optimizer._target_"]
+    transform = [f"{key}={target}" for key, target in targets.items() if key.startswith("data.transform.")]
+    if command in ("trace", "evaluate") and transform:
+        raise InputError(
+            f"The run's {CONFIG_FILE} names code that `{command}` would have to run to read its data. "
+            f"If you trust it, add: {' '.join(transform)}"
+        )
+    if command in READ_SAVED_CONFIG or not targets:
+        return []
+    listing = "".join(f"\n  {key}={target}" for key, target in targets.items())
+    return [Notice("saved_targets", f"The saved config names this code, which training runs:{listing}")]
+
+
+def _refuse_plug_ins(typed: Values, file: Values) -> None:
+    entries = [entry for entry in file.get("defaults", []) if isinstance(entry, dict)]
+    for key, choice in (item for entry in (*entries, typed) for item in entry.items()):
+        if (group := str(key).removeprefix("override ").lstrip("/")) in _PLUG_INS and choice != "basic":
+            raise InputError(
+                f"{group}={choice} is not supported: -m runs its jobs here, one after another. "
+                "Leave it out, and have your search or scheduler start one `sft-app` command for each job."
+            )
+
+
+def _set_by_recipes(composed: DictConfig) -> Iterator[str]:
+    hydra: Any = OmegaConf.to_container(composed.hydra)
+    _refuse_plug_ins({group: hydra["runtime"]["choices"].get(group, "basic") for group in _PLUG_INS}, {})
+    if not hydra["run"]["dir"].startswith("outputs/${now:"):
+        yield "hydra.run.dir"
+    if not hydra["sweep"]["dir"].startswith("multirun/${now:"):
+        yield "hydra.sweep.dir"
+    if hydra["sweeper"].get("params"):
+        yield "hydra.sweeper.params"
+
+
+def _expanded(key: str, path: str) -> Path:
+    try:
+        return Path(path).expanduser()
+    except RuntimeError:
+        raise InputError(
+            f"{key}: there is no home folder for {path.partition('/')[0]}. Write the whole path, or ./{path}."
+        ) from None
+
+
+def _settle_paths(config: Config) -> None:
+    for key, value in leaves(asdict(config)):
+        is_data = key.startswith("data.") and key.endswith((".path", ".val_path", ".cache_dir"))
+        if isinstance(value, str) and (key in _PATH_KEYS or (is_data and not key.startswith("data.transform."))):
+            _expanded(key, value)
+    if config.model.name.startswith("~"):
+        config.model.name = str(Path(config.model.name).expanduser())
+    if config.run_dir:
+        config.run_dir = str(Path(config.run_dir).expanduser())
+
+
+def _new_run_dir(name: str) -> Path:
+    base = Path("runs") / name / datetime.now().strftime("%Y-%m-%d_%H-%M-%S")
+    path, count = base, 1
+    while path.exists():
+        count += 1
+        path = base.with_name(f"{base.name}_{count}")
+    return path

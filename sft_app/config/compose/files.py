@@ -1,0 +1,118 @@
+"""A user's YAML file, as plain values and the `defaults` entries that are left for Hydra."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from sft_app.config.compose.text import storable
+from sft_app.config.compose.values import Values, merged, type_of
+from sft_app.config.fields import literal
+from sft_app.config.saved import CONFIG_FILE, holds_run, read_saved
+from sft_app.errors import InputError
+
+_TEXT, _NULL = "tag:yaml.org,2002:str", "tag:yaml.org,2002:null"
+# Names for the shipped defaults, which every file is merged over anyway.
+_IMPLIED = ("config", "schema", "sft_app_schema")
+
+
+class _Loader(yaml.SafeLoader):
+    """Reads 1e-4 as a number, as Hydra does. YAML 1.1 wants 1.0e-4."""
+
+
+_Loader.add_implicit_resolver(
+    "tag:yaml.org,2002:float", re.compile(r"[-+]?\d+(\.\d*)?[eE][-+]?\d+$"), list("-+0123456789")
+)
+
+
+def is_saved_config(path: Path) -> bool:
+    return path.name == CONFIG_FILE and holds_run(path.parent)
+
+
+def saved_values(run_dir: Path) -> Values:
+    """A run's values are final, and the run is where its folder is now."""
+    values: Values = literal((read_saved(run_dir) or {}) | {"run_dir": str(run_dir)})
+    # Not a way for someone else's folder to reach Hydra's own settings, or other files.
+    return {name: value for name, value in values.items() if name not in ("defaults", "hydra")}
+
+
+def read_file(path: Path, including: tuple[Path, ...] = ()) -> Values:
+    """Files beside it that its `defaults` list names are merged in."""
+    if path.resolve() in including:
+        raise InputError(f"{path} includes itself through `defaults`. Remove that entry.")
+    own = _parse(path)
+    entries = own.pop("defaults", None) or []
+    if not isinstance(entries, list):
+        raise InputError(f"`defaults` in {path} is not a list. Write one entry per line, such as `- trainer: fsdp`.")
+    values: Values = {}
+    left = []
+    for entry in entries if "_self_" in entries else [*entries, "_self_"]:
+        beside = path.parent / f"{str(entry).removesuffix('.yaml')}.yaml"
+        if entry == "_self_":
+            values = merged(values, own)
+            left.append(entry)
+        elif isinstance(entry, str) and "/" not in entry and beside.is_file() and beside != path:
+            included = read_file(beside, (*including, path.resolve()))
+            left += [other for other in included.pop("defaults") if other != "_self_"]
+            values = merged(values, included)
+        elif entry not in _IMPLIED:
+            left.append(entry)
+    return values | {"defaults": left}
+
+
+def _parse(path: Path) -> Values:
+    try:
+        loader = _Loader(path.read_text(encoding="utf-8-sig"))
+        root = loader.get_single_node()
+        if root is None:
+            return {}
+        if not isinstance(root, yaml.MappingNode):
+            raise InputError(f"{path} is not a config. Write keys and values, such as `seed: 1`.")
+        _keep_text(root, "", path)
+        document = loader.construct_document(root)
+    except OSError as error:
+        raise InputError(f"{path} cannot be read: {error.strerror}. Check the path.") from error
+    except (yaml.YAMLError, UnicodeDecodeError, RecursionError) as error:
+        raise InputError(f"{path} is not valid YAML in UTF-8: {error}") from error
+    return _nested(document)
+
+
+def _keep_text(node: yaml.Node, key: str, path: Path) -> None:
+    """Where the schema wants text, `1.10` and `no` are text. A repeated key would silently replace the first."""
+    if isinstance(node, yaml.MappingNode):
+        names = [str(name.value) for name, _ in node.value]
+        if repeated := next((name for name in names if names.count(name) > 1), None):
+            raise InputError(
+                f"{path} has the key {f'{key}.{repeated}'.lstrip('.')} twice. Join the two. "
+                "Beside a choice such as `trainer: fsdp`, write a setting as `trainer.max_steps: 100`."
+            )
+        for name, value in node.value:
+            _keep_text(value, f"{key}.{name.value}".lstrip("."), path)
+    elif isinstance(node, yaml.SequenceNode):
+        for index, value in enumerate(node.value):
+            _keep_text(value, f"{key}.{index}", path)
+    else:
+        if (type_of(key) is str and node.tag != _NULL) or node.tag.endswith(":timestamp"):
+            node.tag = _TEXT
+        if node.tag == _TEXT and "${" in node.value:
+            node.value = storable(node.value)
+
+
+def _nested(document: dict[Any, Any]) -> Values:
+    """Opens up dotted keys, and moves a choice such as `trainer: fsdp` into `defaults`."""
+    values: Values = {}
+    choices = []
+    for key, value in document.items():
+        is_section = key == "experiment" or type_of(str(key)) not in (None, str, int)
+        if is_section and value is None and "." not in key:
+            continue  # a heading whose lines are commented out
+        if is_section and "." not in key and not isinstance(value, dict):
+            choices.append({key: value})
+            continue
+        for name in reversed(str(key).split(".")):
+            value = {name: value}
+        values = merged(values, value)
+    if choices and isinstance(entries := values.get("defaults") or [], list):
+        values["defaults"] = choices + entries
+    return values

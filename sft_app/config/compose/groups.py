@@ -1,0 +1,176 @@
+"""Hydra's part: the groups, then a file's values, then the recipes and overrides of the command line."""
+
+import copy
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import yaml
+from hydra import compose, initialize_config_dir
+from hydra.core.config_store import ConfigStore
+from hydra.core.global_hydra import GlobalHydra
+from hydra.core.singleton import Singleton
+from hydra.core.utils import JobRuntime
+from hydra.errors import HydraException, MissingConfigException
+from hydra.version import VersionBase
+from omegaconf import DictConfig
+from omegaconf.errors import OmegaConfBaseException
+
+from sft_app.config import Config
+from sft_app.config.compose.overrides import key_of, quoted, typed_values
+from sft_app.config.compose.values import Values, merged, type_of, unknown_key
+from sft_app.errors import InputError
+
+# The key in which a group's choice shows.
+_CHOICE_KEYS = {"packing": "strategy", "trainer": "strategy", "scheduler": "name", "logger": "name", "lora": "enabled"}
+
+
+def conf_dir() -> Path:
+    """Inside the package in a wheel, beside it in a checkout."""
+    package = Path(__file__).resolve().parents[2]
+    return package / "conf" if (package / "conf").is_dir() else package.parent / "conf"
+
+
+def default_choices() -> Values:
+    entries = yaml.safe_load((conf_dir() / "config.yaml").read_text(encoding="utf-8"))["defaults"]
+    return {group: choice for entry in entries if isinstance(entry, dict) for group, choice in entry.items()}
+
+
+@contextmanager
+def own_hydra(folder: Path) -> Iterator[None]:
+    """Hydra keeps its state in singletons, and the caller may be a Hydra application too."""
+    kinds: tuple[type, ...] = (GlobalHydra, VersionBase, JobRuntime)
+    callers = {kind: Singleton._instances.pop(kind) for kind in kinds if kind in Singleton._instances}
+    try:
+        with initialize_config_dir(str(folder), version_base="1.3"):
+            yield
+    finally:
+        for kind in kinds:
+            Singleton._instances.pop(kind, None)
+        Singleton._instances.update(callers)
+
+
+def layered(base: Values, file: Values) -> Values:
+    """`file` over `base`, its choices of groups included."""
+    base, entries = copy.deepcopy(base), file.get("defaults", ["_self_"])
+    _drop_replaced(base, _split_defaults(entries, default_choices())[0])
+    earlier = [entry for entry in base.get("defaults", []) if entry != "_self_"]
+    return merged(base, file) | {"defaults": earlier + entries}
+
+
+def compose_groups(words: Sequence[str], file: Values, folders: Sequence[Path]) -> DictConfig:
+    """`words` come from `for_hydra`. Groups are looked for in `folders`, in that order."""
+    typed = typed_values(words)
+    _require_package_lines(typed, folders)
+    primary, words = _primary(copy.deepcopy(file), list(words), typed)
+    search = [*(f"file://{folder}" for folder in folders[1:]), *(typed.get("hydra.searchpath") or [])]
+    words = [word for word in words if not key_of(word).startswith(("hydra.", "hydra/"))]
+    try:
+        ConfigStore.instance().store(name="sft_app_schema", node=asdict(Config()))
+        ConfigStore.instance().store(name="sft_app_command", node=primary)
+        with own_hydra(folders[0]):
+            path = f"hydra.searchpath=[{','.join(map(quoted, search))}]"
+            return compose("sft_app_command", [*words, path], return_hydra_config=True)
+    except (HydraException, OmegaConfBaseException, yaml.YAMLError, ValueError) as error:
+        raise InputError(_explain(error, words)) from error
+
+
+def _primary(file: Values, words: list[str], typed: Values) -> tuple[Values, list[str]]:
+    """The file as Hydra's primary config, and the overrides to go with it."""
+    shipped = default_choices()
+    choices, included = _split_defaults(file.pop("defaults", ["_self_"]), shipped)
+    chosen = {group: typed[group] for group in shipped if group in typed and not isinstance(typed[group], dict)}
+    _drop_replaced(file, chosen)
+    _take_choices(file, choices)
+    if isinstance(loggers := chosen.get("logger", choices.get("logger")), list):
+        # Hydra merges a list's files, which leaves the last one's name.
+        file.setdefault("logger", {})["name"] = loggers or "none"
+    named = {group for entry in included if isinstance(entry, dict) for group in entry}
+    # A recipe replaces the file's, or else is added.
+    plus = "" if "experiment" in named else "+"
+    words = [plus + word.lstrip("+") if word.lstrip("+").startswith("experiment=") else word for word in words]
+    if included != ["_self_"]:  # the file's choices go before those of the recipes that it includes
+        words = [f"{group}={_written(choice)}" for group, choice in choices.items() if choice] + words
+    # A shipped choice repeats the defaults, so the file goes over it. One of the user's own goes over the file.
+    own = [group for group, choice in chosen.items() if not _is_shipped(group, choice)]
+    entries = {group: {group: choice} for group, choice in (shipped | choices).items()}
+    before = [entry for group, entry in entries.items() if group not in own]
+    return file | {"defaults": ["sft_app_schema", *before, *included, *(entries[group] for group in own)]}, words
+
+
+def _split_defaults(entries: Sequence[Any], shipped: Values) -> tuple[Values, list[Any]]:
+    choices, included = {}, []
+    for entry in entries:
+        if not isinstance(entry, dict) or len(entry) != 1:
+            included.append(entry)
+            continue
+        ((key, choice),) = entry.items()
+        group = str(key).removeprefix("override ").lstrip("/")
+        if group in shipped:
+            choices[group] = choice if choice is None or isinstance(choice, list) else str(choice)
+        elif not group.startswith("hydra/"):
+            included.append({group: choice})
+    return choices, included
+
+
+def _take_choices(file: Values, choices: Values) -> None:
+    """Turn `trainer.strategy: ddp` into the file's choice of that group, which a recipe can then replace."""
+    for group, key in _CHOICE_KEYS.items():
+        choice = _section(file, group).get(key)
+        if group == "lora" and isinstance(choice, bool):
+            choice = "default" if choice else "none"
+        if choice and _is_shipped(group, choice) and _is_shipped(group, choices.get(group, [])):
+            choices[group] = choice
+            del file[group][key]
+
+
+def _drop_replaced(file: Values, chosen: Values) -> None:
+    """Take out of `file` what belongs to the choices that `chosen` replaces."""
+    for group in chosen.keys() & _CHOICE_KEYS.keys():
+        _section(file, group).pop(_CHOICE_KEYS[group], None)
+    if chosen.get("trainer", "hsdp") != "hsdp":
+        _section(file, "trainer").pop("shard_size", None)
+    if "loss" in chosen:
+        file.pop("loss", None)
+    optimizer, adamw = _section(file, "optimizer"), Config().optimizer._target_
+    if "optimizer" in chosen and optimizer.pop("_target_", adamw) != adamw:
+        for key in [key for key in optimizer if key == "arguments" or type_of(f"optimizer.{key}") is Any]:
+            del optimizer[key]
+
+
+def _section(file: Values, group: str) -> Values:
+    return section if isinstance(section := file.get(group), dict) else {}
+
+
+def _is_shipped(group: str, choice: Any) -> bool:
+    names = [path.stem for path in (conf_dir() / group).glob("*.yaml")]
+    return all(name in names for name in (choice if isinstance(choice, list) else [choice]))
+
+
+def _written(choice: str | list[str]) -> str:
+    return f"[{','.join(quoted(str(name)) for name in choice)}]" if isinstance(choice, list) else quoted(choice)
+
+
+def _require_package_lines(typed: Values, folders: Sequence[Path]) -> None:
+    """Without the line, Hydra puts a recipe's keys under the name of its folder."""
+    for group, choice in typed.items():
+        if type_of(group) is None and isinstance(choice, str) and len(choice) < 200:
+            paths = (folder / group / f"{choice.removesuffix('.yaml')}.yaml" for folder in folders)
+            path = next((path for path in paths if path.is_file()), None)
+            if path and b"@package" not in path.read_bytes():
+                raise InputError(
+                    f"The recipe {path} has no @package line. Make `# @package _global_` its first line, "
+                    f"or give it as a plain file in place of +{group}={choice}."
+                )
+
+
+def _explain(error: Exception, words: Sequence[str]) -> str:
+    if isinstance(error, MissingConfigException) and error.options:
+        return f"{error.missing_cfg_file} does not exist. Use one of: {', '.join(error.options)}."
+    message = str(error).split("\nConfig search path")[0].strip()
+    keys = [key_of(word) for word in words if "=" in word and not word.startswith("+")]
+    if "Could not override" in message and (unknown := [key for key in keys if type_of(key) is None]):
+        return "\n".join(map(unknown_key, unknown))
+    return message or str(error.__cause__)

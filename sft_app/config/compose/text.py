@@ -1,0 +1,48 @@
+"""Interpolations. One that resolves is used, and any other `${` in a text is part of that text."""
+
+import re
+from typing import Any
+
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import GrammarParseError, OmegaConfBaseException
+
+from sft_app.config.compose.values import Values, type_of
+from sft_app.config.fields import literal
+from sft_app.errors import InputError
+from sft_app.notices import Notice, warning
+
+# Whoever writes one of these means an interpolation.
+_RESOLVER = re.compile(r"\$\{(oc\.\w+|hydra|now):")
+
+
+def storable(text: str) -> str:
+    """OmegaConf refuses to hold a `${` that its grammar cannot read."""
+    try:
+        OmegaConf.create([text])
+    except GrammarParseError:
+        return str(literal(text))
+    return text
+
+
+def resolved(composed: DictConfig, notices: list[Notice]) -> Values:
+    def resolve(node: Any, raw: Any, name: Any, key: str) -> Any:
+        if isinstance(raw, dict):
+            return {part: resolve(node[name], entry, part, f"{key}.{part}") for part, entry in raw.items()}
+        if isinstance(raw, list):
+            return [resolve(node[name], entry, index, f"{key}.{index}") for index, entry in enumerate(raw)]
+        if not isinstance(raw, str) or "${" not in raw:
+            return raw
+        try:
+            value = node[name]
+            return OmegaConf.to_container(value, resolve=True) if OmegaConf.is_config(value) else value
+        except OmegaConfBaseException as error:
+            cause = str(error).splitlines()[0]
+            if _RESOLVER.search(raw) or type_of(key) not in (str, Any):
+                raise InputError(f"{key}={raw} cannot be resolved: {cause}") from error
+            if not key.endswith(".system"):  # prompts are full of placeholders
+                text = f"{key}={raw} is used as it is written: {cause}. Correct it, or write \\${{ if it is text."
+                notices.append(warning("unresolved_interpolation", text))
+            return raw
+
+    tree: Any = OmegaConf.to_container(composed)
+    return {name: resolve(composed, raw, name, name) for name, raw in tree.items() if name != "hydra"}

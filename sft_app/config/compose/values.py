@@ -1,0 +1,138 @@
+"""Nested plain values: what the schema says of each key, and the checked `Config` that they make."""
+
+import difflib
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict, fields, is_dataclass
+from decimal import Decimal
+from types import NoneType, UnionType
+from typing import Any, cast, get_args, get_origin
+
+from omegaconf import BooleanNode, FloatNode, IntegerNode, StringNode, ValidationError
+
+from sft_app.config import Config
+from sft_app.config.data import SourceConfig
+from sft_app.config.fields import limit_problems
+from sft_app.config.training import OptimizerConfig
+from sft_app.errors import InputError
+
+Values = dict[str, Any]
+
+_SCALARS = {
+    bool: (BooleanNode, "true or false"),
+    int: (IntegerNode, "a whole number"),
+    float: (FloatNode, "a number"),
+    str: (StringNode, "text"),
+}
+# What torch's AdamW takes beside the schema's keys. Listed, so that a misspelt key is caught without importing torch.
+_ADAMW_ARGUMENTS = ("amsgrad", "maximize", "foreach", "capturable", "differentiable", "fused")
+
+
+def leaves(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for name, value in values.items():
+        if isinstance(value, dict):
+            yield from leaves(value, f"{prefix}{name}.")
+        else:
+            yield f"{prefix}{name}", value
+
+
+def merged(base: Values, changes: Values) -> Values:
+    both = [name for name in changes if isinstance(base.get(name), dict) and isinstance(changes[name], dict)]
+    return base | changes | {name: merged(base[name], changes[name]) for name in both}
+
+
+def type_of(key: str) -> Any:
+    """The schema's type for a dotted key, without its `| None`. `Any` inside an open map, and None for no key."""
+    kind: Any = Config
+    for name in key.split("."):
+        if is_dataclass(kind):
+            unknown = Any if kind is OptimizerConfig else None
+            kind = next((_required(spec.type) for spec in fields(kind) if spec.name == name), unknown)
+        elif get_origin(kind) in (dict, list):
+            kind = get_args(kind)[-1]
+        elif kind is not Any:
+            return None
+    return kind
+
+
+def make_config(values: Values) -> Config:
+    """Raises one `InputError` for all unknown keys and wrong types, or else for all values outside their limits."""
+    values = dict(values)
+    if isinstance(optimizer := values.get("optimizer"), dict):
+        values["optimizer"] = _with_arguments(optimizer)
+    for slots in ("callbacks", "loggers"):
+        if isinstance(values.get(slots), dict):
+            values[slots] = {name: slot for name, slot in values[slots].items() if slot is not None}
+    problems: list[str] = []
+    config = cast(Config, _convert(values, Config, "", problems))
+    if problems := problems or list(limit_problems(config)):
+        raise InputError("\n".join(problems))
+    return config
+
+
+def unknown_key(key: str) -> str:
+    source = key.split(".")[2] if key.startswith("data.sources.") else "<name>"
+    tree = asdict(Config())
+    tree["data"]["sources"][source] = asdict(SourceConfig())
+    known = [name for name, _ in leaves(tree)] + list(tree)
+    same_ending = [name for name in known if name.endswith("." + key.rpartition(".")[2])]
+    close = difflib.get_close_matches(key, known, n=1, cutoff=0.8) or same_ending[:1]
+    return f"{key} is not a config key. " + (f"Did you mean {close[0]}?" if close else "--show-config lists every key.")
+
+
+def _required(kind: Any) -> Any:
+    return next(part for part in get_args(kind) if part is not NoneType) if isinstance(kind, UnionType) else kind
+
+
+def _with_arguments(optimizer: Values) -> Values:
+    own = {spec.name for spec in fields(OptimizerConfig)}
+    is_default = optimizer.get("_target_", OptimizerConfig._target_) == OptimizerConfig._target_
+    further = {
+        name: value
+        for name, value in optimizer.items()
+        if name not in own and (name in _ADAMW_ARGUMENTS or not is_default)
+    }
+    rest = {name: value for name, value in optimizer.items() if name not in further}
+    return merged(rest, {"arguments": further}) if further else rest
+
+
+def _convert(value: Any, declared: Any, key: str, problems: list[str]) -> Any:
+    kind = _required(declared)
+    if kind is Any or (value is None and kind is not declared):
+        return value
+    prefix = f"{key}." if key else ""
+    if is_dataclass(kind) and isinstance(value, dict):
+        types = {spec.name: spec.type for spec in fields(kind)}
+        for name in (name for name in value if name not in types):
+            problems.append(unknown_key(next(leaves({name: value[name]}, prefix), (f"{prefix}{name}",))[0]))
+        known = (name for name in value if name in types)
+        return cast(type, kind)(**{name: _convert(value[name], types[name], prefix + name, problems) for name in known})
+    if get_origin(kind) is dict and isinstance(value, dict):
+        entry = get_args(kind)[1]
+        return {str(name): _convert(item, entry, f"{prefix}{name}", problems) for name, item in value.items()}
+    if get_origin(kind) is list and isinstance(value, list):
+        return [_convert(item, get_args(kind)[0], key, problems) for item in value]
+    if kind in _SCALARS:
+        node, expected = _SCALARS[kind]
+        try:
+            return node(None, is_optional=True).validate_and_convert(_whole(value) if kind is int else _given(value))
+        except (ValidationError, OverflowError):
+            pass
+    else:
+        expected = "a list such as [a,b]" if get_origin(kind) is list else f"a section: set {key}.KEY=VALUE"
+    problems.append(f"{key}: {'null' if value is None else repr(value)} is not {expected}.")
+    return None
+
+
+def _given(value: Any) -> Any:
+    if value is None:
+        raise ValidationError
+    return value
+
+
+def _whole(value: Any) -> Any:
+    """1e9 is how a budget is written."""
+    if re.fullmatch(r"[\d.]+[eE]\+?\d{1,3}|\d+\.0", str(value)) and str(value).count(".") < 2:
+        number = Decimal(str(value))
+        return int(number) if number == int(number) else value
+    return _given(value)
