@@ -27,28 +27,28 @@ def mark_step(**values: float) -> None:
 
 def run_sft_app(*overrides: str) -> None:
     """The real `train`, start-up check included. It leaves before the final save, as TRL saves nothing either."""
-    from sft_app.config.compose import compose_config
+
+    from lightning.pytorch import Callback
+
+    import sft_app
     from sft_app.model.flops import peak_flops
-    from sft_app.training.events import Observer
-    from sft_app.training.run import train
-    from sft_app.training.startup import check_at_start
 
-    config = compose_config(overrides)
+    config = sft_app.load_config(overrides)
 
-    class Marker(Observer):
-        def on_step(self, step):
-            if step.step:
-                metrics = step.metrics
-                tokens = metrics["tokens/per_step"]
-                # The logged rates count the time that the process was stopped. Their ratio does not.
-                seconds = tokens / metrics["throughput/effective_tokens_per_s"]
-                flops = metrics["throughput/mfu"] * seconds * peak_flops(DEVICE, config.trainer.precision)
-                waited = metrics["throughput/data_wait_fraction"] * seconds
-                mark_step(tokens=tokens, flops=flops, waited=waited, loss=metrics["train/loss"])
-            if step.step == config.trainer.max_steps - 1:
+    class Marker(Callback):
+        def on_train_batch_end(self, trainer, module, *_):
+            metrics = module.last_step.metrics
+            tokens = metrics["tokens/per_step"]
+            # The logged rates count the time that the process was stopped. Their ratio does not.
+            seconds = tokens / metrics["throughput/effective_tokens_per_s"]
+            flops = metrics["throughput/mfu"] * seconds * peak_flops(DEVICE, config.trainer.precision)
+            waited = metrics["throughput/data_wait_fraction"] * seconds
+            mark_step(tokens=tokens, flops=flops, waited=waited, loss=metrics["train/loss"])
+            if trainer.global_step == config.trainer.max_steps - 1:
                 os._exit(0)
 
-    train(config, argv=["train", *overrides], check=check_at_start, observers=[Marker()])
+    trainer = sft_app.make_trainer(config, callbacks=[Marker()])
+    trainer.fit(sft_app.SftModule(config), datamodule=sft_app.SftDataModule(config))
 
 
 def run_trl(job_file: str, setting: str) -> None:

@@ -1,8 +1,16 @@
 """Failures that end a command with a short message and an exit code, not a traceback."""
 
+from typing import Self
+
 
 class CommandError(Exception):
     exit_code = 1
+    is_on_all_ranks = False
+
+    def on_all_ranks(self) -> Self:
+        """Marks an error that every rank raises at the same point, so that they can leave in order."""
+        self.is_on_all_ranks = True
+        return self
 
 
 class RunError(CommandError):

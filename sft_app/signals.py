@@ -1,16 +1,16 @@
-"""SIGTERM, SIGUSR1 and Ctrl-C. Imports nothing heavy, so that it can guard the slow imports too."""
+"""SIGTERM, SIGUSR1, SIGHUP and Ctrl-C. Imports nothing heavy, so that it can guard the slow imports too."""
 
 import shlex
 import signal
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from types import FrameType
 
 from sft_app.errors import RunError, Stopped
 
-_SIGNALS = [getattr(signal, name) for name in ("SIGTERM", "SIGUSR1", "SIGINT") if hasattr(signal, name)]
+_SIGNALS = [getattr(signal, name) for name in ("SIGTERM", "SIGUSR1", "SIGHUP", "SIGINT") if hasattr(signal, name)]
 # A launcher may pass on the Ctrl-C that the terminal has already delivered.
 _ECHO_SECONDS = 2.0
 STOPPED_BEFORE_TRAINING = "Stopped before training began, with nothing new to save."
@@ -27,27 +27,37 @@ class StopSignal:
         self.received = False
         self._deferred = False
         self._first_interrupt: float | None = None
+        self._acknowledge: Callable[[], None] | None = None
 
-    def defer(self) -> None:
-        self._deferred = True
+    def defer(self, acknowledge: Callable[[], None] | None = None) -> None:
+        self._deferred, self._acknowledge = True, acknowledge
 
     def handle(self, number: int, frame: FrameType | None) -> None:
         is_first, self.received = not self.received, True
         if is_first and not self._deferred:
             raise _StopNow
+        if is_first and self._acknowledge:
+            # On a thread, since the signal may have interrupted a write to the same stream.
+            threading.Thread(target=self._acknowledge).start()
         if number != signal.SIGINT:
             return
         if self._first_interrupt is None:
             self._first_interrupt = time.monotonic()
         elif time.monotonic() - self._first_interrupt > _ECHO_SECONDS:
-            raise RunError("Interrupted twice, so the current step was not saved. Earlier checkpoints are whole.")
+            raise RunError("Interrupted twice, so the current step was not saved. Earlier checkpoints are valid.")
 
 
 @contextmanager
 def stop_signals() -> Iterator[StopSignal]:
+    """Inside another, it yields the same `StopSignal`."""
+    if isinstance(installed := getattr(signal.getsignal(signal.SIGTERM), "__self__", None), StopSignal):
+        yield installed
+        return
     stop = StopSignal()
-    in_main_thread = threading.current_thread() is threading.main_thread()
-    previous = {number: signal.signal(number, stop.handle) for number in _SIGNALS} if in_main_thread else {}
+    numbers = _SIGNALS if threading.current_thread() is threading.main_thread() else []
+    # nohup leaves SIGHUP ignored, which means that the run is to go on.
+    numbers = [number for number in numbers if number.name != "SIGHUP" or signal.getsignal(number) != signal.SIG_IGN]
+    previous = {number: signal.signal(number, stop.handle) for number in numbers}
     try:
         yield stop
     except _StopNow:

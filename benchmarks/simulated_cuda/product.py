@@ -2,7 +2,8 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any, TypeVar, cast
+from types import SimpleNamespace
+from typing import Any, TypeVar
 from unittest import mock
 
 import numpy as np
@@ -16,9 +17,9 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from benchmarks.simulated_cuda.device import DEVICE, move_to_device
 from sft_app.checkpoint.schedule import Schedule
-from sft_app.checkpoint.state import Progress
+from sft_app.checkpoint.state import TrainingState
 from sft_app.config import Config
-from sft_app.distributed import parallel
+from sft_app.distributed import parallel, strategies
 from sft_app.distributed.placement import Placement
 from sft_app.distributed.ranks import Ranks
 from sft_app.model.batch import PackedBatch
@@ -32,9 +33,10 @@ from sft_app.packing.arrays import FILLER_TOKENS, Ints
 from sft_app.packing.assemble import assemble
 from sft_app.packing.layout import LayoutOptions, lay_out
 from sft_app.packing.step import MicroBatch, Step
-from sft_app.training.datamodule import StepBatch
+from sft_app.training.batches import StepBatch
 from sft_app.training.module import SftModule
-from sft_app.training.runtime import Runtime
+from sft_app.training.spec import RunSpec
+from sft_app.training.trainer_settings import adopt_trainer
 
 T = TypeVar("T")
 
@@ -84,19 +86,23 @@ def build_model(config: Config, ranks: Ranks) -> PackedLM:
     return model
 
 
+class _Module(SftModule):
+    """Its model and its batches are given, since loading, the check and the metrics all read values."""
+
+    def configure_callbacks(self) -> list[Callback]:
+        adopt_trainer(self.trainer, replace(self.config.trainer, devices=None))
+        return []
+
+    def setup(self, stage: str) -> None: ...
+
+
 def build_module(config: Config, ranks: Ranks, *, steps: int) -> SftModule:
-    runtime = Runtime(
-        config=config,
-        data=cast(Any, None),  # the step reads neither the data nor the plan
-        plan=cast(Any, None),
-        model=build_model(config, ranks),
-        device=DEVICE,
-        precision=config.trainer.precision,
-        rank=ranks.rank,
-        world_size=ranks.world_size,
-        sharded=parallel.strategy_name(config.trainer, ranks.world_size) in parallel.SHARDED,
-    )
-    return SftModule(runtime, ranks, Progress(Schedule.of(config.scheduler, steps)))
+    module, strategy = _Module(config), parallel.strategy_name(config.trainer, ranks.world_size)
+    data = SimpleNamespace(train=SimpleNamespace(domains=["all"], domain_ids=np.zeros(2**10, dtype=int)))
+    unread: tuple[Any, Any, Any] = None, data, SimpleNamespace(total_steps=steps)
+    module.spec = RunSpec(config, *unread, ranks, strategy, config.trainer.precision)
+    module.model, module.state = build_model(config, ranks), TrainingState(Schedule.of(config.scheduler, steps))
+    return module
 
 
 def build_batch(number: int, samples: Samples, options: LayoutOptions) -> StepBatch:
@@ -114,10 +120,10 @@ def build_batch(number: int, samples: Samples, options: LayoutOptions) -> StepBa
 def fit(module: SftModule, batches: Sequence[StepBatch], callbacks: list[Callback]) -> None:
     """Lightning's loop, with the run's own strategy."""
     ranks = module.ranks
-    strategy = parallel.strategy_name(module.runtime.config.trainer, ranks.world_size)
+    devices = [DEVICE] * ranks.world_size
     trainer = Trainer(
-        strategy=parallel.lightning_strategy(strategy, ranks),
-        plugins=[parallel.JoinedEnvironment(ranks.placement)],
+        strategy=strategies.lightning_strategy(module.spec.strategy, module.config.trainer, devices),
+        plugins=[strategies.PlacedEnvironment(ranks.placement), strategies.ModelPrecision(module.spec.precision)],
         accelerator=DEVICE.type,
         devices=1,
         max_epochs=1,
@@ -140,7 +146,8 @@ def fit(module: SftModule, batches: Sequence[StepBatch], callbacks: list[Callbac
 
 def validate(module: SftModule, batch: StepBatch) -> None:
     module.model.eval()
-    module.score(batch)
+    with torch.no_grad():
+        module.validation_step(batch)
     module.model.train()
     parallel.reshard(module.model)
 

@@ -41,7 +41,7 @@ def _main_in_a_group(strategy: str, transport: str, argv: Sequence[str]) -> int:
     kinds: set[type] = set()
     register_module_forward_pre_hook(lambda module, _: kinds.add(type(module)))
     # Left to itself, the command treats one rank as a single device.
-    with mock.patch("sft_app.training.build.strategy_name", return_value=strategy):
+    with mock.patch("sft_app.trainer.strategy_name", return_value=strategy):
         code = sft_app.main(argv)
     require(code or any(issubclass(kind, _WRAPPERS[strategy]) for kind in kinds), f"error: {strategy} was not used")
     dist.destroy_process_group()

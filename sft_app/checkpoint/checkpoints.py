@@ -1,27 +1,27 @@
-"""Checkpoint folders: written aside and renamed, and checked before use. docs/checkpoints.md has the format."""
+"""Checkpoint folders: renamed into place once written, and checked before use. docs/checkpoints.md has the format."""
 
 import json
 import re
 import shutil
 import zlib
 from collections.abc import Callable
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-import torch
 from transformers import PreTrainedTokenizerBase
 
+from sft_app.checkpoint.callback_states import CALLBACKS_FILE
 from sft_app.checkpoint.run_folder import CHECKPOINTS
 from sft_app.checkpoint.state import TrainingState
-from sft_app.checkpoint.tensor_files import save_tensors
-from sft_app.distributed.ranks import Ranks, SharedError
-from sft_app.errors import InputError, RunError
+from sft_app.distributed.ranks import Ranks
+from sft_app.errors import CommandError, InputError, RunError
 from sft_app.storage import discard, publish, writing
 
 FORMAT = 1
 STATE_FILE = "state.json"
 TOKENIZER_FOLDER = "tokenizer"
+_FACTS = ("identity", "settings", "stop_ids", "new_token_ids")
 _NAME = re.compile(r"step-(\d+)")
 
 
@@ -30,21 +30,18 @@ class CorruptCheckpointError(Exception):
 
 
 @dataclass(frozen=True)
-class RunFacts:
-    """What a checkpoint records about the run that wrote it."""
-
+class Checkpoint:
+    folder: Path
     identity: dict[str, str]  # a resume must match this
     settings: dict[str, Any]  # a resume may change these
     stop_ids: list[int]
     new_token_ids: list[int]
+    state: TrainingState
+    checksums: dict[str, int] = field(default_factory=dict)  # by file, once it is saved
 
 
-@dataclass(frozen=True)
-class Checkpoint:
-    folder: Path
-    facts: RunFacts
-    progress: TrainingState
-    checksums: dict[str, int]
+def folder_of_step(run_dir: Path, step: int) -> Path:
+    return run_dir / CHECKPOINTS / f"step-{step:08d}"
 
 
 def checkpoint_folders(run_dir: Path) -> dict[int, Path]:
@@ -54,29 +51,32 @@ def checkpoint_folders(run_dir: Path) -> dict[int, Path]:
 
 
 def save_checkpoint(
-    run_dir: Path,
-    tensors: dict[str, torch.Tensor],
+    checkpoint: Checkpoint,
+    save_tensors: Callable[[Path], None],
     tokenizer: PreTrainedTokenizerBase,
-    facts: RunFacts,
-    progress: TrainingState,
+    callback_states: bytes | None,
     ranks: Ranks,
-) -> Path:
-    folder = run_dir / CHECKPOINTS / f"step-{progress.step:08d}"
+) -> None:
+    """Every rank writes its share of the tensors. Rank 0 adds the rest, and gives the folder its name."""
+    folder = checkpoint.folder
     temporary = folder.with_name(f".{folder.name}.partial")
 
     def write_shards() -> dict[str, int]:
         with writing(folder):
-            save_tensors(tensors, temporary, ranks.host_group)
+            save_tensors(temporary)
             return {path.name: _checksum(path) for path in temporary.glob(f"__{ranks.rank}_*")}
 
     def complete() -> None:
         with writing(folder):
             _require_shared_disk(temporary, checksums)
             _save_tokenizer(tokenizer, temporary / TOKENIZER_FOLDER)
+            if callback_states:
+                (temporary / CALLBACKS_FILE).write_bytes(callback_states)
             for path in temporary.rglob("*"):
                 if path.is_file() and (name := path.relative_to(temporary).as_posix()) not in checksums:
                     checksums[name] = _checksum(path)
-            state = {"format": FORMAT, "facts": asdict(facts), "progress": asdict(progress), "checksums": checksums}
+            facts = {name: getattr(checkpoint, name) for name in _FACTS}
+            state = {"format": FORMAT, "facts": facts, "progress": asdict(checkpoint.state), "checksums": checksums}
             (temporary / STATE_FILE).write_text(json.dumps(state) + "\n", encoding="utf-8")
             publish(temporary, folder)
 
@@ -85,10 +85,9 @@ def save_checkpoint(
             name: value for share in ranks.gather(ranks.on_all_ranks(write_shards)) for name, value in share.items()
         }
         ranks.on_rank_zero(complete)
-    except SharedError:
+    except CommandError:
         shutil.rmtree(temporary, ignore_errors=True)
         raise
-    return folder
 
 
 def prune(run_dir: Path, *, keep: int, best_step: int | None) -> None:
@@ -98,7 +97,7 @@ def prune(run_dir: Path, *, keep: int, best_step: int | None) -> None:
 
 
 def read_checkpoint(folder: Path) -> Checkpoint:
-    """Reads the description only. `damage` checks the rest."""
+    """Reads the description only. `corruption` checks the rest."""
     try:
         state = json.loads((folder / STATE_FILE).read_text(encoding="utf-8"))
         if state["format"] > FORMAT:
@@ -106,9 +105,8 @@ def read_checkpoint(folder: Path) -> Checkpoint:
                 f"{folder} has checkpoint format {state['format']}, and this version reads up to {FORMAT}. "
                 "Upgrade sft-app."
             )
-        return Checkpoint(
-            folder, RunFacts(**state["facts"]), TrainingState.from_json(state["progress"]), state["checksums"]
-        )
+        progress = TrainingState.from_json(state["progress"])
+        return Checkpoint(folder, **state["facts"], state=progress, checksums=state["checksums"])
     except (FileNotFoundError, NotADirectoryError, ValueError, KeyError, TypeError) as error:
         raise CorruptCheckpointError(f"{STATE_FILE} is missing or unreadable") from error
     except OSError as error:
@@ -129,7 +127,7 @@ def corruption(checkpoint: Checkpoint, *, rank: int = 0, world_size: int = 1) ->
 
 
 def valid_checkpoint(folder: Path, ranks: Ranks | None = None) -> Checkpoint:
-    """Raises DamagedCheckpointError, on all ranks alike. They share the reading."""
+    """Raises CorruptCheckpointError, on all ranks alike. They share the reading."""
     if ranks is None:
         checkpoint = read_checkpoint(folder)
         problems = [corruption(checkpoint)]
@@ -150,7 +148,7 @@ def newest_valid(
         try:
             return valid_checkpoint(folder, ranks)
         except CorruptCheckpointError as error:
-            on_corruption(folder, f"Passing over {folder}, which is damaged: {error}.")
+            on_corruption(folder, f"Skipping {folder}, which is corrupt: {error}.")
     return None
 
 

@@ -39,15 +39,15 @@ def choose_checkpoint(run_dir: Path, choice: str | None, warn: Callable[[str], N
     if choice in (None, "best"):
         newest = newest_valid(folders, lambda _, warning: warn(warning))
         if newest is None:
-            raise InputError(f"{run_dir} holds no whole checkpoint. Set run_dir to the folder of a run that saved one.")
-        if choice is None or newest.progress.best_step == newest.progress.step:
+            raise InputError(f"{run_dir} holds no valid checkpoint. Set run_dir to the folder of a run that saved one.")
+        if choice is None or newest.state.best_step == newest.state.step:
             return newest
-        if newest.progress.best_step not in folders:
+        if newest.state.best_step not in folders:
             raise InputError(
                 f"{run_dir} kept no best checkpoint: that needs validation and checkpoint.keep_best=true. "
                 "Leave out export.checkpoint to export the newest."
             )
-        folder = folders[newest.progress.best_step]
+        folder = folders[newest.state.best_step]
     else:
         by_name = run_dir / CHECKPOINTS / choice
         folder = by_name if by_name.is_dir() else Path(choice).expanduser()
@@ -55,12 +55,12 @@ def choose_checkpoint(run_dir: Path, choice: str | None, warn: Callable[[str], N
         return valid_checkpoint(folder)
     except CorruptCheckpointError as error:
         names = ", ".join(path.name for path in folders.values()) or "none"
-        raise InputError(f"{folder} is not a whole checkpoint: {error}. The run has: {names}.") from error
+        raise InputError(f"{folder} is not a valid checkpoint: {error}. The run has: {names}.") from error
 
 
 def export_checkpoint(config: Config, checkpoint: Checkpoint) -> Path:
     identity = model_identity(config)
-    if changed := differences({name: checkpoint.facts.identity[name] for name in identity}, identity):
+    if changed := differences({name: checkpoint.identity[name] for name in identity}, identity):
         raise InputError(
             f"{checkpoint.folder} was not trained from this model ({'; '.join(changed)}). "
             "Set run_dir to the checkpoint's own run, and model.name to its base model if that has moved."
@@ -90,9 +90,9 @@ def _save_model(config: Config, checkpoint: Checkpoint, tokenizer: PreTrainedTok
     dtype = getattr(torch, config.export.dtype) if config.export.dtype else base_dtype(base_config)
     options = replace(config.model, dropout=None)  # a setting of this training, which the export must not inherit
     model = load_model(options, dtype=dtype, vocab_size=len(tokenizer))
-    adapted = add_lora(model, config.lora, checkpoint.facts.new_token_ids) if config.lora.enabled else None
+    adapted = add_lora(model, config.lora, checkpoint.new_token_ids) if config.lora.enabled else None
     load_tensors(model_tensors(model), checkpoint.folder, None)
-    model.generation_config = _generation_config(model, checkpoint.facts.stop_ids, tokenizer.pad_token_id)
+    model.generation_config = _generation_config(model, checkpoint.stop_ids, tokenizer.pad_token_id)
 
     if adapted is not None and not config.export.merge_lora:
         adapted.peft_config["default"].revision = config.model.revision
@@ -101,7 +101,7 @@ def _save_model(config: Config, checkpoint: Checkpoint, tokenizer: PreTrainedTok
         return
     if adapted is not None:
         adapted.merge_and_unload()
-    if stop_ids := checkpoint.facts.stop_ids:
+    if stop_ids := checkpoint.stop_ids:
         # Some servers read only config.json, where not every architecture takes a list.
         text_config = model.config.get_text_config()
         own = getattr(text_config, "eos_token_id", None)

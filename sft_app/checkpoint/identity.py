@@ -13,11 +13,19 @@ from sft_app.config.data import ReadingConfig
 from sft_app.config.model import ModelConfig
 from sft_app.data.prepare import PreparedData
 from sft_app.data.sources.files import VALIDATION_SOURCE
+from sft_app.errors import InputError
 from sft_app.hub.models import fetch_model
 from sft_app.packing.plan import Plan
 
 _WEIGHT_FILES = ("*.safetensors", "pytorch_model*.bin")
 _PROBES, _PROBE_BYTES = 256, 4096
+# What a run had, if its checkpoint is older than the setting.
+SETTINGS_BEFORE_THEY_EXISTED = {
+    "optimizer._target_": "torch.optim.AdamW",
+    "optimizer.arguments": {},
+    "scheduler.warmup_ratio": None,
+    "loss": "cross-entropy",
+}
 
 
 def model_identity(config: Config) -> dict[str, str]:
@@ -32,6 +40,15 @@ def data_identity(data: PreparedData, plan: Plan) -> dict[str, str]:
     return data.identity | plan.identity | {"sample lengths": lengths}
 
 
+def run_identity(config: Config, data: PreparedData, plan: Plan) -> dict[str, str]:
+    return model_identity(config) | data_identity(data, plan)
+
+
+def require_identity(where: object, saved: Mapping[str, str], now: Mapping[str, str], fix: str) -> None:
+    if listing := "".join(f"\n  {line}" for line in differences(saved, now)):
+        raise InputError(f"{where} belongs to a run with another model, data or plan:{listing}\n{fix}")
+
+
 def differences(saved: Mapping[str, str], now: Mapping[str, str]) -> list[str]:
     return [
         f"{name}: was {_short(saved.get(name))}, is now {_short(now.get(name))}"
@@ -42,11 +59,14 @@ def differences(saved: Mapping[str, str], now: Mapping[str, str]) -> list[str]:
 
 def changeable_settings(config: Config, plan: Plan) -> dict[str, Any]:
     """What alters the training, yet may change on a resume."""
+    is_plain = config.loss.get("_target_") in (None, "sft_app.model.losses.cross_entropy")
+    loss_setting = "cross-entropy" if is_plain else config.loss
     sections = {"optimizer": asdict(config.optimizer), "scheduler": asdict(config.scheduler)}
     return {f"{section}.{key}": value for section, values in sections.items() for key, value in values.items()} | {
         "data.exclude": sorted(config.data.exclude),
         "model.dropout": config.model.dropout,
         "lora.dropout": config.lora.dropout,
+        "loss": loss_setting,
         "total steps": plan.total_steps,
     }
 

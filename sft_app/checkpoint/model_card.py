@@ -15,7 +15,7 @@ from sft_app.storage import read_lines
 
 
 def model_card(config: Config, checkpoint: Checkpoint) -> str:
-    progress, is_adapter = checkpoint.progress, config.lora.enabled and not config.export.merge_lora
+    progress, is_adapter = checkpoint.state, config.lora.enabled and not config.export.merge_lora
     header: dict[str, object] = {
         "library_name": "peft" if is_adapter else "transformers",
         "pipeline_tag": "text-generation",
@@ -30,12 +30,12 @@ def model_card(config: Config, checkpoint: Checkpoint) -> str:
     tokens = {domain: f"{count:,}" for domain, count in progress.domain_tokens.items()}
     settings = {
         "seed": config.seed,
-        "lora": checkpoint.facts.identity["lora"],
+        "lora": checkpoint.identity["lora"],
         "data.max_length": config.data.max_length,
         "data.train_on": config.data.train_on,
         "batch.tokens_per_step": config.batch.tokens_per_step,
         "packing": config.packing.strategy,
-        **checkpoint.facts.settings,
+        **checkpoint.settings,
     }
     lines = (line for line in read_lines(Path(config.run_dir) / METRICS_FILE) if line["step"] == progress.step)
     results = {key: f"{value:.4f}" for line in lines for key, value in line.items() if key.startswith("val/")}

@@ -1,74 +1,146 @@
-"""Where a command starts: afresh, from the run's newest checkpoint, or from another run's."""
+"""Where a run starts: afresh, from its newest checkpoint, or from another run's."""
 
 import uuid
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from sft_app.checkpoint import run_folder
 from sft_app.checkpoint.checkpoints import (
+    STATE_FILE,
     Checkpoint,
     CorruptCheckpointError,
-    RunFacts,
     checkpoint_folders,
+    folder_of_step,
     newest_valid,
     valid_checkpoint,
 )
-from sft_app.checkpoint.identity import changeable_settings, data_identity, differences, model_identity, portable
+from sft_app.checkpoint.identity import (
+    SETTINGS_BEFORE_THEY_EXISTED,
+    changeable_settings,
+    portable,
+    require_identity,
+    run_identity,
+)
 from sft_app.checkpoint.run_folder import CHECKPOINTS, EXPORT, METRICS_FILE, RunRecord
 from sft_app.checkpoint.schedule import Schedule
 from sft_app.checkpoint.state import TrainingState
+from sft_app.config import Config
 from sft_app.config.saved import CONFIG_FILE, to_yaml
-from sft_app.data.prepare import write_rejected
-from sft_app.distributed.ranks import Ranks, SharedError
+from sft_app.data.prepare import PreparedData, write_rejected
+from sft_app.distributed.ranks import Ranks
 from sft_app.errors import InputError
+from sft_app.notices import Notice, warning
+from sft_app.packing.plan import Plan
 from sft_app.storage import append_line, discard, write_atomically, writing
-from sft_app.training.build import RunSpec
+
+Changes = dict[str, tuple[Any, Any]]  # by setting: the old value and the new
 
 
-@dataclass(frozen=True)
-class Start:
-    record: RunRecord
-    facts: RunFacts
-    progress: TrainingState
-    checkpoint: Checkpoint | None
-    is_branch: bool  # `checkpoint` is another run's
-    changes: dict[str, tuple[Any, Any]]  # setting: (old, new)
-    damaged: dict[Path, str]  # folder: warning
+class Resumption:
+    """Made on all ranks. Only `open_run_folder` writes, so a refused command leaves the folder as it was."""
 
+    def __init__(self, config: Config, data: PreparedData, plan: Plan, ranks: Ranks) -> None:
+        self._config, self._data, self._total_steps = config, data, plan.total_steps
+        self._run_dir, branch_from = Path(config.run_dir), config.checkpoint.resume_from
+        self._identity = ranks.on_rank_zero(lambda: run_identity(config, data, plan))
+        self._settings = changeable_settings(config, plan)
+        self.record = ranks.on_rank_zero(lambda: _claim(self._run_dir, self._identity, branch_from))
 
-def find_start(spec: RunSpec, ranks: Ranks) -> Start:
-    """Reads only, so a refused command leaves the folder as it was."""
-    config, data, run_dir = spec.config, spec.data, Path(spec.config.run_dir)
-    identity = ranks.on_rank_zero(lambda: model_identity(config) | data_identity(data, spec.plan))
-    settings = changeable_settings(config, spec.plan)
-    facts = RunFacts(identity, settings, list(data.stop_ids), list(data.new_token_ids))
-    record = ranks.on_rank_zero(lambda: _claim(run_dir, identity, config.checkpoint.resume_from))
+        self._corrupt: dict[Path, str] = {}
+        folders = ranks.on_rank_zero(lambda: checkpoint_folders(self._run_dir))
+        self.checkpoint = newest_valid(folders, self._corrupt.__setitem__, ranks)
+        self.is_branch = bool(branch_from) and self.checkpoint is None and self.record.finished_step is None
+        if branch_from and self.is_branch:
+            self.checkpoint = _branch_point(Path(branch_from).expanduser(), ranks)
+        self.state, self.changes = ranks.on_rank_zero(self._continue)
+        self.first_step = self.state.step + 1
+        self.is_finished = self.state.stopped_early or self.state.step >= self._total_steps
+        ranks.on_rank_zero(self._check_export_choice)
 
-    damaged: dict[Path, str] = {}
-    checkpoint = newest_valid(ranks.on_rank_zero(lambda: checkpoint_folders(run_dir)), damaged.__setitem__, ranks)
-    is_branch = False
-    if checkpoint is None and record.finished_step is None and config.checkpoint.resume_from:
-        checkpoint, is_branch = _branch_point(Path(config.checkpoint.resume_from).expanduser(), ranks), True
-    start = Start(record, facts, _fresh_progress(spec), checkpoint, is_branch, {}, damaged)
-    return ranks.on_rank_zero(lambda: _continued(start, spec))
+    @property
+    def notices(self) -> list[Notice]:
+        return [warning("corrupt", text) for text in self._corrupt.values()]
 
+    def describe(self, state: TrainingState) -> Checkpoint:
+        """The checkpoint that this run would save now."""
+        ids = list(self._data.stop_ids), list(self._data.new_token_ids)
+        return Checkpoint(folder_of_step(self._run_dir, state.step), self._identity, self._settings, *ids, state)
 
-def open_run_folder(start: Start, spec: RunSpec) -> None:
-    """Rank 0 only: make the folder say that the run goes on from `start`."""
-    run_dir, step = Path(spec.config.run_dir), start.progress.step
-    run_folder.write_record(run_dir, replace(start.record, finished_step=None))
-    write_atomically(run_dir / CONFIG_FILE, to_yaml(portable(spec.config, spec.data)))
-    with writing(run_dir / CHECKPOINTS):
-        write_rejected(spec.data, run_dir)
-        for folder in start.damaged:
-            discard(temporary := folder.with_name(f"damaged-{folder.name}"))
-            folder.rename(temporary)
-    run_folder.rewind(run_dir, 0 if start.is_branch else step)
-    if start.is_branch and start.checkpoint:
-        run_folder.copy_history(start.checkpoint.folder.resolve().parents[1], run_dir, step)
-    for name, (old, new) in start.changes.items():
-        append_line(run_dir / run_folder.CHANGES_FILE, {"step": step + 1, "setting": name, "old": old, "new": new})
+    def open_run_folder(self) -> None:
+        """Rank 0 only: make the folder say that the run goes on from here."""
+        run_dir, step = self._run_dir, self.state.step
+        run_folder.write_record(run_dir, replace(self.record, finished_step=None))
+        write_atomically(run_dir / CONFIG_FILE, to_yaml(portable(self._config, self._data)))
+        with writing(run_dir / CHECKPOINTS):
+            write_rejected(self._data, run_dir)
+            for folder in self._corrupt:
+                discard(kept := folder.with_name(f"damaged-{folder.name}"))
+                folder.rename(kept)
+        run_folder.rewind(run_dir, 0 if self.is_branch else step)
+        if self.is_branch and self.checkpoint:
+            run_folder.copy_history(self.checkpoint.folder.resolve().parents[1], run_dir, step)
+        for name, (old, new) in self.changes.items():
+            append_line(run_dir / run_folder.CHANGES_FILE, {"step": step + 1, "setting": name, "old": old, "new": new})
+
+    def _continue(self) -> tuple[TrainingState, Changes]:
+        checkpoint, total_steps = self.checkpoint, self._total_steps
+        schedule = Schedule.of(self._config.scheduler, total_steps)
+        if checkpoint is None:
+            finished = self.record.finished_step
+            if finished is not None and total_steps > finished:
+                raise InputError(
+                    f"The run in {self._run_dir} finished at step {finished}, and has no valid checkpoint to extend. "
+                    "Use a new run_dir."
+                )
+            return TrainingState(schedule, step=finished or 0), {}
+        fix = "Restore these. To train on other data, export the checkpoint and name the export as model.name."
+        require_identity(checkpoint.folder, checkpoint.identity, self._identity, fix)
+
+        state, old = replace(checkpoint.state), SETTINGS_BEFORE_THEY_EXISTED | checkpoint.settings
+        changes = {name: (old[name], new) for name, new in self._settings.items() if old.get(name, new) != new}
+        if optimizers := changes.get("optimizer._target_"):
+            raise InputError(
+                f"{checkpoint.folder} holds the state of {optimizers[0]}, which {optimizers[1]} cannot go on from. "
+                "Restore the optimizer, or export the checkpoint and name the export as model.name."
+            )
+        if self.is_branch:
+            if state.step >= total_steps:
+                raise InputError(
+                    f"{checkpoint.folder} is at step {state.step}, and this run has only {total_steps}. "
+                    "Raise trainer.max_steps, or branch from an earlier checkpoint."
+                )
+            state.best_step = state.best_val_loss = None
+        if self.is_branch or total_steps > old["total steps"]:
+            state.stopped_early = False
+        if any(name.startswith("scheduler.") for name in changes):
+            state.schedule = schedule
+        elif state.step < total_steps:
+            state.schedule = state.schedule.resized(total_steps, completed=state.step)
+        return state, changes
+
+    def _check_export_choice(self) -> None:
+        """`export.checkpoint` is used only after the last step, which is too late to find it wrong."""
+        choice, options = self._config.export.checkpoint, self._config.checkpoint
+        if choice is None or self.is_finished:
+            return
+        if choice == "best":
+            if not (options.keep_best and len(self._data.validation)) and self.state.best_step is None:
+                raise InputError(
+                    "export.checkpoint=best needs validation samples and checkpoint.keep_best=true. "
+                    "Raise data.val_fraction, or leave out export.checkpoint to export the last step."
+                )
+            return
+        # Of the saves that are known in advance, those that will not have been pruned.
+        every = options.every_steps or self._total_steps
+        due = range(self.state.step // every * every + every, self._total_steps, every)[-options.keep :]
+        kept = [*sorted(checkpoint_folders(self._run_dir)), *due, self._total_steps][-options.keep :]
+        names = [folder_of_step(self._run_dir, step).name for step in kept]
+        if choice not in names and not (Path(choice).expanduser() / STATE_FILE).is_file():
+            raise InputError(
+                f"export.checkpoint={choice} will not be there when the run ends. Use best, or one of: "
+                f"{', '.join(names)}. checkpoint.every_steps and checkpoint.keep decide which there are."
+            )
 
 
 def _claim(run_dir: Path, identity: dict[str, str], resume_from: str | None) -> RunRecord:
@@ -94,7 +166,8 @@ def _claim(run_dir: Path, identity: dict[str, str], resume_from: str | None) -> 
         return new_record  # an attempt that never took a step
     if not is_same_branch:
         raise InputError(f"{run_dir} already holds a run that did not start from {resume_from}. Use a new run_dir.")
-    raise _mismatch(run_dir, record.identity, identity, "Restore these to resume it, or use a new run_dir.")
+    require_identity(run_dir, record.identity, identity, "Restore these to resume it, or use a new run_dir.")
+    return record
 
 
 def _branch_point(folder: Path, ranks: Ranks) -> Checkpoint:
@@ -103,48 +176,7 @@ def _branch_point(folder: Path, ranks: Ranks) -> Checkpoint:
     except CorruptCheckpointError as error:
         nearby = checkpoint_folders(folder) or checkpoint_folders(folder.parent.parent)
         known = ", ".join(map(str, nearby.values()))
-        raise SharedError(
-            InputError(
-                f"checkpoint.resume_from={folder} is not a whole checkpoint: {error}. "
-                f"Name a folder such as {known or 'RUN/checkpoints/step-00000100'}."
-            )
-        ) from error
-
-
-def _fresh_progress(spec: RunSpec) -> TrainingState:
-    return TrainingState(Schedule.of(spec.config.scheduler, spec.plan.total_steps))
-
-
-def _continued(start: Start, spec: RunSpec) -> Start:
-    checkpoint, total_steps = start.checkpoint, spec.plan.total_steps
-    if checkpoint is None:
-        finished = start.record.finished_step
-        if finished is not None and total_steps > finished:
-            raise InputError(
-                f"The run in {spec.config.run_dir} finished at step {finished}, and has no whole checkpoint "
-                "to extend. Use a new run_dir."
-            )
-        return replace(start, progress=replace(start.progress, step=finished or 0))
-    if checkpoint.facts.identity != start.facts.identity:
-        fix = "Restore these. To train on other data, export the checkpoint and name the export as model.name."
-        raise _mismatch(checkpoint.folder, checkpoint.facts.identity, start.facts.identity, fix)
-
-    progress, old = checkpoint.progress, checkpoint.facts.settings
-    if start.is_branch:
-        if progress.step >= total_steps:
-            raise InputError(
-                f"{checkpoint.folder} is at step {progress.step}, and this run has only {total_steps}. "
-                "Raise trainer.max_steps, or branch from an earlier checkpoint."
-            )
-        progress = replace(progress, best_step=None, best_val_loss=None)
-    changes = {name: (old[name], new) for name, new in start.facts.settings.items() if old.get(name, new) != new}
-    if any(name.startswith("scheduler.") for name in changes):
-        progress = replace(progress, schedule=start.progress.schedule)
-    elif progress.step < total_steps:
-        progress = replace(progress, schedule=progress.schedule.resized(total_steps, completed=progress.step))
-    return replace(start, progress=progress, changes=changes)
-
-
-def _mismatch(folder: Path, saved: dict[str, str], now: dict[str, str], fix: str) -> InputError:
-    listing = "".join(f"\n  {line}" for line in differences(saved, now))
-    return InputError(f"{folder} belongs to a run with another model, data or plan:{listing}\n{fix}")
+        raise InputError(
+            f"checkpoint.resume_from={folder} is not a valid checkpoint: {error}. "
+            f"Name a folder such as {known or 'RUN/checkpoints/step-00000100'}."
+        ).on_all_ranks() from error

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
@@ -52,6 +53,18 @@ def write_record(run_dir: Path, record: RunRecord) -> None:
     write_atomically(run_dir / RUN_FILE, json.dumps(asdict(record), indent=2) + "\n")
 
 
+def require_writable(run_dir: Path) -> None:
+    try:
+        run_dir.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=run_dir).close()
+    except OSError as error:
+        raise _not_writable(run_dir, error) from error
+
+
+def _not_writable(run_dir: Path, error: OSError) -> InputError:
+    return InputError(f"run_dir={run_dir} cannot be written to: {error.strerror}. Use another run_dir.")
+
+
 @contextmanager
 def locked(run_dir: Path) -> Iterator[None]:
     """The system releases the lock when its process dies, so a killed job leaves none behind."""
@@ -62,7 +75,7 @@ def locked(run_dir: Path) -> Iterator[None]:
     except Timeout:
         raise InputError(f"Another job is writing to {run_dir}. Wait for it, or use another run_dir.") from None
     except OSError as error:
-        raise InputError(f"run_dir={run_dir} cannot be written to: {error.strerror}. Use another run_dir.") from error
+        raise _not_writable(run_dir, error) from error
     try:
         yield
     finally:

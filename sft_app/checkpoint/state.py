@@ -12,6 +12,7 @@ class TrainingState:
     step: int = 0  # completed steps, which is also the position in the data
     updates: int = 0  # steps that were applied, not skipped: Adam's own count
     skipped_in_a_row: int = 0
+    stopped_early: bool = False  # a callback ended the run at this step
     tokens: int = 0
     domain_tokens: dict[str, int] = field(default_factory=dict)
     best_step: int | None = None

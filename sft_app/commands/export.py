@@ -13,4 +13,4 @@ def run(config: Config, argv: Sequence[str]) -> None:
     run_dir = Path(config.run_dir)
     require_record(run_dir)
     checkpoint = choose_checkpoint(run_dir, config.export.checkpoint, warn)
-    say(f"Exported step {checkpoint.progress.step} to {export_checkpoint(config, checkpoint)}")
+    say(f"Exported step {checkpoint.state.step} to {export_checkpoint(config, checkpoint)}")

@@ -3,16 +3,23 @@
 from collections.abc import Sequence
 
 from sft_app.config import Config
-from sft_app.signals import stop_signals
+from sft_app.errors import Stopped
+from sft_app.signals import resume_command, stop_signals
 
 
 def run(config: Config, argv: Sequence[str]) -> None:
-    # These take many seconds, and a job that is preempted meanwhile must still exit as one to restart.
+    # The imports take many seconds, and a job that is preempted meanwhile must still exit as one to restart.
     with stop_signals():
-        from sft_app.console import tokenizing_progress
-        from sft_app.report.observers import make_observers
-        from sft_app.training.run import train
-        from sft_app.training.startup import check_at_start
+        from sft_app.trainer import make_trainer
+        from sft_app.training.datamodule import SftDataModule
+        from sft_app.training.job import start_job
+        from sft_app.training.module import SftModule
 
-        with tokenizing_progress() as progress:
-            train(config, argv=argv, check=check_at_start, observers=make_observers(config), progress=progress)
+        try:
+            with start_job(config, argv) as ranks:
+                trainer, module = ranks.on_all_ranks(lambda: (make_trainer(config), SftModule(config)))
+                trainer.fit(module, datamodule=SftDataModule(config))
+        except Stopped as stop:
+            if not str(stop):  # only rank 0 has the message
+                raise
+            raise Stopped(f"{stop} To resume:\n{resume_command(argv, config.run_dir)}") from None

@@ -4,30 +4,41 @@ import json
 from collections.abc import Sequence
 from pathlib import Path
 
+from sft_app.checkpoint.run_folder import require_writable
 from sft_app.config import Config
-from sft_app.console import say, tokenizing_progress
+from sft_app.console import say
+from sft_app.distributed.parallel import strategy_name
 from sft_app.errors import RunError
 from sft_app.evaluation.verify import verify
+from sft_app.model.packed_lm import PackedLM
 from sft_app.report.verdict import show_verification
-from sft_app.training.run import with_runtime
-from sft_app.training.runtime import Runtime
+from sft_app.storage import write_atomically
+from sft_app.training.inputs import prepare_inputs
+from sft_app.training.job import start_job
+from sft_app.training.spec import RunSpec, build_model, choose_precision, prepare_run
 
 
 def run(config: Config, argv: Sequence[str]) -> None:
-    with tokenizing_progress() as progress:
-        with_runtime(config, _verify_and_report, argv=argv, progress=progress)
+    with start_job(config, argv) as ranks:
+        strategy = strategy_name(config.trainer, ranks.world_size)
+        precision = ranks.on_all_ranks(lambda: choose_precision(config.trainer.precision, strategy, ranks.device.type))
+        spec, _ = prepare_run(*prepare_inputs(config, ranks), ranks, strategy=strategy, precision=precision)
+        ranks.on_rank_zero(lambda: require_writable(Path(config.run_dir)))
+        model = build_model(spec)
+        ranks.on_all_ranks(lambda: _verify_and_report(spec, model))
 
 
-def _verify_and_report(runtime: Runtime) -> None:
-    verification = verify(runtime)
-    path = Path(runtime.config.run_dir) / "verify.json"
-    if runtime.rank == 0:
+def _verify_and_report(spec: RunSpec, model: PackedLM) -> None:
+    verification = verify(spec, model)
+    path = Path(spec.config.run_dir) / "verify.json"
+    if spec.ranks.rank == 0:
         show_verification(verification)
-        path.parent.mkdir(parents=True, exist_ok=True)
         # Through loads, so that NaN and infinity, which JSON lacks, become null.
         strict = json.loads(json.dumps(verification.as_dict()), parse_constant=lambda _: None)
-        path.write_text(json.dumps(strict, indent=2), encoding="utf-8")
+        write_atomically(path, json.dumps(strict, indent=2))
     if verification.failure:
-        raise RunError(f"verify failed. {verification.failure.complaint} Details: {path}" if runtime.rank == 0 else "")
-    if runtime.rank == 0:
-        say(f"Passed: training equals the stock model on one sample at a time. Details: {path}", style="green")
+        raise RunError(
+            f"verify failed. {verification.failure.complaint} Details: {path}" if spec.ranks.rank == 0 else ""
+        )
+    if spec.ranks.rank == 0:
+        say(f"Passed: training equals the reference model on one sample at a time. Details: {path}", style="green")

@@ -9,12 +9,12 @@ from pathlib import Path
 from typing import Any
 
 from sft_app.config import Config
-from sft_app.distributed.ranks import Ranks, SharedError
+from sft_app.distributed.ranks import Ranks
 from sft_app.errors import InputError
 from sft_app.storage import writing
 
-# Rank 0's value holds for these, and none changes the training. A default run_dir has each rank's own clock in it.
-_OWN_KEYS = ("name", "run_dir", "data.cache_dir", "logger")
+# Rank 0's value holds for these, or they may hold a default run_dir, which has each rank's own clock in it.
+_OWN_KEYS = ("name", "run_dir", "data.cache_dir", "logger", "loggers", "callbacks")
 # A network file system may show another node's new file late.
 VISIBLE_WITHIN_SECONDS = 60.0
 _POLL_SECONDS = 0.5
@@ -31,7 +31,7 @@ def require_same(ranks: Ranks, values: Mapping[str, str], *, what: str, fix: str
             if own.get(name) != first.get(name)
         )
         if listing:
-            raise SharedError(InputError(f"Rank {rank}, on {host}, has {what} than rank 0:{listing}\n{fix}"))
+            raise InputError(f"Rank {rank}, on {host}, has {what} than rank 0:{listing}\n{fix}").on_all_ranks()
 
 
 def require_same_config(config: Config, ranks: Ranks) -> None:

@@ -7,18 +7,19 @@ import torch
 
 from sft_app.distributed.nccl_transport import describe_transports, read_transport
 from sft_app.distributed.ranks import Ranks
+from sft_app.notices import Notice, warning
 
 _DEVICE_FOLDER = Path("/dev")
 
 
-def hardware_notices(ranks: Ranks) -> tuple[list[str], list[str]]:
-    """Notes and warnings. Every rank has to call this."""
+def hardware_notices(ranks: Ranks, accelerator: str = "auto") -> list[Notice]:
+    """Every rank has to call this."""
     if ranks.device.type == "cpu":
-        return [], list(filter(None, [unused_gpu()]))
+        reason = unused_gpu() if accelerator == "auto" and not torch.cuda.is_available() else None
+        return [warning("unused_gpu", reason)] if reason else []
     if ranks.placement.nodes == 1:
-        return [], []
-    line, is_warning = describe_transports(ranks.gather(read_transport(ranks.nccl_log)))
-    return ([], [line]) if is_warning else ([line], [])
+        return []
+    return [Notice("nccl_transport", *describe_transports(ranks.gather(read_transport(ranks.nccl_log))))]
 
 
 def unused_gpu() -> str | None:

@@ -15,8 +15,8 @@ PARENT_VARIABLE = "SFT_APP_PARENT_PID"
 
 @dataclass(frozen=True)
 class Placement:
-    # "self": the plain command, whose rank 0 starts the other ranks.
-    launcher: Literal["self", "torchrun", "srun"]
+    # "self": the plain command, whose rank 0 starts the other ranks. "lightning": as a Trainer has it.
+    launcher: Literal["self", "torchrun", "srun", "lightning"]
     rank: int = 0
     local_rank: int = 0
     ranks_per_node: int = 1

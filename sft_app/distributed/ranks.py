@@ -5,6 +5,7 @@ import re
 import socket
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
+from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from datetime import timedelta
 from pathlib import Path
@@ -18,22 +19,14 @@ from sft_app.config.training import TrainerConfig
 from sft_app.distributed.local_ranks import LocalRanks, exit_with_parent, joined_key, sharing_one_machine
 from sft_app.distributed.nccl_transport import nccl_log
 from sft_app.distributed.placement import LOOPBACK, Placement, find_placement
-from sft_app.errors import CommandError, RunError
+from sft_app.errors import CommandError, InputError, RunError
 
 T = TypeVar("T")
 
 # Tokenizing, downloading and exporting take as long as they take. A rank that dies meanwhile is still noticed.
-_PATIENCE = timedelta(days=7)
+_LONG_TIMEOUT = timedelta(days=7)
 _JOIN_TIMEOUT = timedelta(minutes=30)
 _LOST_PEER = re.compile(r"gloo/transport|Connection (closed|reset) by peer|NCCL (communicator|error)")
-
-
-class SharedError(Exception):
-    """An error that every rank raises at the same point, so that they can leave in order."""
-
-    def __init__(self, error: CommandError) -> None:
-        super().__init__(str(error))
-        self.error = error
 
 
 @dataclass(frozen=True)
@@ -66,7 +59,8 @@ class Ranks:
         try:
             result = work()
         except CommandError as error:
-            self._share(error, long_timeout)
+            if not error.is_on_all_ranks:
+                self._share(error, long_timeout)
             raise
         self._share(None, long_timeout)
         return result
@@ -93,17 +87,46 @@ class Ranks:
         result: T = results[own_turn]
         return result
 
+    def with_host_groups(self, timeout: timedelta | None) -> "Ranks":
+        """Needs the default process group."""
+        if self.world_size == 1:
+            return self
+        return replace(self, host_group=_gloo_group(timeout), long_timeout_group=_gloo_group(_LONG_TIMEOUT))
+
     def _share(self, error: CommandError | None, long_timeout: bool) -> None:
         for first in filter(None, self.gather(error, long_timeout=long_timeout)):
-            raise SharedError(first) from error
+            raise first.on_all_ranks() from (error.__cause__ if error else None)
+
+
+_JOINED: ContextVar[Ranks | None] = ContextVar("joined ranks", default=None)
+
+
+def joined_ranks() -> Ranks | None:
+    """Within `join_ranks`, its ranks."""
+    return _JOINED.get()
+
+
+def visible_gpus(trainer: TrainerConfig) -> int:
+    gpus = 0 if trainer.accelerator == "cpu" else torch.cuda.device_count()
+    if not gpus and trainer.accelerator in ("gpu", "cuda"):
+        raise InputError(
+            f"trainer.accelerator={trainer.accelerator}, and torch {torch.__version__} finds no CUDA device. "
+            "Check `nvidia-smi` and CUDA_VISIBLE_DEVICES, or set trainer.accelerator=auto."
+        )
+    return gpus
+
+
+def device_of_rank(local_rank: int, gpus: int) -> torch.device:
+    """Under srun, a rank may see only its own GPU."""
+    return torch.device("cuda", local_rank % gpus) if gpus else torch.device("cpu")
 
 
 @contextmanager
 def join_ranks(trainer: TrainerConfig, argv: Sequence[str]) -> Iterator[Ranks]:
     """Start or join the job's ranks. A process group that the caller has set up is used, and left open."""
-    gpus = torch.cuda.device_count()
+    gpus = visible_gpus(trainer)
     placement = find_placement(trainer, os.environ, gpus=gpus)
-    device = torch.device("cuda", placement.local_rank % gpus) if gpus else torch.device("cpu")
+    device = device_of_rank(placement.local_rank, gpus)
     if gpus:
         _select_gpu(device)
     with ExitStack() as stack:
@@ -117,12 +140,15 @@ def join_ranks(trainer: TrainerConfig, argv: Sequence[str]) -> Iterator[Ranks]:
                     store, started = _meet(placement, argv, stack)
                     _open_default_group(placement, device, store, timeout)
                     stack.push(lambda failure, *_: _close_groups(ranks, failure))
-                ranks = replace(ranks, host_group=_gloo_group(timeout), long_timeout_group=_gloo_group(_PATIENCE))
+                ranks = ranks.with_host_groups(timeout)
+            stack.callback(_JOINED.reset, _JOINED.set(ranks))
             yield ranks
-        except SharedError as shared:
-            _leave(ranks, started)
-            # Only rank 0 gives the message.
-            raise (shared.error if ranks.rank == 0 else type(shared.error)("")) from shared.__cause__
+        except CommandError as error:
+            if error.is_on_all_ranks:
+                _leave(ranks, started)
+                if ranks.rank > 0:  # only rank 0 gives the message
+                    raise type(error)("") from None
+            raise
         except RuntimeError as error:
             if placement.world_size == 1 or not (isinstance(error, dist.DistError) or _LOST_PEER.search(str(error))):
                 raise
@@ -185,7 +211,7 @@ def _open_default_group(placement: Placement, device: torch.device, store: Store
     )
 
 
-def _gloo_group(timeout: timedelta) -> dist.ProcessGroup:
+def _gloo_group(timeout: timedelta | None) -> dist.ProcessGroup:
     group: dist.ProcessGroup = dist.new_group(backend="gloo", timeout=timeout)
     return group
 

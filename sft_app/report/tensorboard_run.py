@@ -9,9 +9,10 @@ from typing import Any
 import numpy as np
 import yaml
 
+from sft_app.config.logged import logged_config
 from sft_app.console import printable
 from sft_app.errors import InputError
-from sft_app.report.run_facts import Table, generation_table, logged_config, start_tables
+from sft_app.report.run_facts import Table, generation_table, start_tables
 from sft_app.report.samples import SampleGenerations
 from sft_app.training.events import Observer, RunEnd, RunStart, StepEnd
 

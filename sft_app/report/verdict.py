@@ -1,15 +1,13 @@
 """The verdict of `verify`, in the terminal."""
 
-from sft_app.console import say, show_table, warn
+from sft_app.console import say, show, show_table
 from sft_app.evaluation.verify import Verification
 
 
 def show_verification(verification: Verification) -> None:
     say(", ".join(f"{name}: {value}" for name, value in verification.settings.items()))
-    for note in verification.notes:
-        say(note)
-    for warning in verification.warnings:
-        warn(warning)
+    for notice in verification.notices:
+        show(notice)
     for verdict in verification.verdicts:
         rows = [
             (

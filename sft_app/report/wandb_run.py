@@ -10,10 +10,11 @@ from typing import Any
 
 import wandb
 
+from sft_app.config.logged import logged_config
 from sft_app.config.reporting import LoggerConfig
 from sft_app.console import say, warn
 from sft_app.errors import RunError, Stopped
-from sft_app.report.run_facts import Table, generation_table, logged_config, start_tables
+from sft_app.report.run_facts import Table, generation_table, start_tables
 from sft_app.report.samples import SampleGenerations
 from sft_app.training.events import Observer, RunEnd, RunStart, StepEnd
 

@@ -1,88 +1,120 @@
-"""Serves the plan. One Lightning batch is one optimizer step: this rank's micro-batches, built ahead of their use."""
+"""The LightningDataModule: it reads, tokenizes, buckets, packs and plans."""
 
-import time
-from collections import deque
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from operator import attrgetter
+from typing import TYPE_CHECKING, Any, cast
 
-import numpy as np
 import torch
 from lightning.pytorch import LightningDataModule
-from numpy.typing import NDArray
 
-from sft_app.data.corpus import Corpus
-from sft_app.model.batch import PackedBatch
-from sft_app.packing.assemble import assemble
-from sft_app.packing.layout import LayoutOptions, StepLayout, lay_out
-from sft_app.packing.plan import Step
-from sft_app.packing.planning import validation_steps
-from sft_app.training.runtime import Runtime
+from sft_app.config import Config
+from sft_app.data.prepare import PreparedData
+from sft_app.data.sources.in_memory import with_rows
+from sft_app.distributed.placement import Placement
+from sft_app.distributed.ranks import Ranks
+from sft_app.distributed.strategies import ranks_of
+from sft_app.errors import InputError
+from sft_app.packing.layout import LayoutOptions
+from sft_app.packing.plan import Plan
+from sft_app.packing.planning import filler_advice, layout_options, validation_steps
+from sft_app.training.batches import StepBatch, StepLoader, build_batch
+from sft_app.training.inputs import prepare_inputs
+from sft_app.training.trainer_settings import with_run_length
 
-_STEPS_AHEAD = 2
+if TYPE_CHECKING:
+    from sft_app.training.module import SftModule
 
-
-@dataclass(frozen=True)
-class StepBatch:
-    step: Step
-    layout: StepLayout  # of all ranks
-    # The rest is this rank's.
-    micro_batches: list[PackedBatch]
-    targets: NDArray[np.int64]  # supervised tokens of each sample, in the order of the micro-batches
-    wait_seconds: float = 0.0
-
-
-class StepLoader:
-    """Yields `build(number)` for each number, from a background thread."""
-
-    def __init__(self, numbers: Sequence[int], build: Callable[[int], StepBatch]) -> None:
-        self._numbers, self._build = numbers, build
-
-    def __len__(self) -> int:
-        return len(self._numbers)
-
-    def __iter__(self) -> Iterator[StepBatch]:
-        pool = ThreadPoolExecutor(max_workers=1, thread_name_prefix="batches")
-        try:
-            ahead: deque[Future[StepBatch]] = deque(pool.submit(self._build, n) for n in self._numbers[:_STEPS_AHEAD])
-            for index in range(len(self._numbers)):
-                asked = time.perf_counter()
-                batch = ahead.popleft().result()
-                waited = time.perf_counter() - asked
-                if index + _STEPS_AHEAD < len(self._numbers):
-                    ahead.append(pool.submit(self._build, self._numbers[index + _STEPS_AHEAD]))
-                yield replace(batch, wait_seconds=waited)
-        finally:
-            pool.shutdown(wait=False, cancel_futures=True)
+Rows = Iterable[Mapping[str, Any]]
+# What the corpus and the plan are made from. The module's config may differ in the rest, such as the optimizer.
+_DATA_SETTINGS = (
+    *("seed", "data", "batch", "packing"),
+    *(f"model.{key}" for key in ("name", "revision", "chat_template", "template_args")),
+    *(f"trainer.{key}" for key in ("max_steps", "max_tokens", "epochs")),
+)
 
 
-class PlanDataModule(LightningDataModule):
-    def __init__(self, runtime: Runtime, options: LayoutOptions, *, completed_steps: int) -> None:
+class SftDataModule(LightningDataModule):
+    """Turns rows into the steps of a run. After `setup`, `data` is the tokenized corpus and `plan` has its steps.
+
+    Args:
+        config: From `load_config`.
+        train: A `datasets.Dataset` or a list of rows, in any form that a file may have. Default: `config.data`.
+        validation: The same for validation. Default: `data.val_path`, or a share of the training rows.
+    """
+
+    data: PreparedData
+    plan: Plan
+
+    def __init__(self, config: Config, train: Rows | None = None, validation: Rows | None = None) -> None:
         super().__init__()
-        self._runtime, self._options, self._completed_steps = runtime, options, completed_steps
-        self._pad_id: int = runtime.data.tokenizer.pad_token_id
+        self.config, self._rows = config, (train, validation)
+        self._resolved: Config | None = None
+        self._is_prepared = False
+
+    def prepare_data(self) -> None:
+        """Downloads and tokenizes into the cache. Several ranks do this in `setup`, where an error reaches them all."""
+        if self.trainer is None or self.trainer.world_size == 1:
+            self._prepare()
+            self._is_prepared = self.trainer is not None
+
+    def setup(self, stage: str = "fit") -> None:
+        if not self._is_prepared:
+            self._prepare()
+        self._is_prepared = False
+
+    def resolve(self, config: Config) -> Config:
+        """A module's `config`, with the files, Hub commits and run length that `setup` settled."""
+        if differing := [key for key in _DATA_SETTINGS if attrgetter(key)(config) != attrgetter(key)(self.config)]:
+            raise InputError(f"SftModule and SftDataModule differ in {', '.join(differing)}. Give them one config.")
+        own = self._resolved
+        assert own is not None
+        length = {key: getattr(own.trainer, key) for key in ("max_steps", "epochs")}
+        return replace(
+            config,
+            run_dir=own.run_dir if config.run_dir == self.config.run_dir else config.run_dir,
+            data=own.data,
+            model=replace(config.model, revision=own.model.revision),
+            trainer=replace(config.trainer, **length),
+        )
 
     def train_dataloader(self) -> StepLoader:
-        """The whole run is one Lightning epoch, which starts after the last completed step."""
-        plan, corpus = self._runtime.plan, self._runtime.data.train
-        numbers = range(self._completed_steps + 1, plan.total_steps + 1)
-        return StepLoader(numbers, lambda number: self._build(plan.step(number), corpus))
+        """The whole run is one Lightning epoch, which goes on after `global_step`."""
+        module, options, corpus = self._module, self._layout_options(), self.data.train
+        if module.ranks.rank == 0 and (advice := filler_advice(module.spec.config, self.data, self.plan, options)):
+            module.notify(advice)
+        ranks, pad_id = module.ranks, self.data.tokenizer.pad_token_id
+        return StepLoader(
+            self.plan.total_steps,
+            lambda index: build_batch(self.plan.step(index + 1), corpus, options, ranks, pad_id),
+            first=lambda: module.global_step,
+        )
 
-    def validation_loader(self) -> StepLoader:
-        corpus = self._runtime.data.validation
-        steps = validation_steps(self._runtime.config, corpus)
-        return StepLoader(range(len(steps)), lambda index: self._build(steps[index], corpus))
+    def val_dataloader(self) -> StepLoader:
+        options, corpus, pad_id = self._layout_options(), self.data.validation, self.data.tokenizer.pad_token_id
+        ranks, steps = self._module.ranks, validation_steps(self._module.spec.config, corpus)
+        return StepLoader(len(steps), lambda index: build_batch(steps[index], corpus, options, ranks, pad_id))
 
     def transfer_batch_to_device(self, batch: StepBatch, device: torch.device, dataloader_idx: int) -> StepBatch:
         return replace(batch, micro_batches=[micro_batch.to(device) for micro_batch in batch.micro_batches])
 
-    def _build(self, step: Step, corpus: Corpus) -> StepBatch:
-        layout = lay_out(step, corpus, self._options)
-        packs = [assemble(micro_batch, step, corpus, self._pad_id) for micro_batch in layout.ranks[self._runtime.rank]]
-        micro_batches = [PackedBatch.from_arrays(pack) for pack in packs]
-        if self._runtime.device.type == "cuda":
-            # A new thread starts on GPU 0, where pinning would create a context for every rank.
-            with torch.cuda.device(self._runtime.device):
-                micro_batches = [micro_batch.pin_memory() for micro_batch in micro_batches]
-        targets = np.concatenate([np.bincount(pack.target_samples, minlength=len(pack.sample_ids)) for pack in packs])
-        return StepBatch(step, layout, micro_batches, targets)
+    def _prepare(self) -> None:
+        trainer, config = self.trainer, self.config
+        ranks = ranks_of(trainer) if trainer else Ranks(Placement("self"), torch.device("cpu"))
+        if trainer and trainer.state.fn == "fit":
+            config = with_run_length(config, trainer)
+        if any(rows is not None for rows in self._rows):
+            config = replace(config, data=ranks.in_turn(lambda: with_rows(self.config.data, *self._rows)))
+        self._resolved, self.data, self.plan = prepare_inputs(config, ranks)
+
+    @property
+    def _module(self) -> "SftModule":
+        if self.trainer is None:
+            raise InputError("The layout of a step depends on the model's check. Pass this to trainer.fit first.")
+        return cast("SftModule", self.trainer.lightning_module)
+
+    def _layout_options(self) -> LayoutOptions:
+        spec, execution = self._module.spec, self._module.execution
+        return layout_options(
+            spec.config, world_size=spec.ranks.world_size, mode=execution.mode, share_prefixes=execution.can_share
+        )

@@ -8,38 +8,40 @@ import torch
 
 from sft_app.model.batch import PackedBatch
 from sft_app.model.checks.probe import preserving_state
+from sft_app.model.packed_lm import PackedLM
 from sft_app.packing.arrays import Ints, PackArrays
 from sft_app.packing.assemble import pack_samples
 from sft_app.packing.layout import LayoutOptions, lay_out
 from sft_app.packing.planning import layout_options, longest_piece
-from sft_app.training.runtime import Runtime
+from sft_app.training.optim import state_bytes
+from sft_app.training.spec import RunSpec
 
 _SURVEYED_STEPS = 32
 # Sixteen branches gather more keys than a kernel call takes, which is when sharing needs the most.
 _BRANCHES = 16
 
 
-def run_memory_trial(runtime: Runtime, tokens: Ints, *, share_prefixes: bool) -> None:
+def run_memory_trial(spec: RunSpec, model: PackedLM, tokens: Ints, *, share_prefixes: bool) -> None:
     """`tokens` are any real ones. Under DDP the gradients are its buckets, so they stand for those too."""
-    model, config = runtime.model, runtime.config
-    options = layout_options(config, world_size=runtime.world_size, mode=model.mode, share_prefixes=share_prefixes)
+    config = spec.config
+    options = layout_options(config, world_size=spec.ranks.world_size, mode=model.mode, share_prefixes=share_prefixes)
     trained = [weight for weight in model.parameters() if weight.requires_grad]
     budget = options.tokens_per_micro_batch
-    has_one_pass = runtime.world_size == 1 and options.packs and config.batch.tokens_per_step <= budget
+    has_one_pass = spec.ranks.world_size == 1 and options.packs and config.batch.tokens_per_step <= budget
     with preserving_state(model):
-        moments = [torch.empty_like(weight) for weight in trained * 2]
-        for arrays in _largest_micro_batches(runtime, options, tokens):
+        state = torch.empty(state_bytes(config.optimizer, trained), dtype=torch.uint8, device=spec.ranks.device)
+        for arrays in _largest_micro_batches(spec, model.mode, options, tokens):
             for weight in trained:
                 weight.grad = None if has_one_pass else torch.zeros_like(weight)
             with model.same_weights():
-                model(PackedBatch.from_arrays(arrays).to(runtime.device)).total.backward()
-        del moments
+                model(PackedBatch.from_arrays(arrays).to(spec.ranks.device)).total.backward()
+        del state
 
 
-def _largest_micro_batches(runtime: Runtime, options: LayoutOptions, tokens: Ints) -> Iterator[PackArrays]:
+def _largest_micro_batches(spec: RunSpec, mode: str, options: LayoutOptions, tokens: Ints) -> Iterator[PackArrays]:
     """The longest samples, all supervised; and, if prefixes are shared, as many tokens in one tree."""
-    mode, longest = runtime.model.mode, longest_piece(runtime.data, runtime.plan.options)
-    budgets = options.tokens_per_micro_batch, runtime.config.batch.tokens_per_step, runtime.plan.total_tokens
+    longest = longest_piece(spec.data, spec.plan.options)
+    budgets = options.tokens_per_micro_batch, spec.config.batch.tokens_per_step, spec.plan.total_tokens
     budget = max(min(budgets), longest)
     whole, rest = divmod(budget, longest)
     lengths = [longest] * (1 if mode == "single" else whole) + [rest] * (mode == "packed" and rest > 1)
@@ -54,7 +56,7 @@ def _largest_micro_batches(runtime: Runtime, options: LayoutOptions, tokens: Int
     start = np.resize(tokens, prefix)
     tree = pack_samples([_sample(np.concatenate([start, own])) for own in branches], share_prefixes=True, min_run=1)
     # A supervised prefix is a target once for each branch, so there can be more targets than tokens.
-    count = _most_targets(runtime, options)
+    count = _most_targets(spec, options)
     positions, ids, owners = (
         np.resize(a, count) for a in (tree.target_positions, tree.target_ids, tree.target_samples)
     )
@@ -65,9 +67,9 @@ def _sample(tokens: Ints) -> tuple[str, Ints, np.typing.NDArray[np.bool_]]:
     return "largest", tokens, np.ones(len(tokens), dtype=bool)
 
 
-def _most_targets(runtime: Runtime, options: LayoutOptions) -> int:
-    corpus, most = runtime.data.train, 1
-    for step in runtime.plan.spread_steps(_SURVEYED_STEPS):
+def _most_targets(spec: RunSpec, options: LayoutOptions) -> int:
+    corpus, most = spec.data.train, 1
+    for step in spec.plan.spread_steps(_SURVEYED_STEPS):
         supervised = np.array([np.count_nonzero(corpus.loss_mask(sample)[span]) for sample, span in step.spans()])
         most = max(most, *(int(supervised[part.pieces].sum()) for part in lay_out(step, corpus, options).micro_batches))
     return most

@@ -1,105 +1,257 @@
-"""The training loop's body: one optimizer step, and one pass over a validation batch."""
+"""The LightningModule: it loads, shards and checks the model, takes optimizer steps, and validates."""
 
 import math
+from collections.abc import Mapping
+from dataclasses import asdict
 from typing import Any
 
 import numpy as np
 import torch
-from lightning.pytorch import LightningModule
+from lightning.pytorch import Callback, LightningModule
 from torch.distributed.tensor import DTensor
 
+from sft_app.checkpoint.identity import require_identity, run_identity
+from sft_app.checkpoint.schedule import Schedule
 from sft_app.checkpoint.state import TrainingState
-from sft_app.distributed.parallel import gradient_sync
+from sft_app.config import Config
+from sft_app.config.logged import logged_config
+from sft_app.console import show
+from sft_app.distributed.hardware import hardware_notices
+from sft_app.distributed.parallel import reshard
 from sft_app.distributed.ranks import Ranks
-from sft_app.training.datamodule import StepBatch
-from sft_app.training.optim import make_optimizer, trained_parameters
-from sft_app.training.results import StepResult, collect, total
-from sft_app.training.runtime import Runtime
+from sft_app.distributed.strategies import gradient_sync, ranks_of
+from sft_app.errors import InputError
+from sft_app.model.checks.execution import Execution
+from sft_app.model.losses import build_token_loss
+from sft_app.model.packed_lm import PackedLM
+from sft_app.notices import Notice
+from sft_app.training.batches import StepBatch
+from sft_app.training.callbacks.standard import missing_callbacks
+from sft_app.training.datamodule import SftDataModule
+from sft_app.training.optim import check_optimizer, make_optimizer, set_lr, trained_parameters
+from sft_app.training.results import StepClock, StepResult, collect, total, validation_metrics
+from sft_app.training.spec import RunSpec, build_model, prepare_run
+from sft_app.training.startup import check_at_start
+from sft_app.training.trainer_settings import adopt_trainer, strategy_of, unused_settings
 
 # A step that overflows is lost, so start below torch's 2**16. The scale grows when there is room.
 _FIRST_LOSS_SCALE = 2.0**12
+_IN_PROGRESS_BAR = ("train/loss", "train/grad_norm", "train/lr", "val/loss", "throughput/effective_tokens_per_s")
 
 
 class SftModule(LightningModule):
-    def __init__(self, runtime: Runtime, ranks: Ranks, progress: TrainingState) -> None:
+    """Fine-tunes the model that `config` names, on the steps of an `SftDataModule`. No weights load before `fit`.
+
+    One Lightning batch is one optimizer step, and `global_step` is the number of the plan's last completed step.
+
+    Args:
+        config: From `load_config`.
+    """
+
+    spec: RunSpec  # from `setup` on
+    state: TrainingState
+    model: PackedLM  # from `configure_model` on
+    execution: Execution
+
+    def __init__(self, config: Config) -> None:
         super().__init__()
         self.automatic_optimization = False
-        self.runtime, self.ranks, self.progress = runtime, ranks, progress
-        self.model = runtime.model
-        self.trained = list(trained_parameters(self.model).values())
-        self.optimizer = make_optimizer(self.model, runtime.config.optimizer)
-        uses_fp16 = runtime.precision == "16-mixed"
-        self.scaler = torch.amp.GradScaler(runtime.device.type, init_scale=_FIRST_LOSS_SCALE, enabled=uses_fp16)
-        if uses_fp16 and progress.loss_scaler:
-            self.scaler.load_state_dict(progress.loss_scaler)
-        self._is_replicated = ranks.world_size > 1 and not runtime.sharded
-        if self._is_replicated:
+        self.config = config
+        self.save_hyperparameters(logged_config(config))
+        check_optimizer(config.optimizer)
+        build_token_loss(config.loss)  # a bad target is named before any data is read
+        self.notices: list[Notice] = []
+        self.clock = StepClock()
+        self.last_step: StepResult | None = None
+        self._validated: list[StepResult] = []
+
+    @property
+    def hf_model(self) -> Any:
+        """The transformers model, with any LoRA adapters inside it. Under FSDP, its weights are shards."""
+        return self.model.model
+
+    @property
+    def ranks(self) -> Ranks:
+        return self.spec.ranks
+
+    def notify(self, *notices: Notice) -> None:
+        """Shown, and kept in `notices`, on rank 0."""
+        for notice in notices if self.trainer.is_global_zero else ():
+            self.notices.append(notice)
+            show(notice)
+
+    def configure_callbacks(self) -> list[Callback]:
+        """Lightning calls this first, so it is also where the Trainer is checked."""
+        adopt_trainer(self.trainer, self.config.trainer)
+        return missing_callbacks(self.trainer)
+
+    def prepare_run(self) -> RunSpec:
+        """All checks that need no weights. A callback's `setup` comes before the module's, and may call this."""
+        trainer, data = self.trainer, self.trainer.datamodule  # type: ignore[attr-defined]
+        if not isinstance(data, SftDataModule):
+            raise InputError("SftModule needs its steps planned. Pass datamodule=sft_app.SftDataModule(config).")
+        if hasattr(self, "spec") and self.spec.plan is data.plan:
+            return self.spec
+        if hasattr(self, "model") and trainer.state.fn == "fit":
+            raise InputError("This SftModule has been used. Make a new one, and a new Trainer, for each fit.")
+        config, strategy, precision = data.resolve(self.config), strategy_of(trainer), str(trainer.precision)
+        ranks = ranks_of(trainer)
+        self.spec, notices = prepare_run(config, data.data, data.plan, ranks, strategy=strategy, precision=precision)
+        self.notify(*hardware_notices(ranks, config.trainer.accelerator), *notices)
+        self.notify(*unused_settings(trainer, config, len(data.data.validation)))
+        if not hasattr(self, "state"):
+            self.state = TrainingState(Schedule.of(config.scheduler, data.plan.total_steps))
+        return self.spec
+
+    def setup(self, stage: str) -> None:
+        spec, trainer = self.prepare_run(), self.trainer
+        if not len(spec.data.validation):
+            trainer.limit_val_batches = 0
+        if stage == "fit" and not trainer.fast_dev_run:  # the whole plan is one epoch to Lightning
+            trainer.fit_loop.max_epochs, trainer.fit_loop.epoch_loop.max_steps = 1, spec.plan.total_steps
+
+    def configure_model(self) -> None:
+        if not hasattr(self, "model"):
+            self.model = build_model(self.spec)
+            # The check sees the base weights on a resume too, so that it decides as it did the first time.
+            self.execution = self.ranks.on_all_ranks(lambda: check_at_start(self.spec, self.model), long_timeout=False)
+            self.notify(*self.model.notices, *self.execution.notices)
+            reshard(self.model)
+        if self.spec.strategy == "ddp" and self.trainer.state.fn == "fit":
             # DDP takes over gradients that exist when it makes its buckets. Later ones would be a second set.
             self._fill_missing_gradients()
 
-    def configure_model(self) -> None:
-        """The model arrives sharded, since the start-up check and `verify` need it so. Lightning wants the hook."""
-
-    def configure_optimizers(self) -> torch.optim.AdamW:
+    def configure_optimizers(self) -> torch.optim.Optimizer:
+        self.optimizer = make_optimizer(self.model, self.config.optimizer)
+        is_fp16 = self.spec.precision == "16-mixed"
+        self.scaler = torch.amp.GradScaler(self.ranks.device.type, init_scale=_FIRST_LOSS_SCALE, enabled=is_fp16)
         return self.optimizer
 
+    def on_fit_start(self) -> None:
+        if self.ranks.device.type == "cuda":  # Lightning lets DDP fill its buckets on another stream
+            torch.cuda.synchronize(self.ranks.device)
+        if self.scaler.is_enabled() and self.state.loss_scaler:
+            self.scaler.load_state_dict(self.state.loss_scaler)
+
+    def on_train_start(self) -> None:
+        self._set_next_lr()
+        self.clock.lap()
+
     def training_step(self, batch: StepBatch) -> dict[str, Any]:
-        config, number = self.runtime.config, batch.step.number
+        number, strategy = batch.step.number, self.trainer.strategy
         # Ranks average their gradients, so this leaves the sum of all token losses over the step's supervised tokens.
         weight = self.ranks.world_size / max(batch.layout.supervised_tokens, 1)
 
-        sample_losses, aux_losses = [], []
+        losses = []
         with self.model.same_weights():
             for index, micro_batch in enumerate(batch.micro_batches):
-                _seed_dropout(self.ranks.device, config.seed, number, self.ranks.rank, index)
-                with gradient_sync(self.trainer.strategy, self.model, enabled=index == len(batch.micro_batches) - 1):
+                _seed_dropout(self.ranks.device, self.config.seed, number, self.ranks.rank, index)
+                with gradient_sync(strategy, self.model, enabled=index == len(batch.micro_batches) - 1):
                     loss = self.model(micro_batch)
                     self.manual_backward(self.scaler.scale(loss.total * weight))
-                sample_losses.append(loss.sample_losses)
-                aux_losses.append(loss.aux_loss)
-        grad_norm = self._clip_gradients()
+                losses.append(loss._replace(total=loss.total.detach()))
+        sums = {name: total([getattr(loss, name) for loss in losses]) for name in ("aux_loss", "objective")}
+        sample_losses = [loss.sample_losses for loss in losses]
+        result = self.last_step = collect(self.ranks, batch, sample_losses, grad_norm=self._clip_gradients(), **sums)
 
-        result = collect(self.ranks, batch, sample_losses, grad_norm=grad_norm, aux_loss=total(aux_losses))
-        result.lr = config.optimizer.lr * self.progress.schedule.factor(number)
-        result.skipped = not result.is_finite
-        if result.targets.any() and not result.skipped:  # data.exclude can leave a step empty
-            for group in self.optimizer.param_groups:
-                group["lr"] = result.lr
-            self.optimizer.step()
-            self.progress.updates += 1
-        self.scaler.update()
-        self.zero_grad()
-        self.progress.step = number
-        return {"result": result}
+        learning_rate = float(self.optimizer.param_groups[0]["lr"])
+        self._update(result)
+        self.log_step(result.training_metrics(self.spec.data.train) | {"train/lr": learning_rate})
+        return {"loss": torch.tensor(result.loss), "result": result}
+
+    def on_train_batch_start(self, batch: StepBatch, batch_idx: int) -> None:
+        # Lightning logs a metric again until it is replaced, but a step may lack a domain that the one before had.
+        for name in self.last_step.metrics if self.last_step else ():
+            for hook in ("training_step", "on_train_batch_end"):
+                self.trainer.fit_loop._results.pop(f"{hook}.{name}", None)
+
+    def on_train_batch_end(self, outputs: Any, batch: StepBatch, batch_idx: int) -> None:
+        self._set_next_lr()
+        self._agree_on_stopping()
+        if self.global_step == self.spec.plan.total_steps:
+            self.trainer.val_check_batch = 1  # the last step is validated, whatever the interval
+
+    def on_validation_start(self) -> None:
+        self.clock.pause()
+
+    def validation_step(self, batch: StepBatch) -> None:
+        with self.model.same_weights():
+            losses = [self.model(micro_batch, accuracy=True) for micro_batch in batch.micro_batches]
+        correct = total([loss.correct for loss in losses])
+        self._validated.append(collect(self.ranks, batch, [loss.sample_losses for loss in losses], correct=correct))
+
+    def on_validation_epoch_end(self) -> None:
+        reshard(self.model)
+        results, self._validated = self._validated, []
+        metrics = validation_metrics(results, self.spec.data.validation)
+        self.log_step(metrics)
+        # Lightning keeps a sanity check from the loggers. A complete one is the validation before training.
+        if self.trainer.sanity_checking and self.trainer.num_sanity_val_steps == math.inf:
+            for logger in self.loggers:
+                logger.log_metrics(metrics, self.global_step)
+
+    def on_validation_end(self) -> None:
+        self.clock.resume()
+        self._agree_on_stopping()
+
+    def log_step(self, metrics: Mapping[str, float]) -> None:
+        """`self.log` under the plan's step, in fp64 on the host: counts stay exact, and no GPU is waited for."""
+        if self.last_step:
+            self.last_step.metrics |= metrics
+        for name, value in (*metrics.items(), ("step", self.global_step)):
+            self.log(name, torch.tensor(value, dtype=torch.float64), prog_bar=name in _IN_PROGRESS_BAR, batch_size=1)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Under DDP the gradients live in its buckets, and have to stay there. Lightning calls this too."""
-        self.optimizer.zero_grad(set_to_none=set_to_none and not self._is_replicated)
+        self.model.zero_grad(set_to_none=set_to_none and self.spec.strategy != "ddp")
 
-    def on_train_end(self) -> None:
-        """All is saved by now, and Lightning's teardown would copy the weights and moments to the host."""
-        self.optimizer.state.clear()
-        del self.model
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        """For Lightning's own checkpoint files."""
+        identity = run_identity(self.spec.config, self.spec.data, self.spec.plan)
+        checkpoint["sft_app"] = {"identity": identity, "state": asdict(self.state)}
 
-    @torch.no_grad()
-    def score(self, batch: StepBatch) -> StepResult:
-        with self.model.same_weights():
-            losses = [self.model(micro_batch, accuracy=True) for micro_batch in batch.micro_batches]
-        sample_losses = [loss.sample_losses for loss in losses]
-        return collect(self.ranks, batch, sample_losses, correct=total([loss.correct for loss in losses]))
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        if self._trainer is None:
+            raise InputError("SftModule has no weights before fit. Use trainer.fit(..., ckpt_path=FILE).")
+        saved, spec = checkpoint["sft_app"], self.spec
+        fix = "Restore these, or leave out ckpt_path."
+        require_identity("ckpt_path", saved["identity"], run_identity(spec.config, spec.data, spec.plan), fix)
+        self.state = TrainingState.from_json(saved["state"])
+        self.state.schedule = self.state.schedule.resized(spec.plan.total_steps, completed=self.state.step)
+        self.trainer.fit_loop.max_epochs = -1  # the saved run may have ended its one epoch
 
-    def _fill_missing_gradients(self) -> None:
-        for parameter in self.trained:
+    def _update(self, result: StepResult) -> None:
+        if result.targets.any() and result.is_finite:  # data.exclude can leave a step empty
+            self.optimizers().step()  # type: ignore[union-attr]
+            self.state.updates += 1
+        else:  # Lightning counts only calls of the optimizer
+            self.trainer.fit_loop.epoch_loop.manual_optimization.optim_step_progress.increment_completed()
+        self.scaler.update()
+        self.state.step, self.state.loss_scaler = result.step.number, self.scaler.state_dict()
+        self.zero_grad()
+
+    def _set_next_lr(self) -> None:
+        """Ahead of the step, so that callbacks see the rate that it will use."""
+        set_lr(self.optimizer, self.config.optimizer.lr * self.state.schedule.factor(self.state.step + 1))
+
+    def _agree_on_stopping(self) -> None:
+        """A callback may set `should_stop` on one rank only, and the others would wait for it."""
+        self.trainer.should_stop = any(self.ranks.gather(self.trainer.should_stop))
+
+    def _fill_missing_gradients(self) -> list[torch.nn.Parameter]:
+        trained = list(trained_parameters(self.model).values())
+        for parameter in trained:
             if parameter.grad is None:
                 parameter.grad = torch.zeros_like(parameter)
+        return trained
 
     def _clip_gradients(self) -> torch.Tensor:
         """Returns the norm before clipping."""
-        # AdamW passes over a parameter with no gradient. Whether an unused one has None or zeros depends on the
+        # An optimizer skips a parameter with no gradient. Whether an unused one has None or zeros depends on the
         # strategy, and the update must not.
-        self._fill_missing_gradients()
+        trained = self._fill_missing_gradients()
         self.scaler.unscale_(self.optimizer)
-        norm = torch.nn.utils.clip_grad_norm_(self.trained, self.runtime.config.optimizer.max_grad_norm or math.inf)
+        norm = torch.nn.utils.clip_grad_norm_(trained, self.config.optimizer.max_grad_norm or math.inf)
         return norm.full_tensor() if isinstance(norm, DTensor) else norm
 
 

@@ -1,7 +1,8 @@
 """What a step computed, brought to the host and joined over the ranks."""
 
 import math
-from collections.abc import Sequence
+import time
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -12,7 +13,7 @@ from sft_app.data.corpus import Corpus
 from sft_app.distributed.ranks import Ranks
 from sft_app.packing.layout import StepLayout
 from sft_app.packing.plan import Step
-from sft_app.training.datamodule import StepBatch
+from sft_app.training.batches import StepBatch
 
 
 @dataclass
@@ -21,12 +22,10 @@ class StepResult:
 
     step: Step
     layout: StepLayout
-    losses: NDArray[np.float64]  # summed over each sample's targets
-    targets: NDArray[np.int64]
+    losses: NDArray[np.float64]  # (samples,): summed over each sample's targets
+    targets: NDArray[np.int64]  # (samples,)
     scalars: dict[str, list[float]]  # by name, one value per rank
-    lr: float = 0.0
-    skipped: bool = False  # a loss or gradient was not finite
-    metrics: dict[str, float] = field(default_factory=dict)  # the callbacks fill this in
+    metrics: dict[str, float] = field(default_factory=dict)  # all that `SftModule.log_step` logged for it
 
     @property
     def loss(self) -> float:
@@ -34,11 +33,55 @@ class StepResult:
 
     @property
     def is_finite(self) -> bool:
+        """If not, the step is skipped."""
         return bool(np.isfinite(self.losses).all() and np.isfinite(list(self.scalars.values())).all())
 
     def by_domain(self, corpus: Corpus, values: NDArray[np.float64] | NDArray[np.int64]) -> NDArray[np.float64]:
         sums = np.bincount(corpus.domain_ids[self.step.samples], weights=values, minlength=len(corpus.domains))
         return sums.astype(np.float64)
+
+    def training_metrics(self, corpus: Corpus) -> dict[str, float]:
+        metrics = {"train/loss": self.loss, "train/grad_norm": self.scalars["grad_norm"][0]}
+        metrics |= _domain_losses("train", [self], corpus)
+        for name in ("aux_loss", "objective"):
+            if name in self.scalars and self.targets.any():
+                metrics[f"train/{name}"] = sum(self.scalars[name]) / int(self.targets.sum())
+        return metrics if self.is_finite else metrics | {"train/skipped": 1}
+
+
+def validation_metrics(results: Sequence[StepResult], corpus: Corpus) -> dict[str, float]:
+    """Each sample once, weighted by its supervised tokens."""
+    targets = sum(int(result.targets.sum()) for result in results)
+    loss = sum(float(result.losses.sum()) for result in results)
+    correct = sum(sum(result.scalars["correct"]) for result in results)
+    return {"val/loss": loss / targets, "val/token_accuracy": correct / targets} | _domain_losses(
+        "val", results, corpus
+    )
+
+
+def _domain_losses(stage: str, results: Sequence[StepResult], corpus: Corpus) -> dict[str, float]:
+    losses = np.sum([result.by_domain(corpus, result.losses) for result in results], axis=0)
+    targets = np.sum([result.by_domain(corpus, result.targets) for result in results], axis=0)
+    rows = zip(corpus.domains, losses, targets, strict=True)
+    return {f"{stage}/loss/{domain}": float(loss / count) for domain, loss, count in rows if count}
+
+
+class StepClock:
+    """A step lasts from the end of the previous one to its own end, less validation and saving."""
+
+    def __init__(self, now: Callable[[], float] = time.perf_counter) -> None:
+        self._now = now
+        self._since = self._paused_at = now()
+
+    def lap(self) -> float:
+        previous, self._since = self._since, self._now()
+        return self._since - previous
+
+    def pause(self) -> None:
+        self._paused_at = self._now()
+
+    def resume(self) -> None:
+        self._since += self._now() - self._paused_at
 
 
 def collect(

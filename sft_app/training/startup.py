@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 import torch
@@ -13,57 +14,66 @@ from sft_app.errors import InputError
 from sft_app.model.checks.execution import LEAN, SHARING, Execution, choose_execution
 from sft_app.model.dropout import has_dropout
 from sft_app.model.forward_path import MODES
+from sft_app.model.packed_lm import PackedLM
 from sft_app.model.traits import expert_counts
+from sft_app.notices import Notice, warning
 from sft_app.packing.arrays import Ints
 from sft_app.packing.layout import PADDED
 from sft_app.packing.plan import Plan
 from sft_app.packing.planning import longest_piece, sharing_pays
 from sft_app.training.memory_trial import run_memory_trial
-from sft_app.training.runtime import CheckOutcome, Runtime
+from sft_app.training.spec import RunSpec
 
 _FALLBACKS = {"rows": "one sample per row", "single": "one sample per micro-batch"}
 
 
-def check_at_start(runtime: Runtime) -> CheckOutcome:
-    started = time.perf_counter()
-    execution, outcome = decide(runtime, compare=runtime.config.verify.at_start)
-    enforce_demands(runtime.config, execution)
-    if runtime.config.verify.at_start:
-        run_memory_trial(runtime, _real_tokens(runtime), share_prefixes=execution.can_share)
-        seconds = time.perf_counter() - started
-        outcome.notes.insert(0, f"Check passed in {seconds:.0f} s: loss and gradient equal the stock model's.")
-        outcome.report.update(
-            passed=True, seconds=seconds, verdicts=[verdict.as_dict() for verdict in execution.verdicts]
-        )
+def check_at_start(spec: RunSpec, model: PackedLM) -> Execution:
+    started, compare = time.perf_counter(), spec.config.verify.at_start
+    execution = decide(spec, model, compare=compare)
+    enforce_demands(spec.config, execution)
+    if compare:
+        run_memory_trial(spec, model, _real_tokens(spec), share_prefixes=execution.can_share)
+        execution.check_seconds = seconds = time.perf_counter() - started
+        passed = Notice("check", f"Check passed in {seconds:.0f} s: loss and gradient equal the reference model's.")
+        execution.notices.insert(0, passed)
     else:
-        outcome.warnings.append("verify.at_start=false: nothing has compared this run with the stock model.")
-    return outcome
+        text = "verify.at_start=false: nothing has compared this run with the reference model."
+        execution.notices.append(warning("unchecked", text))
+    return execution
 
 
-def decide(runtime: Runtime, *, compare: bool = True) -> tuple[Execution, CheckOutcome]:
-    """How the run executes: the model's mode, and whether prefixes are shared."""
-    config, model = runtime.config, runtime.model
-    not_shared = reason_not_to_share(config, runtime.data, runtime.plan, model, runtime.world_size)
-    longest, pack_length = longest_piece(runtime.data, runtime.plan.options), config.tokens_per_micro_batch
+def check_report(execution: Execution) -> dict[str, Any]:
+    """For the loggers."""
+    report = {"mode": execution.mode, "share_prefixes": execution.can_share, "obstacles": execution.dropped}
+    if execution.check_seconds is None:
+        return report
+    verdicts = [verdict.as_dict() for verdict in execution.verdicts]
+    return report | {"passed": True, "seconds": execution.check_seconds, "verdicts": verdicts}
+
+
+def decide(spec: RunSpec, model: PackedLM, *, compare: bool = True) -> Execution:
+    """How the run executes: the model's forward path, and whether prefixes are shared."""
+    config = spec.config
+    not_shared = reason_not_to_share(config, spec.data, spec.plan, model, spec.ranks.world_size)
+    longest, pack_length = longest_piece(spec.data, spec.plan.options), config.tokens_per_micro_batch
     execution = choose_execution(
         model,
-        _real_tokens(runtime),
+        _real_tokens(spec),
         longest=longest,
         pack_length=pack_length,
         share=not_shared is None,
         compare=compare,
     )
-    notes: list[str] = []
-    warnings = list(_dropped_parts(config, execution, model.attention))
-    fp32_experts = expert_counts(model.text_config)[0] and not (runtime.sharded or config.lora.enabled)
+    execution.notices += [warning("dropped_part", text) for text in _dropped_parts(config, execution, model.attention)]
+    fp32_experts = expert_counts(model.text_config)[0] and not (spec.is_sharded or config.lora.enabled)
     if fp32_experts and model.dtype != torch.float32:
-        warnings.append("transformers multiplies fp32 experts in fp32. trainer=fsdp on several devices casts them.")
+        text = "transformers multiplies fp32 experts in fp32. trainer=fsdp on several devices casts them."
+        execution.notices.append(warning("fp32_experts", text))
     if not execution.can_share and config.packing.share_prefixes is not False:
         failed = SHARING in execution.dropped
         execution.sharing_off = not_shared or execution.dropped.get(SHARING, "the model is not packed")
-        (warnings if failed else notes).append(f"Prefixes are not shared: {execution.sharing_off}.")
-    report = {"mode": execution.mode, "share_prefixes": execution.can_share, "obstacles": execution.dropped}
-    return execution, CheckOutcome(execution.mode, execution.can_share, notes, warnings, report)
+        execution.notices.append(Notice("no_sharing", f"Prefixes are not shared: {execution.sharing_off}.", failed))
+    return execution
 
 
 def _dropped_parts(config: Config, execution: Execution, attention: str) -> Iterator[str]:
@@ -106,6 +116,6 @@ def reason_not_to_share(
     return None
 
 
-def _real_tokens(runtime: Runtime) -> Ints:
-    corpus = runtime.data.train
+def _real_tokens(spec: RunSpec) -> Ints:
+    corpus = spec.data.train
     return np.concatenate([corpus.tokens(index) for index in range(min(8, len(corpus)))])

@@ -36,7 +36,8 @@ def notices(log, other_node):
     job = SimpleNamespace(
         device=torch.device("cuda"), placement=placement, nccl_log=log, gather=lambda own: [own, other_node or own]
     )
-    return hardware.hardware_notices(job)
+    notices = hardware.hardware_notices(job)
+    return tuple([notice.text for notice in notices if notice.is_warning == wanted] for wanted in (False, True))
 
 
 @pytest.mark.parametrize("name", LOGS)

@@ -96,7 +96,7 @@ def test_training_fails_only_in_the_precision_whose_gradient_is_wrong(qualify, m
     backward = module.SftModule.manual_backward
 
     def wrong_in_bf16(self, loss):
-        backward(self, loss * (1.1 if self.runtime.precision == "bf16-mixed" else 1))
+        backward(self, loss * (1.1 if self.spec.precision == "bf16-mixed" else 1))
 
     monkeypatch.setattr(module.SftModule, "manual_backward", wrong_in_bf16)
     found = qualify(PART["training"])

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import torch
 
 from sft_app.checkpoint import checkpoints
-from sft_app.training import build
+from sft_app.training import inputs
 from sft_app.training.module import SftModule
 
 
@@ -92,13 +92,13 @@ class SlowTokenizing:
     seconds: float
 
     def __call__(self, patch):
-        original = build.prepare_data
+        original = inputs.prepare_data
 
         def prepare_data(*args, **kwargs):
             time.sleep(self.seconds if os.environ["SLURM_PROCID"] == "0" else 0)
             return original(*args, **kwargs)
 
-        patch.setattr(build, "prepare_data", prepare_data)
+        patch.setattr(inputs, "prepare_data", prepare_data)
 
 
 def no_weights(patch):

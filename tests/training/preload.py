@@ -11,9 +11,9 @@ from sft_app.model.flops import peak_flops
 for name in (
     "pandas",
     "peft",
-    "sft_app.training.startup",
-    "sft_app.report.observers",
-    "sft_app.training.run",
+    "sft_app.trainer",
+    "sft_app.training.job",
+    "sft_app.training.module",
     "tests.training.faults",
     "tests.training.support",
     "transformers.models.llama.modeling_llama",

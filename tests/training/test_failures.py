@@ -106,7 +106,7 @@ def test_a_sample_with_a_loss_that_is_not_finite_is_named_and_never_applied(run,
         return loss._replace(sample_losses=loss.sample_losses.masked_fill(spoilt, torch.nan))
 
     def watch(module, step):
-        weights[step] = module.trained[0].detach().clone()
+        weights[step] = next(module.parameters()).detach().clone()
         if step == 1:
             module.model.register_forward_hook(spoil)
 
@@ -132,7 +132,9 @@ def test_three_skipped_steps_in_a_row_end_the_run_with_the_last_good_checkpoint(
 
 def test_a_step_whose_samples_are_all_excluded_changes_no_weight(run, unbroken, monkeypatch):
     excluded, weights = unbroken.lines("samples.jsonl")[1]["samples"]["id"], {}
-    faults.before_step(monkeypatch, lambda module, step: weights.update({step: module.trained[0].detach().clone()}))
+    faults.before_step(
+        monkeypatch, lambda module, step: weights.update({step: next(module.parameters()).detach().clone()})
+    )
     assert run.train(f"data.exclude=[{','.join(excluded)}]", "trainer.max_steps=3") == 0
     assert torch.equal(weights[2], weights[3])
     assert run.lines()[2]["tokens/per_step"] == 0

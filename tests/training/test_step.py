@@ -11,10 +11,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from sft_app.config.training import OptimizerConfig
-from sft_app.training.callbacks.base import StepClock
-from sft_app.training.datamodule import StepBatch, StepLoader
+from sft_app.training.batches import StepBatch, StepLoader
 from sft_app.training.module import SftModule
 from sft_app.training.optim import make_optimizer
+from sft_app.training.results import StepClock
 from tests.helpers import random_chats, read_jsonl, save_tiny_model, write_jsonl
 from tests.training import faults
 from tests.training.support import Run, assert_same_curve
@@ -250,7 +250,7 @@ def test_batches_are_built_ahead_in_the_background():
             third_built.set()
         return StepBatch(number, None, [], None)
 
-    batches = iter(StepLoader(range(1, 6), build))
+    batches = iter(StepLoader(6, build, first=lambda: 1))
     assert next(batches).step == 1
     assert third_built.wait(60)
     assert [batch.step for batch in batches] == [2, 3, 4, 5]
@@ -259,6 +259,6 @@ def test_batches_are_built_ahead_in_the_background():
 def test_a_step_is_timed_without_its_pauses():
     clock = StepClock(iter([0.0, 2.0, 3.0, 10.0, 12.0]).__next__)
     assert clock.lap() == 2
-    with clock.paused():
-        pass
+    clock.pause()
+    clock.resume()
     assert clock.lap() == 3

@@ -9,6 +9,7 @@ from sft_app.model.checks.verdict import Check, Verdict
 from sft_app.model.forward_path import MODES, ForwardPath
 from sft_app.model.packability import ruled_out_modes
 from sft_app.model.packed_lm import PackedLM
+from sft_app.notices import Notice
 from sft_app.packing.arrays import Ints
 
 LEAN, SHARING = "lean", "sharing"
@@ -24,6 +25,8 @@ class Execution:
     dropped: dict[str, str] = field(default_factory=dict)
     # Failures that nothing about the model accounts for. They may be faults of a kernel, or of this program.
     unexpected: list[Verdict] = field(default_factory=list)
+    notices: list[Notice] = field(default_factory=list)
+    check_seconds: float | None = None  # of the whole check before step 1, if it compared
 
 
 def choose_execution(

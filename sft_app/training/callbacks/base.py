@@ -1,46 +1,41 @@
 """What the callbacks share."""
 
-import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from typing import Any, Protocol, cast
+from typing import TYPE_CHECKING, Any, cast
 
 from lightning.pytorch import Callback, LightningModule, Trainer
-from lightning.pytorch.utilities.types import STEP_OUTPUT
 
-from sft_app.training.module import SftModule
 from sft_app.training.results import StepResult
 
+if TYPE_CHECKING:
+    from sft_app.training.module import SftModule
 
-class Notify(Protocol):
-    def __call__(self, text: str, *, warning: bool = False) -> None: ...
+
+def sft_module(module: LightningModule) -> "SftModule":
+    return cast("SftModule", module)
 
 
 class StepCallback(Callback):
-    """Callbacks run in order after each step, and each may add to `result.metrics`."""
+    """Lightning has no hook that follows both a step's validation and its logging, so this adds one."""
 
-    def after_step(self, module: SftModule, result: StepResult) -> None:
-        raise NotImplementedError
+    _open: StepResult | None = None
 
-    def on_train_batch_end(
-        self, trainer: Trainer, pl_module: LightningModule, outputs: STEP_OUTPUT, batch: Any, batch_idx: int
-    ) -> None:
-        self.after_step(cast(SftModule, pl_module), cast(dict[str, StepResult], outputs)["result"])
+    def after_update(self, module: "SftModule", result: StepResult) -> None:
+        """In `on_train_batch_end`, where metrics can be logged."""
 
+    def after_step(self, module: "SftModule", result: StepResult) -> None:
+        """Once the step is validated and logged: as the next one is about to begin, or as training ends."""
 
-class StepClock:
-    """A step lasts from the end of the previous one to its own end, less validation and saving."""
+    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, outputs: Any, *_: Any) -> None:
+        self._open = outputs["result"]
+        self.after_update(sft_module(pl_module), outputs["result"])
 
-    def __init__(self, now: Callable[[], float] = time.perf_counter) -> None:
-        self._now = now
-        self._since = now()
+    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
+        self._close(pl_module)
 
-    def lap(self) -> float:
-        previous, self._since = self._since, self._now()
-        return self._since - previous
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._close(pl_module)
 
-    @contextmanager
-    def paused(self) -> Iterator[None]:
-        start = self._now()
-        yield
-        self._since += self._now() - start
+    def _close(self, module: LightningModule) -> None:
+        result, self._open = self._open, None
+        if result is not None:
+            self.after_step(sft_module(module), result)

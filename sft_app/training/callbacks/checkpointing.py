@@ -1,52 +1,185 @@
-"""Saves by steps, by minutes, at a new best, on a signal and at the end."""
+"""Owns the run's folder: resumes from it, saves into it atomically, and exports at the end."""
 
 import math
 import time
+from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
+from typing import TYPE_CHECKING, Literal
 
-from sft_app.checkpoint.checkpoints import RunFacts, prune, save_checkpoint
-from sft_app.checkpoint.run_folder import sync_logs
-from sft_app.signals import StopSignal
+from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.utilities.exceptions import _TunerExitException
+
+from sft_app.checkpoint import run_folder
+from sft_app.checkpoint.callback_states import dump_states, restore_states
+from sft_app.checkpoint.checkpoints import checkpoint_folders, prune, read_checkpoint, save_checkpoint
+from sft_app.checkpoint.export import choose_checkpoint, export_checkpoint
+from sft_app.checkpoint.identity import portable
+from sft_app.checkpoint.resume import Resumption
+from sft_app.checkpoint.tensor_files import load_training_state, save_training_state
+from sft_app.distributed.agreement import require_shared_run_dir
+from sft_app.errors import InputError, RunError, Stopped
+from sft_app.notices import Notice, warning
 from sft_app.storage import writing
-from sft_app.training.callbacks.base import StepCallback, StepClock
-from sft_app.training.module import SftModule
-from sft_app.training.optim import training_tensors
+from sft_app.training.callbacks.base import StepCallback, sft_module
+from sft_app.training.callbacks.stopping import StopSignals
 from sft_app.training.results import StepResult
+
+if TYPE_CHECKING:
+    from sft_app.training.module import SftModule
 
 
 class Checkpointing(StepCallback):
-    def __init__(self, facts: RunFacts, stop: StopSignal, clock: StepClock) -> None:
-        self._facts, self._stop, self._clock = facts, stop, clock
+    """Saves by steps, by minutes, at a new best, on a signal and at the end.
+
+    It has to come before any callback with a state, which is then saved as it was between two steps.
+    """
+
+    resumption: Resumption  # from `setup` on
+
+    def __init__(self, signals: StopSignals) -> None:
+        self._signals, self._lock = signals, ExitStack()
+        self._saved_at = time.monotonic()
+        # For the callbacks that come after this one, in `on_fit_end` and `on_exception`.
+        self.outcome: Literal["finished", "stopped", "failed"] = "failed"
+        self.export_dir: Path | None = None
+
+    @property
+    def run_id(self) -> str:
+        """The same after a resume."""
+        return self.resumption.record.run_id
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        if stage != "fit":
+            return
+        module = sft_module(pl_module)
+        spec = module.prepare_run()
+        run_dir, ranks = Path(spec.config.run_dir), spec.ranks
+        dump_states(trainer.callbacks)  # type: ignore[attr-defined]  # refuses a state that could not be restored
+        ranks.on_rank_zero(lambda: self._lock.enter_context(run_folder.locked(run_dir)))
+        require_shared_run_dir(run_dir, ranks)
+        self.resumption = Resumption(spec.config, spec.data, spec.plan, ranks)
+        module.state = self.resumption.state
+        module.notify(*self.resumption.notices)
+        if self.resumption.is_finished:
+            self._confirm_finished(module)
+            raise _TunerExitException  # ends `fit` in good order, before any weights load
+
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        module, resumption = sft_module(pl_module), self.resumption
+        ranks, state = module.ranks, module.state
+        if trainer.ckpt_path:
+            raise InputError("This Trainer resumes from run_dir. Leave out ckpt_path, or use checkpoint.resume_from.")
+        if checkpoint := resumption.checkpoint:
+            folder, group = checkpoint.folder, ranks.host_group
+            ranks.on_all_ranks(
+                lambda: load_training_state(module.hf_model, module.optimizer, folder, group, updates=state.updates)
+            )
+            if not resumption.is_branch:  # a branch has a best step of its own, and its callbacks start anew too
+                ranks.on_all_ranks(lambda: restore_states(trainer.callbacks, folder))  # type: ignore[attr-defined]
+            _go_on_after(trainer, state.step)
+            module.notify(Notice("resume", f"{'Branching' if resumption.is_branch else 'Resuming'} from {folder}."))
+        for name, (old, new) in resumption.changes.items():
+            module.notify(Notice("change", f"Changed from step {state.step + 1} on: {name} was {old}, is now {new}."))
+        ranks.on_rank_zero(resumption.open_run_folder)
         self._saved_at = time.monotonic()
 
-    def after_step(self, module: SftModule, result: StepResult) -> None:
-        options, progress = module.runtime.config.checkpoint, module.progress
+    def after_step(self, module: "SftModule", result: StepResult) -> None:
+        options, state = module.config.checkpoint, module.state
         # A signal may reach one rank only, and clocks differ, so the ranks vote.
         is_time = time.monotonic() - self._saved_at >= 60 * (options.every_minutes or math.inf)
-        votes = module.ranks.gather((self._stop.received, is_time))
-        must_stop, is_time = any(vote[0] for vote in votes), any(vote[1] for vote in votes)
+        votes = module.ranks.gather((self._signals.received, is_time))
+        is_signalled, is_time = any(vote[0] for vote in votes), any(vote[1] for vote in votes)
 
         val_loss = result.metrics.get("val/loss", math.nan)
-        best_so_far = math.inf if progress.best_val_loss is None else progress.best_val_loss
-        is_best = options.keep_best and not result.skipped and val_loss < best_so_far
+        best_so_far = math.inf if state.best_val_loss is None else state.best_val_loss
+        is_best = options.keep_best and result.is_finite and val_loss < best_so_far
         if is_best:
-            progress.best_step, progress.best_val_loss = progress.step, val_loss
-        is_due = is_time or (options.every_steps and progress.step % options.every_steps == 0)
-        is_last = progress.step == module.runtime.plan.total_steps
+            state.best_step, state.best_val_loss = state.step, val_loss
+        is_due = is_time or (options.every_steps and state.step % options.every_steps == 0)
+        state.stopped_early = module.trainer.should_stop and state.step < module.spec.plan.total_steps
+        is_last = state.stopped_early or state.step == module.spec.plan.total_steps
         # Weights that give a non-finite loss may be the cause of it, and must not push out a good checkpoint.
-        if must_stop or is_last or is_best or (is_due and not progress.skipped_in_a_row):
-            with self._clock.paused():
-                self._save(module)
-        module.trainer.should_stop = must_stop
+        if is_signalled or is_last or is_best or (is_due and not state.skipped_in_a_row):
+            module.clock.pause()
+            self._save(module)
+            module.clock.resume()
+        if is_signalled and not is_last:
+            self.outcome = "stopped"
+            raise Stopped(f"Saved step {state.step}.").on_all_ranks()
 
-    def _save(self, module: SftModule) -> None:
-        config, progress, ranks = module.runtime.config, module.progress, module.ranks
-        run_dir = Path(config.run_dir)
-        progress.loss_scaler = module.scaler.state_dict()
-        tensors = training_tensors(module.model.model, module.optimizer, updates=progress.updates)
-        ranks.on_rank_zero(lambda: sync_logs(run_dir))
-        folder = save_checkpoint(run_dir, tensors, module.runtime.data.tokenizer, self._facts, progress, ranks)
-        if ranks.rank == 0 and not progress.skipped_in_a_row:
-            with writing(folder):
-                prune(run_dir, keep=config.checkpoint.keep, best_step=progress.best_step)
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        super().on_train_end(trainer, pl_module)
+        _free_optimizer(trainer)
+
+    def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        module = sft_module(pl_module)
+        if module.last_step is None:
+            raise RunError("A callback stopped the run before its first step. Nothing was saved.").on_all_ranks()
+        if module.state.stopped_early:
+            module.notify(Notice("stopped_early", f"A callback ended the run after step {module.state.step:,}."))
+        self.export_dir = module.ranks.on_rank_zero(lambda: self._export(module))
+        self.outcome = "finished"
+
+    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        self._lock.close()
+
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        _free_optimizer(trainer)
+        self._lock.close()
+
+    def _save(self, module: "SftModule") -> None:
+        spec, state, ranks = module.spec, module.state, module.ranks
+        run_dir = Path(spec.config.run_dir)
+        ranks.on_rank_zero(lambda: run_folder.sync_logs(run_dir))
+        checkpoint = self.resumption.describe(state)
+        save_checkpoint(
+            checkpoint,
+            lambda folder: save_training_state(module.hf_model, module.optimizer, folder, ranks.host_group),
+            spec.data.tokenizer,
+            dump_states(module.trainer.callbacks),  # type: ignore[attr-defined]
+            ranks,
+        )
+        if ranks.rank == 0 and not state.skipped_in_a_row:
+            with writing(checkpoint.folder):
+                prune(run_dir, keep=spec.config.checkpoint.keep, best_step=state.best_step)
         self._saved_at = time.monotonic()
+
+    def _export(self, module: "SftModule") -> Path:
+        config, run_dir = portable(module.spec.config, module.spec.data), Path(module.spec.config.run_dir)
+        checkpoint = read_checkpoint(checkpoint_folders(run_dir)[module.state.step])
+        if choice := config.export.checkpoint:
+            checkpoint = choose_checkpoint(run_dir, choice, lambda text: module.notify(warning("corrupt", text)))
+        export_dir = export_checkpoint(config, checkpoint)
+        run_folder.write_record(run_dir, replace(self.resumption.record, finished_step=module.state.step))
+        return export_dir
+
+    def _confirm_finished(self, module: "SftModule") -> None:
+        """The job may have died between its last save and its export."""
+        resumption, step, run_dir = self.resumption, module.state.step, Path(module.spec.config.run_dir)
+        export_dir, is_exported = run_dir / run_folder.EXPORT, resumption.record.finished_step == step
+        if resumption.checkpoint:
+            self.export_dir = module.ranks.on_rank_zero(
+                lambda: export_dir if is_exported and export_dir.is_dir() else self._export(module)
+            )
+        self.outcome = "finished"
+        fix = "A larger trainer.max_steps extends it; another run_dir starts a new one."
+        module.notify(Notice("finished", f"The run in {run_dir} has finished, at step {step}. {fix}"))
+        if unused := ", ".join(name for name in resumption.changes if name != "total steps"):
+            module.notify(warning("no_effect", f"The new {unused} has no effect, since no step is left. {fix}"))
+
+
+def _go_on_after(trainer: Trainer, step: int) -> None:
+    """Set Lightning's counters, so that `global_step`, validation, loggers and the progress bar go on from `step`."""
+    loop = trainer.fit_loop.epoch_loop
+    loop.manual_optimization.optim_step_progress.total.completed = loop._batches_that_stepped = step
+    loop.batch_progress.increment_by(step)
+    loop.batch_progress.reset_on_run = lambda: None  # type: ignore[method-assign]
+    trainer.num_sanity_val_steps = 0
+
+
+def _free_optimizer(trainer: Trainer) -> None:
+    """Lightning's teardown would copy the optimizer's state and the gradients to the host."""
+    for optimizer in trainer.optimizers:
+        optimizer.state.clear()
+        optimizer.zero_grad(set_to_none=True)

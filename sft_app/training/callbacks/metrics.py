@@ -3,64 +3,49 @@
 import resource
 import sys
 from statistics import fmean
+from typing import TYPE_CHECKING
 
 import torch
 from lightning.pytorch import LightningModule, Trainer
-from transformers import PretrainedConfig
 
 from sft_app.model.flops import peak_flops, training_flops
-from sft_app.training.callbacks.base import StepCallback, StepClock
-from sft_app.training.module import SftModule
+from sft_app.training.callbacks.base import StepCallback, sft_module
 from sft_app.training.results import StepResult
-from sft_app.training.runtime import Runtime
 
-
-class LossMetrics(StepCallback):
-    def after_step(self, module: SftModule, result: StepResult) -> None:
-        corpus, metrics = module.runtime.data.train, result.metrics
-        metrics |= {"train/loss": result.loss, "train/grad_norm": result.scalars["grad_norm"][0], "train/lr": result.lr}
-        losses, targets = result.by_domain(corpus, result.losses), result.by_domain(corpus, result.targets)
-        for domain, loss, count in zip(corpus.domains, losses, targets, strict=True):
-            if count:
-                metrics[f"train/loss/{domain}"] = float(loss / count)
-        if "aux_loss" in result.scalars and result.targets.any():
-            metrics["train/aux_loss"] = sum(result.scalars["aux_loss"]) / int(result.targets.sum())
-        if result.skipped:
-            metrics["train/skipped"] = 1
+if TYPE_CHECKING:
+    from sft_app.training.module import SftModule
 
 
 class TokenMetrics(StepCallback):
-    def after_step(self, module: SftModule, result: StepResult) -> None:
-        data, progress = module.runtime.data, module.progress
-        progress.tokens += result.layout.effective_tokens
-        result.metrics |= result.layout.metrics() | {
-            "tokens/total": progress.tokens,
+    def after_update(self, module: "SftModule", result: StepResult) -> None:
+        data, state = module.spec.data, module.state
+        state.tokens += result.layout.effective_tokens
+        metrics = result.layout.metrics() | {
+            "tokens/total": state.tokens,
             "data/truncated_token_ratio": data.truncated_token_ratio,
             "data/dropped_token_ratio": data.dropped_token_ratio,
         }
         for domain, tokens in zip(data.train.domains, result.by_domain(data.train, result.step.lengths), strict=True):
-            progress.domain_tokens[domain] = progress.domain_tokens.get(domain, 0) + int(tokens)
-            result.metrics[f"domain_share/{domain}"] = progress.domain_tokens[domain] / max(progress.tokens, 1)
+            state.domain_tokens[domain] = state.domain_tokens.get(domain, 0) + int(tokens)
+            metrics[f"domain_share/{domain}"] = state.domain_tokens[domain] / max(state.tokens, 1)
+        module.log_step(metrics)
 
 
 class ThroughputMetrics(StepCallback):
-    def __init__(self, runtime: Runtime, model_config: PretrainedConfig, clock: StepClock) -> None:
-        self._model_config, self._clock = model_config, clock
-        self._peak_flops = peak_flops(runtime.device, runtime.precision)
-
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._clock.lap()
+        spec = sft_module(pl_module).spec
+        self._peak_flops = peak_flops(spec.ranks.device, spec.precision)
 
-    def after_step(self, module: SftModule, result: StepResult) -> None:
+    def after_update(self, module: "SftModule", result: StepResult) -> None:
         layout, ranks = result.layout, module.ranks
         peak_memory = max(ranks.gather(peak_memory_bytes(ranks.device)))
-        seconds = self._clock.lap()
+        seconds = module.clock.lap()
         flops = training_flops(
-            self._model_config,
+            module.spec.model_config,
             computed_tokens=layout.computed_tokens,
             targets=layout.supervised_tokens,
             attention_pairs=layout.attention_pairs,
-            lora=module.runtime.config.lora.enabled,
+            lora=module.spec.config.lora.enabled,
         )
         device_seconds = seconds * ranks.world_size
         figures = {
@@ -74,7 +59,7 @@ class ThroughputMetrics(StepCallback):
         }
         if layout.effective_tokens:
             figures["device_seconds_per_million_tokens"] = device_seconds / layout.effective_tokens * 1e6
-        result.metrics |= {f"throughput/{name}": value for name, value in figures.items()}
+        module.log_step({f"throughput/{name}": value for name, value in figures.items()})
 
 
 def peak_memory_bytes(device: torch.device) -> int:

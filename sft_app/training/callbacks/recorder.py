@@ -1,39 +1,43 @@
-"""Writes each step to the run's logs, and tells the observers. Rank 0 only."""
+"""Writes which samples each step held, and closes the step in the loggers that collect one."""
 
 import math
-from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from sft_app.checkpoint.run_folder import METRICS_FILE, SAMPLES_FILE
+from lightning.pytorch import LightningModule, Trainer
+
+from sft_app.checkpoint.run_folder import SAMPLES_FILE
 from sft_app.data.corpus import Corpus
 from sft_app.packing.layout import StepLayout
 from sft_app.packing.plan import Step
 from sft_app.storage import append_line, finite
 from sft_app.training.callbacks.base import StepCallback
-from sft_app.training.events import Observer, StepEnd
-from sft_app.training.module import SftModule
 from sft_app.training.results import StepResult
+
+if TYPE_CHECKING:
+    from sft_app.training.module import SftModule
 
 
 class Recorder(StepCallback):
-    def __init__(self, run_dir: Path, observers: Sequence[Observer]) -> None:
-        self._run_dir, self._observers = run_dir, observers
+    def on_sanity_check_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        _end_step(trainer)
 
-    def after_step(self, module: SftModule, result: StepResult) -> None:
+    def after_step(self, module: "SftModule", result: StepResult) -> None:
+        if module.ranks.rank > 0:
+            return
         means = [loss / count if count else math.nan for loss, count in zip(result.losses, result.targets, strict=True)]
-        record = sample_columns(result.step, result.layout, module.runtime.data.train) | {
+        record = sample_columns(result.step, result.layout, module.spec.data.train) | {
             "supervised_tokens": result.targets.tolist(),
             "loss": [finite(float(f"{mean:.7g}")) for mean in means],
         }
-        append_line(self._run_dir / SAMPLES_FILE, {"step": result.step.number, "samples": record})
-        self.log_step(result.step.number, result.metrics, [float(rate) for rate in result.layout.fill_rates])
+        append_line(Path(module.spec.config.run_dir) / SAMPLES_FILE, {"step": result.step.number, "samples": record})
+        _end_step(module.trainer)
 
-    def log_step(self, step: int, metrics: dict[str, float], fill_rates: list[float]) -> None:
-        metrics = {name: value for name, value in metrics.items() if math.isfinite(value)}
-        append_line(self._run_dir / METRICS_FILE, {"step": step} | metrics)
-        for observer in self._observers:
-            observer.on_step(StepEnd(step, metrics, fill_rates))
+
+def _end_step(trainer: Trainer) -> None:
+    for logger in trainer.loggers if trainer.is_global_zero else ():
+        if hasattr(logger, "end_step"):
+            logger.end_step(trainer.global_step)
 
 
 def sample_columns(step: Step, layout: StepLayout, corpus: Corpus) -> dict[str, list[Any]]:

@@ -21,15 +21,15 @@ _MAD_TO_DEVIATION = 1.4826
 
 
 def find_spike(
-    progress: TrainingState, losses: NDArray[np.float64], targets: NDArray[np.int64], domains: Sequence[str]
+    state: TrainingState, losses: NDArray[np.float64], targets: NDArray[np.int64], domains: Sequence[str]
 ) -> list[int]:
     """Indices of the samples that make this step a spike, worst first; none if it is not one.
 
-    `losses` are sums over each sample's `targets`. The step joins the history that `progress` keeps.
+    `losses` are sums over each sample's `targets`. The step joins the history that `state` keeps.
     """
     counts, names = np.maximum(targets, 1), np.array(domains)
     means = losses / counts
-    history = progress.recent_sample_losses
+    history = state.recent_sample_losses
     for domain in dict.fromkeys(domains):
         seen = history.get(domain, []) + means[(names == domain) & (targets > 0)].round(3).tolist()
         history[domain] = seen[-_SAMPLES_REMEMBERED:]
@@ -43,10 +43,10 @@ def find_spike(
             usual[members] = np.median(peers)
             is_outlier[members] = means[members] > _limit(peers, _LATEST_SAMPLES, counts[members], _SAMPLE_MARGIN)
 
-    steps, step_loss = progress.recent_step_losses, float(losses.sum() / targets.sum())
+    steps, step_loss = state.recent_step_losses, float(losses.sum() / targets.sum())
     tokens = targets.sum(keepdims=True)
     step_jumped = len(steps) >= _FEWEST_STEPS and step_loss > _limit(steps, _LATEST_STEPS, tokens, _STEP_MARGIN)[0]
-    progress.recent_step_losses = [*steps, round(step_loss, 4)][-_STEPS_REMEMBERED:]
+    state.recent_step_losses = [*steps, round(step_loss, 4)][-_STEPS_REMEMBERED:]
 
     worst_first = np.argsort(usual * targets - losses, kind="stable").tolist()
     outliers = [index for index in worst_first if is_outlier[index]]

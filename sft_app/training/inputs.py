@@ -1,29 +1,32 @@
 """A job's config, data and model on every rank. Rank 0 resolves them, and the others fetch only what they lack."""
 
-from collections.abc import Mapping
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
-from sft_app.checkpoint.identity import data_identity, model_identity, with_pinned_revisions
+from sft_app.checkpoint.identity import run_identity, with_pinned_revisions
+from sft_app.checkpoint.run_folder import read_record
 from sft_app.config import Config
-from sft_app.console import ProgressCallback
+from sft_app.config.saved import read_saved
+from sft_app.console import tokenizing_progress
+from sft_app.data.prepare import PreparedData, prepare_data
 from sft_app.data.sources.files import Source, find_sources
 from sft_app.data.store.format import digest
 from sft_app.distributed.agreement import require_same, require_same_config
 from sft_app.distributed.ranks import Ranks
 from sft_app.hub.calls import turn_off_telemetry
 from sft_app.hub.models import fetch_model
-from sft_app.training.build import RunSpec, prepare_run
+from sft_app.model.loading import load_model_config
+from sft_app.packing.plan import Plan
+from sft_app.packing.planning import plan_run
 
 
-def prepare_job(
-    config: Config, ranks: Ranks, progress: ProgressCallback | None, saved: Mapping[str, Any] | None = None
-) -> RunSpec:
-    """`draw_up` on all ranks, which have to agree. `saved` is the config whose Hub commits rank 0 keeps."""
+def prepare_inputs(config: Config, ranks: Ranks) -> tuple[Config, PreparedData, Plan]:
+    """The config with its Hub commits pinned, the corpus and the plan. All ranks have to call this, and to agree."""
     if ranks.rank > 0:
         turn_off_telemetry()
     require_same_config(config, ranks)
-    pinned = ranks.on_rank_zero(lambda: with_pinned_revisions(config, saved))
+    pinned = ranks.on_rank_zero(lambda: with_pinned_revisions(config, _earlier_config(config)))
     sources = _hashed(_find_sources(pinned, ranks), ranks)
     require_same(
         ranks,
@@ -31,15 +34,30 @@ def prepare_job(
         what="other data",
         fix="Put the data and any system prompt file on a disk that all nodes share, or copy them to each node again.",
     )
-    spec = ranks.on_all_ranks(lambda: prepare_run(pinned, ranks, progress, sources))
+
+    def prepare() -> tuple[PreparedData, Plan]:
+        load_model_config(pinned.model)  # a wrong model is named before the data is tokenized
+        with tokenizing_progress() as progress:
+            data = prepare_data(pinned, progress=progress if ranks.rank == 0 else None, sources=sources)
+        return data, plan_run(pinned, data)
+
+    data, plan = ranks.on_all_ranks(prepare)
     if ranks.world_size > 1:
         require_same(
             ranks,
-            ranks.on_all_ranks(lambda: _identity(spec)),
+            ranks.on_all_ranks(lambda: _identity(pinned, data, plan)),
             what="another model, corpus or plan",
-            fix="Give every node the same model folder, template, library versions and kind of GPU.",
+            fix="Give every node the same model folder, template, and library versions.",
         )
-    return spec
+    return pinned, data, plan
+
+
+def _earlier_config(config: Config) -> dict[str, Any] | None:
+    """The saved config of the run that this one resumes or branches, if any."""
+    folders = [Path(config.run_dir)]
+    if config.checkpoint.resume_from:
+        folders.append(Path(config.checkpoint.resume_from).expanduser().resolve().parent.parent)
+    return next((read_saved(folder) for folder in folders if read_record(folder)), None)
 
 
 def _find_sources(config: Config, ranks: Ranks) -> list[Source]:
@@ -63,13 +81,10 @@ def _hashed(sources: list[Source], ranks: Ranks) -> list[Source]:
     return [replace(source, hashes=hashes[copy]) for copy, source in zip(copies, sources, strict=True)]
 
 
-def _identity(spec: RunSpec) -> dict[str, str]:
-    data, plan = spec.data, spec.plan
+def _identity(config: Config, data: PreparedData, plan: Plan) -> dict[str, str]:
     return {
-        **model_identity(spec.config),
-        **data_identity(data, plan),
+        **run_identity(config, data, plan),
         "training tokens": data.train.fingerprint,
         "validation tokens": data.validation.fingerprint,
         "total steps": str(plan.total_steps),
-        "precision": spec.precision,
     }

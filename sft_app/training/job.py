@@ -1,16 +1,33 @@
-"""Turns an allocator's error into the keys to change."""
+"""What surrounds a command that runs the model: its ranks, and running out of memory."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 import torch
 
 from sft_app.config import Config
+from sft_app.distributed.local_ranks import default_environment
+from sft_app.distributed.ranks import Ranks, join_ranks
 from sft_app.errors import RunError
 
 
 @contextmanager
-def explained_out_of_memory(config: Config) -> Iterator[None]:
+def start_job(config: Config, argv: Sequence[str]) -> Iterator[Ranks]:
+    """`argv` is the command as typed, which starts the other ranks. The caller's settings of torch are restored."""
+    deterministic, was_deterministic = config.trainer.deterministic, torch.are_deterministic_algorithms_enabled()
+    with default_environment({"CUBLAS_WORKSPACE_CONFIG": ":4096:8"} if deterministic else {}):
+        if deterministic:
+            torch.use_deterministic_algorithms(True)
+        try:
+            with join_ranks(config.trainer, argv) as ranks, _explained_out_of_memory(config):
+                yield ranks
+        finally:
+            if deterministic:
+                torch.use_deterministic_algorithms(was_deterministic)
+
+
+@contextmanager
+def _explained_out_of_memory(config: Config) -> Iterator[None]:
     try:
         yield
     except (MemoryError, RuntimeError) as error:

@@ -1,0 +1,129 @@
+"""Lightning's strategy, cluster environment and precision plug-in for a job."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+from lightning.fabric.plugins.environments.cluster_environment import ClusterEnvironment
+from lightning.pytorch import Trainer
+from lightning.pytorch.plugins.precision import Precision
+from lightning.pytorch.strategies import (
+    DDPStrategy,
+    ModelParallelStrategy,
+    ParallelStrategy,
+    SingleDeviceStrategy,
+    Strategy,
+)
+from torch import nn
+from torch.distributed.fsdp import FSDPModule
+
+from sft_app.config.training import TrainerConfig
+from sft_app.distributed.parallel import SHARDED
+from sft_app.distributed.placement import Placement
+from sft_app.distributed.ranks import Ranks, joined_ranks
+
+# An expert may get no token. Looking for unused parameters also stops DDP from regrouping its buckets after the first
+# step, which would make a resumed run add up its gradients in another order.
+DDP_OPTIONS: dict[str, Any] = {
+    "find_unused_parameters": True,
+    "broadcast_buffers": False,
+    "gradient_as_bucket_view": True,
+}
+_RANKS: WeakKeyDictionary[Trainer, Ranks] = WeakKeyDictionary()
+
+
+class ModelPrecision(Precision):
+    """Only names the precision. The model applies autocast itself, and the module scales an fp16 loss."""
+
+    def __init__(self, precision: str) -> None:
+        self.precision = precision  # type: ignore[assignment]
+
+
+class ShardedStrategy(ModelParallelStrategy):
+    """FSDP2 or HSDP, which `SftModule.configure_model` applies on a mesh of its own."""
+
+    def __init__(self, sharding: str, timeout: timedelta) -> None:
+        super().__init__(timeout=timeout)
+        self.sharding = sharding
+
+    def setup_environment(self) -> None:
+        """Leaves out Lightning's mesh, whose communicators would take GPU memory and serve nothing."""
+        ParallelStrategy.setup_environment(self)
+        self._setup_distributed()
+
+
+class PlacedEnvironment(ClusterEnvironment):
+    """For a rank that has been started already, so that Lightning starts no process and requeues no job."""
+
+    def __init__(self, placement: Placement) -> None:
+        self._placement = placement
+
+    @property
+    def creates_processes_externally(self) -> bool:
+        return True
+
+    @property
+    def main_address(self) -> str:
+        return self._placement.address
+
+    @property
+    def main_port(self) -> int:
+        return self._placement.port
+
+    @staticmethod
+    def detect() -> bool:
+        return False
+
+    def world_size(self) -> int:
+        return self._placement.world_size
+
+    def global_rank(self) -> int:
+        return self._placement.rank
+
+    def local_rank(self) -> int:
+        return self._placement.local_rank
+
+    def node_rank(self) -> int:
+        return self._placement.rank // self._placement.ranks_per_node
+
+    def set_world_size(self, size: int) -> None: ...
+
+    def set_global_rank(self, rank: int) -> None: ...
+
+
+def lightning_strategy(name: str, options: TrainerConfig, devices: list[torch.device]) -> Strategy:
+    """`devices` has one entry for each rank of this node."""
+    if name == "single":
+        return SingleDeviceStrategy(devices[0])
+    timeout = timedelta(minutes=options.timeout_minutes)
+    strategy = ShardedStrategy(name, timeout) if name in SHARDED else DDPStrategy(timeout=timeout, **DDP_OPTIONS)
+    strategy.parallel_devices = devices
+    return strategy
+
+
+def ranks_of(trainer: Trainer) -> Ranks:
+    """Once Lightning has set up its process group. Every rank has to make the first call."""
+    if trainer not in _RANKS:
+        per_node = trainer.world_size // trainer.num_nodes
+        placement = Placement("lightning", trainer.global_rank, trainer.local_rank, per_node, trainer.num_nodes)
+        timeout = getattr(trainer.strategy, "_timeout", None)
+        _RANKS[trainer] = joined_ranks() or Ranks(placement, trainer.strategy.root_device).with_host_groups(timeout)
+    return _RANKS[trainer]
+
+
+@contextmanager
+def gradient_sync(strategy: Strategy, model: nn.Module, *, enabled: bool) -> Iterator[None]:
+    """Leave the all-reduce to a step's last micro-batch.
+
+    FSDP still reduce-scatters every micro-batch: skipping that would hold unsharded gradients.
+    """
+    if isinstance(model, FSDPModule):
+        model.set_requires_all_reduce(enabled)
+    if isinstance(strategy, DDPStrategy) and not enabled:
+        with strategy.block_backward_sync():
+            yield
+    else:
+        yield

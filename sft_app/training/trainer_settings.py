@@ -1,0 +1,139 @@
+"""Reconciles a Lightning `Trainer` with the config. A setting is honoured, or refused with the fix: never ignored."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from operator import attrgetter
+
+import torch
+from lightning.pytorch import Trainer
+from lightning.pytorch.plugins.precision import MixedPrecision, Precision
+from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy
+
+from sft_app.config import Config
+from sft_app.config.training import TrainerConfig
+from sft_app.distributed.parallel import SHARDED
+from sft_app.distributed.strategies import DDP_OPTIONS, ModelPrecision, ShardedStrategy
+from sft_app.errors import InputError
+from sft_app.notices import Notice, warning
+from sft_app.training.callbacks.checkpointing import Checkpointing
+
+_PRECISIONS = ("32-true", "bf16-mixed", "16-mixed")
+# What Lightning makes of `max_epochs` when it is not given.
+_NO_EPOCH_LIMIT = (None, -1, 1000)
+_MAKE_TRAINER = "sft_app.make_trainer(config)"
+
+
+def adopt_trainer(trainer: Trainer, options: TrainerConfig) -> None:
+    """Refuse what the module cannot honour, and give the Trainer what it leaves to the config."""
+    if problems := [*_loop_problems(trainer, options), *_hardware_problems(trainer, options)]:
+        raise InputError("\n".join(problems))
+    trainer.strategy.precision_plugin = ModelPrecision(str(trainer.precision))
+    if isinstance(trainer.strategy, DDPStrategy):
+        trainer.strategy._ddp_kwargs = DDP_OPTIONS | trainer.strategy._ddp_kwargs
+    if not trainer.fast_dev_run:
+        trainer.check_val_every_n_epoch = None  # an interval then counts steps, and may exceed the run
+        if not _has_own_interval(trainer):
+            trainer.val_check_interval = options.val_every_steps or 1.0
+
+
+def strategy_of(trainer: Trainer) -> str:
+    if isinstance(trainer.strategy, ShardedStrategy):
+        return trainer.strategy.sharding
+    return "ddp" if isinstance(trainer.strategy, DDPStrategy) else "single"
+
+
+def with_run_length(config: Config, trainer: Trainer) -> Config:
+    """The plan and the learning rate depend on the run's length, so the Trainer's limits become the config's."""
+    if trainer.fast_dev_run:
+        return config
+    steps = None if trainer.max_steps == -1 else trainer.max_steps
+    epochs = None if trainer.max_epochs in _NO_EPOCH_LIMIT else trainer.max_epochs
+    options = config.trainer
+    for argument, given, key in (("max_steps", steps, "max_steps"), ("max_epochs", epochs, "epochs")):
+        if given is None:
+            continue
+        if given < 1 or getattr(options, key) not in (None, given):
+            raise InputError(
+                f"Trainer({argument}={given}) cannot be planned with trainer.{key}={getattr(options, key)}. "
+                "Give the run's length, of 1 or more, in one of the two places."
+            )
+        options = replace(options, **{key: given})  # type: ignore[arg-type]
+    return replace(config, trainer=options)
+
+
+def unused_settings(trainer: Trainer, config: Config, validation_samples: int) -> Iterator[Notice]:
+    callbacks = trainer.callbacks  # type: ignore[attr-defined]
+    for callback in callbacks if not validation_samples else ():
+        if str(monitor := getattr(callback, "monitor", "")).startswith("val/"):
+            raise InputError(
+                f"{type(callback).__name__} monitors {monitor}, and this run has no validation samples. "
+                "Raise data.val_fraction, or set data.val_path."
+            ).on_all_ranks()
+    if any(isinstance(callback, Checkpointing) for callback in callbacks):
+        return
+    read = {key: attrgetter(key) for key in ("callbacks", "loggers", "logger.name", "checkpoint", "trainer.profiler")}
+    if keys := [key for key, value in read.items() if value(config) not in (value(Config()), "none")]:
+        yield warning(
+            "no_effect", f"A plain Trainer does not read the config's {', '.join(keys)}. Use {_MAKE_TRAINER}."
+        )
+
+
+def _has_own_interval(trainer: Trainer) -> bool:
+    return isinstance(trainer.val_check_interval, int) or trainer.val_check_interval != 1.0
+
+
+def _loop_problems(trainer: Trainer, options: TrainerConfig) -> Iterator[str]:
+    limits_batches = isinstance(trainer.limit_train_batches, int) or trainer.limit_train_batches != 1.0
+    by_time = trainer._val_check_time_interval is not None
+    is_second_interval = (
+        not by_time
+        and _has_own_interval(trainer)
+        and options.val_every_steps not in (TrainerConfig.val_every_steps, trainer.val_check_interval)
+    )
+    refused = (
+        (trainer.accumulate_grad_batches != 1, "accumulate_grad_batches", "batch.tokens_per_step"),
+        (trainer.gradient_clip_val or trainer.gradient_clip_algorithm, "gradient_clip_val", "optimizer.max_grad_norm"),
+        (trainer.overfit_batches, "overfit_batches", "trainer.epochs, on a small data set"),
+        (limits_batches and not trainer.fast_dev_run, "limit_train_batches", "trainer.max_steps"),
+        (trainer.min_epochs or trainer.min_steps, "min_epochs or min_steps", "the patience of what stops the run"),
+        (trainer.check_val_every_n_epoch not in (1, None), "check_val_every_n_epoch", "trainer.val_every_steps"),
+        (by_time or is_second_interval, "val_check_interval", "trainer.val_every_steps"),
+    )
+    for is_set, argument, instead in refused:
+        if is_set:
+            yield f"SftModule cannot honour Trainer({argument}). Leave it out, and set {instead}."
+
+
+def _hardware_problems(trainer: Trainer, options: TrainerConfig) -> Iterator[str]:
+    strategy, plugin, precision = trainer.strategy, trainer.precision_plugin, trainer.precision
+    device = strategy.root_device.type
+    if device not in ("cpu", "cuda"):
+        yield f"SftModule runs on CUDA or the CPU, and this Trainer uses {device}. Use Trainer(accelerator='cpu')."
+    elif options.accelerator != "auto" and (options.accelerator == "cpu") != (device == "cpu"):
+        yield f"The Trainer runs on {device}, and trainer.accelerator={options.accelerator}. Make them agree."
+
+    is_plain_ddp = type(strategy) is DDPStrategy and strategy._start_method == "popen"
+    if not (is_plain_ddp or type(strategy) in (SingleDeviceStrategy, ShardedStrategy)):
+        yield (
+            f"SftModule is not tested under this {type(strategy).__name__}. Use Trainer(strategy='auto') or 'ddp' in "
+            f"a script, or trainer=fsdp with {_MAKE_TRAINER}."
+        )
+    elif isinstance(strategy, DDPStrategy) and strategy._ddp_kwargs.get("static_graph"):
+        yield "DDP's static_graph does not allow a step of several micro-batches. Leave it out."
+    elif options.strategy in SHARDED and is_plain_ddp and trainer.world_size > 1:
+        yield f"trainer={options.strategy} needs {_MAKE_TRAINER}, and this Trainer uses DDP. Or set trainer=ddp."
+    for key, found in (("devices", trainer.world_size // trainer.num_nodes), ("num_nodes", trainer.num_nodes)):
+        if (asked := getattr(options, key)) not in (None, found):
+            yield f"The Trainer has {key}={found}, and the config has trainer.{key}={asked}. Make them agree."
+
+    if type(plugin) not in (Precision, MixedPrecision, ModelPrecision) or precision not in _PRECISIONS:
+        yield f"SftModule keeps fp32 weights, and cannot use {precision}. Use one of: {', '.join(_PRECISIONS)}."
+    elif options.precision not in ("auto", precision):
+        yield (
+            f"The Trainer's precision is {precision}, and trainer.precision={options.precision}. "
+            f"Use Trainer(precision='{options.precision}'), or trainer.precision=auto."
+        )
+    elif (scaler := getattr(plugin, "scaler", None)) and scaler.state_dict() != type(scaler)(device).state_dict():
+        yield "SftModule scales an fp16 loss itself. Use Trainer(precision='16-mixed'), with no scaler of your own."
+    if options.deterministic and not torch.are_deterministic_algorithms_enabled():
+        yield "trainer.deterministic=true needs Trainer(deterministic=True)."
