@@ -21,6 +21,7 @@ from sft_app.errors import InputError
 from sft_app.model.checks.compare import judge, make_reference
 from sft_app.model.checks.execution import choose_execution
 from sft_app.model.checks.replay import SHORT_SAMPLE, Sample
+from sft_app.model.forward_path import Patch
 from sft_app.model.packed_lm import PackedLM
 from tests.families import VOCABULARY, tiny_family_model
 from tests.reference import errors, packed_lm, packs_for, random_samples, reference_step, training_step
@@ -36,7 +37,7 @@ def examine(model_type: str) -> tuple[str, str, float]:
     samples = random_samples([31, 9, 44, 20], prefix=8)
     try:
         model = tiny_family_model(model_type)
-        stock = reference_step(copy.deepcopy(model), samples)
+        wanted = reference_step(copy.deepcopy(model), samples)
     except Exception as error:
         return "not built", f"{type(error).__name__}: {str(error)[:150]!r}", 0.0
     trained = packed_lm(model)
@@ -47,12 +48,12 @@ def examine(model_type: str) -> tuple[str, str, float]:
     if execution.mode != "packed" and _unchecked_mode(model_type) == "packed":
         return "WRONG", "packed under verify.at_start=false", 0.0
     error = max(
-        max(errors(training_step(trained, packs_for(execution.mode, samples, share)), stock))
+        max(errors(training_step(trained, packs_for(execution.mode, samples, share)), wanted))
         for share in {False, execution.can_share}
     )
     reason = execution.dropped.get("packed") or execution.dropped.get("sharing", "")
-    if not reason and "lean" in execution.dropped:
-        reason = "without lean layers, which fail the check"
+    if not reason and any(isinstance(part, Patch) for part in execution.dropped):
+        reason = "without some lean layers, which fail the check"
     if error <= TOLERANCE:
         if failure := _long_sample_failure(trained):
             return "WRONG", f"verify fails: {failure}", error
@@ -60,7 +61,7 @@ def examine(model_type: str) -> tuple[str, str, float]:
     # A random model can amplify rounding so much that it differs from itself by more than the tolerance.
     exact = tiny_family_model(model_type).double()
     exact.set_experts_implementation("eager")
-    if error <= max(errors(stock, reference_step(exact, samples))):
+    if error <= max(errors(wanted, reference_step(exact, samples))):
         return OUTCOMES[execution.mode], "; ".join(filter(None, [_cause(reason), ROUNDING])), error
     return "WRONG", _cause(reason), error
 

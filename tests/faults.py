@@ -14,11 +14,11 @@ from sft_app.model.patches import layers
 from sft_app.model.patches.norm import NormFormula, norm_formula
 
 
-def _in_every_batch(monkeypatch, damage):
+def _in_every_batch(monkeypatch, corrupt):
     build = PackedBatch.from_arrays
 
     def from_arrays(arrays):  # the reference has one sample at a time, and stays right
-        return build(damage(arrays) if len(arrays.parents) > 1 and arrays.rows == 1 else arrays)
+        return build(corrupt(arrays) if len(arrays.parents) > 1 and arrays.rows == 1 else arrays)
 
     monkeypatch.setattr(PackedBatch, "from_arrays", from_arrays)
 
@@ -45,7 +45,7 @@ def positions_not_reset(monkeypatch):
 
 
 def label_across_a_boundary(monkeypatch):
-    def damage(arrays):
+    def corrupt(arrays):
         ends = [arrays.sample_positions(sample)[-1] for sample in range(len(arrays.sample_ids))]
         return replace(
             arrays,
@@ -54,7 +54,7 @@ def label_across_a_boundary(monkeypatch):
             target_samples=np.append(arrays.target_samples, np.argmin(ends)),
         )
 
-    _in_every_batch(monkeypatch, damage)
+    _in_every_batch(monkeypatch, corrupt)
 
 
 def lost_window(monkeypatch):
@@ -62,13 +62,13 @@ def lost_window(monkeypatch):
     monkeypatch.setitem(masks, interface.IMPLEMENTATION, lambda **_: interface.MaskRequest(None))
 
 
-def _in_the_kernel(monkeypatch, damage):
+def _in_the_kernel(monkeypatch, corrupt):
     """The batch is right, and the kernel misreads it: only the model's behaviour shows this."""
     build = portable.build_tiles
 
     def build_tiles(segments, *settings):
         if len(segments.parents) > 1:
-            damage(segments)
+            corrupt(segments)
         return build(segments, *settings)
 
     monkeypatch.setattr(portable, "build_tiles", build_tiles)
@@ -82,8 +82,8 @@ def kernel_off_by_one(monkeypatch):
     _in_the_kernel(monkeypatch, lambda segments: vars(segments).update(offsets=_shifted(segments.offsets, -1).tolist()))
 
 
-def wrong_lean_norm(monkeypatch):
-    monkeypatch.setattr(layers, "norm_formula", lambda module: norm_formula(module) and NormFormula(0.1, 0.0))
+def wrong_lean_norm(monkeypatch, epsilon=0.1):
+    monkeypatch.setattr(layers, "norm_formula", lambda module: norm_formula(module) and NormFormula(epsilon, 0.0))
 
 
 def crash_on_rank_one(monkeypatch):

@@ -1,4 +1,4 @@
-"""A model whose attention scores are as large as Qwen2-7B's, and stand-ins for a fused kernel."""
+"""A model whose attention scores are as large as Qwen2-7B's, and replacements for a fused kernel."""
 
 from functools import partial
 from itertools import pairwise

@@ -59,6 +59,11 @@ def choose_checkpoint(run_dir: Path, choice: str | None, warn: Callable[[str], N
 
 
 def export_checkpoint(config: Config, checkpoint: Checkpoint) -> Path:
+    if Path(config.model.name).is_absolute() and not Path(config.model.name).is_dir():
+        raise InputError(
+            f"The base model's folder {config.model.name} is missing, and a checkpoint holds only what was trained. "
+            "Put it back, or set model.name to where it is now."
+        )
     identity = model_identity(config)
     if changed := differences({name: checkpoint.identity[name] for name in identity}, identity):
         raise InputError(

@@ -156,7 +156,7 @@ def _state_places(model: nn.Module, optimizer: Optimizer) -> dict[str, tuple[Any
         else:
             yield key, (holder, index)
 
-    names = {weight: name for name, weight in model.named_parameters()}
+    names: dict[Any, str] = {weight: name for name, weight in model.named_parameters()}
     places: dict[str, tuple[Any, Any]] = {}
     for owner in optimizer.state:
         places.update(walk(f"optimizer.{names.get(owner, owner)}", optimizer.state, owner))

@@ -13,15 +13,15 @@ from sft_app.packing.arrays import PackArrays
 class PackedBatch:
     """The fields of `PackArrays`, which says what each means."""
 
-    input_ids: Tensor
-    labels: Tensor
-    position_ids: Tensor
-    cu_seqlens: Tensor
+    input_ids: Tensor  # (tokens,)
+    labels: Tensor  # (tokens,)
+    position_ids: Tensor  # (tokens,)
+    cu_seqlens: Tensor  # (segments + 1,)
     max_seqlen: int
     sample_ids: tuple[str, ...]
-    target_positions: Tensor
-    target_ids: Tensor
-    target_samples: Tensor
+    target_positions: Tensor  # (targets,)
+    target_ids: Tensor  # (targets,)
+    target_samples: Tensor  # (targets,)
     # Shapes and boundaries are read from this copy, so that the host never waits for the device.
     host: PackArrays
 

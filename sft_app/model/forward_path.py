@@ -1,6 +1,7 @@
 """The choices that make up a forward pass. Each is checked, and dropped, on its own."""
 
 from dataclasses import dataclass
+from enum import StrEnum
 from typing import Literal
 
 from sft_app.model.attention.backends import Backend
@@ -13,11 +14,24 @@ MODES = ("packed", "rows", "single")
 Loss = Literal["fused", "chunked", "full", "model"]
 
 
+class Patch(StrEnum):
+    """A kind of module whose `forward` can be replaced. Together they are the lean layers of `model.lean_layers`."""
+
+    NORMS = "lean norms"
+    MLPS = "lean MLPs"
+    WEIGHT_CASTS = "reused weight casts"
+    ROTARY = "half-precision rotary tables"
+
+
 @dataclass(frozen=True)
 class ForwardPath:
     attention: Backend | str  # one of our back ends, or the name of an implementation in transformers
     loss: Loss = "fused"
-    lean: bool = False
+    patches: tuple[Patch, ...] = ()
+
+    @property
+    def lean(self) -> bool:
+        return bool(self.patches)
 
     @property
     def mode(self) -> str:

@@ -27,7 +27,7 @@ class LogitTransform:
         return logits if self.cap is None else (logits / self.cap).tanh() * self.cap
 
     @classmethod
-    def fit(cls, answer: Tensor) -> "LogitTransform":
+    def from_probe(cls, answer: Tensor) -> "LogitTransform":
         """From the model's answer to the probe, so that no family's config keys need to be known."""
         probe, answer = torch.tensor(_PROBE), answer.detach().flatten().float().cpu()
         if answer.shape == probe.shape:

@@ -81,13 +81,20 @@ def load_model(
     """On the CPU. With `empty`, the parameters are on the meta device and only the buffers are real."""
     config = load_model_config(options)
     with init_empty_weights(include_buffers=False) if empty else nullcontext():
-        model = _from_config(options, config, dtype) if empty else _read_weights(options, config, dtype)
+        try:
+            model = _from_config(options, config, dtype) if empty else _read_weights(options, config, dtype)
+        except AssertionError as error:  # torch's, as for a pad_token_id beyond vocab_size
+            raise InputError(
+                f"{options.name} cannot be built from its config.json: {error}. Check vocab_size and the other sizes."
+            ) from error
         _grow_embeddings(model, vocab_size or 0)
     if empty:
         model.tie_weights()
     if options.dropout is not None:
         set_dropout(model, options.dropout)
     _freeze_other_modalities(model)
+    if not empty:
+        _require_finite_weights(options, model)
     return cast(PreTrainedModel, model)
 
 
@@ -109,18 +116,37 @@ def _read_weights(options: ModelConfig, config: Any, dtype: torch.dtype) -> Any:
             trust_remote_code=options.trust_remote_code,
             dtype=dtype,
             output_loading_info=True,
+            ignore_mismatched_sizes=True,  # so that they are listed, and can be named below
             use_kernels=False,  # or, on a GPU, transformers fetches code from the Hub and runs it in place of layers
             adapter_kwargs={"local_files_only": True},  # the search for an adapter's config has its own setting
             **cached_arguments(options, weights=True),
         )
     except (OSError, SafetensorError) as error:
         raise InputError(f"The weights of {options.name} could not be read: {error}\nFetch them again.") from error
+    if mismatched := sorted(info["mismatched_keys"]):
+        name, stored, wanted = mismatched[0]
+        size = setting(config.get_text_config(), "vocab_size")
+        setting_name = f"vocab_size ({size})" if wanted[:1] == (size,) != stored[:1] else "the sizes"
+        raise InputError(
+            f"The config.json of {options.name} does not match its weights: {name} has shape {tuple(stored)}, and the "
+            f"config asks for {tuple(wanted)} ({len(mismatched)} in all). Correct {setting_name} in config.json."
+        )
     if missing := sorted(info["missing_keys"]):
         raise InputError(
             f"{options.name} has no weights for {', '.join(missing[:3])} ({len(missing)} in all), which would start "
-            "at random. Set model.name to a whole causal language model."
+            "at random. Set model.name to a complete causal language model."
         )
     return model
+
+
+def _require_finite_weights(options: ModelConfig, model: nn.Module) -> None:
+    """Of the text model. The extremes show a NaN too, in one pass and with no tensor of the weight's size."""
+    for name, weight in model.named_parameters():
+        if weight.requires_grad and weight.numel() and not torch.stack(weight.detach().aminmax()).isfinite().all():
+            raise InputError(
+                f"The weight {name} of {options.name} holds a NaN or an infinity (read as {weight.dtype}). "
+                "Fetch the model again, or set model.name to a checkpoint from before it diverged."
+            )
 
 
 @torch.no_grad()

@@ -82,11 +82,11 @@ class PackedLM(nn.Module):
         self.train()
 
     def paths(self, mode: str) -> list[ForwardPath]:
-        """The ways to train in `mode`, the fastest first."""
+        """The ways to train in `mode`, the fastest first. A path has all of the model's patches, or none."""
         if mode != "packed":
             return [ForwardPath(self.own_attention, "fused" if mode == "rows" else "full")]
-        leans = (True, False) if self._lean_layers else (False,)
-        return [ForwardPath(backend, lean=lean) for backend in self._backends for lean in leans]
+        all_or_none = dict.fromkeys([self._lean_layers.patches if self._lean_layers else (), ()])
+        return [ForwardPath(backend, patches=patches) for backend in self._backends for patches in all_or_none]
 
     @property
     def path(self) -> ForwardPath:
@@ -96,7 +96,7 @@ class PackedLM(nn.Module):
     def path(self, path: ForwardPath) -> None:
         self._path = path
         if self._lean_layers:
-            self._lean_layers.switch(on=path.lean)
+            self._lean_layers.switch(path.patches)
         for module, forward in self._fp32_scores:
             if path.attention == EAGER:
                 module.forward = forward
@@ -159,7 +159,7 @@ class PackedLM(nn.Module):
             raise NotPackable("its layers do not use the attention interface of transformers")
         if len(seen) != 1:
             raise NotPackable("it does not call its output layer exactly once")
-        transform = self._transform = self._transform or LogitTransform.fit(outputs.logits)
+        transform = self._transform = self._transform or LogitTransform.from_probe(outputs.logits)
         hidden = seen[0].flatten(0, -2)
         at_targets = hidden.index_select(0, batch.target_positions)
         if self.path.loss == "fused" and type(head) is nn.Linear:

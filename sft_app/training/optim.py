@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, distribute_tensor
 from torch.optim import Optimizer
 
-from sft_app.checkpoint.tensor_files import model_tensors, optimizer_tensors
+from sft_app.checkpoint.tensor_files import optimizer_tensors
 from sft_app.config.slots import find_target
 from sft_app.config.training import OptimizerConfig
 from sft_app.errors import InputError
@@ -78,7 +78,7 @@ def _name(options: OptimizerConfig) -> str:
 
 def _optimizer_class(options: OptimizerConfig) -> type[Optimizer]:
     if options._target_.startswith("torchao.") and not find_spec("torchao"):
-        raise InputError(f"{options._target_} needs torchao. Install it with: pip install torchao")
+        raise InputError(f"{options._target_} needs torchao. Install it with: pip install 'sft-app[8bit]'")
     found = find_target("optimizer", options._target_)
     if not (isinstance(found, type) and issubclass(found, Optimizer)):
         raise InputError(f"{_name(options)} is not a subclass of torch.optim.Optimizer. Name one, as torch.optim.SGD.")
@@ -157,13 +157,3 @@ def _bytes(tensor: Any) -> int:
     if hasattr(tensor, "__tensor_flatten__"):  # a quantized tensor gives the size of what it stands for
         return sum(_bytes(getattr(tensor, name)) for name in tensor.__tensor_flatten__()[0])
     return int(tensor.nbytes)
-
-
-def training_tensors(model: nn.Module, optimizer: Optimizer, *, updates: int) -> dict[str, torch.Tensor]:
-    """The live tensors, by checkpoint key: saving reads them, and loading writes into them."""
-    for parameter in trained_parameters(model).values():
-        state = optimizer.state[parameter]
-        if not state:  # AdamW makes its state at its first step
-            state["step"] = torch.tensor(float(updates), device=parameter.device)
-            state.update({moment: torch.zeros_like(parameter) for moment in ("exp_avg", "exp_avg_sq")})
-    return model_tensors(model) | optimizer_tensors(model, optimizer)

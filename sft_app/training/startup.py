@@ -1,7 +1,6 @@
 """The check before step 1: is packing exact for this model on this device, and does the largest micro-batch fit?"""
 
 import time
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -11,9 +10,8 @@ from torch import nn
 from sft_app.config import Config
 from sft_app.data.prepare import PreparedData
 from sft_app.errors import InputError
-from sft_app.model.checks.execution import LEAN, SHARING, Execution, choose_execution
+from sft_app.model.checks.execution import SHARING, Execution, choose_execution
 from sft_app.model.dropout import has_dropout
-from sft_app.model.forward_path import MODES
 from sft_app.model.packed_lm import PackedLM
 from sft_app.model.traits import expert_counts
 from sft_app.notices import Notice, warning
@@ -64,7 +62,10 @@ def decide(spec: RunSpec, model: PackedLM, *, compare: bool = True) -> Execution
         share=not_shared is None,
         compare=compare,
     )
-    execution.notices += [warning("dropped_part", text) for text in _dropped_parts(config, execution, model.attention)]
+    if execution.mode != "packed":
+        fallback = _FALLBACKS[execution.mode]
+        text = f"{_why_not_packed(config, execution)} Falling back to {fallback}: the same result, more slowly."
+        execution.notices.append(warning("not_packed", text))
     fp32_experts = expert_counts(model.text_config)[0] and not (spec.is_sharded or config.lora.enabled)
     if fp32_experts and model.dtype != torch.float32:
         text = "transformers multiplies fp32 experts in fp32. trainer=fsdp on several devices casts them."
@@ -74,17 +75,6 @@ def decide(spec: RunSpec, model: PackedLM, *, compare: bool = True) -> Execution
         execution.sharing_off = not_shared or execution.dropped.get(SHARING, "the model is not packed")
         execution.notices.append(Notice("no_sharing", f"Prefixes are not shared: {execution.sharing_off}.", failed))
     return execution
-
-
-def _dropped_parts(config: Config, execution: Execution, attention: str) -> Iterator[str]:
-    if execution.mode != "packed":
-        fallback = _FALLBACKS[execution.mode]
-        yield f"{_why_not_packed(config, execution)} Falling back to {fallback}: the same result, more slowly."
-    for part, reason in execution.dropped.items():
-        if part == LEAN:
-            yield f"Lean layers failed the check ({reason}). The model's own code runs, with more memory."
-        elif part not in (*MODES, SHARING):
-            yield f"{part} failed the check ({reason}). Attention runs on {attention}."
 
 
 def enforce_demands(config: Config, execution: Execution) -> None:

@@ -59,6 +59,8 @@ def test_any_checkpoint_can_be_exported_with_a_card_that_holds_no_local_path(run
     assert "step-00000006" in capsys.readouterr().err
     assert export(run.at("nothing")) == 2
     assert export(run, f"model.name={stopped.folder / 'export'}") == 2
+    assert export(run, f"model.name={tmp_path / 'gone'}") == 2
+    assert f"folder {tmp_path / 'gone'} is missing" in capsys.readouterr().err
     torch.testing.assert_close(run.weights(), stopped.weights(), rtol=0, atol=0)
 
 

@@ -52,6 +52,32 @@ def test_missing_weights_are_refused_and_not_made_up(tiny_model, tmp_path):
         load_model(ModelConfig(str(folder)), dtype=torch.float32)
 
 
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"vocab_size": 1000}, r"embed_tokens\.weight has shape .* asks for \(1000, 32\).* vocab_size \(1000\)"),
+        ({"intermediate_size": 48}, r"down_proj\.weight has shape \(32, 64\).*\(32, 48\) \(6 in all\)"),
+        ({"vocab_size": 20, "pad_token_id": 30}, "cannot be built.*vocab_size"),
+    ],
+)
+def test_a_config_unlike_the_weights_is_named(tiny_model, tmp_path, settings, message):
+    path = shutil.copytree(tiny_model, tmp_path / "model") / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | settings))
+    with pytest.raises(InputError, match=message):
+        load_model(ModelConfig(str(path.parent)), dtype=torch.float32)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("value", [torch.nan, torch.inf, -torch.inf])
+def test_a_base_weight_that_is_not_finite_is_named(tiny_model, tmp_path, value, dtype):
+    folder, name = shutil.copytree(tiny_model, tmp_path / "model"), "model.layers.1.mlp.up_proj.weight"
+    weights = {key: weight.clone() for key, weight in load_file(folder / "model.safetensors").items()}
+    weights[name][17, 5] = value
+    save_file(weights, folder / "model.safetensors", {"format": "pt"})
+    with pytest.raises(InputError, match=f"{name} .* holds a NaN or an infinity"):
+        load_model(ModelConfig(str(folder)), dtype=dtype)
+
+
 def test_no_kernels_are_fetched_from_the_hub_and_lean_layers_outlast_a_validation(tiny_model):
     model = packed_lm(load_model(ModelConfig(str(tiny_model)), dtype=torch.float32))
     model.eval().train()

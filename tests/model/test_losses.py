@@ -7,6 +7,7 @@ import pytest
 import torch
 from torch import nn
 
+from sft_app import main
 from sft_app.errors import InputError
 from sft_app.model.batch import PackedBatch
 from sft_app.model.checks.execution import choose_execution
@@ -84,6 +85,16 @@ def test_the_check_before_step_1_covers_the_token_loss(monkeypatch, factor):
     broken = execution()
     assert broken.mode == "single"
     assert broken.unexpected[0].failure.name == "gradient"
+
+
+def test_the_commands_verify_a_token_loss_and_give_one_curve_in_any_layout(run):
+    words = ("loss=dft", "trainer.max_steps=3", "data.val_fraction=0", "optimizer._target_=torch.optim.SGD")
+    padded, plain = run.at("padded", "packing=pad"), run.at("plain")
+    assert main(["verify", *run.words, f"run_dir={run.folder.parent / 'verified'}", *words, "verify.packs=1"]) == 0
+    assert run.train(*words) == padded.train(*words) == plain.train(*words[1:]) == 0
+    assert run.series("train/grad_norm") == pytest.approx(padded.series("train/grad_norm"), rel=1e-5)
+    assert run.series("train/loss")[0] == pytest.approx(plain.series("train/loss")[0], rel=1e-6)
+    assert run.series("train/grad_norm")[0] < 0.1 * plain.series("train/grad_norm")[0]
 
 
 class Learnt(nn.Module):

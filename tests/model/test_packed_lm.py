@@ -1,4 +1,4 @@
-"""The training path against the stock model on one sample at a time."""
+"""The training path against the reference model on one sample at a time."""
 
 import copy
 from dataclasses import replace
@@ -26,19 +26,19 @@ def llama():
 @pytest.mark.parametrize("checkpointing", [False, True])
 @pytest.mark.parametrize("layout", [{}, {"padded": True}, {"share_prefixes": True}], ids=["bfd", "pad", "shared"])
 @pytest.mark.parametrize("per_micro_batch", [1, 4, 6])
-def test_a_step_equals_the_stock_model(llama, per_micro_batch, layout, checkpointing):
-    model, stock = llama
+def test_a_step_equals_the_reference_model(llama, per_micro_batch, layout, checkpointing):
+    model, reference = llama
     packs = [pack_samples(SAMPLES[i : i + per_micro_batch], **layout) for i in range(0, len(SAMPLES), per_micro_batch)]
     trained = packed_lm(copy.deepcopy(model), gradient_checkpointing=checkpointing)
-    assert max(errors(training_step(trained, packs), stock)) < 1e-5
+    assert max(errors(training_step(trained, packs), reference)) < 1e-5
 
 
 def test_the_same_comparison_fails_without_boundaries(llama):
-    model, stock = llama
+    model, reference = llama
     pack = pack_samples(SAMPLES)
     length = len(pack.input_ids)
     leaky = replace(pack, cu_seqlens=np.int32([0, length]), max_seqlen=length, parents=np.int32([-1]))
-    loss_error, gradient_error = errors(training_step(packed_lm(copy.deepcopy(model)), [leaky]), stock)
+    loss_error, gradient_error = errors(training_step(packed_lm(copy.deepcopy(model)), [leaky]), reference)
     assert loss_error > 1e-4
     assert gradient_error > 0.1
 
@@ -62,13 +62,13 @@ def random_tree(rng):
 
 
 @pytest.mark.parametrize("seed", range(24))
-def test_random_prefix_trees_equal_the_stock_model(seed):
+def test_random_prefix_trees_equal_the_reference_model(seed):
     samples = random_tree(np.random.default_rng(seed))
     family = ["llama", "mistral", "gpt2", "mixtral"][seed % 4]
     model = tiny_family_model(family, **({"sliding_window": 4 + seed * 3} if family == "mistral" else {}))
-    stock = reference_step(copy.deepcopy(model), samples)
+    reference = reference_step(copy.deepcopy(model), samples)
     trained = packed_lm(model, gradient_checkpointing=seed % 3 == 0)
-    assert max(errors(training_step(trained, packs_for("packed", samples, share=True)), stock)) < 1e-5
+    assert max(errors(training_step(trained, packs_for("packed", samples, share=True)), reference)) < 1e-5
 
 
 @pytest.mark.parametrize(
@@ -92,20 +92,20 @@ def test_features_of_attention_and_heads(family, settings, padded, monkeypatch):
     monkeypatch.setattr(chunking, "MIN_CHUNK_ROWS", 7)
     samples = random_samples([12, 30, 5])
     model = tiny_family_model(family, **settings)
-    stock = reference_step(copy.deepcopy(model), samples)
-    assert max(errors(training_step(packed_lm(model), [pack_samples(samples, padded=padded)]), stock)) < 1e-5
+    reference = reference_step(copy.deepcopy(model), samples)
+    assert max(errors(training_step(packed_lm(model), [pack_samples(samples, padded=padded)]), reference)) < 1e-5
 
 
 @pytest.mark.parametrize(("precision", "tolerance"), [("32-true", 1e-5), ("bf16-mixed", 0.03)])
-def test_the_loss_is_right_in_blocks_and_where_a_targets_chance_underflows(monkeypatch, precision, tolerance):
+def test_the_loss_is_right_in_blocks_and_where_a_targets_probability_underflows(monkeypatch, precision, tolerance):
     monkeypatch.setattr(chunking, "CPU_BLOCK", 2000)
     monkeypatch.setattr(chunking, "CHUNK_LOGITS", 1)
     monkeypatch.setattr(chunking, "MIN_CHUNK_ROWS", 50)
     model = tiny_family_model("phi")
     model.lm_head.bias.data[:150] = -200
-    stock = reference_step(copy.deepcopy(model), SAMPLES)
-    assert stock[0] > 50
-    assert max(errors(training_step(packed_lm(model, precision), [pack_samples(SAMPLES)]), stock)) < tolerance
+    reference = reference_step(copy.deepcopy(model), SAMPLES)
+    assert reference[0] > 50
+    assert max(errors(training_step(packed_lm(model, precision), [pack_samples(SAMPLES)]), reference)) < tolerance
 
 
 def test_a_head_that_is_not_a_plain_linear_layer_runs_its_own_code(llama):
@@ -115,8 +115,8 @@ def test_a_head_that_is_not_a_plain_linear_layer_runs_its_own_code(llama):
 
     model = copy.deepcopy(llama[0])
     model.lm_head.__class__ = Doubled
-    stock = reference_step(copy.deepcopy(model), SAMPLES)
-    assert max(errors(training_step(packed_lm(model), [pack_samples(SAMPLES)]), stock)) < 1e-5
+    reference = reference_step(copy.deepcopy(model), SAMPLES)
+    assert max(errors(training_step(packed_lm(model), [pack_samples(SAMPLES)]), reference)) < 1e-5
 
 
 @pytest.mark.parametrize("mode", ["packed", "rows", "single"])
@@ -128,15 +128,15 @@ def test_a_filler_gives_every_weight_a_gradient_of_zero(family, mode):
     assert all(weight.grad is not None and not weight.grad.any() for weight in model.parameters())
 
 
-def test_sample_losses_and_accuracy_match_the_stock_logits(llama):
-    stock = llama[0]
+def test_sample_losses_and_accuracy_match_the_reference_logits(llama):
+    reference = llama[0]
     with torch.no_grad():
         samples = [(name, tokens.copy(), mask) for name, tokens, mask in SAMPLES]
         for _, tokens, _ in samples:  # one right answer each, at least
-            tokens[-1] = stock(torch.tensor(tokens[:-1])[None]).logits[0, -1].argmax()
-        result = packed_lm(copy.deepcopy(stock))(PackedBatch.from_arrays(pack_samples(samples)), accuracy=True)
+            tokens[-1] = reference(torch.tensor(tokens[:-1])[None]).logits[0, -1].argmax()
+        result = packed_lm(copy.deepcopy(reference))(PackedBatch.from_arrays(pack_samples(samples)), accuracy=True)
         pairs = [
-            (stock(torch.tensor(ids)[None]).logits[0, :-1][mask[1:]], torch.tensor(ids[mask]))
+            (reference(torch.tensor(ids)[None]).logits[0, :-1][mask[1:]], torch.tensor(ids[mask]))
             for _, ids, mask in samples
         ]
     wanted = [nn.functional.cross_entropy(logits, targets, reduction="sum") for logits, targets in pairs]

@@ -25,7 +25,7 @@ NUMBERS = sum(weight.numel() for weight in small_model().parameters())
         (options("SGD", momentum=-1), "Invalid momentum"),
         (options("LBFGS"), "needs a closure"),
         (replace(options("Rprop"), weight_decay=0.1), "has no weight decay"),
-        (EIGHT_BIT, "pip install torchao"),
+        (EIGHT_BIT, r"needs torchao.*sft-app\[8bit\]"),
     ],
 )
 def test_a_bad_optimizer_is_named_with_no_model(monkeypatch, choice, message):

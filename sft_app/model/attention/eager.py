@@ -63,7 +63,7 @@ class _LazyMask:
         self._arguments = arguments
 
     def rows(self, start: int, end: int) -> Tensor:
-        block = {"q_offset": start, "q_length": end - start, "kv_length": end}
+        block: dict[str, Any] = {"q_offset": start, "q_length": end - start, "kv_length": end}
         return cast(Tensor, eager_mask(**self._arguments | block))
 
 

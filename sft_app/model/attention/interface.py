@@ -34,7 +34,7 @@ class PackedAttention:
 
 
 class MaskRequest:
-    """Stands in for the mask that a model asked for. Some families state their window nowhere else."""
+    """Replaces the mask that a model asked for. Some families state their window nowhere else."""
 
     def __init__(self, window: int | None) -> None:
         self.window = window

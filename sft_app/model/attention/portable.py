@@ -72,7 +72,7 @@ def _scaled_product(left: Tensor, right: Tensor, scale: float) -> Tensor:
 def _probabilities(
     queries: Tensor, keys: Tensor, stack: Stack, terms: AttentionTerms, sinks: Tensor | None
 ) -> tuple[Tensor, Tensor | None, Tensor | None]:
-    """A stack's attention weights, with the soft cap's slope and the sinks' share where the model has them."""
+    """A stack's attention weights, with the soft-cap gradient and the sinks' share where the model has them."""
     scores = _scaled_product(queries.to(_wide(queries)), keys.to(_wide(keys)).mT, terms.scale)
     softcap_gradient = sunk = None
     if terms.softcap:

@@ -1,4 +1,4 @@
-"""Judges the training path against the stock model, on one set of samples."""
+"""Judges the training path against the reference model, on one set of samples."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -32,7 +32,7 @@ FP32_TOLERANCE = 1e-4
 FP32_GRADIENT_TOLERANCE = 1e-3
 # With the same shapes, a dense model's arithmetic for one sample does not depend on its neighbours in any precision.
 ISOLATION_TOLERANCE = 1e-5
-# In half precision, a tolerance is this many times the stock model's own rounding error.
+# In half precision, a tolerance is this many times the reference model's own rounding error.
 ROUNDING_FACTOR = 3
 # Where the routers cannot be pinned, a rounding error can send a token to another expert, which makes errors uneven.
 UNPINNED_ROUNDING_FACTOR = 8
@@ -47,6 +47,8 @@ class Tolerances:
 
 @dataclass(frozen=True)
 class Reference:
+    """What the model's own code gives for `samples`, one at a time."""
+
     samples: Sequence[Sample]
     outputs: Outputs
     gradients: dict[str, Tensor]  # empty where gradients are disabled
@@ -98,16 +100,18 @@ def judge(model: PackedLM, packs: Sequence[PackArrays], reference: Reference, ti
     checks += [_logits_check(model, found, reference), _loss_check(rows, tolerances.loss)]
 
     targets = max(1, sum(len(losses) for losses in wanted.token_losses))
-    ours, stock = found.total / targets, wanted.total / targets
+    ours, expected = found.total / targets, wanted.total / targets
     cause = "the model's own loss is not next-token cross-entropy plus a known auxiliary loss"
     allowed = tolerances.loss * _steepness(model, wanted)
-    checks.append(_within("total loss", f"{ours:.6f}, stock {stock:.6f}", abs(ours - stock), allowed, cause))
+    checks.append(_within("total loss", f"{ours:.6f}, reference {expected:.6f}", abs(ours - expected), allowed, cause))
     if wanted.aux_loss or found.aux_loss:
-        ours, stock = found.aux_loss / targets, wanted.aux_loss / targets
-        error, cause = _relative(abs(ours - stock), stock), "the model balances its experts by another formula"
-        checks.append(_within("auxiliary loss", f"{ours:.6f}, stock {stock:.6f}", error, tolerances.logits, cause))
+        ours, expected = found.aux_loss / targets, wanted.aux_loss / targets
+        error, cause = _relative(abs(ours - expected), expected), "the model balances its experts by another formula"
+        checks.append(
+            _within("auxiliary loss", f"{ours:.6f}, reference {expected:.6f}", error, tolerances.logits, cause)
+        )
     if torch.is_grad_enabled():
-        finding = f"norm {gradient_norm / targets:.6g}, stock {reference.gradient_norm / targets:.6g}"
+        finding = f"norm {gradient_norm / targets:.6g}, reference {reference.gradient_norm / targets:.6g}"
         error = _relative(gradient_error, reference.gradient_norm)
         checks.append(_within("gradient", finding, error, tolerances.gradient, "a wrong backward pass"))
     return Verdict(title, checks, rows)
@@ -134,7 +138,7 @@ def _within(name: str, finding: str, error: float, tolerance: float, cause: str)
 
 
 def _logit_errors(found: Outputs, wanted: Outputs) -> list[Tensor]:
-    return [position_errors(ours, stock) for ours, stock in zip(found.logits, wanted.logits, strict=True)]
+    return [position_errors(ours, expected) for ours, expected in zip(found.logits, wanted.logits, strict=True)]
 
 
 def _logits_check(model: PackedLM, found: Outputs, reference: Reference) -> Check:
@@ -162,10 +166,10 @@ def _sample_rows(samples: Sequence[Sample], found: Outputs, wanted: Outputs) -> 
             "tokens": len(sample.tokens),
             "supervised": len(ours),
             "loss": float(ours.sum()) / max(1, len(ours)),
-            "stock_loss": float(stock.sum()) / max(1, len(stock)),
+            "stock_loss": float(expected.sum()) / max(1, len(expected)),
             "logit_error": float(errors.max()),
         }
-        for sample, ours, stock, errors in zip(
+        for sample, ours, expected, errors in zip(
             samples, found.token_losses, wanted.token_losses, _logit_errors(found, wanted), strict=True
         )
     ]

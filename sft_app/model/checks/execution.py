@@ -4,28 +4,30 @@ from dataclasses import dataclass, field, replace
 
 from sft_app.errors import InputError
 from sft_app.model.attention.backends import PORTABLE, Backend
-from sft_app.model.checks.probe import Attempt, Probe, preserving_state, short_window
+from sft_app.model.checks.probe import Probe, preserving_state, short_window
 from sft_app.model.checks.verdict import Check, Verdict
-from sft_app.model.forward_path import MODES, ForwardPath
+from sft_app.model.forward_path import MODES, ForwardPath, Patch
 from sft_app.model.packability import ruled_out_modes
 from sft_app.model.packed_lm import PackedLM
-from sft_app.notices import Notice
+from sft_app.notices import Notice, warning
 from sft_app.packing.arrays import Ints
 
-LEAN, SHARING = "lean", "sharing"
+SHARING = "sharing"
 
 
 @dataclass
 class Execution:
+    """What `choose_execution` decided, and why. The path itself is `model.path`."""
+
     mode: str = "packed"
     can_share: bool = False
     sharing_off: str = ""  # why, in words
     verdicts: list[Verdict] = field(default_factory=list)  # of the path chosen
-    # Why a part is not used: a mode, a back end by its label, LEAN or SHARING.
+    # Why a part is not used: a mode, a back end by its label, a `Patch` or SHARING.
     dropped: dict[str, str] = field(default_factory=dict)
     # Failures that nothing about the model accounts for. They may be faults of a kernel, or of this program.
     unexpected: list[Verdict] = field(default_factory=list)
-    notices: list[Notice] = field(default_factory=list)
+    notices: list[Notice] = field(default_factory=list)  # among them, a warning for each dropped back end and patch
     check_seconds: float | None = None  # of the whole check before step 1, if it compared
 
 
@@ -49,9 +51,9 @@ def choose_execution(
                 continue
             if share and mode == "packed":
                 path = _path_for_sharing(execution, probe, paths[paths.index(path) :])
-            model.path, execution.mode = path, mode
-            execution.verdicts = [probe.attempt(path, share=own).verdict for own in {False, execution.can_share}]
-            _drop_faster_parts(execution, probe, paths[: paths.index(path)], path)
+            _drop_backends(execution, probe, paths[: paths.index(path)], path)
+            model.path, execution.mode = _with_passing_patches(execution, probe, path, paths[0].patches), mode
+            execution.verdicts = [probe.attempt(model.path, share=own) for own in {False, execution.can_share}]
             return execution
     raise InputError(
         f"This model cannot be trained correctly, even on one sample at a time: {execution.dropped['single']}. "
@@ -59,20 +61,20 @@ def choose_execution(
     )
 
 
-def _drop_mode(execution: Execution, model: PackedLM, attempts: list[Attempt], mode: str) -> None:
+def _drop_mode(execution: Execution, model: PackedLM, attempts: list[Verdict], mode: str) -> None:
     """The last attempt to reach the model has the fewest parts of ours to blame."""
     attempt = next((attempt for attempt in reversed(attempts) if not attempt.in_kernel), attempts[-1])
     execution.dropped[mode] = attempt.reason
     if mode != "packed" or attempt.unsupported:
         return
     if attempt.in_kernel or getattr(model.model, "_supports_attention_backend", False):
-        execution.unexpected.append(attempt.verdict)
+        execution.unexpected.append(attempt)
     else:
         execution.dropped[mode] = "it does not support attention back ends of other libraries"
 
 
 def _path_for_sharing(execution: Execution, probe: Probe, paths: list[ForwardPath]) -> ForwardPath:
-    """The first of `paths` passes without sharing. Sharing is worth more than lean layers, or another fused kernel."""
+    """The first of `paths` passes without sharing. Sharing is worth more than the patches, or another fused kernel."""
     for path in paths:
         gives_up_fusing = path.attention is PORTABLE and paths[0].attention is not PORTABLE
         if not gives_up_fusing and probe.attempt(path).passed and probe.attempt(path, share=True).passed:
@@ -81,27 +83,47 @@ def _path_for_sharing(execution: Execution, probe: Probe, paths: list[ForwardPat
     failed = probe.attempt(paths[0], share=True)
     execution.dropped[SHARING] = failed.reason
     if not failed.unsupported:
-        execution.unexpected.append(failed.verdict)
+        execution.unexpected.append(failed)
     return paths[0]
 
 
-def _drop_faster_parts(execution: Execution, probe: Probe, faster: list[ForwardPath], chosen: ForwardPath) -> None:
-    """Each part is blamed for a failed attempt that differs from `chosen` in that part alone."""
-    for path in faster:
-        if replace(path, lean=chosen.lean) == chosen:
-            part, name, fix = LEAN, "lean layers", "model.lean_layers=false passes"
-        elif path.lean == chosen.lean:
-            assert isinstance(path.attention, Backend)
-            assert isinstance(chosen.attention, Backend)
-            part, name, fix = path.attention.label, path.attention.label, f"{chosen.attention.label} passes"
+def _failure(probe: Probe, path: ForwardPath, share: bool) -> Verdict | None:
+    verdicts = (probe.attempt(path, share=own) for own in sorted({False, share}))
+    return next((verdict for verdict in verdicts if not verdict.passed), None)
+
+
+def _drop_backends(execution: Execution, probe: Probe, faster: list[ForwardPath], chosen: ForwardPath) -> None:
+    """Each is blamed for a failed attempt that differs from `chosen` in the back end alone."""
+    for path in (path for path in faster if path.patches == chosen.patches):
+        assert isinstance(path.attention, Backend)
+        assert isinstance(chosen.attention, Backend)
+        if failed := _failure(probe, path, execution.can_share):
+            name, used = path.attention.label, chosen.attention.label
+            _drop_part(execution, name, failed, fix=f"{used} passes", instead=f"Attention runs on {used}.")
+
+
+def _with_passing_patches(
+    execution: Execution, probe: Probe, path: ForwardPath, patches: tuple[Patch, ...]
+) -> ForwardPath:
+    """Where the patches failed together, `path` has none of them. Each is then tried beside those that have passed."""
+    for patch in [patch for patch in patches if patch not in path.patches]:
+        patched = replace(path, patches=(*path.patches, patch))
+        if failed := _failure(probe, patched, execution.can_share):
+            instead = "The model's own code runs in their place, with more memory."
+            _drop_part(execution, patch, failed, fix="model.lean_layers=false passes", instead=instead)
         else:
-            continue
-        failed = probe.attempt(path)
-        failed = probe.attempt(path, share=True) if failed.passed else failed
-        failure = failed.verdict.failure
-        assert failure is not None
-        finding = f"{failure.name}: {failure.finding}"
-        cause = failure.cause if failed.in_kernel else f"{name} differ{'s' * (part != LEAN)} from this model's code"
-        execution.dropped[part] = failed.unsupported or (f"{finding}; {cause}" if failed.in_kernel else finding)
-        if not failed.unsupported:
-            execution.unexpected.append(Verdict(failed.verdict.title, [Check(name, False, finding, f"{cause}; {fix}")]))
+            path = patched
+    return path
+
+
+def _drop_part(execution: Execution, part: str, failed: Verdict, *, fix: str, instead: str) -> None:
+    failure = failed.failure
+    assert failure is not None
+    finding = f"{failure.name}: {failure.finding}"
+    reason = failed.unsupported or (f"{finding}; {failure.cause}" if failed.in_kernel else finding)
+    execution.dropped[part] = reason
+    subject = f"The {part}" if isinstance(part, Patch) else part
+    execution.notices.append(warning("dropped_part", f"{subject} failed the check ({reason}). {instead}"))
+    if not failed.unsupported:
+        cause = failure.cause if failed.in_kernel else f"a difference between {part} and this model's code"
+        execution.unexpected.append(Verdict(failed.title, [Check(part, False, finding, f"{cause}; {fix}")]))

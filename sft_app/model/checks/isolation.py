@@ -1,7 +1,7 @@
 """Changes some tokens, and checks that the outputs which may not depend on them stay put."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -14,13 +14,6 @@ from sft_app.model.checks.routing import PinnedRouting
 from sft_app.model.checks.verdict import Check
 from sft_app.model.packed_lm import PackedLM
 from sft_app.packing.arrays import PackArrays
-
-
-@dataclass(frozen=True)
-class _Move:
-    size: float = 0.0
-    sample: str | None = None
-    token: int | None = None
 
 
 def position_errors(found: Tensor, wanted: Tensor) -> Tensor:
@@ -40,21 +33,20 @@ def check_isolation(model: PackedLM, arrays: PackArrays, routing: PinnedRouting,
     with routing.pinned(arrays):
         *across, backwards = _moves(model, arrays, arrays, [*halves, last_tokens], tolerance)
 
-    def stayed(name: str, move: _Move, what: str, cause: str) -> Check:
-        finding = f"{what} moved by {move.size:.1e}"
-        return Check(name, move.size <= tolerance, finding, cause, move.sample, move.token, move.size, tolerance)
+    def stayed(name: str, move: Check, what: str, cause: str) -> Check:
+        return replace(move, name=name, finding=f"{what} {move.finding}", cause=cause)
 
     checks = []
     if across:
-        worst = max(across, key=lambda move: move.size)
+        worst = max(across, key=lambda move: move.value or 0.0)
         checks.append(stayed("isolation", worst, "a changed sample's neighbours", "samples see each other"))
     checks.append(stayed("causality", backwards, "outputs before a changed token", "tokens see later ones"))
     if across and model.mode == "packed":
         with routing.pinned(arrays):
             (leak,) = _moves(model, _without_boundaries(arrays), arrays, halves[:1], tolerance)
-        finding = f"with no boundaries, neighbours moved by {leak.size:.1e}"
+        finding = f"with no boundaries, neighbours {leak.finding}"
         cause = "the isolation test is blind: it does not notice missing boundaries"
-        checks.append(Check("control", leak.size > tolerance, finding, cause, value=leak.size, tolerance=tolerance))
+        checks.append(Check("control", not leak.passed, finding, cause, value=leak.value, tolerance=tolerance))
     return checks
 
 
@@ -71,8 +63,8 @@ def _without_boundaries(arrays: PackArrays) -> PackArrays:
 
 def _moves(
     model: PackedLM, given: PackArrays, truth: PackArrays, changes: Sequence[NDArray[np.bool_]], tolerance: float
-) -> list[_Move]:
-    """For each set of changed tokens, how far the other tokens' logits moved. `truth` says where the samples are."""
+) -> list[Check]:
+    """For each set of changed tokens, whether the other tokens' logits stayed. `truth` says where the samples are."""
 
     def logits(arrays: PackArrays) -> Tensor:
         batch = PackedBatch.from_arrays(arrays).to(device_of(model))
@@ -90,10 +82,11 @@ def _moves(
         errors = position_errors(logits(replace(given, input_ids=np.where(changed, replaced, ids))), before).numpy()
         errors[changed] = 0
         by_sample = [errors[truth.sample_positions(index)] for index in range(len(truth.sample_ids))]
-        move = _Move(max(float(own.max()) for own in by_sample))
+        size = max(float(own.max()) for own in by_sample)
+        move = Check("move", size <= tolerance, f"moved by {size:.1e}", value=size, tolerance=tolerance)
         for name, own in zip(truth.sample_ids, by_sample, strict=True):
             if own.max() > tolerance:
-                move = _Move(move.size, name, int(np.argmax(own > tolerance)))
+                move = replace(move, sample=name, token=int(np.argmax(own > tolerance)))
                 break
         moves.append(move)
     return moves

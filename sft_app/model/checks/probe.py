@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import replace
 from datetime import timedelta
 
 import numpy as np
@@ -31,22 +31,6 @@ _PREFIX = 9
 _WINDOW = 6
 
 
-@dataclass(frozen=True)
-class Attempt:
-    verdict: Verdict
-    unsupported: str | None = None  # what the model does that this path does not reproduce, if that is why it failed
-    in_kernel: bool = False  # the attention kernel failed by itself
-
-    @property
-    def passed(self) -> bool:
-        return self.verdict.failure is None
-
-    @property
-    def reason(self) -> str:
-        assert self.verdict.failure is not None
-        return self.unsupported or self.verdict.failure.complaint.removesuffix(".")
-
-
 class Probe:
     """Without `compare`, a path only has to run. Every rank has to make the same calls."""
 
@@ -56,15 +40,15 @@ class Probe:
         sharded = isinstance(model, FSDPModule)
         self._crashed = distributed.new_group(backend="gloo", timeout=CRASH_TIMEOUT) if sharded else None
         self._reference = make_reference(model, self._samples) if compare else None
-        self._attempts: dict[tuple[ForwardPath, bool], Attempt] = {}
+        self._attempts: dict[tuple[ForwardPath, bool], Verdict] = {}
 
-    def attempt(self, path: ForwardPath, *, share: bool = False) -> Attempt:
+    def attempt(self, path: ForwardPath, *, share: bool = False) -> Verdict:
         if (path, share) not in self._attempts:
             with self._model.using(path):
                 self._attempts[path, share] = self._attempt(share)
         return self._attempts[path, share]
 
-    def _attempt(self, share: bool) -> Attempt:
+    def _attempt(self, share: bool) -> Verdict:
         model, mode = self._model, self._model.mode
         title = f"probe ({'shared prefixes' if share else mode})"
         groups = [[sample] for sample in self._samples] if mode == "single" else [self._samples]
@@ -83,7 +67,7 @@ class Probe:
             self._model(PackedBatch.from_arrays(packs[0]).to(device_of(self._model)))
         return []
 
-    def _on_all_ranks(self, title: str, run: Callable[[], Verdict | list[Check]], in_kernel: bool = False) -> Attempt:
+    def _on_all_ranks(self, title: str, run: Callable[[], Verdict | list[Check]], in_kernel: bool = False) -> Verdict:
         unsupported = None
         try:
             found = run()
@@ -96,9 +80,9 @@ class Probe:
             where = f"the {self._model.attention} kernel" if in_kernel else "the model"
             found = [Check(CRASH, False, f"{type(error).__name__}: {_first_line(error)}", f"a crash in {where}")]
         verdict = found if isinstance(found, Verdict) else Verdict(title, found)
-        if not _all_ranks(verdict.failure is None, device_of(self._model)) and verdict.failure is None:
+        if not _all_ranks(verdict.passed, device_of(self._model)) and verdict.passed:
             verdict = Verdict(title, [Check("ranks", False, "the check failed on another rank", "that rank's device")])
-        return Attempt(verdict, unsupported, in_kernel)
+        return replace(verdict, unsupported=unsupported, in_kernel=in_kernel)
 
     def _recover(self, error: Exception, *, in_model: bool) -> None:
         model = self._model

@@ -1,4 +1,4 @@
-"""Runs the same samples through the training path and, one at a time, through the stock model."""
+"""Runs the same samples through the training path and, one at a time, through the reference model."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -22,20 +22,20 @@ from sft_app.packing.assemble import pack_samples
 
 # Logits are compared at every position for this many tokens of the vocabulary. The losses cover the rest.
 _LOGIT_COLUMNS = 1024
-# Up to this length, the stock model runs with all of a sample's scores and logits in memory.
+# Up to this length, the reference model runs with all of a sample's scores and logits in memory.
 SHORT_SAMPLE = 64
 
 
 class Sample(NamedTuple):
     id: str
-    tokens: Ints
-    mask: NDArray[np.bool_]
+    tokens: Ints  # (tokens,)
+    mask: NDArray[np.bool_]  # (tokens,): which are supervised
 
 
 @dataclass(frozen=True)
 class Outputs:
-    logits: list[Tensor]  # for each sample
-    token_losses: list[Tensor]
+    logits: list[Tensor]  # for each sample: (tokens, compared columns)
+    token_losses: list[Tensor]  # for each sample: (targets,)
     total: float
     aux_loss: float
     kernel_calls: int
@@ -72,8 +72,8 @@ def run_packs(model: PackedLM, packs: Sequence[PackArrays], routing: PinnedRouti
 def run_reference(model: PackedLM, samples: Sequence[Sample], routing: PinnedRouting) -> Outputs:
     """Long samples are for a model that has passed the probe, in the mode that it passed in."""
     is_short = max(len(sample.tokens) for sample in samples) <= SHORT_SAMPLE
-    stock = model.using(ForwardPath(EAGER, "model")) if is_short else _within_training_memory(model)
-    with torch.compiler.set_stance("force_eager"), stock:
+    own_code = model.using(ForwardPath(EAGER, "model")) if is_short else _within_training_memory(model)
+    with torch.compiler.set_stance("force_eager"), own_code:
         return run_packs(model, [pack_samples([sample]) for sample in samples], routing)
 
 
@@ -86,7 +86,7 @@ def _within_training_memory(model: PackedLM) -> Iterator[None]:
         if model.model.supports_gradient_checkpointing and not model.model.is_gradient_checkpointing:
             model.model.gradient_checkpointing_enable({"use_reentrant": False})
             stack.callback(model.model.gradient_checkpointing_disable)
-        # The layers' inputs wait on the host, which makes up for a stock layer needing more than a lean one.
+        # The layers' inputs wait on the host, which makes up for the model's own layers needing more than lean ones.
         stack.enter_context(torch.autograd.graph.save_on_cpu())
         yield
 

@@ -6,6 +6,8 @@ from typing import Any
 
 @dataclass(frozen=True)
 class Check:
+    """One test of a forward path, such as "isolation" or "gradient": a row of the table that `verify` prints."""
+
     name: str
     passed: bool
     finding: str
@@ -28,11 +30,23 @@ class Verdict:
     title: str
     checks: list[Check]
     samples: list[dict[str, Any]] = field(default_factory=list)
+    unsupported: str | None = None  # what the model does that the path does not reproduce, if that is why it failed
+    in_kernel: bool = False  # only the attention kernel ran
 
     @property
     def failure(self) -> Check | None:
         return next((check for check in self.checks if not check.passed), None)
 
+    @property
+    def passed(self) -> bool:
+        return self.failure is None
+
+    @property
+    def reason(self) -> str:
+        """Why it failed."""
+        assert self.failure is not None
+        return self.unsupported or self.failure.complaint.removesuffix(".")
+
     def as_dict(self) -> dict[str, Any]:
         checks = [asdict(check) | {"cause": "" if check.passed else check.cause} for check in self.checks]
-        return {"title": self.title, "passed": self.failure is None, "checks": checks, "samples": self.samples}
+        return {"title": self.title, "passed": self.passed, "checks": checks, "samples": self.samples}

@@ -1,16 +1,17 @@
-"""Finds the parts of a model that have a lean stand-in, and switches between the two.
+"""Finds the parts of a model that have a lean replacement, and switches between the two.
 
 Only `forward` is replaced, on the instance: weights, their names and the exported model stay the model's own.
 """
 
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from sft_app.model.forward_path import Patch
 from sft_app.model.loading import decoder_layers
 from sft_app.model.patches.casts import WeightCasts
 from sft_app.model.patches.mlp import gated_mlp
@@ -18,37 +19,40 @@ from sft_app.model.patches.norm import NormFormula, norm_formula
 
 
 class LeanLayers:
-    def __init__(self, model: nn.Module, casts: WeightCasts) -> None:
-        self._replacements = [pair for pair in _replacements(model, casts) if "forward" not in vars(pair[0])]
-        self._adapters: list[Any] = [part for part in model.modules() if hasattr(part, "cast_input_dtype_enabled")]
+    """`patches` are those that replace anything in this model."""
 
-    def switch(self, *, on: bool) -> None:
-        for module, forward in self._replacements:
-            if on:
+    def __init__(self, model: nn.Module, casts: WeightCasts) -> None:
+        self._replacements = [found for found in _replacements(model, casts) if "forward" not in vars(found[1])]
+        self._adapters: list[Any] = [part for part in model.modules() if hasattr(part, "cast_input_dtype_enabled")]
+        self.patches = tuple(patch for patch in Patch if any(found[0] is patch for found in self._replacements))
+
+    def switch(self, patches: Collection[Patch]) -> None:
+        for patch, module, forward in self._replacements:
+            if patch in patches:
                 module.forward = forward
             else:
                 vars(module).pop("forward", None)
         for adapter in self._adapters:
             # peft copies an adapter's input to fp32, and autocast then copies it back.
-            adapter.cast_input_dtype_enabled = not on
+            adapter.cast_input_dtype_enabled = Patch.WEIGHT_CASTS not in patches
 
 
-def _replacements(model: nn.Module, casts: WeightCasts) -> Iterator[tuple[nn.Module, Callable[..., Any]]]:
+def _replacements(model: nn.Module, casts: WeightCasts) -> Iterator[tuple[Patch, nn.Module, Callable[..., Any]]]:
     mixed = casts.dtype != torch.float32
     for layer in decoder_layers(model):
         only_linear = _only_linear(layer)
         for module in filter(_takes_one_input, layer.modules()):
             if type(module) is nn.Linear:
                 if mixed:
-                    yield module, partial(casts.linear, module)
+                    yield Patch.WEIGHT_CASTS, module, partial(casts.linear, module)
             elif formula := norm_formula(module):
-                yield module, partial(_norm, module, formula, casts.dtype, only_linear)
+                yield Patch.NORMS, module, partial(_norm, module, formula, casts.dtype, only_linear)
             elif only_linear and (mlp := gated_mlp(module)):
-                yield module, partial(mlp, casts)
+                yield Patch.MLPS, module, partial(mlp, casts)
     if mixed and all(map(_only_linear, decoder_layers(model))):
         for module in model.modules():
             if type(module).__name__.endswith("RotaryEmbedding"):
-                yield module, partial(_rotary_tables, module, casts.dtype)
+                yield Patch.ROTARY, module, partial(_rotary_tables, module, casts.dtype)
 
 
 def _only_linear(layer: nn.Module) -> bool:

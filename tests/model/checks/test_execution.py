@@ -8,6 +8,9 @@ import torch
 
 from benchmarks.architectures import examine
 from sft_app.model.checks.execution import choose_execution
+from sft_app.model.checks.probe import Probe
+from sft_app.model.forward_path import Patch
+from sft_app.model.patches import layers
 from tests import faults
 from tests.families import tiny_family_model
 from tests.reference import errors, packed_lm, packs_for, random_samples, reference_step, training_step
@@ -47,12 +50,12 @@ def test_a_short_sample_beside_one_past_the_longrope_threshold_is_as_it_would_be
         "phi3", original_max_position_embeddings=40, max_position_embeddings=200, rope_parameters=rope
     )
     samples = random_samples([10, 60])
-    stock = reference_step(copy.deepcopy(model), samples)
+    reference = reference_step(copy.deepcopy(model), samples)
     trained = packed_lm(model)
-    assert errors(training_step(trained, packs_for("packed", samples)), stock)[1] > 0.01
+    assert errors(training_step(trained, packs_for("packed", samples)), reference)[1] > 0.01
     assert choose(trained, longest=40).mode == "packed"
     assert choose(trained, longest=60).mode == "single"
-    assert max(errors(training_step(trained, packs_for("single", samples)), stock)) < 1e-5
+    assert max(errors(training_step(trained, packs_for("single", samples)), reference)) < 1e-5
 
 
 def test_chunked_attention_and_scaling_by_place_are_packed_only_where_they_do_not_show():
@@ -69,14 +72,38 @@ def test_a_window_longer_than_the_probe_is_still_checked(monkeypatch):
     assert model.text_config.sliding_window == 50
 
 
-def test_wrong_lean_layers_are_switched_off_and_packing_stays(monkeypatch):
+def test_a_wrong_patch_is_switched_off_and_the_rest_stays(monkeypatch):
     faults.wrong_lean_norm(monkeypatch)
     model, samples = tiny_family_model("llama"), random_samples([20, 30], prefix=9)
-    stock = reference_step(copy.deepcopy(model), samples)
+    reference = reference_step(copy.deepcopy(model), samples)
     trained = packed_lm(model)
     execution = choose(trained)
-    assert (execution.mode, execution.can_share, list(execution.dropped)) == ("packed", True, ["lean"])
-    assert max(errors(training_step(trained, packs_for("packed", samples, share=True)), stock)) < 1e-5
+    assert (execution.mode, execution.can_share, list(execution.dropped)) == ("packed", True, [Patch.NORMS])
+    assert trained.path.patches == (Patch.MLPS,)
+    assert max(errors(training_step(trained, packs_for("packed", samples, share=True)), reference)) < 1e-5
+
+
+def test_two_wrong_patches_get_a_warning_each(monkeypatch):
+    faults.wrong_lean_norm(monkeypatch, epsilon=10.0)
+    monkeypatch.setattr(layers, "_rotary_tables", lambda *_, **__: 1 / 0)
+    model = packed_lm(tiny_family_model("llama", num_hidden_layers=1), "bf16-mixed")
+    execution = choose(model)
+    assert (model.path.patches, list(execution.dropped)) == (
+        (Patch.MLPS, Patch.WEIGHT_CASTS),
+        [Patch.NORMS, Patch.ROTARY],
+    )
+    for patch, notice in zip(execution.dropped, execution.notices, strict=True):
+        assert (notice.kind, notice.is_warning, patch in notice.text) == ("dropped_part", True, True)
+
+
+@pytest.mark.parametrize(("fault", "attempts"), [(None, 2), (faults.kernel_ignores_boundaries, 3)])
+def test_patches_are_tried_one_by_one_only_if_they_are_to_blame(monkeypatch, fault, attempts):
+    tried, attempt = [], Probe._attempt
+    monkeypatch.setattr(Probe, "_attempt", lambda *call: tried.append(call) or attempt(*call))
+    if fault:
+        fault(monkeypatch)
+    execution = choose(packed_lm(tiny_family_model("llama", num_hidden_layers=1), "bf16-mixed"))
+    assert (len(tried), execution.notices) == (attempts, [])
 
 
 def test_random_state_and_gradients_are_left_alone():

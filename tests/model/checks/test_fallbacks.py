@@ -13,6 +13,7 @@ from sft_app.model.attention import eager
 from sft_app.model.checks.compare import make_reference
 from sft_app.model.checks.execution import choose_execution
 from sft_app.model.checks.replay import Sample
+from sft_app.model.forward_path import Patch
 from sft_app.model.patches import layers
 from tests import faults
 from tests.families import tiny_family_model
@@ -45,12 +46,12 @@ def large_scores_model():
 @pytest.mark.parametrize("path", ["portable", "rows with eager attention", "fused", "rounding"])
 def test_large_scores_survive_half_precision_unless_they_are_rounded(monkeypatch, path, precision):
     model = large_scores_model()
-    stock = reference_step(copy.deepcopy(model), SAMPLES)
+    wanted = reference_step(copy.deepcopy(model), SAMPLES)
     offer(monkeypatch, *{"fused": [FUSED], "rounding": [ROUNDING]}.get(path, []))
     model.set_attn_implementation("eager")
     trained, mode = packed_lm(model, precision), "rows" if "rows" in path else "packed"
     trained.path = trained.paths(mode)[0]
-    loss_error, _ = errors(training_step(trained, packs_for(mode, SAMPLES)), stock)
+    loss_error, _ = errors(training_step(trained, packs_for(mode, SAMPLES)), wanted)
     assert (loss_error < 1e-3) == (path != "rounding")
 
 
@@ -79,7 +80,7 @@ def test_experts_get_the_tolerance_of_a_dense_model(family):
 
 
 @pytest.mark.parametrize("family", ["llama", "mistral", "gemma2", "gpt_oss", "gpt2", "deepseek_v3"])
-def test_the_reference_for_long_samples_is_the_stock_model(monkeypatch, family):
+def test_the_reference_for_long_samples_is_the_unmodified_model(monkeypatch, family):
     monkeypatch.setattr(eager, "BLOCK_SCORES", 2**13)
     model, samples = tiny_family_model(family), random_samples([90, 7])
     _, gradient = reference_step(copy.deepcopy(model), samples)
@@ -109,13 +110,13 @@ def only_equal_lengths(query, key, *others):
 def test_the_next_back_end_is_tried_and_nothing_else_is_lost(monkeypatch, call, compare):
     offer(monkeypatch, backend("broken", call), FUSED)
     model = tiny_family_model("llama")
-    stock = reference_step(copy.deepcopy(model), SAMPLES)
+    wanted = reference_step(copy.deepcopy(model), SAMPLES)
     trained = packed_lm(model)
     execution = choose(trained, compare=compare)
     assert (trained.attention, trained.path.lean, execution.can_share) == ("fused", True, True)
     assert list(execution.dropped) == ["broken"]
     assert "no kernel image" in execution.dropped["broken"]
-    assert max(errors(training_step(trained, packs_for("packed", SAMPLES, share=True)), stock)) < 1e-5
+    assert max(errors(training_step(trained, packs_for("packed", SAMPLES, share=True)), wanted)) < 1e-5
 
 
 def test_sharing_is_dropped_before_the_last_fused_kernel_is(monkeypatch):
@@ -130,15 +131,15 @@ def test_two_faults_cost_two_parts(monkeypatch):
     faults.wrong_lean_norm(monkeypatch)
     model = packed_lm(tiny_family_model("llama"))
     execution = choose(model)
-    assert (model.attention, execution.can_share, set(execution.dropped)) == ("fused", True, {"broken", "lean"})
+    assert (model.attention, execution.can_share, set(execution.dropped)) == ("fused", True, {"broken", Patch.NORMS})
 
 
-def test_lean_layers_are_dropped_before_sharing_is(monkeypatch):
+def test_a_patch_is_dropped_before_sharing_is(monkeypatch):
     norm, unshared = layers._norm, 22 + 15 + 18  # the probe's tokens
     monkeypatch.setattr(layers, "_norm", lambda *call: norm(*call) * (1 if call[-1].shape[1] == unshared else 1.1))
     model = packed_lm(tiny_family_model("llama"))
     execution = choose(model)
-    assert (execution.can_share, model.path.lean, list(execution.dropped)) == (True, False, ["lean"])
+    assert (execution.can_share, model.path.patches, list(execution.dropped)) == (True, (Patch.MLPS,), [Patch.NORMS])
 
 
 def test_train_says_what_it_dropped_and_verify_and_a_named_back_end_refuse(overrides, monkeypatch, capsys, tmp_path):
@@ -180,10 +181,10 @@ def test_back_ends_fall_back_under_fsdp(overrides, tmp_path):
 @pytest.mark.parametrize("family", ["lfm2", "qwen3_5_text", "bamba", "roberta", "bloom", "falcon"])
 def test_without_the_comparison_what_is_known_to_be_wrong_is_still_not_packed(family):
     model, samples = tiny_family_model(family), random_samples([4, 5, 4, 6])
-    stock = reference_step(copy.deepcopy(model), samples)
+    wanted = reference_step(copy.deepcopy(model), samples)
     trained = packed_lm(model)
     assert choose(trained, compare=False).mode == "rows"
-    assert max(errors(training_step(trained, packs_for("rows", samples)), stock)) < 1e-4
+    assert max(errors(training_step(trained, packs_for("rows", samples)), wanted)) < 1e-4
 
 
 def test_a_model_with_convolutions_is_not_packed_by_an_unchecked_run_or_by_profile(overrides, tmp_path):

@@ -78,7 +78,7 @@ def test_wrong_lean_layers_fail_verify_and_train_goes_on_without_them(verify, ov
     assert verify("model.lean_layers=false")[0] == 0
     capsys.readouterr()
     assert main(["train", *overrides, "trainer.max_steps=1", "verify.at_start=true", "packing.require=true"]) == 0
-    assert "Lean layers failed" in "".join(capsys.readouterr())
+    assert "The lean norms failed" in "".join(capsys.readouterr())
 
 
 @pytest.mark.parametrize("precision", PRECISIONS)

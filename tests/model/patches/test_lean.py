@@ -1,4 +1,4 @@
-"""Lean layers stand in only for what they equal, keep less, and leave the reference alone."""
+"""Lean layers replace only what they equal, keep less, and leave the reference alone."""
 
 import copy
 
@@ -56,23 +56,23 @@ def with_uneven_weights(model):
         ("phi3", {}, {"input_layernorm"}),
     ],
 )
-def test_lean_layers_equal_the_stock_model(family, settings, parts, precision, tolerance):
+def test_lean_layers_equal_the_reference_model(family, settings, parts, precision, tolerance):
     model = with_uneven_weights(tiny_family_model(family, **settings))
-    stock = reference_step(copy.deepcopy(model), SAMPLES)
+    reference = reference_step(copy.deepcopy(model), SAMPLES)
     trained = packed_lm(model, precision)
     assert parts <= replaced(trained)
-    assert max(errors(training_step(trained, packs_for("single", SAMPLES)), stock)) < tolerance
+    assert max(errors(training_step(trained, packs_for("single", SAMPLES)), reference)) < tolerance
 
 
 @pytest.mark.parametrize(("precision", "tolerance"), [("32-true", 1e-5), ("bf16-mixed", 0.04)])
 @pytest.mark.parametrize("targets", [None, ["q_proj", "up_proj"]])
-def test_lean_layers_under_lora_equal_the_stock_model(targets, precision, tolerance):
+def test_lean_layers_under_lora_equal_the_reference_model(targets, precision, tolerance):
     model = tiny_family_model("llama")
     add_lora(model, LoraConfig(rank=4, alpha=4, target_modules=targets))
-    stock = reference_step(copy.deepcopy(with_uneven_weights(model)), SAMPLES)
+    reference = reference_step(copy.deepcopy(with_uneven_weights(model)), SAMPLES)
     trained = packed_lm(model, precision)
     assert "mlp" in replaced(trained)
-    assert max(errors(training_step(trained, packs_for("packed", SAMPLES, share=True)), stock)) < tolerance
+    assert max(errors(training_step(trained, packs_for("packed", SAMPLES, share=True)), reference)) < tolerance
 
 
 def test_the_reference_and_the_fallbacks_run_the_models_own_code():
