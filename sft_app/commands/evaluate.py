@@ -5,6 +5,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from sft_app.config import Config
+from sft_app.config.compose.files import read_file
+from sft_app.config.compose.overrides import is_file
+from sft_app.config.compose.values import leaves
 from sft_app.console import say, tokenizing_progress
 from sft_app.errors import InputError
 from sft_app.evaluation.evaluate import evaluate
@@ -16,7 +19,8 @@ from sft_app.storage import write_atomically
 
 def run(config: Config, argv: Sequence[str]) -> None:
     typed = {word.partition("=")[0].lstrip("+") for word in argv}
-    models = choose_models(config, typed)
+    in_files = {key for word in argv if is_file(word) and word[0] != "-" for key, _ in leaves(read_file(Path(word)))}
+    models = choose_models(config, typed | in_files)
     path = Path(config.run_dir) / "evaluation.json"
     with tokenizing_progress() as progress:
         data, corpus, title = choose_rows(config, typed, allowed_transform(config, argv), progress)

@@ -14,6 +14,7 @@ from sft_app.config.fields import literal
 from sft_app.config.saved import holds_run
 from sft_app.console import say, show_table
 from sft_app.errors import InputError, RunError, Stopped
+from sft_app.signals import stop_signals
 
 
 def plan_sweep(command: str, words: Sequence[str], folders: Sequence[Path]) -> tuple[list[list[str]], list[str]]:
@@ -45,19 +46,28 @@ def run_sweep(jobs: Sequence[list[str]], run_job: Callable[[list[str]], int], re
     codes: list[int] = []
     for number, (job, label) in enumerate(zip(jobs, labels, strict=True), start=1):
         say(f"Job {number} of {len(jobs)}: {label}", style="bold")
-        try:
-            codes.append(run_job(job))
-        except Exception:  # a fault in one job must not cost the others
-            say(traceback.format_exc(), stderr=True)
-            codes.append(RunError.exit_code)
-        if codes[-1] in (Stopped.exit_code, 130):
+        codes.append(_guarded(run_job, job))
+        if codes[-1] == Stopped.exit_code:
             say(f"To resume the whole sweep:\n{shlex.join(['sft-app', *resume])}", stderr=True)
             return codes[-1]
-        gc.collect()  # the job's model, before the next one loads
     outcomes = [f"failed (exit {code})" if code else "done" for code in codes]
     show_table("Sweep", ["result", "job"], zip(outcomes, labels, strict=True))
     # 2 tells a scheduler that another try is useless, so it is given only if that holds for every failure.
     return min((code for code in codes if code), default=0)
+
+
+def _guarded(run_job: Callable[[list[str]], int], job: list[str]) -> int:
+    try:
+        with stop_signals() as stop:
+            gc.collect()  # the last job's model, before this one's loads
+            code = run_job(job)
+    except Stopped:
+        return Stopped.exit_code
+    except Exception:  # a fault in one job must not cost the others
+        say(traceback.format_exc(), stderr=True)
+        code = RunError.exit_code
+    # A job that is on its last step when a signal comes finishes, and the sweep still has to stop.
+    return Stopped.exit_code if stop.received else code
 
 
 def _in_folder(words: Sequence[str], run_dir: str) -> list[str]:

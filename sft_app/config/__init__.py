@@ -1,5 +1,6 @@
 """The typed config. Defaults live here; `conf/` holds the groups and recipes that change them."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -43,3 +44,8 @@ class Config:
     @property
     def tokens_per_micro_batch(self) -> int:
         return self.batch.tokens_per_micro_batch or self.data.max_length
+
+    def problems(self) -> Iterator[str]:
+        for key, slots in (("callbacks", self.callbacks), ("loggers", self.loggers)):
+            for name in (name for name, slot in slots.items() if not isinstance(slot, dict)):
+                yield f"{key}.{name} is not a section. Set {key}.{name}._target_=CLASS, with its arguments beside it."

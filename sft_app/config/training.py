@@ -13,7 +13,9 @@ class TrainerConfig:
     accelerator: str = option(
         "auto", "The kind of device. `auto` takes CUDA where there is any.", choices=("auto", "cpu", "gpu", "cuda")
     )
-    devices: int | None = option(None, "Ranks per node. Default: the launcher's count, or every GPU.", at_least=1)
+    devices: int | None = option(
+        None, "Ranks per node. Default: the launcher's count, or every GPU.", at_least=1, below=10**4
+    )
     num_nodes: int | None = option(None, "Nodes. Default: the launcher's count, or 1.", at_least=1)
     shard_size: int | None = option(
         None, "Under `hsdp`, how many ranks share one copy of the model. Default: a node's.", at_least=1
@@ -44,7 +46,7 @@ class TrainerConfig:
 @dataclass
 class OptimizerConfig:
     _target_: str = option("torch.optim.AdamW", "Any torch optimizer. Its own arguments are further keys.")
-    lr: float = option(2e-5, "Peak learning rate.", above=0)
+    lr: float = option(2e-5, "Peak learning rate.", above=0, below=float("inf"))
     weight_decay: float = option(0.0, "AdamW's decay; norms and biases have none.", at_least=0)
     max_grad_norm: float | None = option(1.0, "Clip the global gradient norm to this.", above=0)
     beta1: float = option(0.9, "AdamW's decay of the mean gradient.", at_least=0, below=1)

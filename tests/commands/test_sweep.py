@@ -1,10 +1,12 @@
 import shlex
+import signal
 from pathlib import Path
 
 import pytest
 
 from sft_app import main
 from sft_app.errors import InputError, RunError, Stopped
+from sft_app.signals import stop_signals
 from tests.helpers import read_jsonl
 
 
@@ -16,6 +18,10 @@ def jobs(monkeypatch, tmp_path):
 
     def run(config, argv):
         seen.append((config, argv))
+        if config.name == "late":  # a signal during the last step
+            with stop_signals() as stop:
+                stop.defer()
+                signal.raise_signal(signal.SIGTERM)
         if config.name in failures:
             raise failures[config.name](config.name)
 
@@ -84,10 +90,11 @@ def test_a_failed_job_does_not_lose_the_others(jobs, names, code):
     assert [config.name for config, _ in jobs] == names.split(",")
 
 
-def test_a_stop_ends_the_sweep_with_the_command_that_resumes_it(jobs, capsys):
-    assert main(["train", "-m", "name=a,stop,b"]) == 75
+@pytest.mark.parametrize("name", ["stop", "late"])
+def test_a_stop_ends_the_sweep_with_the_command_that_resumes_it(jobs, capsys, name):
+    assert main(["train", "-m", f"name=a,{name},b"]) == 75
     assert main(shlex.split(capsys.readouterr().err.splitlines()[-1])[1:]) == 75
-    assert [config.name for config, _ in jobs] == ["a", "stop"] * 2
+    assert [config.name for config, _ in jobs] == ["a", name] * 2
     assert jobs[:2] == jobs[2:]
 
 

@@ -100,15 +100,6 @@ def test_slots_compose_with_no_import_and_come_back_from_a_saved_config(tmp_path
     )
 
 
-@pytest.mark.parametrize("command", ["trace", "evaluate"])
-def test_a_saved_transform_runs_only_when_typed_again(tmp_path, command):
-    saved_run(tmp_path, *SLOTS)
-    for start in (f"run_dir={tmp_path}", tmp_path / "config.yaml"):
-        with pytest.raises(InputError, match=r"add: data\.transform\._target_=absent\.clean"):
-            composed(start, command=command)
-    assert composed(f"run_dir={tmp_path}", SLOTS[-2], command=command)[0].data.transform["drop"] == ["a", "b"]
-
-
 def test_a_full_command_takes_nothing_from_the_saved_config(tmp_path):
     saved_run(tmp_path, "seed=5", "trainer=hsdp", "trainer.shard_size=2", "lora=default", "lora.rank=4")
     assert values(f"run_dir={tmp_path}", "data.path=x")["seed"] == 0
@@ -201,6 +192,8 @@ def test_values_stay_as_typed():
         ("seed=-1 optimizer.lr=-1", r"(?s)seed=-1.*optimizer\.lr=-1"),
         ("optimizer.lrr=1", r"Did you mean optimizer\.lr\?"),
         ("trainer.max_steps=1.5", "not a whole number"),
+        ("trainer.max_steps=.e5", "not a whole number"),
+        ("callbacks.stop=3", r"Set callbacks\.stop\._target_"),
         ("seed=null", "null is not a whole number"),
         (f"trainer.max_tokens={10**19} batch.tokens_per_step={10**19}", "(?s)too large.*too large"),
         ("name=${oc.env:NO_SUCH_VARIABLE}", "NO_SUCH_VARIABLE"),

@@ -139,12 +139,6 @@ def _saved_targets(command: str, inherited: Values) -> list[Notice]:
     }
     if targets.get("optimizer._target_") == Config().optimizer._target_:
         del targets["optimizer._target_"]
-    transform = [f"{key}={target}" for key, target in targets.items() if key.startswith("data.transform.")]
-    if command in ("trace", "evaluate") and transform:
-        raise InputError(
-            f"The run's {CONFIG_FILE} names code that `{command}` would have to run to read its data. "
-            f"If you trust it, add: {' '.join(transform)}"
-        )
     if command in READ_SAVED_CONFIG or not targets:
         return []
     listing = "".join(f"\n  {key}={target}" for key, target in targets.items())

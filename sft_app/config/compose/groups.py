@@ -63,7 +63,8 @@ def layered(base: Values, file: Values) -> Values:
 def compose_groups(words: Sequence[str], file: Values, folders: Sequence[Path]) -> DictConfig:
     """`words` come from `for_hydra`. Groups are looked for in `folders`, in that order."""
     typed = typed_values(words)
-    _require_package_lines(typed, folders)
+    for entry in (typed, *(entry for entry in file.get("defaults", []) if isinstance(entry, dict))):
+        _require_package_lines(entry, folders)
     primary, words = _primary(copy.deepcopy(file), list(words), typed)
     search = [*(f"file://{folder}" for folder in folders[1:]), *(typed.get("hydra.searchpath") or [])]
     words = [word for word in words if not key_of(word).startswith(("hydra.", "hydra/"))]
@@ -153,11 +154,11 @@ def _written(choice: str | list[str]) -> str:
     return f"[{','.join(quoted(str(name)) for name in choice)}]" if isinstance(choice, list) else quoted(choice)
 
 
-def _require_package_lines(typed: Values, folders: Sequence[Path]) -> None:
+def _require_package_lines(choices: Values, folders: Sequence[Path]) -> None:
     """Without the line, Hydra puts a recipe's keys under the name of its folder."""
-    for group, choice in typed.items():
-        if type_of(group) is None and isinstance(choice, str) and len(choice) < 200:
-            paths = (folder / group / f"{choice.removesuffix('.yaml')}.yaml" for folder in folders)
+    for group, choice in choices.items():
+        if type_of(str(group)) is None and isinstance(choice, str) and len(choice) < 200:
+            paths = (folder / str(group) / f"{choice.removesuffix('.yaml')}.yaml" for folder in folders)
             path = next((path for path in paths if path.is_file()), None)
             if path and b"@package" not in path.read_bytes():
                 raise InputError(
@@ -168,8 +169,10 @@ def _require_package_lines(typed: Values, folders: Sequence[Path]) -> None:
 
 def _explain(error: Exception, words: Sequence[str]) -> str:
     if isinstance(error, MissingConfigException) and error.options:
-        return f"{error.missing_cfg_file} does not exist. Use one of: {', '.join(error.options)}."
-    message = str(error).split("\nConfig search path")[0].strip()
+        several = " To run once with each, add -m; to have several loggers, write a list, as in logger=[wandb,csv]."
+        advice = f"Use one of: {', '.join(error.options)}." + several * ("," in str(error.missing_cfg_file))
+        return f"{error.missing_cfg_file} does not exist. {advice}"
+    message = str(error).split("\nConfig search path")[0].replace("In 'sft_app_command': ", "").strip()
     keys = [key_of(word) for word in words if "=" in word and not word.startswith("+")]
     if "Could not override" in message and (unknown := [key for key in keys if type_of(key) is None]):
         return "\n".join(map(unknown_key, unknown))

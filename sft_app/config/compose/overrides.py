@@ -46,7 +46,7 @@ def for_hydra(word: str, groups: Iterable[str]) -> str:
             return word
         raise InputError(f"'{word}' is not an override. Write key=value, such as data.path={word}")
     name, kind = key_of(word), type_of(key_of(word))
-    if not parse(f"{key}=0"):
+    if not name or not parse(f"{key}=0"):
         raise InputError(f"'{key}' is not a config key. Write key=value, such as optimizer.lr=1e-5")
     if name in groups and not value.startswith("{"):
         key = key.lstrip("+")

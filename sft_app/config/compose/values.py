@@ -132,7 +132,7 @@ def _given(value: Any) -> Any:
 
 def _whole(value: Any) -> Any:
     """1e9 is how a budget is written."""
-    if re.fullmatch(r"[\d.]+[eE]\+?\d{1,3}|\d+\.0", str(value)) and str(value).count(".") < 2:
+    if re.fullmatch(r"\d+(\.\d*)?[eE]\+?\d{1,3}|\d+\.0", str(value)):
         number = Decimal(str(value))
         return int(number) if number == int(number) else value
     return _given(value)
