@@ -68,13 +68,14 @@ class Transform:
 
     def _transformed(self, record: dict[str, Any], place: str, spellings: list[str]) -> Any:
         function, subject = self.function, f"{place}: {KEY} ({self.slot[TARGET]})"
+        columns = list(record)  # before the function can change them
         try:
             result = function(record)
         except (Exception, SystemExit) as error:  # the user's code may fail in any way
             frames = "".join(traceback.format_tb(error.__traceback__)[1 : 1 + _SHOWN_FRAMES])
             raise InputError(
                 f"{subject} raised {type(error).__name__}: {error}\n{frames}"
-                "Fix the function, or have it return None to drop such a row."
+                f"The row's columns: {str(columns)[:300]}. Fix the function, or have it return None to drop such a row."
             ) from error
         if result is None:
             raise SkippedRow(DROPPED_BY_TRANSFORM)
