@@ -13,7 +13,9 @@ import numpy as np
 from benchmarks.workloads import workload
 from sft_app.config.compose import compose_config
 from sft_app.data.prepare import prepare_data
-from sft_app.packing.planning import plan_run, sharing_gain
+from sft_app.model.loading import load_model_config
+from sft_app.model.traits import hidden_size
+from sft_app.packing.planning import layout_options, plan_run, sharing_gain
 
 SEEDS, WINDOW = 10, 50
 WEIGHTS = {"gsm8k": 0.5, "mbpp": 0.3, "mtbench": 0.2}
@@ -23,9 +25,9 @@ WEIGHTED = [f"data.sources.{name}.weight={weight}" for name, weight in WEIGHTS.i
 def plans(overrides):
     """For each seed: the corpus and the steps of its plan."""
     config = compose_config(overrides)
-    data = prepare_data(config)
+    data = prepare_data(config.data, config.model, keep_long=config.packing.cuts_samples)
     for config.seed in range(SEEDS):
-        plan = plan_run(config, data)
+        plan = plan_run(config.planning, data)
         yield data.train, plan.spread_steps(plan.total_steps)
 
 
@@ -70,9 +72,11 @@ def report_sharing(workloads):
     print("|---" * (1 + len(ranks)) + "|")
     for name, overrides in workloads.items():
         config = compose_config(overrides)
-        data = prepare_data(config)
-        plan = plan_run(config, data)
-        print(f"| {name} | " + " | ".join(f"{sharing_gain(config, data, plan, n):.2f}" for n in ranks) + " |")
+        data = prepare_data(config.data, config.model, keep_long=config.packing.cuts_samples)
+        plan = plan_run(config.planning, data)
+        width = hidden_size(load_model_config(config.model))
+        layouts = [layout_options(config.planning, hidden_size=width, world_size=n, share_prefixes=True) for n in ranks]
+        print(f"| {name} | " + " | ".join(f"{sharing_gain(data.train, plan, one):.2f}" for one in layouts) + " |")
 
 
 def main():

@@ -41,7 +41,7 @@ def ours(path, model, template=None):
         config.data.path, config.data.cache_dir = str(path), cache
         config.data.max_length, config.data.val_fraction = 2**20, 0
         start = time.perf_counter()
-        corpus = prepare_data(config).train
+        corpus = prepare_data(config.data, config.model, keep_long=config.packing.cuts_samples).train
         return time.perf_counter() - start, len(corpus), int(corpus.supervised.sum())
 
 

@@ -39,8 +39,8 @@ CONTENDER = "benchmarks.contenders"
 def trl_commands(settings: list[str], overrides: list[str], steps: int, folder: Path) -> dict[str, list[str]]:
     """TRL is timed on the samples of our timed steps, with our ids and labels."""
     config = compose_config([*overrides, f"trainer.max_steps={steps}"])
-    data = prepare_data(config)
-    plan, corpus = plan_run(config, data), data.train
+    data = prepare_data(config.data, config.model, keep_long=config.packing.cuts_samples)
+    plan, corpus = plan_run(config.planning, data), data.train
     samples = np.concatenate([plan.step(number).samples for number in range(2, steps + 1)])
     rows = [
         {
@@ -105,8 +105,8 @@ def fastest_trl(overrides: list[str], folder: Path) -> str:
 
 def prefix_search_seconds(overrides: list[str]) -> float:
     config = compose_config(overrides)
-    data = prepare_data(config)
-    rows = [data.train.tokens(index) for index in plan_run(config, data).step(1).samples]
+    data = prepare_data(config.data, config.model, keep_long=config.packing.cuts_samples)
+    rows = [data.train.tokens(index) for index in plan_run(config.planning, data).step(1).samples]
     start = time.perf_counter()
     find_prefixes(rows)
     return time.perf_counter() - start

@@ -12,7 +12,7 @@ from sft_app.report.data_summary import show_data_summary
 
 def run(config: Config, argv: Sequence[str]) -> None:
     with tokenizing_progress() as progress:
-        data = prepare_data(config, progress=progress)
+        data = prepare_data(config.data, config.model, keep_long=config.packing.cuts_samples, progress=progress)
     rejected = write_rejected(data, config.run_dir)
     show_data_summary(data)
     say(f"Cache: {cache_folder(config.data)}")

@@ -14,7 +14,9 @@ from sft_app.report.preview import choose_samples, show_samples, write_samples
 
 def run(config: Config, argv: Sequence[str]) -> None:
     with tokenizing_progress() as progress:
-        data = prepare_data(config, progress=progress, enforce_limits=False)
+        data = prepare_data(
+            config.data, config.model, keep_long=config.packing.cuts_samples, progress=progress, enforce_limits=False
+        )
     if not len(data.kept):
         raise InputError("\n".join(["No sample is left to show.", *texts(data.notices, warnings=True)]))
     chosen = choose_samples(data.kept, config.preview.samples)

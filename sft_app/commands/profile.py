@@ -16,7 +16,9 @@ from sft_app.report.profile import show_profile, write_profile_page
 
 def run(config: Config, argv: Sequence[str]) -> None:
     with tokenizing_progress() as progress:
-        data = prepare_data(config, progress=progress, enforce_limits=False)
+        data = prepare_data(
+            config.data, config.model, keep_long=config.packing.cuts_samples, progress=progress, enforce_limits=False
+        )
     show_data_summary(data)
     profile = profile_run(config, data)
     show_profile(profile)

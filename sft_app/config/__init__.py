@@ -7,7 +7,7 @@ from typing import Any
 from sft_app.config.data import DataConfig, PrepareConfig, PreviewConfig
 from sft_app.config.fields import option
 from sft_app.config.model import LoraConfig, ModelConfig, VerifyConfig
-from sft_app.config.packing import BatchConfig, PackingConfig, ProfileConfig
+from sft_app.config.packing import BatchConfig, PackingConfig, PlanningConfig, ProfileConfig
 from sft_app.config.reporting import EvaluateConfig, LoggerConfig
 from sft_app.config.training import CheckpointConfig, ExportConfig, OptimizerConfig, SchedulerConfig, TrainerConfig
 
@@ -43,7 +43,12 @@ class Config:
 
     @property
     def tokens_per_micro_batch(self) -> int:
-        return self.batch.tokens_per_micro_batch or self.data.max_length
+        return self.planning.tokens_per_micro_batch
+
+    @property
+    def planning(self) -> PlanningConfig:
+        length = (self.trainer.max_steps, self.trainer.max_tokens, self.trainer.epochs)
+        return PlanningConfig(self.seed, self.batch, self.packing, self.data.max_length, self.data.exclude, *length)
 
     def problems(self) -> Iterator[str]:
         for key, slots in (("callbacks", self.callbacks), ("loggers", self.loggers)):

@@ -32,8 +32,12 @@ class PackingConfig:
     share_prefixes: Any = option("auto", "Compute equal prefixes once: `auto`, `true` or `false`.")
     require: bool = option(False, "Stop if the model cannot be packed exactly, instead of falling back.")
 
+    @property
+    def cuts_samples(self) -> bool:
+        return self.strategy in ("bfd_split", "wrapped")
+
     def problems(self) -> Iterator[str]:
-        if self.strategy in ("bfd_split", "wrapped") and not self.allow_split:
+        if self.cuts_samples and not self.allow_split:
             yield (
                 f"packing={self.strategy} cuts samples, so their later pieces are trained without their start. "
                 "Set packing.allow_split=true to accept that, or use packing=bfd."
@@ -45,6 +49,24 @@ class PackingConfig:
                 f"packing={self.strategy} keeps each sample in a row of its own, so it cannot share prefixes. "
                 "Use packing=bfd, or packing.share_prefixes=auto."
             )
+
+
+@dataclass(frozen=True)
+class PlanningConfig:
+    """`Config.planning`: the keys of several sections that decide a run's steps and their layout."""
+
+    seed: int
+    batch: BatchConfig
+    packing: PackingConfig
+    max_length: int  # these two are from `data`
+    exclude: list[str]
+    max_steps: int | None  # these three are from `trainer`
+    max_tokens: int | None
+    epochs: float | None
+
+    @property
+    def tokens_per_micro_batch(self) -> int:
+        return self.batch.tokens_per_micro_batch or self.max_length
 
 
 @dataclass

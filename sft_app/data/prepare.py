@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from sft_app.config import Config
+from sft_app.config.data import DataConfig
+from sft_app.config.model import ModelConfig
 from sft_app.console import ProgressCallback
 from sft_app.data.chat.chat_format import load_chat_format
 from sft_app.data.chat.encoding import Encoder
@@ -19,8 +20,6 @@ from sft_app.data.store.format import digest
 from sft_app.data.transform import Transform, output_name
 from sft_app.errors import InputError
 from sft_app.notices import Notice
-
-_CUTTING_STRATEGIES = ("bfd_split", "wrapped")
 
 
 @dataclass(frozen=True)
@@ -45,8 +44,10 @@ class PreparedData:
 
 
 def prepare_data(
-    config: Config,
+    options: DataConfig,
+    model: ModelConfig,
     *,
+    keep_long: bool = False,
     progress: ProgressCallback | None = None,
     enforce_limits: bool = True,
     sources: list[Source] | None = None,
@@ -54,13 +55,13 @@ def prepare_data(
 ) -> PreparedData:
     """Tokenize what the cache lacks, apply `data.max_length`, and split. Many processes may call this at once.
 
-    Without `enforce_limits`, losing too many samples to `data.max_length` is a warning. `sources` are those of
-    `config.data`, if they have been found already, and `transform` its transform, if its output is known already.
+    With `keep_long`, long samples stay whole, for a packing strategy that cuts them. Without `enforce_limits`, losing
+    too many samples to `data.max_length` is a warning. `sources` and `transform` are those of `options`, if more is
+    known about them already.
     """
-    options = config.data
     sources = sources or find_sources(options)
     transform = Transform(options.transform) if transform is None else transform
-    chat = load_chat_format(config.model)
+    chat = load_chat_format(model)
     encoder = Encoder(chat, options)
 
     stored, notices, outputs = [], [*chat.notices], {}
@@ -72,8 +73,7 @@ def prepare_data(
         stored.append(StoredSource(source.name, source.domain, source.file_names, store))
 
     rendered = limited = Corpus.of(stored)
-    _check_group_by(rendered, config.profile.group_by)
-    if config.packing.strategy not in _CUTTING_STRATEGIES:
+    if not keep_long:
         limited = apply_max_length(rendered, options.max_length, options.overflow)
     notices += check_overflow(rendered, limited, options, enforce=enforce_limits)
     kept = limited.where(limited.supervised > 0)
@@ -122,9 +122,3 @@ def write_rejected(data: PreparedData, run_dir: str | Path) -> Path:
     except OSError as error:
         raise InputError(f"{path} cannot be written ({error.strerror}). Choose another run_dir.") from error
     return path
-
-
-def _check_group_by(corpus: Corpus, names: list[str]) -> None:
-    for name in names:
-        if not any(corpus.column(name)):
-            raise InputError(f"profile.group_by names '{name}', but no row has a short value in such a column.")

@@ -20,6 +20,7 @@ from sft_app.model.loading import check_before_loading, load_model_config
 from sft_app.model.memory import keep_freed_memory
 from sft_app.model.packed_lm import PackedLM
 from sft_app.model.precision import compute_dtype, resolve_precision
+from sft_app.model.traits import hidden_size
 from sft_app.notices import Notice, texts, warning
 from sft_app.packing.assemble import assemble
 from sft_app.packing.layout import lay_out
@@ -167,13 +168,19 @@ def _losses(
         pack_length=config.tokens_per_micro_batch,
         share=config.packing.share_prefixes not in (False, "false"),
     )
-    options = layout_options(config, world_size=1, mode=execution.mode, share_prefixes=execution.can_share)
+    options = layout_options(
+        config.planning,
+        hidden_size=hidden_size(model.model.config),
+        world_size=1,
+        mode=execution.mode,
+        share_prefixes=execution.can_share,
+    )
     model.eval()
     totals, done = {}, 0
     for domain in np.unique(corpus.domain_ids):
         part = corpus.where(corpus.domain_ids == domain)
         total = totals[corpus.domains[domain]] = _Totals(len(part))
-        for step in validation_steps(config, part):
+        for step in validation_steps(config.planning, part):
             for micro_batch in lay_out(step, part, options).micro_batches:
                 arrays = assemble(micro_batch, step, part, data.tokenizer.pad_token_id)
                 result: Any = model(PackedBatch.from_arrays(arrays).to(model.model.device), accuracy=True)

@@ -42,7 +42,9 @@ def choose_rows(
     if options.train_on == "all":  # prompt and answer cannot be told apart under this mask
         options = replace(options, train_on="assistant")
     data = prepare_data(
-        replace(config, data=options, profile=replace(config.profile, group_by=[])),
+        options,
+        config.model,
+        keep_long=config.packing.cuts_samples,
         progress=progress,
         transform=transform,
     )

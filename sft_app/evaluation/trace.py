@@ -63,8 +63,10 @@ class Tracer:
         self._plan: Plan | None = None
         self._notices: list[Notice] = []
         try:
-            data = prepare_data(config, progress=progress, transform=transform)
-            plan = plan_run(config, data)
+            data = prepare_data(
+                config.data, config.model, keep_long=config.packing.cuts_samples, progress=progress, transform=transform
+            )
+            plan = plan_run(config.planning, data)
             changed = [name for name, value in data_identity(data, plan).items() if identity.get(name) != value]
             if changed:
                 raise InputError(f"Changed since the run began: {', '.join(changed)}.")

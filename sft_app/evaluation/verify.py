@@ -15,7 +15,6 @@ from sft_app.notices import Notice
 from sft_app.packing.arrays import PackArrays
 from sft_app.packing.assemble import assemble
 from sft_app.packing.layout import lay_out
-from sft_app.packing.planning import layout_options
 from sft_app.training.spec import RunSpec
 from sft_app.training.startup import decide, enforce_demands
 
@@ -74,9 +73,7 @@ def verify(spec: RunSpec, model: PackedLM) -> Verification:
 
 def _real_packs(spec: RunSpec, execution: Execution) -> Iterator[tuple[str, PackArrays, list[Sample]]]:
     corpus = spec.data.train
-    options = layout_options(
-        spec.config, world_size=spec.ranks.world_size, mode=execution.mode, share_prefixes=execution.can_share
-    )
+    options = spec.layout_options(execution.mode, share_prefixes=execution.can_share)
     for number in range(1, spec.plan.total_steps + 1):
         step = spec.plan.step(number)
         micro_batches = [batch for rank in lay_out(step, corpus, options).ranks for batch in rank if len(batch.pieces)]

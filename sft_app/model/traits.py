@@ -20,6 +20,12 @@ def setting(config: Any, *names: str, default: Any = None) -> Any:
     return default
 
 
+def hidden_size(config: Any) -> int | None:
+    """Of the text model, also where `config` is a multimodal model's."""
+    size: int | None = setting(config.get_text_config(), "hidden_size", "d_model")
+    return size
+
+
 def head_size(config: Any) -> int:
     heads = setting(config, "num_attention_heads")
     if not heads:

@@ -4,12 +4,10 @@ import math
 from collections.abc import Iterable
 from dataclasses import replace
 from fractions import Fraction
-from functools import cache
 
 import numpy as np
 
-from sft_app.config import Config
-from sft_app.config.model import ModelConfig
+from sft_app.config.packing import PlanningConfig
 from sft_app.data.corpus import Corpus
 from sft_app.data.prepare import PreparedData
 from sft_app.errors import InputError
@@ -31,36 +29,36 @@ class NoSamples(InputError):
     """`data.max_length` leaves the run, or a weighted source, with nothing to train on."""
 
 
-def plan_run(config: Config, data: PreparedData) -> Plan:
+def plan_run(config: PlanningConfig, data: PreparedData) -> Plan:
     """Of several run lengths, the shortest holds. Samples in `data.exclude` are already out of the steps."""
-    corpus, trainer = data.train, config.trainer
+    corpus = data.train
     if len(corpus) == 0:
         raise NoSamples("No sample is left to train on. Raise data.max_length, or lower data.val_fraction.")
     options = _plan_options(config, data)
     _check_budgets(config, data, options)
     corpus_tokens = int(corpus.lengths.sum())
-    limits = [] if trainer.max_tokens is None else [trainer.max_tokens]
-    if trainer.epochs is not None and math.isfinite(trainer.epochs):
-        limits.append(math.ceil(Fraction(str(trainer.epochs)) * corpus_tokens))
-    tokens = min(limits, default=math.inf if trainer.epochs or trainer.max_steps else corpus_tokens)
-    if trainer.max_steps is not None:
+    limits = [] if config.max_tokens is None else [config.max_tokens]
+    if config.epochs is not None and math.isfinite(config.epochs):
+        limits.append(math.ceil(Fraction(str(config.epochs)) * corpus_tokens))
+    tokens = min(limits, default=math.inf if config.epochs or config.max_steps else corpus_tokens)
+    if config.max_steps is not None:
         # A step holds no more than its budget, nor, without weights, more than an epoch.
         step_tokens = options.tokens_per_step if options.weights else min(options.tokens_per_step, corpus_tokens)
-        tokens = min(tokens, trainer.max_steps * step_tokens)
+        tokens = min(tokens, config.max_steps * step_tokens)
     if tokens > _MOST_PLANNED_SAMPLES * corpus_tokens // len(corpus):
         raise InputError(
             f"The run would train on over {_MOST_PLANNED_SAMPLES:,} samples, which is too many to plan. "
             "Lower trainer.max_steps, trainer.max_tokens or trainer.epochs."
         )
     excluded = _excluded(config, data)
-    return make_plan(corpus, options, max_steps=trainer.max_steps, max_tokens=int(tokens), excluded=excluded)
+    return make_plan(corpus, options, max_steps=config.max_steps, max_tokens=int(tokens), excluded=excluded)
 
 
-def _plan_options(config: Config, data: PreparedData) -> PlanOptions:
+def _plan_options(config: PlanningConfig, data: PreparedData) -> PlanOptions:
     corpus, buckets, weights = data.train, config.batch.length_buckets, None
     limits = tuple(sorted(set(buckets))) if isinstance(buckets, list) else ()
     if buckets == "auto":
-        limits = auto_bucket_limits(np.minimum(corpus.lengths, config.data.max_length))
+        limits = auto_bucket_limits(np.minimum(corpus.lengths, config.max_length))
     if data.source_weights:
         present = {corpus.sources[source] for source in np.unique(corpus.source_ids)}
         if empty := [name for name in data.source_weights if name not in present]:
@@ -69,7 +67,7 @@ def _plan_options(config: Config, data: PreparedData) -> PlanOptions:
             )
         weights = Weights(data.source_weights, supervised=config.batch.weight_by == "supervised")
     cutting = CUTTING.get(config.packing.strategy, "none")
-    return PlanOptions(config.seed, config.data.max_length, config.batch.tokens_per_step, limits, cutting, weights)
+    return PlanOptions(config.seed, config.max_length, config.batch.tokens_per_step, limits, cutting, weights)
 
 
 def longest_piece(data: PreparedData, options: PlanOptions) -> int:
@@ -78,7 +76,7 @@ def longest_piece(data: PreparedData, options: PlanOptions) -> int:
     return min(longest, options.longest_piece)
 
 
-def _check_budgets(config: Config, data: PreparedData, options: PlanOptions) -> None:
+def _check_budgets(config: PlanningConfig, data: PreparedData, options: PlanOptions) -> None:
     longest = longest_piece(data, options)
     budgets = {"tokens_per_step": options.tokens_per_step, "tokens_per_micro_batch": config.tokens_per_micro_batch}
     problems = [
@@ -91,10 +89,10 @@ def _check_budgets(config: Config, data: PreparedData, options: PlanOptions) -> 
         raise InputError("\n".join(problems))
 
 
-def _excluded(config: Config, data: PreparedData) -> list[int]:
+def _excluded(config: PlanningConfig, data: PreparedData) -> list[int]:
     """Ids of dropped samples are accepted, since those are not trained on either."""
     indices = []
-    for name in config.data.exclude:
+    for name in config.exclude:
         if (index := data.train.index_of(name)) is not None:
             indices.append(index)
         elif data.validation.index_of(name) is not None:
@@ -109,19 +107,24 @@ def _excluded(config: Config, data: PreparedData) -> list[int]:
     return indices
 
 
-def validation_steps(config: Config, corpus: Corpus) -> list[Step]:
+def validation_steps(config: PlanningConfig, corpus: Corpus) -> list[Step]:
     """Each sample once, whatever the seed. Only a sample that no training pack could hold is cut."""
     if len(corpus) == 0:
         return []
     cutting = CUTTING.get(config.packing.strategy, "none")
-    options = PlanOptions(0, config.data.max_length, config.batch.tokens_per_step, cutting=cutting)
+    options = PlanOptions(0, config.max_length, config.batch.tokens_per_step, cutting=cutting)
     plan = make_plan(corpus, replace(options, max_length=options.longest_piece, cutting="split"))
     return plan.spread_steps(plan.total_steps)
 
 
-def layout_options(config: Config, *, world_size: int, mode: str = "packed", share_prefixes: bool) -> LayoutOptions:
-    """`mode` is how the model can run: "packed", in padded "rows", or a "single" sample at a time."""
-    strategy, model = config.packing.strategy, config.model
+def layout_options(
+    config: PlanningConfig, *, hidden_size: int | None, world_size: int, mode: str = "packed", share_prefixes: bool
+) -> LayoutOptions:
+    """`mode` is how the model can run: "packed", in padded "rows", or a "single" sample at a time.
+
+    Its `hidden_size` says how much attention costs beside the weights, for balancing the ranks.
+    """
+    strategy = config.packing.strategy
     if mode == "single":
         strategy = "single"
     elif mode == "rows" and strategy not in PADDED:
@@ -130,52 +133,41 @@ def layout_options(config: Config, *, world_size: int, mode: str = "packed", sha
         strategy=strategy,
         world_size=world_size,
         tokens_per_micro_batch=config.tokens_per_micro_batch,
-        max_length=config.data.max_length,
+        max_length=config.max_length,
         share_prefixes=share_prefixes,
-        attention_cost=_attention_cost(model.name, model.revision, model.trust_remote_code),
+        attention_cost=attention_cost(hidden_size) if hidden_size else LayoutOptions.attention_cost,
     )
 
 
-@cache
-def _attention_cost(name: str, revision: str | None, trust_remote_code: bool) -> float:
-    # These import torch, which planning alone does not need.
-    from sft_app.model.loading import load_model_config
-    from sft_app.model.traits import setting
-
-    config = load_model_config(ModelConfig(name=name, revision=revision, trust_remote_code=trust_remote_code))
-    hidden_size = setting(config.get_text_config(), "hidden_size", "d_model")
-    return attention_cost(hidden_size) if hidden_size else LayoutOptions.attention_cost
-
-
-def sharing_gain(config: Config, data: PreparedData, plan: Plan, world_size: int) -> float:
+def sharing_gain(corpus: Corpus, plan: Plan, options: LayoutOptions) -> float:
     """Computed tokens without sharing over those with it. It reads the first steps, which no run length changes."""
     steps = [plan.step(number) for number in range(1, min(plan.total_steps, _SHARING_STEPS) + 1)]
 
     def computed_tokens(share_prefixes: bool) -> int:
-        options = layout_options(config, world_size=world_size, share_prefixes=share_prefixes)
-        return sum(lay_out(step, data.train, options).computed_tokens for step in steps)
+        variant = replace(options, share_prefixes=share_prefixes)
+        return sum(lay_out(step, corpus, variant).computed_tokens for step in steps)
 
     return computed_tokens(False) / computed_tokens(True)
 
 
-def sharing_pays(config: Config, data: PreparedData, plan: Plan, world_size: int) -> bool:
-    return sharing_gain(config, data, plan, world_size) >= SHARING_PAYS_FROM
+def sharing_pays(corpus: Corpus, plan: Plan, options: LayoutOptions) -> bool:
+    return sharing_gain(corpus, plan, options) >= SHARING_PAYS_FROM
 
 
-def filler_advice(config: Config, data: PreparedData, plan: Plan, options: LayoutOptions) -> Notice | None:
+def filler_advice(corpus: Corpus, plan: Plan, options: LayoutOptions) -> Notice | None:
     """If fillers take over a tenth of the micro-batches, a warning with a step budget that was tried and avoids it."""
-    share = _filler_share(plan.spread_steps(_FILLER_STEPS), data.train, options)
+    share = _filler_share(plan.spread_steps(_FILLER_STEPS), corpus, options)
     if share <= _FILLER_LIMIT or options.world_size == 1:
         return None
     problem = f"On {options.world_size} ranks, {share:.0%} of the micro-batches would be fillers, which train nothing."
-    one_round = options.world_size * config.data.max_length
-    first = config.batch.tokens_per_step // one_round + 1
+    one_round = options.world_size * plan.options.max_length
+    first = plan.options.tokens_per_step // one_round + 1
     for rounds in (first, first + 1, 2 * first + 1, 4 * first + 2):
         budget = rounds * one_round
-        if budget > data.train.lengths.sum():
+        if budget > corpus.lengths.sum():
             break
-        trial = make_plan(data.train, replace(plan.options, tokens_per_step=budget), max_steps=_FILLER_STEPS)
-        if _filler_share(trial.spread_steps(_FILLER_STEPS), data.train, options) <= _FILLER_LIMIT:
+        trial = make_plan(corpus, replace(plan.options, tokens_per_step=budget), max_steps=_FILLER_STEPS)
+        if _filler_share(trial.spread_steps(_FILLER_STEPS), corpus, options) <= _FILLER_LIMIT:
             return warning("fillers", f"{problem} Set batch.tokens_per_step={budget}, or use fewer ranks.")
     fix = "The data is too small for a batch.tokens_per_step that fills them: use fewer ranks."
     return warning("fillers", f"{problem} {fix}")

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from sft_app.config import Config
+from sft_app.config.packing import BatchConfig
 from sft_app.data.corpus import Corpus
 from sft_app.profiling.lengths import groups_by, percentiles
 
@@ -18,7 +18,7 @@ class Recommendation:
     reasons: list[str]
 
 
-def recommend(config: Config, rendered: Corpus, context: int | None) -> Recommendation:
+def recommend(batch: BatchConfig, rendered: Corpus, context: int | None) -> Recommendation:
     """The smallest power of two that keeps 99% of every source, or twice that if it then keeps all."""
     needed = max(percentiles(rendered.lengths[members])[-1] for members in groups_by(rendered, "source").values())
     longest = int(rendered.lengths.max())
@@ -40,10 +40,10 @@ def recommend(config: Config, rendered: Corpus, context: int | None) -> Recommen
         reasons.append("bfd pads nothing and cuts no sample.")
         if needed > max_length:
             reasons.append("To keep more, use a model with a longer context, or data.overflow=trim_turns or truncate.")
-    if config.batch.tokens_per_step % max_length:
-        extra.append(f"batch.tokens_per_step={max(1, round(config.batch.tokens_per_step / max_length)) * max_length}")
+    if batch.tokens_per_step % max_length:
+        extra.append(f"batch.tokens_per_step={max(1, round(batch.tokens_per_step / max_length)) * max_length}")
         reasons.append("A step of whole packs keeps the packs full.")
-    if (config.batch.tokens_per_micro_batch or max_length) < min(longest, max_length):
+    if (batch.tokens_per_micro_batch or max_length) < min(longest, max_length):
         extra.append(f"batch.tokens_per_micro_batch={max_length}")
     return Recommendation(
         max_length, strategy, [f"data.max_length={max_length}", f"packing={strategy}", *extra], reasons

@@ -13,7 +13,7 @@ from sft_app.errors import InputError
 from sft_app.model.loading import load_model
 from sft_app.model.lora import add_lora
 from sft_app.model.packability import first_open_mode, ruled_out_modes
-from sft_app.model.traits import setting
+from sft_app.model.traits import hidden_size, setting
 from sft_app.notices import Notice, texts, warning
 from sft_app.packing.plan import MixRow, Plan
 from sft_app.packing.planning import (
@@ -73,13 +73,16 @@ class Profile:
 
 
 def profile_run(config: Config, data: PreparedData) -> Profile:
+    for name in config.profile.group_by:
+        if not any(data.rendered.column(name)):
+            raise InputError(f"profile.group_by names '{name}', but no row has a short value in such a column.")
     world_size = (config.trainer.devices or 1) * (config.trainer.num_nodes or 1)
     model = load_model(config.model, dtype=torch.float32, vocab_size=len(data.tokenizer), empty=True)
     if config.lora.enabled:
         add_lora(model, config.lora, data.new_token_ids)
     notices: list[Notice] = []
     try:
-        plan = plan_run(config, data)
+        plan = plan_run(config.planning, data)
     except NoSamples as error:
         plan = None
         notices.append(warning("no_samples", str(error)))
@@ -91,7 +94,7 @@ def profile_run(config: Config, data: PreparedData) -> Profile:
         key: {name: survey.describe(samples) for name, samples in by_name.items()} for key, by_name in members.items()
     }
     strategies = {}
-    for strategy, simulation in _simulations(config, data, world_size, notices):
+    for strategy, simulation in _simulations(config, data, model, world_size, notices):
         strategies[strategy] = simulation.overall()
         for key, by_name in members.items():
             for name, samples in by_name.items():
@@ -115,25 +118,26 @@ def profile_run(config: Config, data: PreparedData) -> Profile:
         strategies=strategies,
         run=run,
         memory=estimate_memory(config, model, world_size),
-        recommendation=recommend(config, data.rendered, context if context > 0 else None),
+        recommendation=recommend(config.batch, data.rendered, context if context > 0 else None),
         notices=notices,
     )
 
 
 def _simulations(
-    config: Config, data: PreparedData, world_size: int, notices: list[Notice]
+    config: Config, data: PreparedData, model: Any, world_size: int, notices: list[Notice]
 ) -> Iterator[tuple[str, Simulation]]:
     """Strategies that cut keep the samples that the others drop, so they have a corpus of their own."""
-    corpora = {config.packing.strategy in CUTTING: data}
+    corpora = {config.packing.cuts_samples: data}
+    transform = Transform(config.data.transform, data.identity)
     plans: dict[str, Plan] = {}
     left_out: dict[str, list[str]] = {}
     for name in _STRATEGIES:
         strategy = "bfd" if name == SHARING else name
-        variant = replace(config, packing=replace(config.packing, strategy=strategy))
-        cuts, cutting = strategy in CUTTING, CUTTING.get(strategy, "none")
+        variant = replace(config.planning, packing=replace(config.packing, strategy=strategy))
+        cuts, cutting = variant.packing.cuts_samples, CUTTING.get(strategy, "none")
         if cuts not in corpora:
             corpora[cuts] = prepare_data(
-                variant, enforce_limits=False, transform=Transform(config.data.transform, data.identity)
+                config.data, config.model, keep_long=cuts, enforce_limits=False, transform=transform
             )
         try:
             plans[cutting] = plans.get(cutting) or plan_run(variant, corpora[cuts])
@@ -142,7 +146,9 @@ def _simulations(
             if not (isinstance(error, NoSamples) and corpora[cuts] is data):
                 left_out.setdefault(str(error), []).append(name)
             continue
-        options = layout_options(variant, world_size=world_size, share_prefixes=name == SHARING)
+        options = layout_options(
+            variant, hidden_size=hidden_size(model.config), world_size=world_size, share_prefixes=name == SHARING
+        )
         yield name, Simulation(corpora[cuts], plans[cutting], options)
     notices += [warning("no_figures", f"No figures for {', '.join(names)}: {why}") for why, names in left_out.items()]
 
@@ -156,10 +162,13 @@ def _as_configured(
     mode = first_open_mode(ruled_out)
     if mode != "packed":
         notices.append(warning("not_packable", f"{config.model.name} cannot be packed exactly: {ruled_out['packed']}."))
-    share = mode == "packed" and not reason_not_to_share(config, data, plan, model, world_size)
-    options = layout_options(config, world_size=world_size, mode=mode, share_prefixes=share)
+    options = layout_options(
+        config.planning, hidden_size=hidden_size(model.config), world_size=world_size, mode=mode, share_prefixes=False
+    )
+    share = mode == "packed" and not reason_not_to_share(config, data, plan, model, options)
+    options = replace(options, share_prefixes=share)
     notices += plan.notices
-    if advice := filler_advice(config, data, plan, options):
+    if advice := filler_advice(data.train, plan, options):
         notices.append(advice)
     simulation = Simulation(data, plan, options)
     return RunProfile(

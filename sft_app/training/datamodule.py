@@ -17,7 +17,7 @@ from sft_app.distributed.strategies import ranks_of
 from sft_app.errors import InputError
 from sft_app.packing.layout import LayoutOptions
 from sft_app.packing.plan import Plan
-from sft_app.packing.planning import filler_advice, layout_options, validation_steps
+from sft_app.packing.planning import filler_advice, validation_steps
 from sft_app.training.batches import StepBatch, StepLoader, build_batch
 from sft_app.training.inputs import prepare_inputs
 from sft_app.training.trainer_settings import with_run_length
@@ -81,7 +81,7 @@ class SftDataModule(LightningDataModule):
     def train_dataloader(self) -> StepLoader:
         """The whole run is one Lightning epoch, which goes on after `global_step`."""
         module, options, corpus = self._module, self._layout_options(), self.data.train
-        if module.ranks.rank == 0 and (advice := filler_advice(module.spec.config, self.data, self.plan, options)):
+        if module.ranks.rank == 0 and (advice := filler_advice(corpus, self.plan, options)):
             module.notify(advice)
         ranks, pad_id = module.ranks, self.data.tokenizer.pad_token_id
         return StepLoader(
@@ -92,7 +92,7 @@ class SftDataModule(LightningDataModule):
 
     def val_dataloader(self) -> StepLoader:
         options, corpus, pad_id = self._layout_options(), self.data.validation, self.data.tokenizer.pad_token_id
-        ranks, steps = self._module.ranks, validation_steps(self._module.spec.config, corpus)
+        ranks, steps = self._module.ranks, validation_steps(self._module.spec.config.planning, corpus)
         return StepLoader(len(steps), lambda index: build_batch(steps[index], corpus, options, ranks, pad_id))
 
     def transfer_batch_to_device(self, batch: StepBatch, device: torch.device, dataloader_idx: int) -> StepBatch:
@@ -115,6 +115,4 @@ class SftDataModule(LightningDataModule):
 
     def _layout_options(self) -> LayoutOptions:
         spec, execution = self._module.spec, self._module.execution
-        return layout_options(
-            spec.config, world_size=spec.ranks.world_size, mode=execution.mode, share_prefixes=execution.can_share
-        )
+        return spec.layout_options(execution.mode, share_prefixes=execution.can_share)

@@ -12,6 +12,7 @@ from sft_app.console import tokenizing_progress
 from sft_app.data.prepare import PreparedData, prepare_data
 from sft_app.data.sources.files import Source, find_sources
 from sft_app.data.store.format import digest
+from sft_app.data.transform import Transform
 from sft_app.distributed.agreement import require_same, require_same_config
 from sft_app.distributed.ranks import Ranks
 from sft_app.hub.calls import turn_off_telemetry
@@ -35,13 +36,9 @@ def prepare_inputs(config: Config, ranks: Ranks) -> tuple[Config, PreparedData, 
         fix="Put the data and any system prompt file on a disk that all nodes share, or copy them to each node again.",
     )
 
-    def prepare() -> tuple[PreparedData, Plan]:
-        load_model_config(pinned.model)  # a wrong model is named before the data is tokenized
-        with tokenizing_progress() as progress:
-            data = prepare_data(pinned, progress=progress if ranks.rank == 0 else None, sources=sources)
-        return data, plan_run(pinned, data)
-
-    data, plan = ranks.on_all_ranks(prepare)
+    ranks.on_all_ranks(lambda: load_model_config(pinned.model))  # a wrong model is named before any tokenizing
+    data = _prepared(pinned, sources, ranks)
+    plan = ranks.on_all_ranks(lambda: plan_run(pinned.planning, data))
     if ranks.world_size > 1:
         require_same(
             ranks,
@@ -50,6 +47,27 @@ def prepare_inputs(config: Config, ranks: Ranks) -> tuple[Config, PreparedData, 
             fix="Give every node the same model folder, template, and library versions.",
         )
     return pinned, data, plan
+
+
+def _prepared(config: Config, sources: list[Source], ranks: Ranks) -> PreparedData:
+    def prepare(transform: Transform) -> PreparedData:
+        with tokenizing_progress() as progress:
+            return prepare_data(
+                config.data,
+                config.model,
+                keep_long=config.packing.cuts_samples,
+                progress=progress if ranks.rank == 0 else None,
+                sources=sources,
+                transform=transform,
+            )
+
+    transform = Transform(config.data.transform)
+    if not transform:
+        return ranks.on_all_ranks(lambda: prepare(transform))
+    # Rank 0 runs the transform. Another rank does so only if its own cache lacks that output.
+    first = ranks.on_all_ranks(lambda: prepare(transform) if ranks.rank == 0 else None)
+    recorded = ranks.gather(first.identity if first else {})[0]
+    return ranks.in_turn(lambda: first or prepare(replace(transform, recorded=recorded)))
 
 
 def _earlier_config(config: Config) -> dict[str, Any] | None:

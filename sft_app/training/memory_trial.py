@@ -12,7 +12,7 @@ from sft_app.model.packed_lm import PackedLM
 from sft_app.packing.arrays import Ints, PackArrays
 from sft_app.packing.assemble import pack_samples
 from sft_app.packing.layout import LayoutOptions, lay_out
-from sft_app.packing.planning import layout_options, longest_piece
+from sft_app.packing.planning import longest_piece
 from sft_app.training.optim import state_bytes
 from sft_app.training.spec import RunSpec
 
@@ -24,7 +24,7 @@ _BRANCHES = 16
 def run_memory_trial(spec: RunSpec, model: PackedLM, tokens: Ints, *, share_prefixes: bool) -> None:
     """`tokens` are any real ones. Under DDP the gradients are its buckets, so they stand for those too."""
     config = spec.config
-    options = layout_options(config, world_size=spec.ranks.world_size, mode=model.mode, share_prefixes=share_prefixes)
+    options = spec.layout_options(model.mode, share_prefixes=share_prefixes)
     trained = [weight for weight in model.parameters() if weight.requires_grad]
     budget = options.tokens_per_micro_batch
     has_one_pass = spec.ranks.world_size == 1 and options.packs and config.batch.tokens_per_step <= budget

@@ -18,9 +18,11 @@ from sft_app.model.losses import build_token_loss
 from sft_app.model.memory import keep_freed_memory
 from sft_app.model.packed_lm import PackedLM
 from sft_app.model.precision import compute_dtype, resolve_precision
+from sft_app.model.traits import hidden_size
 from sft_app.notices import Notice
+from sft_app.packing.layout import LayoutOptions
 from sft_app.packing.plan import Plan
-from sft_app.packing.planning import longest_piece
+from sft_app.packing.planning import layout_options, longest_piece
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,15 @@ class RunSpec:
     @property
     def is_sharded(self) -> bool:
         return self.strategy in SHARDED
+
+    def layout_options(self, mode: str, *, share_prefixes: bool) -> LayoutOptions:
+        return layout_options(
+            self.config.planning,
+            hidden_size=hidden_size(self.model_config),
+            world_size=self.ranks.world_size,
+            mode=mode,
+            share_prefixes=share_prefixes,
+        )
 
 
 def choose_precision(requested: str, strategy: str, device_type: str) -> str:

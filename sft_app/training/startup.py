@@ -16,7 +16,7 @@ from sft_app.model.packed_lm import PackedLM
 from sft_app.model.traits import expert_counts
 from sft_app.notices import Notice, warning
 from sft_app.packing.arrays import Ints
-from sft_app.packing.layout import PADDED
+from sft_app.packing.layout import PADDED, LayoutOptions
 from sft_app.packing.plan import Plan
 from sft_app.packing.planning import longest_piece, sharing_pays
 from sft_app.training.memory_trial import run_memory_trial
@@ -52,7 +52,9 @@ def check_report(execution: Execution) -> dict[str, Any]:
 def decide(spec: RunSpec, model: PackedLM, *, compare: bool = True) -> Execution:
     """How the run executes: the model's forward path, and whether prefixes are shared."""
     config = spec.config
-    not_shared = reason_not_to_share(config, spec.data, spec.plan, model, spec.ranks.world_size)
+    not_shared = reason_not_to_share(
+        config, spec.data, spec.plan, model, spec.layout_options("packed", share_prefixes=True)
+    )
     longest, pack_length = longest_piece(spec.data, spec.plan.options), config.tokens_per_micro_batch
     execution = choose_execution(
         model,
@@ -92,7 +94,7 @@ def _why_not_packed(config: Config, execution: Execution) -> str:
 
 
 def reason_not_to_share(
-    config: Config, data: PreparedData, plan: Plan, model: nn.Module, world_size: int
+    config: Config, data: PreparedData, plan: Plan, model: nn.Module, options: LayoutOptions
 ) -> str | None:
     """What speaks against sharing prefixes before any weights have run."""
     if config.packing.share_prefixes is False:
@@ -101,7 +103,7 @@ def reason_not_to_share(
         return f"packing={config.packing.strategy} gives each sample a row of its own"
     if has_dropout(model):
         return "with dropout, equal prefixes do not have equal activations"
-    if config.packing.share_prefixes == "auto" and not sharing_pays(config, data, plan, world_size):
+    if config.packing.share_prefixes == "auto" and not sharing_pays(data.train, plan, options):
         return "too few tokens are in common"
     return None
 

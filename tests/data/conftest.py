@@ -5,7 +5,7 @@ import itertools
 import pytest
 
 from sft_app.config import Config
-from sft_app.data.prepare import prepare_data
+from tests.data.views import prepared
 from tests.helpers import tiny_tokenizer, write_jsonl
 
 
@@ -43,4 +43,4 @@ def configure(tokenizer_folder, tmp_path):
 
 @pytest.fixture
 def prepare(configure):
-    return lambda *data, **settings: prepare_data(configure(*data, **settings))
+    return lambda *data, **settings: prepared(configure(*data, **settings))

@@ -12,12 +12,11 @@ import pytest
 
 from sft_app.config.data import SourceConfig
 from sft_app.config.fields import limit_problems
-from sft_app.data.prepare import prepare_data
 from sft_app.data.readers import reading
 from sft_app.data.store import cache, workers
 from sft_app.errors import InputError
 from sft_app.notices import texts
-from tests.data.views import END, chat, exchange, ids_of, marked, supervised
+from tests.data.views import END, chat, exchange, ids_of, marked, prepared, supervised
 from tests.helpers import CHAT_TEMPLATE, random_chats, tiny_tokenizer, write_jsonl
 
 
@@ -31,15 +30,15 @@ def builds(monkeypatch):
 
 def test_the_cache_is_reused_whatever_does_not_change_tokens(configure, builds, tmp_path):
     path = write_jsonl(tmp_path / "a.jsonl", random_chats(20))
-    first = prepare_data(configure(path))
-    moved = prepare_data(configure(shutil.copy(path, tmp_path / "b.jsonl")))
+    first = prepared(configure(path))
+    moved = prepared(configure(shutil.copy(path, tmp_path / "b.jsonl")))
     assert (moved.identity, moved.train.fingerprint) == (first.identity, first.train.fingerprint)
     assert moved.train.origin(0).file == str(tmp_path / "b.jsonl")
     config = configure(
         sources={"x": SourceConfig(path=str(path), weight=3, domain="d")}, max_length=500, val_fraction=0.3
     )
     config.seed, config.batch.tokens_per_step = 5, 999
-    data = prepare_data(config)
+    data = prepared(config)
     assert (data.source_weights, data.train.domains) == ({"x": 3}, ("d",))
     assert len(builds) == 1
 
@@ -71,7 +70,7 @@ def test_editing_the_file_template_or_tokenizer_in_place_rebuilds_the_cache(prep
 def test_jobs_that_start_together_tokenize_once(configure, builds):
     config = configure(random_chats(300))
     with ThreadPoolExecutor(3) as pool:
-        fingerprints = {data.train.fingerprint for data in pool.map(prepare_data, [config] * 3)}
+        fingerprints = {data.train.fingerprint for data in pool.map(prepared, [config] * 3)}
     assert len(fingerprints) == len(builds) == 1
 
 
@@ -83,11 +82,11 @@ def test_an_interrupted_or_corrupt_cache_is_built_again(configure, tmp_path, mon
         raise KeyboardInterrupt
 
     with pytest.raises(KeyboardInterrupt):
-        prepare_data(config, progress=interrupt)
+        prepared(config, progress=interrupt)
     assert not [path for path in (tmp_path / "cache").iterdir() if path.is_dir()]
-    expected = marked(prepare_data(config))
+    expected = marked(prepared(config))
     next((tmp_path / "cache").glob("*/tokens.bin")).write_bytes(b"")
-    assert marked(prepare_data(config)) == expected
+    assert marked(prepared(config)) == expected
 
 
 def test_a_cache_that_cannot_be_written_names_the_key(prepare, tmp_path):
@@ -99,17 +98,17 @@ def test_a_cache_that_cannot_be_written_names_the_key(prepare, tmp_path):
 def test_workers_give_what_one_process_gives(configure, tmp_path, monkeypatch):
     rows = random_chats(400)
     rows[250] = {"question": "q", "answer": {}}
-    alone = prepare_data(configure(rows, bad_rows="skip"))
+    alone = prepared(configure(rows, bad_rows="skip"))
     monkeypatch.setattr(reading, "BATCH_CHARS", 2000)
     monkeypatch.setattr(workers, "_worker_count", lambda size: 2)
     reports = []
     config = configure(alone.train.origin(0).file, bad_rows="skip", cache_dir=tmp_path / "other")
-    parallel = prepare_data(config, progress=lambda label, done, total: reports.append(done / total))
+    parallel = prepared(config, progress=lambda label, done, total: reports.append(done / total))
     assert (marked(parallel), ids_of(parallel.train)) == (marked(alone), ids_of(alone.train))
     assert parallel.notices == alone.notices
     assert len(reports) > 10 and reports == sorted(reports) and reports[-1] == 1
     with pytest.raises(InputError, match=r"jsonl:401: .*tool definitions"):
-        prepare_data(configure([*rows, chat("q", "a", tools=[{"name": "f"}])]))
+        prepared(configure([*rows, chat("q", "a", tools=[{"name": "f"}])]))
 
 
 def test_a_corpus_is_not_copied_to_reach_another_process(prepare):
@@ -209,10 +208,7 @@ def test_losing_over_a_fifth_stops_and_names_the_length_that_keeps_99_percent(co
     assert len(prepare(rows, max_length=lengths[0], max_dropped_fraction=1).train) == 1
     with pytest.raises(InputError, match="100%"):
         prepare(rows, max_length=2, max_dropped_fraction=1)
-    assert (
-        "keeps 99%"
-        in texts(prepare_data(configure(rows, max_length=2), enforce_limits=False).notices, warnings=True)[0]
-    )
+    assert "keeps 99%" in texts(prepared(configure(rows, max_length=2), enforce_limits=False).notices, warnings=True)[0]
 
 
 def test_a_store_without_kinds_gives_the_same_notices(prepare):
@@ -230,6 +226,6 @@ def test_sources_hold_no_file_open(configure, tmp_path):
         path = write_jsonl(tmp_path / f"{number}.jsonl", [chat(f"q{number}", "a")])
         config.data.sources[f"s{number}"] = SourceConfig(path=str(path))
     before = len(list(Path("/dev/fd").iterdir()))
-    data = prepare_data(config)
+    data = prepared(config)
     assert len(list(Path("/dev/fd").iterdir())) < before + 10
     assert len({data.train.tokens(index).tobytes() for index in range(20)}) == 20

@@ -9,9 +9,9 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from sft_app.data.prepare import prepare_data
 from sft_app.data.sources.in_memory import with_rows
 from sft_app.errors import InputError
+from tests.data.views import prepared
 from tests.helpers import random_chats
 
 
@@ -32,7 +32,7 @@ def from_memory(configure):
     def prepare(train, validation=None):
         config = configure(model__chat_template="chatml")
         config.data = with_rows(config.data, train, validation)
-        return prepare_data(config)
+        return prepared(config)
 
     return prepare
 

@@ -3,10 +3,12 @@
 import csv
 import itertools
 import json
+import os
 import random
 import shutil
 import sys
 import types
+from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
@@ -154,3 +156,14 @@ def test_a_runs_transform_is_imported_only_when_typed(run, slot, tmp_path, capsy
     assert capsys.readouterr().err.count(f"add: {target}") == 2
     slot(pair)
     assert traced_file(target) == str(path)
+
+
+def logged(row, folder):
+    Path(folder, f"called-on-{os.environ['SLURM_PROCID']}").touch()
+    return row
+
+
+def test_ranks_that_share_a_cache_leave_the_transform_to_rank_0(run, tmp_path):
+    words = (f"data.transform._target_={__name__}.logged", f"data.transform.folder={tmp_path}", "trainer.max_steps=1")
+    assert run.train_on_ranks(2, *words, f"data.cache_dir={tmp_path / 'cache'}") == [0, 0]
+    assert [path.name for path in tmp_path.glob("called-on-*")] == ["called-on-0"]

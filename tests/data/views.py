@@ -2,7 +2,13 @@
 
 from itertools import groupby
 
+from sft_app.data.prepare import prepare_data
+
 END = "<|im_end|>"
+
+
+def prepared(config, **options):
+    return prepare_data(config.data, config.model, keep_long=config.packing.cuts_samples, **options)
 
 
 def chat(*turns, **columns):

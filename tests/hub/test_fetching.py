@@ -8,7 +8,6 @@ import pytest
 import torch
 
 from sft_app import main
-from sft_app.config import Config
 from sft_app.config.data import DataConfig
 from sft_app.config.model import ModelConfig
 from sft_app.data.prepare import prepare_data
@@ -26,7 +25,7 @@ from tests.hub.mock_hub import Client
 def prepare(hub, tmp_path):
     def run(path, **settings):
         data = DataConfig(path=path, cache_dir=str(tmp_path / "cache"), val_fraction=0, **settings)
-        return prepare_data(Config(model=ModelConfig("owner/tiny"), data=data))
+        return prepare_data(data, ModelConfig("owner/tiny"))
 
     return run
 

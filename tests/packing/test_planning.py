@@ -27,8 +27,8 @@ def planned(overrides, tmp_path_factory):
 
     def plan(*changes):
         config = compose_config([*overrides, f"data.cache_dir={cache}", "data.val_fraction=0.1", *changes])
-        data = prepare_data(config)
-        return config, data, plan_run(config, data)
+        data = prepare_data(config.data, config.model, keep_long=config.packing.cuts_samples)
+        return config, data, plan_run(config.planning, data)
 
     return plan
 
@@ -88,7 +88,7 @@ def test_an_excluded_id_leaves_its_step(planned):
 def test_validation_holds_each_token_once(planned, cutting):
     config, data, _ = planned(*cutting)
     tokens = np.zeros(len(data.validation))
-    for step in validation_steps(config, data.validation):
+    for step in validation_steps(config.planning, data.validation):
         np.add.at(tokens, step.samples, step.lengths)
         assert step.lengths.max() <= config.data.max_length
     assert len(tokens) > 5 and tokens.tolist() == data.validation.lengths.tolist()
@@ -98,10 +98,10 @@ def test_validation_holds_each_token_once(planned, cutting):
 def test_the_advised_budget_does_away_with_fillers(planned, mode):
     def advice(*changes):
         config, data, plan = planned(*changes)
-        options = layout_options(config, world_size=4, mode=mode, share_prefixes=False)
+        options = layout_options(config.planning, hidden_size=32, world_size=4, mode=mode, share_prefixes=False)
         layouts = [lay_out(step, data.train, options) for step in all_steps(plan)]
         batches = [batch for layout in layouts for batch in layout.micro_batches]
-        return filler_advice(config, data, plan, options), np.mean([len(batch.pieces) == 0 for batch in batches])
+        return filler_advice(data.train, plan, options), np.mean([len(batch.pieces) == 0 for batch in batches])
 
     notice, share = advice("batch.tokens_per_step=128")
     assert share > 0.1
@@ -110,6 +110,9 @@ def test_the_advised_budget_does_away_with_fillers(planned, mode):
 
 
 def test_sharing_pays_with_a_system_prompt_until_each_rank_has_one_sample(planned):
+    def on(ranks, config, data, plan):
+        return data.train, plan, layout_options(config.planning, hidden_size=32, world_size=ranks, share_prefixes=True)
+
     shared = planned(f"data.system={' '.join(WORDS * 10)}", "data.max_length=512", "batch.tokens_per_step=1024")
-    assert sharing_gain(*shared, 1) > sharing_gain(*shared, 2) > 1.2
-    assert sharing_pays(*shared, 1) and not sharing_pays(*shared, 16)
+    assert sharing_gain(*on(1, *shared)) > sharing_gain(*on(2, *shared)) > 1.2
+    assert sharing_pays(*on(1, *shared)) and not sharing_pays(*on(16, *shared))

@@ -26,7 +26,9 @@ def run_profile(overrides, tmp_path, *changes):
 
 def profile_of(overrides, *changes):
     config = compose_config([*overrides, *changes])
-    return profile_run(config, prepare_data(config, enforce_limits=False))
+    return profile_run(
+        config, prepare_data(config.data, config.model, keep_long=config.packing.cuts_samples, enforce_limits=False)
+    )
 
 
 class Page(HTMLParser):
