@@ -1,8 +1,13 @@
 """Terminal output. Whatever passes through here is shown as text: never as markup or terminal escapes."""
 
+import errno
+import os
 import re
+import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stderr, redirect_stdout
+from pathlib import Path
+from typing import IO, Any, cast
 
 from rich import box
 from rich import progress as bars
@@ -23,8 +28,53 @@ def printable(text: str) -> str:
     return _UNPRINTABLE.sub(lambda match: match.group().encode("unicode_escape").decode(), text)
 
 
+class _Output:
+    """A stream that goes on to the null device once its reader is gone: `head` has ended, or the terminal hung up."""
+
+    def __init__(self, stream: IO[str]) -> None:
+        self._stream = stream
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "rich_proxied_file":  # rich would write to that, straight into a progress bar
+            raise AttributeError(name)
+        return getattr(self._stream, name)
+
+    def write(self, text: str) -> int:
+        self._guarded(self._stream.write, text)
+        return len(text)
+
+    def flush(self) -> None:
+        self._guarded(self._stream.flush)
+
+    def _guarded(self, action: Callable[..., object], *arguments: str) -> None:
+        try:
+            action(*arguments)
+        except OSError as error:
+            if error.errno not in (errno.EPIPE, errno.EIO, errno.ECONNRESET):
+                raise
+            # The descriptor itself is replaced, so that Python's own flush at exit succeeds too.
+            with Path(os.devnull).open("w") as null:
+                os.dup2(null.fileno(), self._stream.fileno())
+
+
+@contextmanager
+def surviving_closed_output() -> Iterator[None]:
+    """As for `say`, no `print` of a library or a callback fails for want of a reader."""
+    out, err = cast(IO[str], _Output(sys.stdout)), cast(IO[str], _Output(sys.stderr))
+    try:
+        with redirect_stdout(out), redirect_stderr(err):
+            yield
+    finally:
+        out.flush()
+        err.flush()
+
+
 def console(*, stderr: bool = False) -> Console:
-    out = Console(stderr=stderr, markup=False, emoji=False, highlight=False)
+    stream = sys.stderr if stderr else sys.stdout
+    # While a bar is drawn, rich replaces both streams with ones that print above it. A file keeps its own lines.
+    if not stream.isatty():
+        stream = getattr(stream, "rich_proxied_file", stream)
+    out = Console(file=cast(IO[str], _Output(stream)), markup=False, emoji=False, highlight=False)
     if not out.is_terminal:
         out.width = _PIPE_WIDTH
     return out

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from lightning.pytorch import Callback, Trainer
-from lightning.pytorch.callbacks import Checkpoint
+from lightning.pytorch.callbacks import Checkpoint, ProgressBar
 from lightning.pytorch.loggers import Logger
 from lightning.pytorch.plugins.environments import LightningEnvironment
 from lightning.pytorch.profilers import AdvancedProfiler, Profiler, PyTorchProfiler, SimpleProfiler
@@ -17,13 +17,19 @@ from sft_app.distributed.placement import find_placement
 from sft_app.distributed.ranks import device_of_rank, joined_ranks, visible_gpus
 from sft_app.distributed.strategies import ModelPrecision, PlacedEnvironment, lightning_strategy
 from sft_app.errors import InputError
-from sft_app.report.observers import ObserverBridge
+from sft_app.evaluation.samples import SampleGenerations
+from sft_app.report.logger_feed import LoggerFeed
+from sft_app.report.progress import make_progress_bar
+from sft_app.report.terminal import ResultPaths, RunSummary
 from sft_app.training.callbacks.checkpointing import Checkpointing
 from sft_app.training.callbacks.health import DivergenceStop, SpikeWatch
 from sft_app.training.callbacks.metrics import ThroughputMetrics, TokenMetrics
 from sft_app.training.callbacks.recorder import Recorder
 from sft_app.training.callbacks.stopping import StopSignals
+from sft_app.training.loggers.csv_run import CsvRun
 from sft_app.training.loggers.metrics_file import MetricsFile
+from sft_app.training.loggers.mlflow_run import MlflowRun
+from sft_app.training.loggers.tensorboard_run import TensorBoardRun
 from sft_app.training.spec import choose_precision
 
 _PROFILERS = {"simple": SimpleProfiler, "advanced": AdvancedProfiler, "pytorch": PyTorchProfiler}
@@ -43,6 +49,8 @@ def make_trainer(
     run_dir = Path(config.run_dir)
     signals, metrics_file = StopSignals(), MetricsFile(run_dir)
     checkpointing = Checkpointing(signals)
+    own_callbacks = [*_built("callbacks", config.callbacks, Callback), *callbacks]
+    has_own_bar = any(isinstance(own, ProgressBar) for own in own_callbacks)
     settings = {
         **_hardware(config),
         "callbacks": [
@@ -50,15 +58,19 @@ def make_trainer(
             TokenMetrics(),
             SpikeWatch(run_dir),
             Recorder(),
-            (bridge := ObserverBridge(config, checkpointing)).steps,
             DivergenceStop(),
             signals,
             checkpointing,
-            bridge,
-            *_built("callbacks", config.callbacks, Callback),
-            *callbacks,
+            *([make_progress_bar()] if arguments.get("enable_progress_bar", True) and not has_own_bar else []),
+            *_reporting(config, checkpointing),
+            *own_callbacks,
         ],
-        "logger": [*_built("loggers", config.loggers, Logger), *loggers, metrics_file],
+        "logger": [
+            *(_shipped_logger(name, config) for name in config.logger.names),
+            *_built("loggers", config.loggers, Logger),
+            *loggers,
+            metrics_file,
+        ],
         "profiler": _profiler(config),
         "deterministic": config.trainer.deterministic or None,
         "default_root_dir": run_dir,
@@ -68,10 +80,28 @@ def make_trainer(
     }
     if taken := sorted(arguments.keys() & {*settings, "precision", "fast_dev_run", "barebones"}):
         raise InputError(f"make_trainer sets {', '.join(taken)} from the config. Use that, or a lightning.Trainer.")
-    defaults = {"max_epochs": -1, "enable_model_summary": False, "enable_progress_bar": False}
+    defaults = {"max_epochs": -1, "enable_model_summary": False}
     # Without this, Lightning would add a ModelCheckpoint of its own.
     defaults["enable_checkpointing"] = any(isinstance(own, Checkpoint) for own in settings["callbacks"])
     return Trainer(**defaults | settings | arguments)
+
+
+def _reporting(config: Config, checkpointing: Checkpointing) -> list[Callback]:
+    samples = SampleGenerations(checkpointing)
+    callbacks: list[Callback] = [RunSummary(checkpointing), samples, LoggerFeed(checkpointing, samples.rows)]
+    if config.logger.report:
+        from sft_app.report.run_report import RunReport  # matplotlib is slow to import
+
+        callbacks.append(RunReport(checkpointing, samples.rows))
+    return [*callbacks, ResultPaths(checkpointing)]
+
+
+def _shipped_logger(name: str, config: Config) -> Logger:
+    if name == "wandb":
+        from sft_app.training.loggers.wandb_run import WandbRun  # wandb is slow to import
+
+        return WandbRun(config)
+    return {"tensorboard": TensorBoardRun, "csv": CsvRun, "mlflow": MlflowRun}[name](config)
 
 
 def _hardware(config: Config) -> dict[str, Any]:

@@ -3,13 +3,14 @@
 from collections.abc import Sequence
 
 from sft_app.config import Config
+from sft_app.console import surviving_closed_output
 from sft_app.errors import Stopped
 from sft_app.signals import resume_command, stop_signals
 
 
 def run(config: Config, argv: Sequence[str]) -> None:
     # The imports take many seconds, and a job that is preempted meanwhile must still exit as one to restart.
-    with stop_signals():
+    with stop_signals(), surviving_closed_output():
         from sft_app.trainer import make_trainer
         from sft_app.training.datamodule import SftDataModule
         from sft_app.training.job import start_job

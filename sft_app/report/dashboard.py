@@ -7,7 +7,8 @@ import wandb
 
 from sft_app.config.reporting import LoggerConfig
 from sft_app.errors import InputError, RunError
-from sft_app.report.wandb_run import FILL_HISTOGRAM, has_key, project_name
+from sft_app.training.loggers.base import FILL_HISTOGRAM
+from sft_app.training.loggers.wandb_run import OFFLINE_MODES, has_key, project_name
 
 
 @dataclass(frozen=True)
@@ -76,7 +77,7 @@ def create_workspace(options: LoggerConfig) -> str:
         import wandb_workspaces  # noqa: F401
     except ImportError as error:
         raise InputError("dashboard needs one more package: pip install wandb-workspaces") from error
-    if wandb.setup().settings.mode in ("offline", "dryrun", "disabled"):
+    if wandb.setup().settings.mode in OFFLINE_MODES:
         raise InputError("A workspace is saved on the W&B server, but W&B is set to offline. Unset WANDB_MODE.")
     project = project_name(options)
     try:

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from lightning.pytorch import LightningModule, Trainer
 from markupsafe import Markup
 from numpy.typing import NDArray
 
@@ -14,75 +15,80 @@ from sft_app.checkpoint.run_folder import METRICS_FILE, SPIKES_FILE
 from sft_app.config.saved import to_yaml
 from sft_app.console import warn
 from sft_app.evaluation.answers import text_of
+from sft_app.evaluation.samples import NEW_TOKENS, Comparison
 from sft_app.notices import texts
 from sft_app.report.html import write_page
 from sft_app.report.plots import COLORS, bar_plot, histogram_plot, line_plot
-from sft_app.report.run_facts import Table
-from sft_app.report.samples import NEW_TOKENS, Comparison, SampleGenerations
-from sft_app.report.terminal import duration
+from sft_app.report.progress import duration
 from sft_app.storage import read_lines
-from sft_app.training.events import Observer, RunEnd, RunStart, StepEnd
+from sft_app.training.callbacks.checkpointing import Checkpointing
+from sft_app.training.callbacks.rank_zero import RankZeroCallback
+from sft_app.training.module import SftModule
+from sft_app.training.spec import RunSpec
 
 REPORT_FILE = "report.html"
 _FILL_EDGES = np.linspace(0, 1, 51)
 _POINTS_PER_LINE = 500
 _DOMAINS_IN_MIX = 20
 _SPIKES, _SAMPLES_PER_SPIKE, _TOKENS_PER_SAMPLE = 50, 3, 60
+_KINDS_IN_SPIKE_TABLE = ("spike", "non_finite")
 
+Table = tuple[Sequence[str], Sequence[Sequence[Any]]]  # the header and the rows
 History = dict[str, dict[int, float]]  # by metric, then by step
 
 
-class RunReport(Observer):
-    def __init__(self, samples: SampleGenerations) -> None:
-        self._samples = samples
-        self._start: RunStart | None = None
+class RunReport(RankZeroCallback):
+    """Writes the page when a run finishes, stops or fails.
+
+    Args:
+        checkpointing: Tells how the run ended.
+        generations: The list that `SampleGenerations` fills.
+    """
+
+    def __init__(self, checkpointing: Checkpointing, generations: Sequence[Comparison]) -> None:
+        super().__init__(checkpointing)
+        self._generations, self._resumed_after = generations, 0
         self._fill_counts = np.zeros(len(_FILL_EDGES) - 1, dtype=np.int64)
-        self._warnings: list[str] = []
 
-    def on_notice(self, text: str, *, warning: bool = False) -> None:
-        if warning and self._start is None:  # the later ones are spikes, which have a table
-            self._warnings.append(text)
+    def on_run_start(self, module: SftModule) -> None:
+        self._resumed_after = module.state.step
 
-    def on_start(self, start: RunStart) -> None:
-        self._start = start
+    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, outputs: Any, *_: Any) -> None:
+        if self.is_active:
+            self._fill_counts += np.histogram(outputs["result"].layout.fill_rates, _FILL_EDGES)[0]
 
-    def on_step(self, step: StepEnd) -> None:
-        self._fill_counts += np.histogram(step.fill_rates, _FILL_EDGES)[0]
-
-    def on_end(self, end: RunEnd) -> None:
-        if self._start is None:
-            return
+    def on_run_end(self, module: SftModule) -> None:
         try:
-            _write(self._start, end, self._fill_counts, self._warnings, self._samples.rows)
+            self._write(module)
         except Exception as error:  # the run is saved, and its exit code must say so
             warn(f"{REPORT_FILE} was not written: {error}")
 
-
-def _write(
-    start: RunStart, end: RunEnd, fill: NDArray[np.int64], warnings: list[str], generations: Sequence[Comparison]
-) -> None:
-    run_dir = Path(start.config.run_dir)
-    history = _by_metric(read_lines(run_dir / METRICS_FILE))
-    spikes = list(read_lines(run_dir / SPIKES_FILE))
-    actual = {row.name: _last(history[f"domain_share/{row.name}"]) or 0.0 for row in start.plan.mix}
-    write_page(
-        run_dir / REPORT_FILE,
-        "report.html",
-        start=start,
-        end=end,
-        warnings=[*texts([*start.data.notices, *start.plan.notices], warnings=True), *warnings],
-        cards=_cards(history, len(spikes)),
-        quality=_quality_plots(history, sorted(actual, key=lambda name: -actual[name]), spikes),
-        speed=_speed_plots(history, fill, start.completed_steps),
-        mix_plot=_mix_plot(start, actual),
-        domains=_domain_table(start, history, actual),
-        dropped=_dropped_table(start),
-        spikes=_spike_table(start, spikes[-_SPIKES:]),
-        spikes_left_out=max(len(spikes) - _SPIKES, 0),
-        generations=generations,
-        new_tokens=NEW_TOKENS,
-        settings=to_yaml(start.config),
-    )
+    def _write(self, module: SftModule) -> None:
+        spec, run_dir = module.spec, Path(module.spec.config.run_dir)
+        history = _by_metric(read_lines(run_dir / METRICS_FILE))
+        spikes = list(read_lines(run_dir / SPIKES_FILE))
+        actual = {row.name: _last(history[f"domain_share/{row.name}"]) or 0.0 for row in spec.plan.mix}
+        notices = [notice for notice in module.notices if notice.kind not in _KINDS_IN_SPIKE_TABLE]
+        write_page(
+            run_dir / REPORT_FILE,
+            "report.html",
+            spec=spec,
+            attention=module.model.attention,
+            outcome=self.checkpointing.outcome,
+            completed_steps=module.state.step,
+            warnings=texts([*spec.data.notices, *spec.plan.notices, *notices], warnings=True),
+            cards=_cards(history, len(spikes)),
+            quality=_quality_plots(history, sorted(actual, key=lambda name: -actual[name]), spikes),
+            speed=_speed_plots(history, self._fill_counts, self._resumed_after),
+            mix_plot=_mix_plot(spec, actual),
+            domains=_domain_table(spec, history, actual),
+            dropped=_dropped_table(spec),
+            spikes=_spike_table(spec, spikes[-_SPIKES:]),
+            spikes_left_out=max(len(spikes) - _SPIKES, 0),
+            generations=self._generations,
+            new_tokens=NEW_TOKENS,
+            settings=to_yaml(spec.config),
+        )
 
 
 def _by_metric(lines: Iterable[dict[str, Any]]) -> History:
@@ -97,14 +103,14 @@ def _last(values: dict[int, float]) -> float | None:
     return values[max(values)] if values else None
 
 
-def _shown(value: float | None, spec: str) -> str:
-    return "-" if value is None else format(value, spec)
+def _shown(value: float | None, form: str) -> str:
+    return "-" if value is None else format(value, form)
 
 
-def _change(values: dict[int, float], spec: str) -> str:
+def _change(values: dict[int, float], form: str) -> str:
     if len(values) < 2:
-        return _shown(_last(values), spec)
-    return f"{values[min(values)]:{spec}} → {values[max(values)]:{spec}}"
+        return _shown(_last(values), form)
+    return f"{values[min(values)]:{form}} → {values[max(values)]:{form}}"
 
 
 def _cards(history: History, spikes: int) -> dict[str, str]:
@@ -167,20 +173,20 @@ def _speed_plots(history: History, fill: NDArray[np.int64], resumed_after: int) 
     return _drawn(plots)
 
 
-def _mix_plot(start: RunStart, actual: dict[str, float]) -> dict[str, Markup]:
-    rows = sorted(start.plan.mix, key=lambda row: -row.planned_share)[:_DOMAINS_IN_MIX]
+def _mix_plot(spec: RunSpec, actual: dict[str, float]) -> dict[str, Markup]:
+    rows = sorted(spec.plan.mix, key=lambda row: -row.planned_share)[:_DOMAINS_IN_MIX]
     if len(rows) < 2:
         return {}
     aim = "planned" if rows[0].target_share is None else "target"
     series = {
-        f"{aim} ({start.plan.mix_unit})": [row.target_share or row.planned_share for row in rows],
+        f"{aim} ({spec.plan.mix_unit})": [row.target_share or row.planned_share for row in rows],
         "actual (effective)": [actual[row.name] for row in rows],
     }
     plot = bar_plot([row.name for row in rows], series, x_label="share of the tokens", percent=True)
     return {f"{aim.capitalize()} against actual mix": plot}
 
 
-def _domain_table(start: RunStart, history: History, actual: dict[str, float]) -> Table:
+def _domain_table(spec: RunSpec, history: History, actual: dict[str, float]) -> Table:
     header = ("domain", "target share", "planned share", "actual share", "planned repeats", "validation loss")
     rows = [
         (
@@ -189,30 +195,30 @@ def _domain_table(start: RunStart, history: History, actual: dict[str, float]) -
             f"{row.repeats:.2f}",
             _change(history[f"val/loss/{row.name}"], ".3f"),
         )
-        for row in sorted(start.plan.mix, key=lambda row: -row.planned_share)
+        for row in sorted(spec.plan.mix, key=lambda row: -row.planned_share)
     ]
-    return Table(header, rows)
+    return header, rows
 
 
-def _dropped_table(start: RunStart) -> Table:
+def _dropped_table(spec: RunSpec) -> Table:
     rows = [
         (name, loss.samples, loss.dropped_samples, loss.dropped_tokens, loss.truncated_samples, loss.truncated_tokens)
-        for name, loss in start.data.losses.items()
+        for name, loss in spec.data.losses.items()
         if loss.dropped_samples or loss.truncated_samples
     ]
     header = ("domain", "samples", "dropped", "tokens dropped", "truncated", "tokens cut off")
-    return Table(header, [(name, *(f"{count:,}" for count in counts)) for name, *counts in rows])
+    return header, [(name, *(f"{count:,}" for count in counts)) for name, *counts in rows]
 
 
-def _spike_table(start: RunStart, spikes: list[dict[str, Any]]) -> Table:
-    corpus, rows = start.data.train, []
+def _spike_table(spec: RunSpec, spikes: list[dict[str, Any]]) -> Table:
+    corpus, rows = spec.data.train, []
     for spike in spikes:
         event = f"Step {spike['step']}: " + ("spike" if spike["kind"] == "spike" else "skipped, not finite")
         for sample in spike["samples"][:_SAMPLES_PER_SPIKE]:
             index = corpus.index_of(sample["id"])
             targets = [] if index is None else corpus.tokens(index)[corpus.loss_mask(index)].tolist()
-            text = text_of(start.data.tokenizer, targets[:_TOKENS_PER_SAMPLE])
+            text = text_of(spec.data.tokenizer, targets[:_TOKENS_PER_SAMPLE])
             place = f"{sample['id']}\n{sample['file']} line {sample['line']}"
             cut = "…" if len(targets) > _TOKENS_PER_SAMPLE else ""
             rows.append((event, place, text + cut, _shown(sample["loss"], ".2f")))
-    return Table(("step", "sample", "supervised text", "its loss"), rows)
+    return ("step", "sample", "supervised text", "its loss"), rows

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 
 from sft_app import main
-from sft_app.report.terminal import TerminalView
+from sft_app.training.callbacks.recorder import Recorder
 from tests.helpers import WORDS, read_jsonl, write_jsonl
 from tests.report.wandb_helpers import isolated_wandb
 
@@ -44,6 +44,7 @@ def watched_run(tmp_path_factory, tiny_model):
         f"trainer.max_steps={STEPS}",
         "trainer.val_every_steps=8",
         "optimizer.lr=0.02",
+        "logger=[wandb,csv]",
     ]
     for name, rows, weight in (("pets", pets, 0.6), ("birds", birds, 0.4)):
         options = {"path": write_jsonl(folder / f"{name}.jsonl", rows), "weight": weight, "system": SYSTEM}
@@ -51,16 +52,13 @@ def watched_run(tmp_path_factory, tiny_model):
             f"data.sources.{name}.{key}={value}" for key, value in (options | {"columns.domain": "topic"}).items()
         ]
 
-    on_step = TerminalView.on_step
-
-    def stop_once(self, step):
-        on_step(self, step)
-        if step.step == STOP_AT:
+    def stop_once(self, module, result):
+        if result.step.number == STOP_AT:
             signal.raise_signal(signal.SIGUSR1)
 
     printed = io.StringIO()
     with isolated_wandb(folder), pytest.MonkeyPatch.context() as patch, contextlib.redirect_stdout(printed):
-        patch.setattr(TerminalView, "on_step", stop_once)
+        patch.setattr(Recorder, "after_update", stop_once)
         assert main(words) == 75
         stopped_page = (run_dir / "report.html").read_text(encoding="utf-8")
         assert main(words) == 0

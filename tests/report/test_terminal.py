@@ -1,7 +1,8 @@
 import re
 
 from sft_app import main
-from sft_app.report import run_report, samples
+from sft_app.evaluation import samples
+from sft_app.report import run_report
 
 
 def test_without_a_tty_there_is_a_plan_then_plain_lines_then_the_results(watched_run):
@@ -22,7 +23,7 @@ def test_a_tty_gets_a_bar_and_its_cursor_back(overrides, monkeypatch, capsys):
     assert main(["train", *overrides, "trainer.max_steps=3"]) == 0
 
     printed = capsys.readouterr().out
-    frames = re.findall(r"━.*?(\d)/3.*? loss \S+  \S+ tokens/s  \S+ left", printed)
+    frames = re.findall(r"━.*?(\d)/3.*? loss \S+ lr \S+ grad \S+ \S+ tokens/s \S+ left", printed)
     assert set(frames) == {"1", "2", "3"}
     assert printed.rindex("\x1b[?25h") > printed.rindex("\x1b[?25l")
 

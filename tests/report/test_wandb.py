@@ -8,8 +8,8 @@ import wandb
 
 from sft_app import main
 from sft_app.report.dashboard import SECTIONS, Chart
-from sft_app.report.terminal import TerminalView
-from sft_app.report.wandb_run import FILL_HISTOGRAM
+from sft_app.training.callbacks.recorder import Recorder
+from sft_app.training.loggers.base import FILL_HISTOGRAM
 from tests.helpers import read_jsonl
 from tests.report.wandb_helpers import LoggedRun, isolated_wandb, logged_runs, server
 
@@ -74,20 +74,19 @@ def test_one_key_keeps_the_users_text_from_wandb(overrides, tmp_path, monkeypatc
 
 
 def test_training_does_not_wait_for_a_server_that_never_answers(overrides, tmp_path, monkeypatch, capsys):
-    last_step, init, on_step = threading.Event(), wandb.init, TerminalView.on_step
+    last_step, init = threading.Event(), wandb.init
     was_waiting = []
 
     def init_after_training(**options):
         was_waiting.append(last_step.wait(60))
         return init(**options)
 
-    def note_last_step(self, step):
-        on_step(self, step)
-        if step.step == 3:
+    def note_last_step(self, module, result):
+        if result.step.number == 3:
             last_step.set()
 
     monkeypatch.setattr(wandb, "init", init_after_training)
-    monkeypatch.setattr(TerminalView, "on_step", note_last_step)
+    monkeypatch.setattr(Recorder, "after_update", note_last_step)
     released, requests = threading.Event(), []
 
     def never_answer(request):

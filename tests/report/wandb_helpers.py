@@ -69,7 +69,7 @@ class LoggedRun:
         found = list(records(path))
         self.folder = folder
         self.run = next(record.run for record in found if record.HasField("run"))
-        self.config = _as_dict(self.run.config.update)
+        self.config = _as_dict([*self.run.config.update, *(item for record in found for item in record.config.update)])
         self.history = [_as_dict(record.history.item) for record in found if record.HasField("history")]
         self.preempting = any(record.HasField("preempting") for record in found)
         self.exit_code = next((record.exit.exit_code for record in found if record.HasField("exit")), None)

@@ -1,7 +1,7 @@
 """A few prompts answered by the base model and by the export, for the report and the loggers."""
 
-from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 
@@ -9,7 +9,10 @@ from sft_app.console import say, warn
 from sft_app.evaluation.answers import Answer, SavedModel, ask, before_and_after, draw, questions_in, text_of
 from sft_app.model.loading import load_model
 from sft_app.model.precision import compute_dtype
-from sft_app.training.events import Observer, RunEnd, RunStart
+from sft_app.training.callbacks.checkpointing import Checkpointing
+from sft_app.training.callbacks.rank_zero import RankZeroCallback
+from sft_app.training.module import SftModule
+from sft_app.training.spec import RunSpec
 
 NEW_TOKENS = 32
 # The shortest of so many prompts per generation are taken, since a long one can take minutes on a CPU.
@@ -17,8 +20,7 @@ _CANDIDATES = 3
 _SHOWN_CHARACTERS = 1000
 
 
-@dataclass(frozen=True)
-class Comparison:
+class Comparison(NamedTuple):
     id: str
     domain: str
     prompt: str
@@ -27,33 +29,32 @@ class Comparison:
     after: str
 
 
-class SampleGenerations(Observer):
-    """Fills `rows` when a run ends with an export, so it has to come before the observers that read them."""
+class SampleGenerations(RankZeroCallback):
+    """Fills `rows` when a run ends with an export, so it has to come before the callbacks that read them."""
 
-    def __init__(self) -> None:
+    def __init__(self, checkpointing: Checkpointing) -> None:
+        super().__init__(checkpointing)
         self.rows: list[Comparison] = []
-        self._start: RunStart | None = None
 
-    def on_start(self, start: RunStart) -> None:
-        self._start = start
-
-    def on_end(self, end: RunEnd) -> None:
-        if self._start is None or end.export_dir is None or not self._start.config.logger.generations:
+    def on_run_end(self, module: SftModule) -> None:
+        options, export_dir = module.config.logger, self.checkpointing.export_dir
+        has_reader = options.report or set(options.names) - {"csv"}
+        if export_dir is None or not options.generations or not has_reader:
             return
         try:
-            self.rows = _compare(self._start, end.export_dir)
+            self.rows += _compare(module.spec, export_dir)
         except Exception as error:  # the model is trained and saved, and nothing here may fail the run
             warn(f"No sample generations were made: {error}")
 
 
-def _compare(start: RunStart, export_dir: Path) -> list[Comparison]:
-    config, data, count = start.config, start.data, start.config.logger.generations
+def _compare(spec: RunSpec, export_dir: Path) -> list[Comparison]:
+    config, data, count = spec.config, spec.data, spec.config.logger.generations
     corpus = data.validation if len(data.validation) else data.train
     candidates = questions_in(corpus, draw(corpus, count * _CANDIDATES, config.seed), data.stop_ids)
     questions = sorted(candidates, key=lambda question: len(question.prompt))[:count]
     if not questions:
         return []
-    device, dtype = torch.device(start.device), compute_dtype(start.precision)
+    device, dtype = spec.ranks.device, compute_dtype(spec.precision)
     models = before_and_after(config.model, export_dir)
     _require_room(models["base"], dtype, device)
     say(

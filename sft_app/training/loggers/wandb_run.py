@@ -1,0 +1,145 @@
+"""`logger=wandb`."""
+
+import os
+import shlex
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import wandb
+from lightning.fabric.loggers.logger import _DummyExperiment
+from lightning.pytorch.loggers import WandbLogger
+
+from sft_app.config import Config
+from sft_app.config.logged import logged_config
+from sft_app.config.reporting import LoggerConfig
+from sft_app.console import say, warn
+from sft_app.errors import RunError, Stopped
+from sft_app.training.loggers.background import BackgroundCalls
+from sft_app.training.loggers.base import RunLogger
+
+OFFLINE_MODES = ("offline", "dryrun", "disabled")
+_SECONDS_FOR_LOCAL_WORK = 30.0
+_EXIT_CODES = {"finished": 0, "failed": RunError.exit_code, "stopped": Stopped.exit_code}
+
+
+def project_name(options: LoggerConfig) -> str:
+    return options.project or os.environ.get("WANDB_PROJECT") or "sft-app"
+
+
+def has_key() -> bool:
+    """Asks neither the user nor the server."""
+    return bool(wandb.login(prompt=False, verify=False))
+
+
+class WandbRun(RunLogger, WandbLogger):
+    """Lightning's logger, with the optimizer step as W&B's own axis. Training never waits for W&B."""
+
+    _experiment: Any
+
+    def __init__(self, config: Config) -> None:
+        self._folder = Path(config.run_dir).resolve()
+        name = os.environ.get("WANDB_NAME") or f"{config.name}/{self._folder.name}"
+        super().__init__(name=name, save_dir=self._folder, project=project_name(config.logger))
+        self._calls = BackgroundCalls("W&B")
+        self._init_timeout = _seconds("WANDB_INIT_TIMEOUT", default=15.0)
+        self._finish_timeout = _seconds("WANDB_FINISH_TIMEOUT", default=30.0)
+
+    @property
+    def version(self) -> str | None:
+        return getattr(self, "_run_id_of_folder", None)
+
+    def log_start(self, settings: dict[str, Any], runtime: dict[str, Any], check: dict[str, Any]) -> None:
+        self._add_hyperparams({"runtime": runtime})
+        self._calls.put(lambda: self._experiment.summary.update({"startup_check": check}))
+
+    def add_table(self, name: str, header: Sequence[str], rows: Sequence[Sequence[Any]]) -> None:
+        def add() -> None:
+            self._experiment.summary[name] = wandb.Table(columns=list(header), data=[list(row) for row in rows])
+
+        self._calls.put(add)
+
+    def add_histogram(self, name: str, values: Sequence[float], step: int) -> None:
+        self.log_metrics({name: wandb.Histogram(values, num_bins=16)})
+
+    def _open(self) -> None:
+        self._calls.start(self._connect)
+
+    def _opened_experiment(self) -> Any:
+        return self._experiment if self._calls.is_connected() else _DummyExperiment()
+
+    def _add_hyperparams(self, params: Any, *args: Any, **kwargs: Any) -> None:
+        self._calls.put(lambda: WandbLogger.log_hyperparams(self, params))
+
+    def _write_row(self, row: dict[str, Any], step: int) -> None:
+        # W&B ignores steps that it has seen, as after a resume from a crash.
+        self._calls.put(lambda: wandb.Run.log(self._experiment, row, step=step, commit=True))
+
+    def _close(self, late: dict[str, Any]) -> None:
+        self._calls.put(lambda: self._experiment.summary.update(late | {"outcome": self.outcome}))
+        self._calls.put(self._finish)
+        if not self._calls.finish(self._init_timeout + self._finish_timeout + _SECONDS_FOR_LOCAL_WORK):
+            warn(f"W&B is still busy, and is left behind. {self._how_to_sync()}")
+
+    def _connect(self) -> None:
+        mode = wandb.setup().settings.mode
+        if mode in OFFLINE_MODES:
+            run = self._init(mode)
+        else:
+            try:
+                run = self._init(mode if has_key() else "offline")
+            except wandb.Error as error:
+                warn(f"W&B cannot be used, so this run is logged offline: {error}")
+                wandb.teardown()  # its service would hold on to the run's id
+                run = self._init("offline")
+        # A callback's own `experiment.log` would move W&B's step on, and W&B would then drop that step's metrics.
+        run.log = lambda data, step=None, commit=None: self.log_metrics(data)
+        self._experiment = run
+        if run.offline:
+            say(f"{'W&B':<12}offline. {self._how_to_sync()}")
+        elif not run.disabled:
+            say(f"{'W&B':<12}{run.url}")
+
+    def _init(self, mode: Any) -> Any:
+        config = self._module.spec.config
+        settings = wandb.Settings(
+            init_timeout=self._init_timeout,
+            finish_timeout=self._finish_timeout,
+            finish_timeout_raises=True,
+            console="off",
+            save_code=False,
+            x_disable_meta=not config.logger.send_text,  # it holds the command line
+        )
+        return wandb.init(
+            project=self._project,
+            entity=config.logger.entity,
+            id=self.version,
+            name=self._name,
+            resume="allow",
+            reinit="create_new",
+            dir=self._folder,
+            mode=mode,
+            config=logged_config(config),
+            allow_val_change=True,
+            settings=settings,
+        )
+
+    def _finish(self) -> None:
+        if self.outcome == "stopped":
+            self._experiment.mark_preempting()  # W&B shows the run as preempted if an exit code other than 0 follows
+        try:
+            self._experiment.finish(exit_code=_EXIT_CODES[self.outcome])
+        except TimeoutError:
+            warn(f"W&B did not take all of the run in time. {self._how_to_sync()}")
+
+    def _how_to_sync(self) -> str:
+        folder = shlex.quote(str(self._folder / "wandb"))
+        return f"To upload it: wandb login && wandb sync --include-online {folder}/*run-*"
+
+
+def _seconds(variable: str, *, default: float) -> float:
+    """W&B's own defaults are to wait for 90 seconds at the start, and for ever at the end."""
+    try:
+        return float(os.environ[variable])
+    except (KeyError, ValueError):
+        return default
