@@ -7,7 +7,7 @@ large scores. The code that runs here is still the model's: only the type of its
 import inspect
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -64,7 +64,8 @@ class _LazyMask:
 
     def rows(self, start: int, end: int) -> Tensor:
         block: dict[str, Any] = {"q_offset": start, "q_length": end - start, "kv_length": end}
-        return cast(Tensor, eager_mask(**self._arguments | block))
+        mask: Tensor = eager_mask(**self._arguments | block)
+        return mask
 
 
 def _attend_in_blocks(
