@@ -1,6 +1,7 @@
 """Builds what a `_target_` names. Nothing is imported until a command asks for that slot."""
 
 import inspect
+import logging
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
@@ -18,6 +19,8 @@ def find_target(key: str, target: object) -> Callable[..., Any]:
     """`key` is the slot's place in the config, such as `callbacks.stop`."""
     if not isinstance(target, str) or not target:
         raise InputError(f"{key} has no {TARGET}. Set {key}.{TARGET} to a dotted name, such as my_package.MyClass.")
+    log = logging.getLogger("hydra.utils")  # it would print the failure a first time, without the fix
+    was_disabled, log.disabled = log.disabled, True
     try:
         found: Callable[..., Any] = get_object(target)
     except Exception as error:  # importing runs the user's module, which may fail in any way
@@ -25,6 +28,8 @@ def find_target(key: str, target: object) -> Callable[..., Any]:
             f"{key}.{TARGET}={target} cannot be imported: {_cause(error)}\n"
             "Check the spelling, and that its package is installed or its folder is on PYTHONPATH."
         ) from error
+    finally:
+        log.disabled = was_disabled
     if not callable(found):
         raise InputError(f"{key}.{TARGET}={target} is not a class or a function. Name one.")
     return found

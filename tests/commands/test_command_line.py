@@ -31,6 +31,7 @@ def test_help_lists_the_commands_without_importing_torch():
         ("+optimizer.rate=1", "optimizer.rate is not a config key"),
         ("max_length=5", "Did you mean data.max_length?"),
         ("data.sources.x.pth=a", "Did you mean data.sources.x.path?"),
+        ("callbacks.stop._target_=absent.Stop", "callbacks.stop._target_=absent.Stop cannot be imported"),
         ("seed=many", "seed: "),
         ("packing=tight", "Use one of: bfd,"),
         ("+experiment=nothing", "code_sft"),
