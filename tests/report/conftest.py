@@ -7,6 +7,7 @@ from types import SimpleNamespace
 import pytest
 
 from sft_app import main
+from sft_app.notices import warning
 from sft_app.training.callbacks.recorder import Recorder
 from tests.helpers import WORDS, read_jsonl, write_jsonl
 from tests.report.wandb_helpers import isolated_wandb
@@ -56,8 +57,12 @@ def watched_run(tmp_path_factory, tiny_model):
         if result.step.number == STOP_AT:
             signal.raise_signal(signal.SIGUSR1)
 
+    def warn_at_start(self, trainer, module, stage):
+        module.notify(warning("planted", "A planted warning."))
+
     printed = io.StringIO()
     with isolated_wandb(folder), pytest.MonkeyPatch.context() as patch, contextlib.redirect_stdout(printed):
+        patch.setattr(Recorder, "setup", warn_at_start)
         patch.setattr(Recorder, "after_update", stop_once)
         assert main(words) == 75
         stopped_page = (run_dir / "report.html").read_text(encoding="utf-8")

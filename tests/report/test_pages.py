@@ -76,6 +76,11 @@ def test_the_report_tells_the_whole_run(watched_run):
     assert page.texts.count("the cat sleeps") >= 2  # in the data, and after training
 
 
+def test_the_report_has_the_warnings_of_the_start_but_spikes_only_in_their_table(watched_run):
+    page = Page((watched_run.run_dir / "report.html").read_text(encoding="utf-8"))
+    assert "A planted warning." in page.texts and "Loss spike at step" not in page.text
+
+
 def test_a_stop_writes_a_report_too(watched_run):
     page = Page(watched_run.stopped_page)
     assert "Stopped after step 4 of 24." in page.texts

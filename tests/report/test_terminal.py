@@ -1,8 +1,19 @@
+import os
+import pty
 import re
+import signal
+import subprocess
+import sys
 
-from sft_app import main
+import pytest
+from lightning.pytorch.callbacks import TQDMProgressBar
+
+from sft_app import load_config, main, make_trainer
+from sft_app.console import warn
 from sft_app.evaluation import samples
 from sft_app.report import run_report
+from sft_app.training.callbacks.recorder import Recorder
+from tests.helpers import read_jsonl
 
 
 def test_without_a_tty_there_is_a_plan_then_plain_lines_then_the_results(watched_run):
@@ -17,15 +28,59 @@ def test_without_a_tty_there_is_a_plan_then_plain_lines_then_the_results(watched
     assert [line[12:] for line in printed.splitlines()[-4:]] == [str(watched_run.run_dir / name) for name in names]
 
 
-def test_a_tty_gets_a_bar_and_its_cursor_back(overrides, monkeypatch, capsys):
-    monkeypatch.setenv("TTY_COMPATIBLE", "1")
+def test_a_tty_gets_a_bar_that_no_line_runs_into(overrides, monkeypatch, capsys):
+    words = ["train", *overrides, "verify.at_start=false"]
+    assert main([*words, "trainer.max_steps=1"]) == 0
     monkeypatch.setenv("TERM", "xterm")
-    assert main(["train", *overrides, "trainer.max_steps=3"]) == 0
+    monkeypatch.setenv("COLUMNS", "80")
+    for stream in (sys.stdout, sys.stderr):
+        monkeypatch.setattr(stream, "isatty", lambda: True)
+    monkeypatch.setattr(Recorder, "after_update", lambda *_: warn("planted [bold]"))
+    assert main([*words, "trainer.max_steps=3"]) == 0
 
     printed = capsys.readouterr().out
-    frames = re.findall(r"━.*?(\d)/3.*? loss \S+ lr \S+ grad \S+ \S+ tokens/s \S+ left", printed)
-    assert set(frames) == {"1", "2", "3"}
+    plain = re.sub(r"\x1b\[[\d;]*m", "", printed)
+    assert set(re.findall(r"━ (\d)/3", plain)) == {"1", "2", "3"}
+    assert set(re.findall(r"(\d)/3 loss \S+ lr \S+ grad \S+ \S+ tokens/s \S+ left", plain)) == {"2", "3"}
+    erased = "\x1b[2K"
+    assert plain.count(f"{erased}warning: planted [bold]\n") == 2 and f"{erased}step 3: validation loss" in plain
     assert printed.rindex("\x1b[?25h") > printed.rindex("\x1b[?25l")
+
+
+def test_the_bar_can_be_turned_off_or_replaced(overrides):
+    config, own = load_config(overrides), TQDMProgressBar()
+    assert make_trainer(config, enable_progress_bar=False).progress_bar_callback is None
+    assert make_trainer(config, callbacks=[own]).progress_bar_callback is own
+
+
+def test_a_run_trains_on_when_its_pipe_is_closed(overrides, tmp_path, monkeypatch):
+    reader, writer = os.pipe()
+    os.close(reader)
+    monkeypatch.setattr(Recorder, "after_update", lambda *_: print("a callback's own line", flush=True))
+    with os.fdopen(os.dup(writer), "w") as out, os.fdopen(writer, "w") as err, monkeypatch.context() as patch:
+        patch.setattr(sys, "stdout", out)
+        patch.setattr(sys, "stderr", err)
+        assert main(["train", *overrides, "trainer.max_steps=2", "verify.at_start=false"]) == 0
+    assert (tmp_path / "run" / "export").is_dir()
+
+
+@pytest.mark.slow
+def test_a_hangup_saves_and_exits_75_with_the_terminal_gone(overrides, tmp_path):
+    terminal, device = pty.openpty()
+    command = [sys.executable, "-m", "sft_app", "train", *overrides, "trainer.max_steps=5000", "verify.at_start=false"]
+    process = subprocess.Popen(command, stdout=device, stderr=device, env=os.environ | {"TERM": "xterm"})
+    os.close(device)
+    try:
+        shown = b""
+        while b"tokens/s" not in shown:
+            shown += os.read(terminal, 4096)
+        os.close(terminal)
+        process.send_signal(signal.SIGHUP)
+        assert process.wait(120) == 75
+    finally:
+        process.kill()
+    step = read_jsonl(tmp_path / "run" / "metrics.jsonl")[-1]["step"]
+    assert (tmp_path / "run" / "checkpoints" / f"step-{step:08d}").is_dir()
 
 
 def test_generations_are_announced_before_they_begin(overrides, monkeypatch, capsys):
