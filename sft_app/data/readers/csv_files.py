@@ -54,7 +54,7 @@ def csv_rows(
     try:
         for cells in reader:
             if any(cell.strip() for cell in cells) and [cell.strip("\ufeff ") for cell in cells] != names:
-                yield _row(line, names, cells, header.delimiter)
+                yield _row(line, names, cells, header)
             line = header.line + reader.line_num + 1
     except csv.Error as error:
         cause = TOO_LARGE if "field limit" in str(error) else f"a quoted cell does not end properly ({error})"
@@ -112,11 +112,14 @@ def _parses(lines: Iterable[str], dialect: dict[str, Any]) -> bool:
     return True
 
 
-def _row(line: int, names: list[str], cells: list[str], delimiter: str) -> Row:
+def _row(line: int, names: list[str], cells: list[str], header: _Header) -> Row:
     size = sum(map(len, cells))
     width = max(number for number, name in enumerate(names, 1) if name)
     if any(cell.strip() for cell in cells[width:]):
-        cause = f"the row has more cells than the header's {width}; put quotes around a cell that holds {delimiter!r}"
+        cause = (
+            f"the row has more cells than the header's {width}; put quotes around a cell that holds "
+            f"{header.delimiter!r}, or remove line {header.line} if it is a title"
+        )
         return Row(line, BadRow(cause), 0)
     if size > MAX_RECORD_CHARS:
         return Row(line, BadRow(TOO_LARGE), 0)
