@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from lightning.fabric.plugins.environments.lightning import LightningEnvironment
 from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.callbacks import Checkpoint, ProgressBar
 from lightning.pytorch.loggers import Logger
-from lightning.pytorch.plugins.environments import LightningEnvironment
 from lightning.pytorch.profilers import AdvancedProfiler, Profiler, PyTorchProfiler, SimpleProfiler
 
 from sft_app.config import Config, slots
@@ -51,7 +51,7 @@ def make_trainer(
     checkpointing = Checkpointing(signals)
     own_callbacks = [*_built("callbacks", config.callbacks, Callback), *callbacks]
     has_own_bar = any(isinstance(own, ProgressBar) for own in own_callbacks)
-    settings = {
+    settings: dict[str, Any] = {
         **_hardware(config),
         "callbacks": [
             ThroughputMetrics(),
@@ -80,7 +80,7 @@ def make_trainer(
     }
     if taken := sorted(arguments.keys() & {*settings, "precision", "fast_dev_run", "barebones"}):
         raise InputError(f"make_trainer sets {', '.join(taken)} from the config. Use that, or a lightning.Trainer.")
-    defaults = {"max_epochs": -1, "enable_model_summary": False}
+    defaults: dict[str, Any] = {"max_epochs": -1, "enable_model_summary": False}
     # Without this, Lightning would add a ModelCheckpoint of its own.
     defaults["enable_checkpointing"] = any(isinstance(own, Checkpoint) for own in settings["callbacks"])
     return Trainer(**defaults | settings | arguments)
@@ -101,7 +101,9 @@ def _shipped_logger(name: str, config: Config) -> Logger:
         from sft_app.training.loggers.wandb_run import WandbRun  # wandb is slow to import
 
         return WandbRun(config)
-    return {"tensorboard": TensorBoardRun, "csv": CsvRun, "mlflow": MlflowRun}[name](config)
+    if name == "tensorboard":
+        return TensorBoardRun(config)
+    return CsvRun(config) if name == "csv" else MlflowRun(config)
 
 
 def _hardware(config: Config) -> dict[str, Any]:

@@ -9,6 +9,7 @@ from typing import Any
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import ProgressBar, RichProgressBar
 from rich.progress import BarColumn, MofNCompleteColumn, ProgressColumn, TextColumn
+from rich.table import Column
 
 from sft_app.console import console, printable, say
 from sft_app.training.callbacks.base import sft_module
@@ -63,7 +64,8 @@ class StepBar(RichProgressBar):
         return self.validation_description
 
     def configure_columns(self, trainer: Trainer) -> list[ProgressColumn]:
-        return [BarColumn(bar_width=24), MofNCompleteColumn(), TextColumn("{task.description}", markup=False)]
+        count = MofNCompleteColumn(table_column=Column(no_wrap=True))  # in a narrow terminal, the bar gives way
+        return [BarColumn(bar_width=24), count, TextColumn("{task.description}", markup=False)]
 
     def get_metrics(self, trainer: Trainer, pl_module: LightningModule) -> dict[str, Any]:
         """What a user's callback logs with `prog_bar=True`."""

@@ -71,9 +71,9 @@ class RunLogger(StepLogger):
         self.open()
         return self._opened_experiment()
 
-    def log_hyperparams(self, params: Any, *args: Any, **kwargs: Any) -> None:
+    def log_hyperparams(self, params: Any = None, *args: Any, **kwargs: Any) -> None:
         # Lightning passes the module's config, which `log_start` has given with the Hub's commits pinned.
-        if hasattr(self, "_module") and not self._is_closed and params != self._module.hparams_initial:
+        if params and hasattr(self, "_module") and not self._is_closed and params != self._module.hparams_initial:
             self.open()
             self._add_hyperparams(params, *args, **kwargs)
 
@@ -88,7 +88,7 @@ class RunLogger(StepLogger):
     def save(self) -> None:
         """Lightning calls this after every `log_metrics`."""
 
-    def finalize(self, status: str) -> None:
+    def finalize(self, status: str = "success") -> None:
         if self._is_open and not self._is_closed:
             late, self._is_closed = self._take_row(), True
             self._close(late if self.outcome == "finished" else {})
