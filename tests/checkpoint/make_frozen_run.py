@@ -1,6 +1,6 @@
 """Writes a tiny stopped run, with the results that resuming it has to give.
 
-    python -m tests.checkpoint.make_frozen_run tests/training/frozen_run
+    python -m tests.checkpoint.make_frozen_run tests/checkpoint/frozen_run
 
 The committed folder stands for users' runs on disk. When its test fails, fix the code and not the folder. For a new
 checkpoint format, make another folder beside it.

@@ -1,4 +1,4 @@
-"""A run that an earlier version stopped has to resume. make_frozen_run.py says how it was made."""
+"""Runs that a release stopped have to resume. make_frozen_run.py says how such a folder is made."""
 
 import json
 import shutil
@@ -8,17 +8,26 @@ import pytest
 
 import sft_app
 from tests.checkpoint.make_frozen_run import STOPPED_AT, results
+from tests.training.support import Run
+
+HERE = Path(__file__).parent
 
 
-@pytest.mark.parametrize("name", ["frozen_run"])
-def test_a_run_of_an_earlier_version_exports_traces_and_resumes(name, tmp_path, monkeypatch, capsys):
-    monkeypatch.chdir(shutil.copytree(Path(__file__).with_name(name), tmp_path / name))
+@pytest.mark.parametrize(("name", "ranks"), [("frozen_run", 1), ("frozen_lora_fsdp", 2)])
+def test_a_run_of_an_earlier_version_exports_traces_evaluates_and_resumes(name, ranks, tmp_path, monkeypatch, capsys):
+    # All use the model and the data of the first.
+    shutil.copytree(HERE / "frozen_run", tmp_path / name, ignore=shutil.ignore_patterns("run"))
+    monkeypatch.chdir(shutil.copytree(HERE / name, tmp_path / name, dirs_exist_ok=True))
     expected = json.loads(Path("expected.json").read_text())
 
     assert sft_app.main(["export", "run_dir=run"]) == 0
     assert sft_app.main(["trace", "run_dir=run", "step=2"]) == 0
     assert all(sample["line"] for sample in json.loads(Path("run/trace-2.json").read_text())["samples"])
+    assert sft_app.main(["evaluate", "run_dir=run", "evaluate.max_new_tokens=2"]) == 0
 
-    assert sft_app.main(expected["command"]) == 0
-    assert f"Resuming from run/checkpoints/step-{STOPPED_AT:08d}" in capsys.readouterr().out
+    run = Run(Path("run"), tuple(expected["command"][1:]))
+    assert run.train() == 0 if ranks == 1 else run.train_on_ranks(ranks) == [0] * ranks
+    said = capsys.readouterr().out
+    assert f"Resuming from run/checkpoints/step-{STOPPED_AT:08d}" in said
+    assert "Changed from" not in said
     assert results(Path("run")) == [pytest.approx(line, rel=1e-4) for line in expected["results"]]
