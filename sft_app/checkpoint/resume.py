@@ -135,6 +135,7 @@ class Resumption:
         every = options.every_steps or self._total_steps
         due = range(self.state.step // every * every + every, self._total_steps, every)[-options.keep :]
         kept = [*sorted(checkpoint_folders(self._run_dir)), *due, self._total_steps][-options.keep :]
+        kept += [self.state.best_step] if self.state.best_step else []
         names = [folder_of_step(self._run_dir, step).name for step in kept]
         if choice not in names and not (Path(choice).expanduser() / STATE_FILE).is_file():
             raise InputError(
