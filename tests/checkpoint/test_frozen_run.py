@@ -23,7 +23,7 @@ def test_a_run_of_an_earlier_version_exports_traces_evaluates_and_resumes(name, 
     assert sft_app.main(["export", "run_dir=run"]) == 0
     assert sft_app.main(["trace", "run_dir=run", "step=2"]) == 0
     assert all(sample["line"] for sample in json.loads(Path("run/trace-2.json").read_text())["samples"])
-    assert sft_app.main(["evaluate", "run_dir=run", "evaluate.max_new_tokens=2"]) == 0
+    assert sft_app.main(["evaluate", "run_dir=run", "data.path=chats.jsonl", "evaluate.max_new_tokens=2"]) == 0
 
     run = Run(Path("run"), tuple(expected["command"][1:]))
     assert run.train() == 0 if ranks == 1 else run.train_on_ranks(ranks) == [0] * ranks
