@@ -20,7 +20,7 @@ from sft_app.packing.plan import Plan
 _WEIGHT_FILES = ("*.safetensors", "pytorch_model*.bin")
 _PROBES, _PROBE_BYTES = 256, 4096
 # What a run had, if its checkpoint is older than the setting.
-SETTINGS_BEFORE_THEY_EXISTED = {
+SETTINGS_BEFORE_THEY_EXISTED: dict[str, Any] = {
     "optimizer._target_": "torch.optim.AdamW",
     "optimizer.arguments": {},
     "scheduler.warmup_ratio": None,

@@ -1,9 +1,9 @@
 """The LightningDataModule: it reads, tokenizes, buckets, packs and plans."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from operator import attrgetter
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any, TypeAlias, cast
 
 import torch
 from lightning.pytorch import LightningDataModule
@@ -23,9 +23,11 @@ from sft_app.training.inputs import prepare_inputs
 from sft_app.training.trainer_settings import with_run_length
 
 if TYPE_CHECKING:
+    from datasets import Dataset
+
     from sft_app.training.module import SftModule
 
-Rows = Iterable[Mapping[str, Any]]
+Rows: TypeAlias = "Dataset | Sequence[Mapping[str, Any]]"
 # What the corpus and the plan are made from. The module's config may differ in the rest, such as the optimizer.
 _DATA_SETTINGS = (
     *("seed", "data", "batch", "packing"),
@@ -46,7 +48,7 @@ class SftDataModule(LightningDataModule):
     data: PreparedData
     plan: Plan
 
-    def __init__(self, config: Config, train: Rows | None = None, validation: Rows | None = None) -> None:
+    def __init__(self, config: Config, train: "Rows | None" = None, validation: "Rows | None" = None) -> None:
         super().__init__()
         self.config, self._rows = config, (train, validation)
         self._resolved: Config | None = None

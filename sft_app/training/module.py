@@ -32,7 +32,7 @@ from sft_app.training.optim import check_optimizer, make_optimizer, set_lr, trai
 from sft_app.training.results import StepClock, StepResult, collect, total, validation_metrics
 from sft_app.training.spec import RunSpec, build_model, prepare_run
 from sft_app.training.startup import check_at_start
-from sft_app.training.trainer_settings import adopt_trainer, strategy_of, unused_settings
+from sft_app.training.trainer_settings import adopt_trainer, is_fast_dev_run, strategy_of, unused_settings
 
 # A step that overflows is lost, so start below torch's 2**16. The scale grows when there is room.
 _FIRST_LOSS_SCALE = 2.0**12
@@ -107,7 +107,7 @@ class SftModule(LightningModule):
         spec, trainer = self.prepare_run(), self.trainer
         if not len(spec.data.validation):
             trainer.limit_val_batches = 0
-        if stage == "fit" and not trainer.fast_dev_run:  # the whole plan is one epoch to Lightning
+        if stage == "fit" and not is_fast_dev_run(trainer):  # the whole plan is one epoch to Lightning
             trainer.fit_loop.max_epochs, trainer.fit_loop.epoch_loop.max_steps = 1, spec.plan.total_steps
 
     def configure_model(self) -> None:

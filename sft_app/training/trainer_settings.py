@@ -30,10 +30,14 @@ def adopt_trainer(trainer: Trainer, options: TrainerConfig) -> None:
     trainer.strategy.precision_plugin = ModelPrecision(str(trainer.precision))
     if isinstance(trainer.strategy, DDPStrategy):
         trainer.strategy._ddp_kwargs = DDP_OPTIONS | trainer.strategy._ddp_kwargs
-    if not trainer.fast_dev_run:
+    if not is_fast_dev_run(trainer):
         trainer.check_val_every_n_epoch = None  # an interval then counts steps, and may exceed the run
         if not _has_own_interval(trainer):
             trainer.val_check_interval = options.val_every_steps or 1.0
+
+
+def is_fast_dev_run(trainer: Trainer) -> bool:
+    return bool(vars(trainer)["fast_dev_run"])
 
 
 def strategy_of(trainer: Trainer) -> str:
@@ -44,7 +48,7 @@ def strategy_of(trainer: Trainer) -> str:
 
 def with_run_length(config: Config, trainer: Trainer) -> Config:
     """The plan and the learning rate depend on the run's length, so the Trainer's limits become the config's."""
-    if trainer.fast_dev_run:
+    if is_fast_dev_run(trainer):
         return config
     steps = None if trainer.max_steps == -1 else trainer.max_steps
     epochs = None if trainer.max_epochs in _NO_EPOCH_LIMIT else trainer.max_epochs
@@ -84,7 +88,7 @@ def _has_own_interval(trainer: Trainer) -> bool:
 
 def _loop_problems(trainer: Trainer, options: TrainerConfig) -> Iterator[str]:
     limits_batches = isinstance(trainer.limit_train_batches, int) or trainer.limit_train_batches != 1.0
-    by_time = trainer._val_check_time_interval is not None
+    by_time = getattr(trainer, "_val_check_time_interval", None) is not None
     is_second_interval = (
         not by_time
         and _has_own_interval(trainer)
@@ -93,8 +97,8 @@ def _loop_problems(trainer: Trainer, options: TrainerConfig) -> Iterator[str]:
     refused = (
         (trainer.accumulate_grad_batches != 1, "accumulate_grad_batches", "batch.tokens_per_step"),
         (trainer.gradient_clip_val or trainer.gradient_clip_algorithm, "gradient_clip_val", "optimizer.max_grad_norm"),
-        (trainer.overfit_batches, "overfit_batches", "trainer.epochs, on a small data set"),
-        (limits_batches and not trainer.fast_dev_run, "limit_train_batches", "trainer.max_steps"),
+        (vars(trainer)["overfit_batches"], "overfit_batches", "trainer.epochs, on a small data set"),
+        (limits_batches and not is_fast_dev_run(trainer), "limit_train_batches", "trainer.max_steps"),
         (trainer.min_epochs or trainer.min_steps, "min_epochs or min_steps", "the patience of what stops the run"),
         (trainer.check_val_every_n_epoch not in (1, None), "check_val_every_n_epoch", "trainer.val_every_steps"),
         (by_time or is_second_interval, "val_check_interval", "trainer.val_every_steps"),
