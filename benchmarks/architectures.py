@@ -27,7 +27,7 @@ from tests.families import VOCABULARY, tiny_family_model
 from tests.reference import errors, packed_lm, packs_for, random_samples, reference_step, training_step
 
 TOLERANCE = 1e-4
-ROUNDING = "error over 1e-4, but below the stock model's own fp32 error against fp64"
+ROUNDING = "error over 1e-4, but below the reference model's own fp32 error against fp64"
 MARKER = "<!-- The rest of this page is written by benchmarks/architectures.py. -->"
 OUTCOMES = {"packed": "packed", "rows": "falls back to rows", "single": "falls back to single samples"}
 

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 from qualify import processes
 from qualify.machine import Machine
-from qualify.results import FAILED, NOT_RUN, Check
+from qualify.results import FAILED, NOT_RUN, CheckResult
 
 T = TypeVar("T")
 
@@ -35,9 +35,9 @@ class Context:
     log: Path  # where all of the part's processes print
 
     @contextmanager
-    def check(self, name: str) -> Iterator[Check]:
+    def check(self, name: str) -> Iterator[CheckResult]:
         """One row of the table. It passes if the block raises nothing, and the part goes on either way."""
-        check = Check(name)
+        check = CheckResult(name)
         print(f"=== {name}", flush=True)
         try:
             yield check
@@ -50,15 +50,15 @@ class Context:
             check.status, check.detail = FAILED, processes.describe(error)
         self.record(check)
 
-    def record(self, check: Check) -> None:
+    def record(self, check: CheckResult) -> None:
         print(f"=== {check.name}: {check.status}. {check.detail}", flush=True)
         with (self.scratch / "checks.jsonl").open("a", encoding="utf-8") as file:
             file.write(json.dumps(asdict(check)) + "\n")
 
-    def recorded(self) -> list[Check]:
+    def recorded(self) -> list[CheckResult]:
         path = self.scratch / "checks.jsonl"
         lines = path.read_text(encoding="utf-8").split("\n")[:-1] if path.exists() else []
-        return [Check(**json.loads(line)) for line in lines]
+        return [CheckResult(**json.loads(line)) for line in lines]
 
     def call(self, function: Callable[..., T], *args: Any) -> T:
         """Do all work with tensors through this: a process that has used CUDA or torch's threads cannot fork."""

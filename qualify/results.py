@@ -14,7 +14,7 @@ TOY_NOTICE = "NO GPU: this ran at toy size on a CPU, and gloo stood in for NCCL.
 
 
 @dataclass
-class Check:
+class CheckResult:
     name: str
     status: str = PASSED
     detail: str = ""  # what was measured, or why it failed or did not run
@@ -24,7 +24,7 @@ class Check:
 @dataclass(frozen=True)
 class PartResult:
     name: str
-    checks: list[Check]
+    checks: list[CheckResult]
     seconds: float = 0.0
 
     @property

@@ -15,7 +15,7 @@ from qualify import processes, results
 from qualify.context import Context
 from qualify.machine import Machine
 from qualify.parts import Part
-from qualify.results import FAILED, NOT_RUN, Check, PartResult
+from qualify.results import FAILED, NOT_RUN, CheckResult, PartResult
 from sft_app.console import say
 
 _WHOLE_PART = "the part as a whole"
@@ -23,7 +23,7 @@ _WHOLE_PART = "the part as a whole"
 
 def run_parts(parts: Sequence[Part], machine: Machine, out: Path) -> int:
     """Returns the exit code. The files in `out` are complete after each part, also after an interrupted one."""
-    found = [PartResult(part.name, [Check(_WHOLE_PART, NOT_RUN, "the run ended before it")]) for part in parts]
+    found = [PartResult(part.name, [CheckResult(_WHOLE_PART, NOT_RUN, "the run ended before it")]) for part in parts]
     results.write_results(out, machine, found)
     say(results.heading(machine) + "\n")
     for index, part in enumerate(parts):
@@ -35,7 +35,9 @@ def run_parts(parts: Sequence[Part], machine: Machine, out: Path) -> int:
             finally:
                 checks = context.recorded()
                 if fault or not checks:
-                    checks.append(Check(_WHOLE_PART, FAILED, f"{fault or 'checked nothing'}; see {context.log.name}"))
+                    checks.append(
+                        CheckResult(_WHOLE_PART, FAILED, f"{fault or 'checked nothing'}; see {context.log.name}")
+                    )
                 found[index] = PartResult(part.name, checks, round(time.monotonic() - started, 1))
                 results.write_results(out, machine, found)
         say(results.rows(found[index]) + "\n")
@@ -81,4 +83,4 @@ def _run(part: Part, context: Context) -> None:
         part.run(context)
     except Exception as error:
         traceback.print_exc()
-        context.record(Check(_WHOLE_PART, FAILED, processes.describe(error)))
+        context.record(CheckResult(_WHOLE_PART, FAILED, processes.describe(error)))

@@ -9,7 +9,7 @@ from qualify.commands import Run
 from qualify.context import Context, NotRun, require
 from qualify.data import WORDS, random_chats, write_jsonl
 from qualify.machine import BF16, FP16, FP32
-from qualify.results import Check
+from qualify.results import CheckResult
 from sft_app.errors import InputError
 from sft_app.model.attention.backends import AttentionNeeds, Backend, choose_backend
 
@@ -100,7 +100,7 @@ def worst_error(found: list[float], wanted: list[float]) -> float:
     return max(errors) if all(map(math.isfinite, errors)) else math.inf
 
 
-def compare_curves(check: Check, run: Run, wanted: Curves, precision: str) -> None:
+def compare_curves(check: CheckResult, run: Run, wanted: Curves, precision: str) -> None:
     found = curves(run)
     require(len(found[0]) == len(found[1]) == STEPS, f"{len(found[1])} of {STEPS} steps had a finite gradient")
     loss, norm = map(worst_error, found, wanted)

@@ -49,7 +49,7 @@ def patch_torch() -> None:
     cuda.get_device_capability = lambda *args: (_PROPERTIES.major, _PROPERTIES.minor)
     cuda.get_device_properties = lambda *args: _PROPERTIES
     cuda.current_device, cuda.device_count = lambda: DEVICE.index, lambda: 8
-    cuda.set_device = cuda._lazy_init = lambda *args: None
+    cuda.set_device = cuda.synchronize = cuda._lazy_init = lambda *args: None
     cuda.is_available = lambda: False  # or fake tensors would open a real CUDA context
     cuda.default_generators = (torch.Generator(),)
     # The backward pass has to stay in this thread, where the dispatch modes are.

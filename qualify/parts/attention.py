@@ -10,7 +10,7 @@ from qualify.context import Context, NotRun, require
 from qualify.machine import BF16, FP16
 from qualify.models import LARGE_COMPONENT
 from qualify.processes import ChildError
-from qualify.results import FAILED, NOT_RUN, Check
+from qualify.results import FAILED, NOT_RUN, CheckResult
 from qualify.small_runs import PRECISION_NAMES, backend
 from sft_app.model.attention.segments import AttentionTerms, Kernel, Segments
 from sft_app.model.batch import PackedBatch
@@ -51,7 +51,7 @@ def run(context: Context) -> None:
         try:
             context.call(_check_backend, context, name)  # a CUDA error spoils its whole process
         except ChildError as error:
-            context.record(Check(name, FAILED, str(error)))
+            context.record(CheckResult(name, FAILED, str(error)))
 
 
 def _check_backend(context: Context, name: str) -> None:
@@ -60,7 +60,7 @@ def _check_backend(context: Context, name: str) -> None:
         try:
             chosen = backend(context, name, precision)
         except NotRun as reason:
-            context.record(Check(title, NOT_RUN, str(reason)))
+            context.record(CheckResult(title, NOT_RUN, str(reason)))
             continue
         for case_name, case in cases(context.machine.cards > 0).items():
             with context.check(f"{title}, {case_name}") as check:
@@ -68,7 +68,7 @@ def _check_backend(context: Context, name: str) -> None:
                 check.detail += f"; {chosen.label}"
 
 
-def compare(check: Check, kernel: Kernel, case: Case, dtype: torch.dtype, device: str) -> None:
+def compare(check: CheckResult, kernel: Kernel, case: Case, dtype: torch.dtype, device: str) -> None:
     query_heads, key_heads, size = case.heads
     arrays, terms = _pack(case), AttentionTerms(size**-0.5, case.window)
     generator = torch.Generator().manual_seed(0)

@@ -1,6 +1,6 @@
 """LoRA in half precision with recomputation, as the 7B recipe has it, against LoRA in fp32. Then its merged export."""
 
-from qualify import stock
+from qualify import reference
 from qualify.commands import Run
 from qualify.context import Context
 from qualify.machine import FP32
@@ -13,7 +13,7 @@ def run(context: Context) -> None:
     trained = Run(context, "half", [*words, f"trainer.precision={half}", "model.gradient_checkpointing=true"])
     with context.check(f"{PRECISION_NAMES[half]} against fp32") as check:
         require_fast_path(trained.command("train"), next(iter(backend_labels(context, half).values())))
-        reference = Run(context, "fp32", [*words, f"trainer.precision={FP32}"]).command("train")
-        compare_curves(check, trained, curves(reference), half)
+        expected = Run(context, "fp32", [*words, f"trainer.precision={FP32}"]).command("train")
+        compare_curves(check, trained, curves(expected), half)
     with context.check("merged export, loaded by transformers") as check:
-        stock.check_export(check, trained, inputs, half)
+        reference.check_export(check, trained, inputs, half)

@@ -1,10 +1,10 @@
 """DDP, FSDP2 and HSDP on every card, against one device in fp32."""
 
-from qualify import stock
+from qualify import reference
 from qualify.commands import Run
 from qualify.context import Context, NotRun
 from qualify.machine import BF16, FP32
-from qualify.results import NOT_RUN, Check
+from qualify.results import NOT_RUN, CheckResult
 from qualify.small_runs import (
     PRECISION_NAMES,
     backend_labels,
@@ -21,12 +21,12 @@ def run(context: Context) -> None:
     cards, half = context.machine.cards, context.machine.half_precision
     if cards < 2:
         for strategy, least in (("ddp", "two"), ("fsdp", "two"), ("hsdp", "four")):
-            context.record(Check(f"{strategy} over NCCL", NOT_RUN, f"needs {least} cards, and found {cards}"))
+            context.record(CheckResult(f"{strategy} over NCCL", NOT_RUN, f"needs {least} cards, and found {cards}"))
     if cards == 1:
         return
     ranks, transport = (cards, "NCCL") if cards else (2, "gloo")
     inputs = make_inputs(context)
-    reference = curves(Run(context, "one", [*inputs.overrides, f"trainer.precision={FP32}"]).command("train"))
+    expected = curves(Run(context, "one", [*inputs.overrides, f"trainer.precision={FP32}"]).command("train"))
     labels = {precision: next(iter(backend_labels(context, precision).values())) for precision in (FP32, half)}
 
     def make_run(strategy: str, precision: str, launched: int, *overrides: str) -> Run:
@@ -34,9 +34,9 @@ def run(context: Context) -> None:
         words = [*inputs.overrides, f"trainer={strategy}", f"trainer.precision={precision}", *overrides]
         return Run(context, f"{strategy}-{precision}", words, launched)
 
-    def judge(check: Check, trained: Run, precision: str) -> None:
+    def judge(check: CheckResult, trained: Run, precision: str) -> None:
         require_fast_path(trained, labels[precision])
-        compare_curves(check, trained, reference, precision)
+        compare_curves(check, trained, expected, precision)
 
     with context.check(f"ddp, fp32, {ranks} ranks over {transport}") as check:
         # Here the command starts its own ranks. The others are started as by torchrun, which saves their imports.
@@ -46,7 +46,7 @@ def run(context: Context) -> None:
             judge(check, make_run(strategy, precision, ranks).command("train"), precision)
     with context.check(f"fsdp, bf16, {ranks} ranks over {transport}, resumed") as check:
         resumed = train_kill_and_resume(make_run("fsdp", BF16, ranks, "checkpoint.every_steps=3"))
-        stock.check_export(check, resumed, inputs, BF16)
+        reference.check_export(check, resumed, inputs, BF16)
         judge(check, resumed, BF16)
     shards = cards // 2 if cards else 2
     with context.check(f"hsdp, bf16, 2 × {max(shards, 2)} ranks over {transport}") as check:

@@ -2,7 +2,7 @@
 
 import shutil
 
-from qualify import stock
+from qualify import reference
 from qualify.commands import Run
 from qualify.context import Context, require
 from qualify.data import Row
@@ -25,7 +25,7 @@ def run(context: Context) -> None:
         check.detail = "metrics and exported weights are bit-equal"
     with context.check("`export`, loaded by transformers") as check:
         shutil.rmtree(resumed.folder / "export", ignore_errors=True)
-        stock.check_export(check, resumed.command("export"), inputs, half)
+        reference.check_export(check, resumed.command("export"), inputs, half)
 
 
 def _untimed(line: Row) -> list[tuple[str, float]]:

@@ -17,7 +17,7 @@ from qualify.commands import Run
 from qualify.context import Context, NotRun, require
 from qualify.data import WORDS, Row, write_jsonl
 from qualify.machine import ROOT, Machine
-from qualify.results import NOT_RUN, Check
+from qualify.results import NOT_RUN, CheckResult
 from qualify.small_runs import backend_labels, require_fast_path
 
 _WARM_UP_STEPS, _TIMED_STEPS, _MICRO_BATCHES = 2, 3, 8
@@ -72,11 +72,11 @@ def run(context: Context) -> None:
                 simulation.kill()
                 simulation.wait()
         if unpredicted:
-            context.record(Check(f"{workload.name}: the simulation's prediction", NOT_RUN, unpredicted))
+            context.record(CheckResult(f"{workload.name}: the simulation's prediction", NOT_RUN, unpredicted))
         shutil.rmtree(model, ignore_errors=True)
 
 
-def _measure(context: Context, check: Check, model: Path, workload: Workload, label: str) -> None:
+def _measure(context: Context, check: CheckResult, model: Path, workload: Workload, label: str) -> None:
     needed, free = 2 * workload.shape.parameters + 2**30, shutil.disk_usage(model).free
     if needed > free:
         raise NotRun(f"needs {needed / 2**30:.0f} GiB in {context.scratch.parent}; set TMPDIR to a larger disk")
@@ -136,7 +136,7 @@ def _start_simulation(context: Context, model: Path, workload: Workload) -> subp
     )
 
 
-def _add_prediction(check: Check, simulation: subprocess.Popen[str], *, patience: float) -> str:
+def _add_prediction(check: CheckResult, simulation: subprocess.Popen[str], *, patience: float) -> str:
     """Returns why there is none, if so."""
     try:
         output, errors = simulation.communicate(timeout=patience)

@@ -6,7 +6,7 @@ from dataclasses import replace
 from qualify.commands import Run
 from qualify.context import Context, require
 from qualify.machine import FP16
-from qualify.results import Check
+from qualify.results import CheckResult
 from qualify.small_runs import PRECISION_NAMES, Inputs, backend_labels, make_inputs, small_shape
 
 
@@ -27,7 +27,7 @@ def run(context: Context) -> None:
         _verify(context, check, experts, first, half)
 
 
-def _verify(context: Context, check: Check, inputs: Inputs, label: str, precision: str, *overrides: str) -> None:
+def _verify(context: Context, check: CheckResult, inputs: Inputs, label: str, precision: str, *overrides: str) -> None:
     words = [*inputs.overrides, f"trainer.precision={precision}", "verify.packs=1", *overrides]
     folder = Run(context, str(len(context.recorded())), words).command("verify").folder
     report = json.loads((folder / "verify.json").read_text(encoding="utf-8"))

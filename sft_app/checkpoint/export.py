@@ -26,7 +26,7 @@ from sft_app.checkpoint.tensor_files import load_tensors, model_tensors
 from sft_app.config import Config
 from sft_app.errors import InputError
 from sft_app.hub.models import cached_arguments
-from sft_app.model.loading import base_dtype, load_model, load_model_config
+from sft_app.model.loading import base_dtype, load_model, load_model_config, no_progress_bars
 from sft_app.model.lora import add_lora
 from sft_app.storage import publish, writing
 
@@ -90,6 +90,7 @@ def export_checkpoint(config: Config, checkpoint: Checkpoint) -> Path:
     return folder
 
 
+@no_progress_bars()
 def _save_model(config: Config, checkpoint: Checkpoint, tokenizer: PreTrainedTokenizerBase, folder: Path) -> None:
     base_config = load_model_config(config.model)
     dtype = getattr(torch, config.export.dtype) if config.export.dtype else base_dtype(base_config)

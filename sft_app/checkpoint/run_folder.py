@@ -39,7 +39,7 @@ def read_record(run_dir: Path) -> RunRecord | None:
     try:
         return RunRecord(**json.loads(path.read_text(encoding="utf-8")))
     except (ValueError, TypeError) as error:
-        raise InputError(f"{path} is damaged, or is not this program's. Restore it, or use another run_dir.") from error
+        raise InputError(f"{path} is corrupt, or is not this program's. Restore it, or use another run_dir.") from error
 
 
 def require_record(run_dir: Path) -> RunRecord:

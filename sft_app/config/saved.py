@@ -35,7 +35,7 @@ def read_saved(run_dir: Path) -> dict[str, Any] | None:
     try:
         saved = yaml.safe_load(path.read_text(encoding="utf-8"))
     except (yaml.YAMLError, UnicodeDecodeError) as error:
-        raise InputError(f"{path} is damaged ({error}). Restore it, or use another run_dir.") from error
+        raise InputError(f"{path} is corrupt ({error}). Restore it, or use another run_dir.") from error
     if not isinstance(saved, dict):
         raise InputError(f"{path} is not a run's config. Restore it, or use another run_dir.")
     return saved

@@ -12,10 +12,10 @@ from sft_app.notices import Notice, warning
 _DEVICE_FOLDER = Path("/dev")
 
 
-def hardware_notices(ranks: Ranks, accelerator: str = "auto") -> list[Notice]:
+def hardware_notices(ranks: Ranks, *, cpu_is_chosen: bool = False) -> list[Notice]:
     """Every rank has to call this."""
     if ranks.device.type == "cpu":
-        reason = unused_gpu() if accelerator == "auto" and not torch.cuda.is_available() else None
+        reason = None if cpu_is_chosen else unused_gpu()
         return [warning("unused_gpu", reason)] if reason else []
     if ranks.placement.nodes == 1:
         return []

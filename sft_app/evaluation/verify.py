@@ -1,4 +1,4 @@
-"""Replays a run's real micro-batches through the training path and through the stock model."""
+"""Replays a run's real micro-batches through the training path and through the reference model."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass

@@ -74,9 +74,9 @@ def _snapshot(model: ModelConfig, revision: str | None, files: list[str], ignore
             model.name, revision=revision, allow_patterns=files, ignore_patterns=ignore, local_files_only=is_offline()
         )
 
-    disable_progress_bars()
     try:
-        return Path(with_retries(download, model.name))
+        with disable_progress_bars():
+            return Path(with_retries(download, model.name))
     except CommandError:
         raise
     except (OSError, ValueError) as error:

@@ -1,6 +1,7 @@
 """Configs and weights from the Hub or a folder."""
 
-from contextlib import nullcontext
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any, cast
 
 import torch
@@ -108,8 +109,21 @@ def _from_config(options: ModelConfig, config: Any, dtype: torch.dtype) -> Any:
     return kind.from_config(config, dtype=dtype, trust_remote_code=options.trust_remote_code)
 
 
+@contextmanager
+def no_progress_bars() -> Iterator[None]:
+    """Those of transformers. The caller's setting is restored."""
+    settings = transformers.utils.logging
+    was_enabled = settings.is_progress_bar_enabled()
+    settings.disable_progress_bar()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            settings.enable_progress_bar()
+
+
+@no_progress_bars()
 def _read_weights(options: ModelConfig, config: Any, dtype: torch.dtype) -> Any:
-    transformers.utils.logging.disable_progress_bar()
     try:
         model, info = auto_class(config).from_pretrained(
             options.name,

@@ -13,13 +13,13 @@ from rich.table import Column
 
 from sft_app.console import console, printable, say
 from sft_app.training.callbacks.base import sft_module
+from sft_app.training.module import IN_PROGRESS_BAR
 from sft_app.training.results import StepResult
 
 # Without a TTY, a line goes out after so many seconds or a twentieth of the run, whichever comes first.
 _SECONDS_PER_LINE = 30.0
 _LINES_PER_RUN = 20
 _STEPS_IN_ESTIMATE = 100
-_OWN_METRICS = ("train/loss", "train/grad_norm", "train/lr", "val/loss", "throughput/effective_tokens_per_s")
 
 
 def duration(seconds: float) -> str:
@@ -70,7 +70,7 @@ class StepBar(RichProgressBar):
     def get_metrics(self, trainer: Trainer, pl_module: LightningModule) -> dict[str, Any]:
         """What a user's callback logs with `prog_bar=True`."""
         metrics = trainer.progress_bar_metrics
-        return {printable(name): value for name, value in metrics.items() if name not in _OWN_METRICS}
+        return {printable(name): value for name, value in metrics.items() if name not in IN_PROGRESS_BAR}
 
     def refresh(self, hard: bool = True) -> None:
         """Never on Lightning's thread, which could draw in the middle of another line."""

@@ -36,7 +36,7 @@ from sft_app.training.trainer_settings import adopt_trainer, is_fast_dev_run, st
 
 # A step that overflows is lost, so start below torch's 2**16. The scale grows when there is room.
 _FIRST_LOSS_SCALE = 2.0**12
-_IN_PROGRESS_BAR = ("train/loss", "train/grad_norm", "train/lr", "val/loss", "throughput/effective_tokens_per_s")
+IN_PROGRESS_BAR = ("train/loss", "train/grad_norm", "train/lr", "val/loss", "throughput/effective_tokens_per_s")
 
 
 class SftModule(LightningModule):
@@ -97,7 +97,9 @@ class SftModule(LightningModule):
         config, strategy, precision = data.resolve(self.config), strategy_of(trainer), str(trainer.precision)
         ranks = ranks_of(trainer)
         self.spec, notices = prepare_run(config, data.data, data.plan, ranks, strategy=strategy, precision=precision)
-        self.notify(*hardware_notices(ranks, config.trainer.accelerator), *notices)
+        # With a GPU at hand, the CPU was asked for: by the config, or by a plain Trainer.
+        cpu_is_chosen = config.trainer.accelerator == "cpu" or torch.cuda.is_available()
+        self.notify(*hardware_notices(ranks, cpu_is_chosen=cpu_is_chosen), *notices)
         self.notify(*unused_settings(trainer, config, len(data.data.validation)))
         if not hasattr(self, "state"):
             self.state = TrainingState(Schedule.of(config.scheduler, data.plan.total_steps))
@@ -199,7 +201,7 @@ class SftModule(LightningModule):
         if self.last_step:
             self.last_step.metrics |= metrics
         for name, value in (*metrics.items(), ("step", self.global_step)):
-            self.log(name, torch.tensor(value, dtype=torch.float64), prog_bar=name in _IN_PROGRESS_BAR, batch_size=1)
+            self.log(name, torch.tensor(value, dtype=torch.float64), prog_bar=name in IN_PROGRESS_BAR, batch_size=1)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Under DDP the gradients live in its buckets, and have to stay there. Lightning calls this too."""

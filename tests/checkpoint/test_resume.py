@@ -104,7 +104,7 @@ def test_a_finished_run_without_its_checkpoints_is_not_overwritten(finished, cap
     before = contents(finished.folder)
     assert finished.train() == 0
     assert finished.train("trainer.max_steps=12") == 2
-    assert "no whole checkpoint" in capsys.readouterr().err
+    assert "no valid checkpoint" in capsys.readouterr().err
     assert contents(finished.folder) == before
 
 
@@ -194,7 +194,7 @@ def test_a_damaged_checkpoint_is_passed_over(finished, unbroken, capsys, damage)
         (newest / "state.json").write_text("{")
     assert finished.train() == 0
     printed = capsys.readouterr()
-    assert "step-00000010, which is damaged" in printed.err
+    assert "step-00000010, which is corrupt" in printed.err
     assert "step-00000008" in printed.out
     assert_identical(finished, unbroken)
 
@@ -217,7 +217,7 @@ def test_a_full_disk_leaves_the_previous_checkpoint_whole(run, unbroken):
 
 
 def test_the_newest_and_the_best_checkpoints_are_kept(run, monkeypatch):
-    val_losses = iter([3.0, 1.0, 2.0, 2.5, 2.0])
+    val_losses = iter([4.0, 3.0, 1.0, 2.0, 2.5, 2.0])
     monkeypatch.setattr("sft_app.training.module.validation_metrics", lambda *_: {"val/loss": next(val_losses)})
     assert run.train("trainer.val_every_steps=2", "checkpoint.every_steps=3", "checkpoint.keep=2") == 0
     assert run.checkpoints() == [4, 9, 10]

@@ -24,7 +24,7 @@ PART = {part.name: replace(part, seconds=600) for part in PARTS}
 @pytest.fixture(scope="module", autouse=True)
 def preloaded():
     with mock.patch.dict(os.environ):
-        preload(["qualify.stock"])
+        preload(["qualify.reference"])
 
 
 def fused_call(query, key, value, offsets, terms, *, rounds_scores=False):

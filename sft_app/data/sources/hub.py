@@ -119,8 +119,7 @@ class HubSplit:
             place: dict[str, Any] = {"repo_type": "dataset", "revision": resolution.commit}
             return Path(with_retries(lambda: hf_hub_download(self.name, file, **place), self.name))
 
-        disable_progress_bars()
-        with ThreadPoolExecutor(_DOWNLOAD_THREADS) as pool:
+        with disable_progress_bars(), ThreadPoolExecutor(_DOWNLOAD_THREADS) as pool:
             return dict(zip(resolution.files, pool.map(download, resolution.files.values()), strict=True))
 
     def _record_path(self, revision: str | None) -> Path:

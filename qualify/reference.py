@@ -9,7 +9,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from qualify.commands import Run
 from qualify.context import require
 from qualify.data import Row, read_jsonl
-from qualify.results import Check
+from qualify.results import CheckResult
 from qualify.small_runs import LEARNING_RATE, TOLERANCES, Curves, Inputs
 
 
@@ -29,7 +29,7 @@ def train_like(run: Run, inputs: Inputs) -> Curves:
     return losses, norms
 
 
-def check_export(check: Check, run: Run, inputs: Inputs, precision: str) -> None:
+def check_export(check: CheckResult, run: Run, inputs: Inputs, precision: str) -> None:
     """Loaded by transformers, the export has the held-out loss with which the run ended."""
     found = run.context.call(_loss_of, run.folder / "export", inputs.held_out, run.context.machine.device)
     before, *_, after = run.series("val/loss")
