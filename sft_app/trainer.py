@@ -44,7 +44,7 @@ def make_trainer(
         config: From `load_config`.
         callbacks: Added to those of `config.callbacks`. Their `state_dict` is kept over a resume.
         loggers: Added to those of `config.logger` and `config.loggers`, and to `metrics.jsonl`.
-        arguments: Further arguments of `lightning.Trainer`, such as `max_time`, for which the config has no key.
+        arguments: Further arguments of `lightning.Trainer`, such as `detect_anomaly`, for which the config has no key.
     """
     run_dir = Path(config.run_dir)
     signals, metrics_file = StopSignals(), MetricsFile(run_dir)

@@ -7,24 +7,28 @@ from pathlib import Path
 
 import torch
 from lightning.pytorch import Callback
+from lightning.pytorch.callbacks import EarlyStopping
 
 from sft_app.errors import InputError
 
 CALLBACKS_FILE = "callbacks.pt"
 
 
-def dump_states(callbacks: Iterable[Callback]) -> bytes | None:
-    """None if no callback has a state."""
-    states = {callback.state_key: state for callback in callbacks if (state := callback.state_dict())}
-    for name, state in states.items():
+def dump_states(callbacks: Iterable[Callback]) -> tuple[bytes | None, list[str]]:
+    """The file's content, if any callback has a state, and what is wrong with each state that had to be left out."""
+    states, problems = {}, []
+    for callback in callbacks:
+        if not (state := callback.state_dict()):
+            continue
         try:
             torch.load(io.BytesIO(_dumps(state)), map_location="cpu", weights_only=True)
-        except (pickle.PickleError, TypeError, AttributeError) as error:
-            raise InputError(
-                f"The state_dict of the callback {name} could not be restored on a resume. Keep to tensors, numbers, "
-                "strings, lists and dicts, or allow its classes with torch.serialization.add_safe_globals."
-            ).on_all_ranks() from error
-    return _dumps(states) if states else None
+            states[callback.state_key] = state
+        except (pickle.PickleError, TypeError, AttributeError):
+            problems.append(
+                f"The state_dict of the callback {callback.state_key} could not be restored on a resume. Keep to "
+                "tensors, Python's numbers, strings, lists and dicts, or use torch.serialization.add_safe_globals."
+            )
+    return _dumps(states) if states else None, problems
 
 
 def restore_states(callbacks: Iterable[Callback], folder: Path) -> None:
@@ -39,7 +43,9 @@ def restore_states(callbacks: Iterable[Callback], folder: Path) -> None:
         ) from error
     for callback in callbacks:
         if callback.state_key in states:
-            callback.load_state_dict(states[callback.state_key])
+            # EarlyStopping saves this argument among its state, which would undo a change of it.
+            arguments = {"patience": callback.patience} if isinstance(callback, EarlyStopping) else {}
+            callback.load_state_dict(states[callback.state_key] | arguments)
 
 
 def _dumps(value: object) -> bytes:

@@ -1,13 +1,16 @@
 """A checkpoint to a Hugging Face folder, in one CPU process."""
 
 import shutil
+import tempfile
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import torch
 from filelock import FileLock
 from safetensors import SafetensorError
+from torch import nn
 from transformers import AutoTokenizer, GenerationConfig, PreTrainedModel, PreTrainedTokenizerBase
 from transformers.utils.hub import cached_file
 
@@ -17,17 +20,22 @@ from sft_app.checkpoint.checkpoints import (
     CorruptCheckpointError,
     checkpoint_folders,
     newest_valid,
+    save_checkpoint,
     valid_checkpoint,
 )
-from sft_app.checkpoint.identity import differences, model_identity
+from sft_app.checkpoint.identity import changeable_settings, differences, model_identity, run_identity
 from sft_app.checkpoint.model_card import model_card
 from sft_app.checkpoint.run_folder import CHECKPOINTS, EXPORT
-from sft_app.checkpoint.tensor_files import load_tensors, model_tensors
+from sft_app.checkpoint.state import TrainingState
+from sft_app.checkpoint.tensor_files import load_tensors, model_tensors, save_tensors
 from sft_app.config import Config
+from sft_app.data.prepare import PreparedData
+from sft_app.distributed.ranks import Ranks
 from sft_app.errors import InputError
 from sft_app.hub.models import cached_arguments
 from sft_app.model.loading import base_dtype, load_model, load_model_config, no_progress_bars
 from sft_app.model.lora import add_lora
+from sft_app.packing.plan import Plan
 from sft_app.storage import publish, writing
 
 _PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
@@ -88,6 +96,30 @@ def export_checkpoint(config: Config, checkpoint: Checkpoint) -> Path:
         finally:
             shutil.rmtree(temporary, ignore_errors=True)
     return folder
+
+
+def export_weights(
+    config: Config, data: PreparedData, plan: Plan, state: TrainingState, model: nn.Module, ranks: Ranks, folder: Path
+) -> None:
+    """For a run with no folder of its own, by way of a checkpoint that is thrown away. All ranks have to call this."""
+
+    def make_room() -> Path:
+        if folder.exists():
+            raise InputError(f"{folder} exists. Export into a new folder.")
+        with writing(folder):
+            folder.parent.mkdir(parents=True, exist_ok=True)
+            return Path(tempfile.mkdtemp(prefix=f".{folder.name}.", dir=folder.parent))
+
+    run_dir = ranks.on_rank_zero(make_room)
+    try:
+        facts = run_identity(config, data, plan), changeable_settings(config, plan)
+        checkpoint = Checkpoint(run_dir / "weights", *facts, list(data.stop_ids), list(data.new_token_ids), state)
+        save = partial(save_tensors, model_tensors(model), group=ranks.host_group)
+        save_checkpoint(checkpoint, save, data.tokenizer, None, ranks)
+        ranks.on_rank_zero(lambda: export_checkpoint(replace(config, run_dir=str(run_dir)), checkpoint).rename(folder))
+    finally:
+        if ranks.rank == 0:
+            shutil.rmtree(run_dir, ignore_errors=True)
 
 
 @no_progress_bars()

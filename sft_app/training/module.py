@@ -1,8 +1,10 @@
 """The LightningModule: it loads, shards and checks the model, takes optimizer steps, and validates."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import asdict
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -10,6 +12,7 @@ import torch
 from lightning.pytorch import Callback, LightningModule
 from torch.distributed.tensor import DTensor
 
+from sft_app.checkpoint.export import export_weights
 from sft_app.checkpoint.identity import require_identity, run_identity
 from sft_app.checkpoint.schedule import Schedule
 from sft_app.checkpoint.state import TrainingState
@@ -26,6 +29,7 @@ from sft_app.model.losses import build_token_loss
 from sft_app.model.packed_lm import PackedLM
 from sft_app.notices import Notice
 from sft_app.training.batches import StepBatch
+from sft_app.training.callbacks.compatibility import adopt_callbacks
 from sft_app.training.callbacks.standard import missing_callbacks
 from sft_app.training.datamodule import SftDataModule
 from sft_app.training.optim import check_optimizer, make_optimizer, set_lr, trained_parameters
@@ -65,10 +69,22 @@ class SftModule(LightningModule):
         self.last_step: StepResult | None = None
         self._validated: list[StepResult] = []
 
-    @property
-    def hf_model(self) -> Any:
-        """The transformers model, with any LoRA adapters inside it. Under FSDP, its weights are shards."""
-        return self.model.model
+    @contextmanager
+    def for_inference(self) -> Iterator[Any]:
+        """The transformers model with its own attention, in eval mode, to call or to `generate` with."""
+        if self.spec.is_sharded:
+            raise InputError("Under FSDP no rank holds the model. Generate from the export, or use trainer=ddp.")
+        was_training = self.model.training
+        try:
+            with self.model.using(self.model.paths("single")[0]), torch.no_grad():
+                yield self.model.model.eval()
+        finally:
+            self.model.train(was_training)
+
+    def export(self, folder: str | Path) -> None:
+        """Write the weights as they are now into a new folder, as `train` exports them. Call it on every rank."""
+        spec = self.spec
+        export_weights(spec.config, spec.data, spec.plan, self.state, self.model.model, self.ranks, Path(folder))
 
     @property
     def ranks(self) -> Ranks:
@@ -100,15 +116,16 @@ class SftModule(LightningModule):
         # With a GPU at hand, the CPU was asked for: by the config, or by a plain Trainer.
         cpu_is_chosen = config.trainer.accelerator == "cpu" or torch.cuda.is_available()
         self.notify(*hardware_notices(ranks, cpu_is_chosen=cpu_is_chosen), *notices)
-        self.notify(*unused_settings(trainer, config, len(data.data.validation)))
+        self.notify(*unused_settings(trainer, config))
+        if not len(data.data.validation):
+            trainer.limit_val_batches = 0
+        adopt_callbacks(trainer.callbacks, validates=bool(trainer.limit_val_batches))  # type: ignore[attr-defined]
         if not hasattr(self, "state"):
             self.state = TrainingState(Schedule.of(config.scheduler, data.plan.total_steps))
         return self.spec
 
     def setup(self, stage: str) -> None:
         spec, trainer = self.prepare_run(), self.trainer
-        if not len(spec.data.validation):
-            trainer.limit_val_batches = 0
         if stage == "fit" and not is_fast_dev_run(trainer):  # the whole plan is one epoch to Lightning
             trainer.fit_loop.max_epochs, trainer.fit_loop.epoch_loop.max_steps = 1, spec.plan.total_steps
 
@@ -137,6 +154,7 @@ class SftModule(LightningModule):
 
     def on_train_start(self) -> None:
         self._set_next_lr()
+        self._agree_on_stopping()
         self.clock.lap()
 
     def training_step(self, batch: StepBatch) -> dict[str, Any]:
@@ -182,7 +200,11 @@ class SftModule(LightningModule):
         correct = total([loss.correct for loss in losses])
         self._validated.append(collect(self.ranks, batch, [loss.sample_losses for loss in losses], correct=correct))
 
-    def on_validation_epoch_end(self) -> None:
+    def on_validation_batch_end(self, outputs: Any, batch: StepBatch, batch_idx: int, dataloader_idx: int = 0) -> None:
+        """After the last batch, and not in `on_validation_epoch_end`, where callbacks come before the module."""
+        trainer = self.trainer
+        if batch_idx + 1 < (trainer.num_sanity_val_batches if trainer.sanity_checking else trainer.num_val_batches)[0]:
+            return
         reshard(self.model)
         results, self._validated = self._validated, []
         metrics = validation_metrics(results, self.spec.data.validation)

@@ -26,12 +26,15 @@ def trained_parameters(model: nn.Module) -> dict[str, nn.Parameter]:
 
 def check_optimizer(options: OptimizerConfig) -> None:
     """Refuses what can be known with no model and no device."""
-    closure = inspect.signature(_optimizer_class(options).step).parameters.get("closure")
+    parameters = inspect.signature(_optimizer_class(options).step).parameters
+    closure = parameters.get("closure")
     if closure and closure.default is closure.empty:
         raise InputError(
             f"{_name(options)} needs a closure, to compute the loss several times in a step, and a step runs once. "
             "Name another optimizer, such as torch.optim.AdamW."
         )
+    if not parameters.keys() & {"closure", "kwargs"}:
+        raise InputError(f"Lightning passes a closure to an optimizer. Give {_name(options)} step(self, closure=None).")
     _build(options, {True: [nn.Parameter(torch.zeros(2, 2))]})
 
 

@@ -65,14 +65,8 @@ def with_run_length(config: Config, trainer: Trainer) -> Config:
     return replace(config, trainer=options)
 
 
-def unused_settings(trainer: Trainer, config: Config, validation_samples: int) -> Iterator[Notice]:
+def unused_settings(trainer: Trainer, config: Config) -> Iterator[Notice]:
     callbacks = trainer.callbacks  # type: ignore[attr-defined]
-    for callback in callbacks if not validation_samples else ():
-        if str(monitor := getattr(callback, "monitor", "")).startswith("val/"):
-            raise InputError(
-                f"{type(callback).__name__} monitors {monitor}, and this run has no validation samples. "
-                "Raise data.val_fraction, or set data.val_path."
-            ).on_all_ranks()
     if any(isinstance(callback, Checkpointing) for callback in callbacks):
         return
     read = {key: attrgetter(key) for key in ("callbacks", "loggers", "logger.name", "checkpoint", "trainer.profiler")}

@@ -7,10 +7,12 @@ import signal
 from dataclasses import dataclass
 
 import lightning
+import numpy as np
 import pytest
 import torch
-from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.callbacks import EarlyStopping, EMAWeightAveraging, ModelCheckpoint
 from lightning.pytorch.plugins.environments import TorchElasticEnvironment
+from transformers import AutoModelForCausalLM
 
 import sft_app
 from tests.helpers import read_jsonl, write_jsonl
@@ -31,7 +33,7 @@ class Watch(lightning.Callback):
         self.steps.append(trainer.global_step)
         self.losses.append(float(trainer.callback_metrics["train/loss"]))
 
-    def on_validation_end(self, trainer, module):
+    def on_validation_epoch_end(self, trainer, module):
         self.val_losses[trainer.global_step] = float(trainer.callback_metrics["val/loss"])
 
 
@@ -112,6 +114,8 @@ def test_a_plain_trainer_resumes_from_lightnings_checkpoint_and_only_on_the_same
         ({"precision": "bf16-mixed"}, [], "trainer.precision=auto"),
         ({"precision": "bf16-true"}, ["trainer.precision=auto"], "bf16-mixed"),
         ({"strategy": lightning.pytorch.strategies.ModelParallelStrategy()}, [], "make_trainer"),
+        ({"callbacks": EMAWeightAveraging()}, [], "Leave it out"),
+        ({"callbacks": EarlyStopping("train/loss")}, ["data.val_fraction=0"], "data.val_fraction"),
         ({}, ["trainer.devices=2"], "trainer.devices=2"),
         ({}, ["trainer.deterministic=true"], "deterministic=True"),
     ],
@@ -170,6 +174,43 @@ def test_a_domain_is_logged_only_in_the_steps_that_hold_it(run, tmp_path):
     holding = [line["step"] for line in run.lines("samples.jsonl") if "data:8" in line["samples"]["id"]]
     assert [line["step"] for line in run.lines() if "train/loss/rare" in line] == holding
     assert holding < run.series("step")[-1:]
+
+
+def test_a_plain_trainer_with_lora_and_no_validation_saves_generates_and_exports(run, tmp_path):
+    trainer = lightning.Trainer(default_root_dir=tmp_path, **QUIET | {"enable_checkpointing": True})
+    module = fit(trainer, config_of(run, "lora=default", "data.val_fraction=0", "trainer.max_steps=2"))
+    assert list(tmp_path.rglob("*.ckpt"))
+    module.export(tmp_path / "tuned")
+    prompt, exported = torch.tensor([[5, 6, 7]]), AutoModelForCausalLM.from_pretrained(tmp_path / "tuned")
+    with module.for_inference() as model:
+        torch.testing.assert_close(model(prompt).logits, exported(prompt).logits)
+        assert model.generate(prompt, max_new_tokens=2).shape == (1, 5)
+    assert module.model.mode == "packed"
+    with pytest.raises(sft_app.InputError, match="exists"):
+        module.export(tmp_path / "tuned")
+
+
+def test_early_stopping_on_a_diverged_run_is_a_failure_with_no_export(run, monkeypatch):
+    faults.before_step(monkeypatch, lambda module, step: step == 4 and next(module.parameters()).data.fill_(np.nan))
+    assert run.train("callbacks=early_stopping", "trainer.val_every_steps=2") == 1
+    assert run.checkpoints() == [2]
+    assert not (run.folder / "export").exists()
+
+
+class Spoiling(Counter):
+    def state_dict(self):
+        return {"started": np.float64(1) if self.started else 0}
+
+
+def test_a_state_that_turns_unrestorable_costs_only_itself_and_a_new_patience_holds(run, capsys):
+    config = config_of(run, "trainer.max_steps=2")
+    fit(sft_app.make_trainer(config, callbacks=[Spoiling(), EarlyStopping("val/loss", patience=3)]), config)
+    assert "Spoiling could not be restored" in capsys.readouterr().err
+    config, stopping = config_of(run, "trainer.max_steps=3"), EarlyStopping("val/loss", patience=50, min_delta=9)
+    fit(sft_app.make_trainer(config, callbacks=[stopping]), config)
+    assert (stopping.patience, stopping.wait_count) == (50, 1)
+    with pytest.raises(sft_app.InputError, match="base model"):
+        sft_app.make_trainer(config).validate(sft_app.SftModule(config), datamodule=sft_app.SftDataModule(config))
 
 
 class Unrestorable(lightning.Callback):

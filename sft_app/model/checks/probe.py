@@ -105,13 +105,18 @@ class Probe:
 
 @contextmanager
 def preserving_state(model: PackedLM) -> Iterator[None]:
-    """Dropout is off inside, and no random state, buffer or gradient is left changed."""
+    """Dropout and TF32 are off inside, and no random state, buffer or gradient is left changed."""
     device = device_of(model)
     buffers = [(buffer, buffer.clone()) for buffer in model.buffers()]
+    matmul = torch.backends.cuda.matmul
+    if uses_tf32 := matmul.fp32_precision == "tf32":  # its rounding would fail the tolerances of fp32
+        matmul.allow_tf32 = False
     try:
         with torch.random.fork_rng([device] if device.type == "cuda" else []), without_dropout(model):
             yield
     finally:
+        if uses_tf32:
+            matmul.allow_tf32 = True
         model.zero_grad(set_to_none=True)
         for buffer, before in buffers:
             buffer.detach().copy_(before)

@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
-from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.utilities.exceptions import _TunerExitException
 
 from sft_app.checkpoint import run_folder
@@ -18,6 +18,7 @@ from sft_app.checkpoint.identity import portable
 from sft_app.checkpoint.resume import Resumption
 from sft_app.checkpoint.tensor_files import load_training_state, save_training_state
 from sft_app.distributed.agreement import require_shared_run_dir
+from sft_app.distributed.ranks import joined_ranks
 from sft_app.errors import InputError, RunError, Stopped
 from sft_app.notices import Notice, warning
 from sft_app.storage import writing
@@ -50,12 +51,18 @@ class Checkpointing(StepCallback):
         return self.resumption.record.run_id
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        if stage != "fit":
-            return
         module = sft_module(pl_module)
+        if stage != "fit":
+            if not hasattr(module, "model") and checkpoint_folders(Path(module.config.run_dir)):
+                raise InputError(
+                    "This module has not been trained, so it would score the base model and not the run in "
+                    f"{module.config.run_dir}. Use `sft-app evaluate`, or name the run's export as model.name."
+                )
+            return
         spec = module.prepare_run()
         run_dir, ranks = Path(spec.config.run_dir), spec.ranks
-        dump_states(trainer.callbacks)  # type: ignore[attr-defined]  # refuses a state that could not be restored
+        ranks.on_rank_zero(lambda: _check_states(module))
+        _free_memory_at_teardown(module)
         ranks.on_rank_zero(lambda: self._lock.enter_context(run_folder.locked(run_dir)))
         require_shared_run_dir(run_dir, ranks)
         self.resumption = Resumption(spec.config, spec.data, spec.plan, ranks)
@@ -73,10 +80,10 @@ class Checkpointing(StepCallback):
         if checkpoint := resumption.checkpoint:
             folder, group = checkpoint.folder, ranks.host_group
             ranks.on_all_ranks(
-                lambda: load_training_state(module.hf_model, module.optimizer, folder, group, updates=state.updates)
+                lambda: load_training_state(module.model.model, module.optimizer, folder, group, updates=state.updates)
             )
             if not resumption.is_branch:  # a branch has a best step of its own, and its callbacks start anew too
-                ranks.on_all_ranks(lambda: restore_states(trainer.callbacks, folder))  # type: ignore[attr-defined]
+                ranks.on_all_ranks(lambda: restore_states(_callbacks(module), folder))
             _go_on_after(trainer, state.step)
             module.notify(Notice("resume", f"{'Branching' if resumption.is_branch else 'Resuming'} from {folder}."))
         for name, (old, new) in resumption.changes.items():
@@ -98,6 +105,11 @@ class Checkpointing(StepCallback):
             state.best_step, state.best_val_loss = state.step, val_loss
         is_due = is_time or (options.every_steps and state.step % options.every_steps == 0)
         state.stopped_early = module.trainer.should_stop and state.step < module.spec.plan.total_steps
+        if state.stopped_early and (state.skipped_in_a_row or not math.isfinite(result.metrics.get("val/loss", 0))):
+            raise RunError(
+                f"A callback stopped the run at step {state.step}, whose loss or gradient is not finite. Nothing was "
+                "exported, and the checkpoints are as they were. Run the same command with a lower optimizer.lr."
+            ).on_all_ranks()
         is_last = state.stopped_early or state.step == module.spec.plan.total_steps
         # Weights that give a non-finite loss may be the cause of it, and must not push out a good checkpoint.
         if is_signalled or is_last or is_best or (is_due and not state.skipped_in_a_row):
@@ -107,10 +119,6 @@ class Checkpointing(StepCallback):
         if is_signalled and not is_last:
             self.outcome = "stopped"
             raise Stopped(f"Saved step {state.step}.").on_all_ranks()
-
-    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        super().on_train_end(trainer, pl_module)
-        _free_optimizer(trainer)
 
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         module = sft_module(pl_module)
@@ -125,7 +133,6 @@ class Checkpointing(StepCallback):
         self._lock.close()
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
-        _free_optimizer(trainer)
         self._lock.close()
 
     def _save(self, module: "SftModule") -> None:
@@ -133,11 +140,13 @@ class Checkpointing(StepCallback):
         run_dir = Path(spec.config.run_dir)
         ranks.on_rank_zero(lambda: run_folder.sync_logs(run_dir))
         checkpoint = self.resumption.describe(state)
+        callback_states, problems = dump_states(_callbacks(module)) if ranks.rank == 0 else (None, [])
+        module.notify(*(warning("callback_state", f"{problem} It is left out.") for problem in problems))
         save_checkpoint(
             checkpoint,
-            lambda folder: save_training_state(module.hf_model, module.optimizer, folder, ranks.host_group),
+            lambda folder: save_training_state(module.model.model, module.optimizer, folder, ranks.host_group),
             spec.data.tokenizer,
-            dump_states(module.trainer.callbacks),  # type: ignore[attr-defined]
+            callback_states,
             ranks,
         )
         if ranks.rank == 0 and not state.skipped_in_a_row:
@@ -178,8 +187,31 @@ def _go_on_after(trainer: Trainer, step: int) -> None:
     trainer.num_sanity_val_steps = 0
 
 
-def _free_optimizer(trainer: Trainer) -> None:
-    """Lightning's teardown would copy the optimizer's state and the gradients to the host."""
-    for optimizer in trainer.optimizers:
-        optimizer.state.clear()
-        optimizer.zero_grad(set_to_none=True)
+def _callbacks(module: "SftModule") -> list[Callback]:
+    return list(module.trainer.callbacks)  # type: ignore[attr-defined]
+
+
+def _check_states(module: "SftModule") -> None:
+    if problems := dump_states(_callbacks(module))[1]:
+        raise InputError("\n".join(problems))
+    for callback in _callbacks(module):
+        if type(callback).on_save_checkpoint is not Callback.on_save_checkpoint:
+            text = f"{type(callback).__name__}.on_save_checkpoint is not called for this run's checkpoints."
+            module.notify(warning("callback_state", f"{text} Put what a resume needs into its state_dict."))
+
+
+def _free_memory_at_teardown(module: "SftModule") -> None:
+    """Lightning's teardown copies all to the host, on every rank. A script may use the weights, and the command not."""
+    strategy, teardown = module.trainer.strategy, module.trainer.strategy.teardown
+    keeps_weights = joined_ranks() is None or module.spec.is_sharded  # shards stay where they are
+
+    def free_and_tear_down() -> None:
+        for optimizer in strategy.optimizers:
+            optimizer.state.clear()
+        for parameter in module.parameters():
+            parameter.grad = None
+            if not keeps_weights:
+                parameter.data = parameter.data.new_empty(0)
+        teardown()
+
+    strategy.teardown = free_and_tear_down  # type: ignore[method-assign]

@@ -38,8 +38,9 @@ class ThroughputMetrics(StepCallback):
 
     def after_update(self, module: "SftModule", result: StepResult) -> None:
         layout, ranks = result.layout, module.ranks
-        peak_memory = max(ranks.gather(peak_memory_bytes(ranks.device)))
-        seconds = module.clock.lap()
+        # Rank 0's clock holds for all, so that a callback sees the same figures on every rank.
+        peaks, laps = zip(*ranks.gather((peak_memory_bytes(ranks.device), module.clock.lap())), strict=True)
+        peak_memory, seconds = max(peaks), laps[0]
         flops = training_flops(
             module.spec.model_config,
             computed_tokens=layout.computed_tokens,

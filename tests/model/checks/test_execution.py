@@ -112,3 +112,14 @@ def test_random_state_and_gradients_are_left_alone():
     assert choose(model).mode == "packed"
     assert torch.equal(torch.get_rng_state(), before)
     assert all(weight.grad is None for weight in model.parameters())
+
+
+def test_tf32_is_off_for_the_check_alone():
+    model, seen, matmul = packed_lm(tiny_family_model("llama")), set(), torch.backends.cuda.matmul
+    model.register_forward_pre_hook(lambda *_: seen.add(matmul.allow_tf32))
+    matmul.allow_tf32 = True
+    try:
+        choose(model)
+        assert (seen, matmul.allow_tf32) == ({False}, True)
+    finally:
+        matmul.allow_tf32 = False
