@@ -40,6 +40,8 @@ def stored_bytes(tensors: Iterable[torch.Tensor]) -> int:
 def run_rank(rank: int, ranks: int, port: int, words: list[str], result: Path) -> None:
     def measure(optimizer: torch.optim.Optimizer, *_: object) -> None:
         weights = [weight for group in optimizer.param_groups for weight in group["params"]]
+        if len(weights) <= 2:  # a trial of the optimizer, before the run
+            return
         figures = {
             "weights": stored_bytes(weights),
             "gradients": stored_bytes(weight.grad for weight in weights),

@@ -7,7 +7,6 @@ import sys
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from itertools import count
 from pathlib import Path
 
 import torch
@@ -85,8 +84,11 @@ def _rank(main: Main, argv: list[str], rank: int, ranks: int, port: int, kill_in
         torch.set_num_threads(max(1, torch.get_num_threads() // ranks))
     if kill_in_step and rank == 0:
         # From inside, since a small model's run would be over before a watching process had noticed the step.
-        steps = count(1)
-        register_optimizer_step_pre_hook(
-            lambda *_: os.kill(os.getpid(), signal.SIGKILL) if next(steps) == kill_in_step else None
-        )
+        log = Path(argv[-1].removeprefix("run_dir=")) / "samples.jsonl"
+
+        def kill_when_due(*_: object) -> None:
+            if log.exists() and len(read_jsonl(log)) == kill_in_step - 1:
+                os.kill(os.getpid(), signal.SIGKILL)
+
+        register_optimizer_step_pre_hook(kill_when_due)
     sys.exit(main(argv))

@@ -1,3 +1,4 @@
+import gc
 import os
 import re
 
@@ -25,6 +26,13 @@ def pytest_configure(config):
 def pytest_runtest_setup(item):
     if asks_for_gpu(item.config) != bool(item.get_closest_marker("gpu")):
         pytest.skip("tests with and without the gpu mark run in separate sessions")
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _frozen_heap():
+    """A full collection goes through all that torch and transformers imported, and would take a third of a tiny run."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")

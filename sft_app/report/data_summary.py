@@ -1,9 +1,13 @@
-"""What preparation did to the data, in a few lines."""
+"""What preparation did to the data, and the planned mix of domains, in a few lines."""
 
-from sft_app.console import say, show_table, warn
+from collections.abc import Sequence
+
+from sft_app.console import say, show, show_table, warn
 from sft_app.data.prepare import PreparedData
 from sft_app.notices import texts
+from sft_app.packing.plan import MixRow, Plan
 
+MIX_HEADER = ("domain", "target share", "planned share", "repeats")
 _MAX_DOMAINS = 20
 
 
@@ -36,3 +40,25 @@ def show_data_summary(data: PreparedData) -> None:
         )
     for warning in texts(data.notices, warnings=True):
         warn(warning)
+
+
+def mix_table(rows: Sequence[MixRow]) -> list[list[str]]:
+    return [
+        [
+            row.name,
+            "-" if row.target_share is None else f"{row.target_share:.1%}",
+            f"{row.planned_share:.1%}",
+            f"{row.repeats:.2f}",
+        ]
+        for row in sorted(rows, key=lambda row: -row.planned_share)
+    ]
+
+
+def show_mix(plan: Plan) -> None:
+    """The table, unless there is only one domain, and then the plan's notices."""
+    if len(plan.mix) > 1:
+        show_table(f"Mix, in {plan.mix_unit} tokens", MIX_HEADER, mix_table(plan.mix)[:_MAX_DOMAINS])
+    if len(plan.mix) > _MAX_DOMAINS:
+        say(f"and {len(plan.mix) - _MAX_DOMAINS:,} smaller domains; `profile` lists them all.")
+    for notice in plan.notices:
+        show(notice)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from sft_app.profiling.profile import Group, Profile
-from sft_app.report.mix import MIX_HEADER, mix_table
+from sft_app.report.data_summary import MIX_HEADER, mix_table
 
 
 @dataclass(frozen=True)

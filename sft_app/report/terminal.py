@@ -5,8 +5,7 @@ from pathlib import Path
 from lightning.pytorch import LightningModule, Trainer
 
 from sft_app.console import say
-from sft_app.report.data_summary import show_data_summary
-from sft_app.report.mix import show_mix
+from sft_app.report.data_summary import show_data_summary, show_mix
 from sft_app.training.callbacks.rank_zero import RankZeroCallback
 from sft_app.training.module import SftModule
 

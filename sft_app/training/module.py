@@ -183,7 +183,8 @@ class SftModule(LightningModule):
         # Lightning logs a metric again until it is replaced, but a step may lack a domain that the one before had.
         for name in self.last_step.metrics if self.last_step else ():
             for hook in ("training_step", "on_train_batch_end"):
-                self.trainer.fit_loop._results.pop(f"{hook}.{name}", None)
+                if (logged := self.trainer.fit_loop._results.get(f"{hook}.{name}")) is not None:
+                    logged.has_reset = True
 
     def on_train_batch_end(self, outputs: Any, batch: StepBatch, batch_idx: int) -> None:
         self._set_next_lr()
