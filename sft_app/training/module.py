@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -131,7 +131,7 @@ class SftModule(LightningModule):
 
     def configure_model(self) -> None:
         if not hasattr(self, "model"):
-            self.model = build_model(self.spec)
+            self.model = build_model(self.prepare_run())  # a callback may call this ahead of `setup`
             # The check sees the base weights on a resume too, so that it decides as it did the first time.
             self.execution = self.ranks.on_all_ranks(lambda: check_at_start(self.spec, self.model), long_timeout=False)
             self.notify(*self.model.notices, *self.execution.notices)
@@ -230,10 +230,14 @@ class SftModule(LightningModule):
         """Under DDP the gradients live in its buckets, and have to stay there. Lightning calls this too."""
         self.model.zero_grad(set_to_none=set_to_none and self.spec.strategy != "ddp")
 
+    def state_to_save(self) -> TrainingState:
+        """With the fp16 loss scale, which is read only now because that waits for the GPU."""
+        return replace(self.state, loss_scaler=self.scaler.state_dict())
+
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         """For Lightning's own checkpoint files."""
         identity = run_identity(self.spec.config, self.spec.data, self.spec.plan)
-        checkpoint["sft_app"] = {"identity": identity, "state": asdict(self.state)}
+        checkpoint["sft_app"] = {"identity": identity, "state": asdict(self.state_to_save())}
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         if self._trainer is None:
@@ -252,7 +256,7 @@ class SftModule(LightningModule):
         else:  # Lightning counts only calls of the optimizer
             self.trainer.fit_loop.epoch_loop.manual_optimization.optim_step_progress.increment_completed()
         self.scaler.update()
-        self.state.step, self.state.loss_scaler = result.step.number, self.scaler.state_dict()
+        self.state.step = result.step.number
         self.zero_grad()
 
     def _set_next_lr(self) -> None:

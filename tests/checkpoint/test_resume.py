@@ -62,6 +62,7 @@ def test_stops_within_at_the_end_of_and_after_an_epoch_change_nothing(run, tmp_p
     assert handlers == [signal.getsignal(number) for number in (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)]
 
 
+@pytest.mark.slow
 def test_kills_at_seeded_moments_leave_the_weights_bit_equal(run, unbroken):
     """The long form is benchmarks/kill_resume.py."""
     steps = sorted(random.Random(0).sample(range(4, 10), 2))
@@ -218,7 +219,9 @@ def test_a_full_disk_leaves_the_previous_checkpoint_whole(run, unbroken):
 
 def test_the_newest_and_the_best_checkpoints_are_kept(run, monkeypatch):
     val_losses = iter([4.0, 3.0, 1.0, 2.0, 2.5, 2.0])
-    monkeypatch.setattr("sft_app.training.module.validation_metrics", lambda *_: {"val/loss": next(val_losses)})
+    monkeypatch.setattr(
+        "sft_app.training.module.validation_metrics", lambda *_: {"val/loss": next(val_losses), "val/token_accuracy": 0}
+    )
     assert run.train("trainer.val_every_steps=2", "checkpoint.every_steps=3", "checkpoint.keep=2") == 0
     assert run.checkpoints() == [4, 9, 10]
     assert sft_app.main(["export", f"run_dir={run.folder}", "export.checkpoint=best"]) == 0

@@ -21,7 +21,7 @@ STRATEGIES = {
 }
 
 
-@pytest.fixture(scope="module", params=["tied", "untied", "lora"])
+@pytest.fixture(scope="module")
 def one_rank(request, base_words, tmp_path_factory):
     folder = tmp_path_factory.mktemp(request.param)
     if request.param == "tied":
@@ -36,7 +36,18 @@ def one_rank(request, base_words, tmp_path_factory):
     return run
 
 
-@pytest.mark.parametrize("strategy", STRATEGIES)
+QUICK = {("tied", "ddp"), ("tied", "fsdp"), ("lora", "fsdp"), ("untied", "hsdp")}
+
+
+@pytest.mark.parametrize(
+    ("one_rank", "strategy"),
+    [
+        pytest.param(model, strategy, marks=[] if (model, strategy) in QUICK else pytest.mark.slow)
+        for model in ("tied", "untied", "lora")
+        for strategy in STRATEGIES
+    ],
+    indirect=["one_rank"],
+)
 def test_ten_steps_equal_those_of_one_rank(one_rank, strategy):
     """A step has three packs, which neither two nor four ranks divide."""
     ranks, *words = STRATEGIES[strategy]
@@ -47,6 +58,7 @@ def test_ten_steps_equal_those_of_one_rank(one_rank, strategy):
     torch.testing.assert_close(run.weights(), one_rank.weights(), rtol=0, atol=2e-4)
 
 
+@pytest.mark.slow
 def test_one_sample_on_four_ranks(run, tmp_path):
     data = write_jsonl(tmp_path / "one.jsonl", random_chats(1))
     model = save_tiny_model(tmp_path / "untied", tie_word_embeddings=False)
@@ -62,7 +74,7 @@ def test_one_sample_on_four_ranks(run, tmp_path):
     "words",
     [
         ("trainer=fsdp", "trainer.precision=bf16-mixed", "model.gradient_checkpointing=true"),
-        ("trainer=fsdp", "trainer.precision=bf16-mixed", "lora=default"),
+        pytest.param(("trainer=fsdp", "trainer.precision=bf16-mixed", "lora=default"), marks=pytest.mark.slow),
         ("trainer=ddp", "trainer.precision=16-mixed"),
     ],
     ids=["fsdp-bf16", "fsdp-bf16-lora", "ddp-fp16"],
@@ -112,6 +124,7 @@ def test_a_run_moves_between_rank_counts_strategies_and_layouts(run, unbroken):
     assert_same_curve(run, unbroken)
 
 
+@pytest.mark.slow
 def test_a_killed_rank_ends_the_job_and_the_same_command_finishes_it(run):
     run = run.at("killed", "trainer=fsdp", "trainer.max_steps=5", "checkpoint.every_steps=2", "model.dropout=0.1")
     reference = run.at("reference")
@@ -142,6 +155,7 @@ def test_a_full_disk_on_one_rank_fails_all_and_keeps_the_last_checkpoint(run):
     assert [path.name for path in (run.folder / "checkpoints").iterdir()] == ["step-00000002"]
 
 
+@pytest.mark.slow
 def test_tokenizing_may_outlast_the_timeout(run):
     words = ("trainer.max_steps=1", "data.val_fraction=0", "trainer.timeout_minutes=0.1")
     assert run.train_on_ranks(2, *words, fault=faults.SlowTokenizing(8)) == [0, 0]

@@ -92,6 +92,7 @@ def test_the_part_passes_at_toy_size(qualify, name):
     assert [check["status"] for check in found.checks.values()] == ["passed"] * 2, found.table
 
 
+@pytest.mark.slow
 def test_training_fails_only_in_the_precision_whose_gradient_is_wrong(qualify, monkeypatch):
     backward = module.SftModule.manual_backward
 

@@ -32,11 +32,11 @@ def item_in_forward(module):
 
 
 def item_in_backward(module):
-    module.trained[0].register_hook(lambda grad: grad + grad.sum().item())
+    next(module.parameters()).register_hook(lambda grad: grad + grad.sum().item())
 
 
 def item_before_update(module):
     def read(*_):
-        module.trained[0].grad.norm().item()
+        next(module.parameters()).grad.norm().item()
 
-    module.optimizer.register_step_pre_hook(read)
+    module.on_before_optimizer_step = read

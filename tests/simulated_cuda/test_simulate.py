@@ -10,6 +10,7 @@ from benchmarks import simulate
 HIDDEN, INNER, VOCABULARY, TOKENS = 4096, 8192, 1024, 1024
 
 
+@pytest.mark.slow
 def test_the_estimate_agrees_with_a_count_from_the_shape(run_simulated, tmp_path):
     shape = {"hidden_size": HIDDEN, "intermediate_size": INNER, "vocab_size": VOCABULARY, "num_attention_heads": 32}
     (tmp_path / "config.json").write_text(json.dumps({"model_type": "llama", "num_hidden_layers": 8} | shape))

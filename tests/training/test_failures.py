@@ -53,6 +53,7 @@ def test_samples_beyond_learned_positions_are_refused(run, tmp_path, capsys):
     assert "data.max_length=16" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_one_garbled_row_among_a_thousand_is_named_in_the_log_line(run, tmp_path, capsys):
     first = run.at("first", "trainer.max_steps=40", "optimizer.lr=1e-2", "data.val_fraction=0")
     assert first.train() == 0  # stands in for a pretrained model

@@ -139,7 +139,7 @@ class Checkpointing(StepCallback):
         spec, state, ranks = module.spec, module.state, module.ranks
         run_dir = Path(spec.config.run_dir)
         ranks.on_rank_zero(lambda: run_folder.sync_logs(run_dir))
-        checkpoint = self.resumption.describe(state)
+        checkpoint = self.resumption.describe(module.state_to_save())
         callback_states, problems = dump_states(_callbacks(module)) if ranks.rank == 0 else (None, [])
         module.notify(*(warning("callback_state", f"{problem} It is left out.") for problem in problems))
         save_checkpoint(

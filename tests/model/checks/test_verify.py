@@ -113,6 +113,7 @@ def test_a_wrong_backward_pass_in_the_kernel_cannot_hide_in_the_rounding_of_expe
     assert "wrong backward pass in the portable kernel" in report["failure"]
 
 
+@pytest.mark.slow
 def test_a_crash_on_one_sharded_rank_ends_the_job_and_does_not_hang_it(overrides, tmp_path):
     run = Run(tmp_path / "run", tuple(overrides))
     codes = run.train_on_ranks(2, "trainer=fsdp", fault=faults.crash_on_rank_one)
@@ -176,6 +177,7 @@ def test_dropout_turns_sharing_off_or_is_an_error(overrides, tmp_path, capsys):
     assert main(["train", *overrides, "model.dropout=0.1", "packing.share_prefixes=true"]) == 2
 
 
+@pytest.mark.slow
 def test_the_auxiliary_loss_is_logged_and_no_layout_changes_it(overrides, tmp_path):
     model = save_family(tmp_path / "mixtral", "mixtral", router_aux_loss_coef=0.5)
     found = []
