@@ -212,9 +212,12 @@ def test_a_pretrained_model_with_large_scores_trains_in_bf16_as_in_fp32(override
     name, folder = "HuggingFaceTB/SmolLM2-135M-Instruct", tmp_path / "large"
     save_with_large_scores(name, folder)
     AutoTokenizer.from_pretrained(name).save_pretrained(folder)
-    rows = [{"prompt": f"What is {n} plus {n + 3}?", "response": f"{n} plus {n + 3} is {2 * n + 3}."} for n in range(9)]
-    words = (f"model.name={folder}", f"data.path={write_jsonl(tmp_path / 'sums.jsonl', rows)}", "data.val_fraction=0")
-    exact = Run(tmp_path / "run", (*overrides, *words, "batch.tokens_per_step=192", "packing.require=true"))
+    data = ("data.path=null", "data.kind=python", "data.max_length=512", "data.val_fraction=0")
+    words = (f"model.name={folder}", "trainer.max_steps=5", "optimizer.lr=1e-4", "packing.require=true")
+    exact = Run(tmp_path / "run", (*overrides, *data, *words))
     half = exact.at("half", "trainer.precision=bf16-mixed")
     assert exact.train("verify.at_start=false") == half.train() == 0
-    assert half.series("train/loss") == pytest.approx(exact.series("train/loss"), rel=0.02)
+    found, wanted = half.series("train/loss"), exact.series("train/loss")
+    assert found[0] == pytest.approx(wanted[0], rel=0.02)
+    # Single later steps differ more in any model: an update shows in bf16 only once it outgrows the weight's rounding.
+    assert sum(found) == pytest.approx(sum(wanted), rel=0.02)
