@@ -2,10 +2,10 @@
 
     python -m benchmarks.throughput code_sft
     python -m benchmarks.throughput shared_prompt --data FOLDER [--trl unbatched-sdpa] [overrides]
+    python -m benchmarks.throughput own data.path=my.jsonl model.name=MODEL
 
-Both get the same samples, model, precision, tokens per step, optimizer and allocator settings. Unless --trl names
-them, TRL's settings are first tried against each other, and the fastest meets this trainer,
-as does the one that needs the least memory.
+Both get the same data set, model, precision, tokens per step, optimizer and allocator settings. Unless --trl names
+them, TRL's settings are first tried against each other, and the fastest meets this trainer.
 """
 
 import argparse
@@ -13,6 +13,7 @@ import json
 import shlex
 import tempfile
 import time
+from importlib.util import find_spec
 from itertools import cycle
 from pathlib import Path
 from statistics import median
@@ -21,45 +22,54 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from benchmarks.contenders import DEVICE
+from benchmarks.trl_peer import SETTING
 from benchmarks.turns import take_turns
 from benchmarks.workloads import NAMES, workload
 from sft_app.config.compose import compose_config
 from sft_app.data.prepare import prepare_data
+from sft_app.model.flops import peak_flops
 from sft_app.model.precision import resolve_precision
 from sft_app.packing.planning import plan_run
 from sft_app.packing.prefixes import find_prefixes
 
-SCREENING_TOKENS, SCREENING_STEPS = 3072, 3
+SCREENING_TOKENS, SCREENING_STEPS = 4096, 3
 # Rows in a padded or grouped batch. On a CPU, eight do not fit in 24 GiB beside a rival.
-FIRST_BATCH, LAST_BATCH = (8, 32) if DEVICE.type == "cuda" else (2, 4)
-LEANEST = "unbatched-sdpa"
+FIRST_BATCH, LAST_BATCH = 2, 4
+FLASH_ATTENTIONS = {"flash_attn_interface": "flash_attention_3", "flash_attn": "flash_attention_2"}
 CONTENDER = "benchmarks.contenders"
 
 
 def trl_commands(settings: list[str], overrides: list[str], steps: int, folder: Path) -> dict[str, list[str]]:
-    """TRL is timed on the samples of our timed steps, with our ids and labels."""
-    config = compose_config([*overrides, f"trainer.max_steps={steps}"])
-    data = prepare_data(config.data, config.model, keep_long=config.packing.cuts_samples)
-    plan, corpus = plan_run(config.planning, data), data.train
-    samples = np.concatenate([plan.step(number).samples for number in range(2, steps + 1)])
-    rows = [
-        {
-            "input_ids": corpus.tokens(i).tolist(),
-            "labels": np.where(corpus.loss_mask(i), corpus.tokens(i), -100).tolist(),
-        }
-        for i in samples
-    ]
+    """TRL gets every sample, with our ids and labels."""
+    if not settings:
+        return {}
+    from datasets import Dataset
+
+    config = compose_config(overrides)
+    corpus = prepare_data(config.data, config.model, keep_long=config.packing.cuts_samples).train
+    if not (folder / "rows").exists():
+        ids = [corpus.tokens(index).astype(np.int64) for index in range(len(corpus.lengths))]
+        labels = [np.where(corpus.loss_mask(index), row, -100) for index, row in enumerate(ids)]
+        Dataset.from_dict({"input_ids": ids, "labels": labels}).save_to_disk(folder / "rows")
     job = {
-        "rows": rows,
+        "rows": str(folder / "rows"),
+        "mean_length": float(corpus.lengths.mean()),
         "steps": steps - 1,
         "model": config.model.name,
         "precision": config.trainer.precision,
         "tokens_per_step": config.batch.tokens_per_step,
         "max_length": min(config.data.max_length, config.tokens_per_micro_batch),
-        "gradient_checkpointing": config.model.gradient_checkpointing,
+        "gradient_checkpointing": config.model.gradient_checkpointing is True,
     }
     (folder / "job.json").write_text(json.dumps(job))
-    return {f"TRL {setting}": [CONTENDER, "trl", str(folder / "job.json"), setting] for setting in settings}
+    return {f"TRL {setting}": ["benchmarks.trl_peer", str(folder / "job.json"), setting] for setting in settings}
+
+
+def race(commands: dict[str, list[str]], folder: Path, *, beside: dict[str, list[str]]) -> dict[str, list[dict]]:
+    """A GPU does not drift, and a stopped process would keep its memory. So there each runs alone."""
+    if DEVICE.type == "cpu":
+        return take_turns(commands, folder, beside=beside)
+    return {name: take_turns({name: command}, folder, beside={})[name] for name, command in commands.items()}
 
 
 def rate(marks: list[dict], work: str = "tokens") -> float:
@@ -79,9 +89,24 @@ def show(title: str, results: dict[str, list[dict]]) -> None:
         )
 
 
+def trl_on_a_gpu(overrides: list[str]) -> list[str]:
+    """Packed and padding-free, with each of the fast kernels that is installed, in small and in large batches."""
+    config = compose_config(overrides)
+    attentions = [name for module, name in FLASH_ATTENTIONS.items() if find_spec(module)] or ["sdpa", "flex_attention"]
+    liger = "+liger" if find_spec("liger_kernel") else ""
+    packs = max(1, config.batch.tokens_per_step // config.data.max_length)
+    return [f"packed{rows}-{name}{liger}" for name in attentions for rows in sorted({min(packs, 2), min(packs, 8)})]
+
+
+def trl_setting(text: str) -> str:
+    if not SETTING.fullmatch(text):
+        raise argparse.ArgumentTypeError(f"{text!r} is not like unbatched-sdpa, grouped4-eager or packed2-sdpa+liger")
+    return text
+
+
 def fastest_trl(overrides: list[str], folder: Path) -> str:
     """A few at a time, since more do not fit in memory. Batches grow for as long as that helps."""
-    too_long = DEVICE.type == "cpu" and compose_config(overrides).batch.tokens_per_step > SCREENING_TOKENS
+    too_long = compose_config(overrides).batch.tokens_per_step > SCREENING_TOKENS
     short = [*overrides, f"batch.tokens_per_step={SCREENING_TOKENS}"] if too_long else overrides
 
     def winner(*settings: str) -> str:
@@ -134,8 +159,13 @@ def main() -> None:
     parser.add_argument("--data", type=Path, default=Path(), help="the folder with the public files")
     parser.add_argument("--steps", type=int, default=5, help="the first is left out")
     parser.add_argument(
-        "--trl", nargs="*", metavar="SETTING", help="unbatched-sdpa, packed-sdpa, padded2-eager, grouped4-sdpa, ..."
+        "--trl",
+        nargs="*",
+        type=trl_setting,
+        metavar="SETTING",
+        help="such as grouped4-eager or packed2-sdpa",
     )
+    parser.add_argument("--json", type=Path, metavar="FILE", help="write each trainer's tokens/s there")
     parser.add_argument("--also", action="append", default=[], metavar="OVERRIDES", help="a variant of this trainer")
     parser.add_argument("--plot", type=Path, metavar="PNG", help="draw the loss of this trainer and its variants")
     args = parser.parse_intermixed_args()
@@ -146,14 +176,19 @@ def main() -> None:
     overrides.append(f"trainer.precision={precision}")
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
-        settings = sorted({fastest_trl(overrides, folder), LEANEST}) if args.trl is None else args.trl
+        settings = args.trl
+        if settings is None:
+            settings = [fastest_trl(overrides, folder)] if DEVICE.type == "cpu" else trl_on_a_gpu(overrides)
         commands = trl_commands(settings, overrides, args.steps, folder)
         for number, variant in enumerate(["", *args.also]):
             own = [f"run_dir={folder / str(number)}", f"trainer.max_steps={args.steps + 1}", *shlex.split(variant)]
             commands[f"sft_app {variant}".strip()] = [CONTENDER, "sft_app", *overrides, *own]
-        results = take_turns(commands, folder, beside={"matrix": [CONTENDER, "matrix", precision]})
+        results = race(commands, folder, beside={"matrix": [CONTENDER, "matrix", precision]})
 
-    peak = median(rate([mark], "flops") for mark in results.pop("matrix"))
+    products = results.pop("matrix", [])
+    peak = median(rate([mark], "flops") for mark in products) if products else peak_flops(DEVICE, precision)
+    if args.json:
+        args.json.write_text(json.dumps({name: rate(marks) for name, marks in results.items()}))
     show(f"{args.workload}, {precision}, {DEVICE.type}, {args.steps - 1} timed steps", results)
     if args.plot:
         plot_losses({name: marks for name, marks in results.items() if name.startswith("sft_app")}, args.plot)

@@ -34,6 +34,13 @@ class Contender:
         since = self._granted_until(math.inf) - granted[-1]
         return len(granted) - 1, since / (granted[-1] - granted[-2]) if len(granted) > 2 else 0.0, since
 
+    def require_no_failure(self) -> None:
+        if not (code := self.process.poll()):
+            return
+        ending = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"failed with exit code {code}"
+        hint = ", perhaps for lack of memory: run fewer at a time" if code == -signal.SIGKILL else ""
+        raise SystemExit(f"{self.name} {ending}{hint}.\n{self.marks_file.with_suffix('.log').read_text()[-3000:]}")
+
     def _read_marks(self) -> list[dict]:
         return [json.loads(line) for line in self.marks_file.read_text().split("\n")[:-1]]
 
@@ -59,13 +66,15 @@ def take_turns(commands: dict[str, list[str]], folder: Path, *, beside: dict[str
                 process = subprocess.Popen([sys.executable, "-m", *command], env=environment, stdout=log, stderr=log)
             process.send_signal(signal.SIGSTOP)
             everyone.append(Contender(name, process, marks_file))
-        while running := [one for one in everyone if one.name in commands and one.process.poll() is None]:
+        while running := [one for one in everyone if one.name in commands and one.process.returncode is None]:
             # The turn goes to whoever is behind, or the faster would be timed in other minutes than the slower.
             behind = min(running, key=Contender.progress)
             timed = behind.progress()[0] > 0
             _grant(behind, TURN_SECONDS)
             for contender in everyone[len(commands) :] if timed else ():
                 _grant(contender, TURN_SECONDS / 10)
+            for contender in everyone:  # one that is stopped can be killed too, such as for lack of memory
+                contender.require_no_failure()
     finally:
         for contender in everyone:
             contender.process.kill()
@@ -83,6 +92,3 @@ def _grant(contender: Contender, seconds: float) -> None:
         except subprocess.TimeoutExpired:
             process.send_signal(signal.SIGSTOP)
         contender.turns.append((start, time.monotonic()))
-    if process.returncode:
-        log = contender.marks_file.with_suffix(".log").read_text()
-        raise SystemExit(f"{contender.name} failed with {process.returncode}:\n{log[-3000:]}")

@@ -7,7 +7,7 @@ import json
 import sys
 from pathlib import Path
 
-NAMES = ("code_sft", "mixed", "shared_prompt")
+NAMES = ("code_sft", "gsm8k", "mixed", "shared_prompt", "own")
 
 
 def banking_prompt(folder: Path) -> str:
@@ -19,6 +19,10 @@ def banking_prompt(folder: Path) -> str:
 def workload(name: str, folder: Path) -> list[str]:
     if name == "code_sft":
         return ["+experiment=code_sft"]
+    if name == "own":  # the overrides name the data
+        return []
+    if name == "gsm8k":
+        return [f"data.path={folder / 'gsm8k_train.jsonl'}"]
     if name == "mixed":
         return [
             f"data.sources.gsm8k.path={folder / 'gsm8k_train.jsonl'}",
