@@ -1,6 +1,6 @@
 """A simulation, not a measurement: kernels, memory and a ceiling on speed for one bf16 micro-batch on an H100.
 
-    python -m benchmarks.simulate qwen7b --ranks 8 --checkpointing
+    python -m benchmarks.simulate qwen7b --ranks 8 --auto 262144
 
 It needs g++, and no GPU or weights. docs/simulation.md says what it leaves out.
 """
@@ -30,6 +30,7 @@ def model_name(text: str) -> str:
 def describe(result: dict[str, Any]) -> str:
     lines = [
         f"Simulated, not measured: one micro-batch on one {result['card']}, with {result['attention']} attention",
+        f"  settings {result['settings_text']}",
         f"  time     at least {result['seconds'] * 1e3:,.0f} ms in {result['kernels']:,} kernels",
         *(
             f"    {kind:<10}{part['seconds'] * 1e3:>8,.0f} ms in {part['kernels']:,}"
@@ -37,6 +38,7 @@ def describe(result: dict[str, Any]) -> str:
         ),
         f"  speed    at most {result['tokens_per_s']:,.0f} tokens/s, {result['mfu_ceiling']:.1%} MFU",
         f"  memory   {result['peak_gib']:.1f} GiB of tensors; CUDA, NCCL and fragmentation come on top",
+        f"           {result['estimated_gib']:.1f} GiB by the estimate that `auto` and `profile` use",
     ]
     if result["peak_gib"] * 2**30 > card.MEMORY_BYTES:
         lines.append("This does not fit the card.")
@@ -47,10 +49,17 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("model", type=model_name, help=f"{', '.join(SHAPES)}, or a folder with a config.json")
     parser.add_argument("--layers", type=positive, help="keep only the first so many")
-    parser.add_argument("--tokens", type=positive, default=16384, help="in the micro-batch (default: %(default)s)")
     parser.add_argument("--sample-tokens", type=positive, default=512, help="in each sample (default: %(default)s)")
     parser.add_argument("--ranks", type=positive, default=1, help="shard the model over so many cards with FSDP")
-    parser.add_argument("--checkpointing", action="store_true", help="model.gradient_checkpointing=true")
+    parser.add_argument("--tokens", type=positive, default=16384, help="in the micro-batch (default: %(default)s)")
+    parser.add_argument(
+        "--checkpointing", nargs="?", type=positive, const=10**6, default=0, metavar="LAYERS", help="default: all"
+    )
+    parser.add_argument("--compile", action="store_true", help="model.compile=true")
+    parser.add_argument("--keep-gathered", action="store_true", help="keep sharded weights whole during a step")
+    parser.add_argument(
+        "--auto", type=positive, metavar="TOKENS_PER_STEP", help="let `auto` pick the four above, and the sharding"
+    )
     parser.add_argument("--lora", action="store_true", help="lora=default")
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     options = vars(parser.parse_args())
@@ -60,7 +69,8 @@ def main() -> None:
     from benchmarks.simulated_cuda.estimate import estimate  # imports torch
 
     try:
-        result = estimate(**options)
+        names = {"tokens": "tokens_per_micro_batch", "checkpointing": "recomputed_layers"}
+        result = estimate(**{names.get(name, name): value for name, value in options.items()})
     except InputError as error:
         parser.error(str(error))
     print(json.dumps(options | result) if as_json else describe(result))

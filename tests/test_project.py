@@ -25,7 +25,7 @@ LAYERS = [
     "report",
     "evaluation profiling",
     "training",
-    "checkpoint",
+    "autotune checkpoint",
     "distributed",
     "model",
     "packing",

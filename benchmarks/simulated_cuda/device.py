@@ -10,6 +10,7 @@ from unittest import mock
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch._dynamo.device_interface import CudaInterface
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
@@ -25,6 +26,11 @@ _PROPERTIES = SimpleNamespace(
     memory_clock_rate=2619000,
     memory_bus_width=5120,
     L2_cache_size=50 << 20,
+    regs_per_multiprocessor=65536,
+    max_threads_per_multi_processor=2048,
+    max_threads_per_block=1024,
+    warp_size=32,
+    gcnArchName=card.NAME,
 )
 
 
@@ -42,14 +48,20 @@ class _Idle:
 def patch_torch() -> None:
     """Call this after the imports: some libraries inspect torch.cuda as they load."""
     cuda: Any = torch.cuda
-    torch.Event = torch.Stream = cuda.Event = cuda.Stream = cuda.current_stream = _Idle  # type: ignore[assignment,misc]
+    torch.Event = torch.Stream = cuda.Event = cuda.Stream = _Idle  # type: ignore[assignment,misc]
+    cuda.current_stream = lambda *args: _Idle()
     cuda.stream = lambda stream: contextlib.nullcontext()
-    cuda.amp.common.amp_definitely_not_available = cuda.is_current_stream_capturing = lambda: False
+    cuda.amp.common.amp_definitely_not_available = lambda: False
+    cuda.is_current_stream_capturing = lambda: False
     cuda.is_bf16_supported = lambda *args, **kwargs: True
     cuda.get_device_capability = lambda *args: (_PROPERTIES.major, _PROPERTIES.minor)
     cuda.get_device_properties = lambda *args: _PROPERTIES
+    for name in ("get_device_properties", "is_bf16_supported"):  # the compiler bound these when it was imported
+        setattr(CudaInterface, name, getattr(cuda, name))
     cuda.current_device, cuda.device_count = lambda: DEVICE.index, lambda: 8
-    cuda.set_device = cuda.synchronize = cuda._lazy_init = lambda *args: None
+    # The compiler wants no two of torch's functions to be the same object.
+    for name in ("set_device", "synchronize", "_lazy_init", "set_rng_state"):
+        setattr(cuda, name, lambda *args: None)
     cuda.is_available = lambda: False  # or fake tensors would open a real CUDA context
     cuda.default_generators = (torch.Generator(),)
     # The backward pass has to stay in this thread, where the dispatch modes are.

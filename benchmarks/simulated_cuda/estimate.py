@@ -1,18 +1,26 @@
 """Kernels, memory and a ceiling on speed for one micro-batch, forward and backward, on one simulated card."""
 
 import tempfile
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
+from torch.distributed.fsdp import FSDPModule
 from transformers import AutoConfig
 
 from benchmarks.simulated_cuda import card, device, product
+from benchmarks.simulated_cuda.inductor import simulated_inductor
 from benchmarks.simulated_cuda.roofline import Roofline
 from benchmarks.simulated_cuda.shapes import SHAPES
+from sft_app.autotune.job import Settings, Workload
+from sft_app.autotune.search import choose_settings, describe, gib
+from sft_app.autotune.speed import step_seconds
 from sft_app.config import Config
+from sft_app.config.data import DataConfig
 from sft_app.config.model import LoraConfig, ModelConfig
+from sft_app.config.packing import ProfileConfig
 from sft_app.config.training import TrainerConfig
 from sft_app.errors import InputError
 from sft_app.model.batch import PackedBatch
@@ -21,30 +29,46 @@ from sft_app.model.loading import load_model_config
 from sft_app.model.packed_lm import PackedLM
 from sft_app.packing.arrays import PackArrays
 from sft_app.packing.assemble import pack_samples
+from sft_app.profiling.forecast import job_on_paper
+from sft_app.training.tuning import apply_settings
 
 SUPERVISED_SHARE = 0.65
+_PACK_TOKENS, _STEPS = 4096, 1000  # of the run for which `auto` picks
 
 
 def estimate(
-    model: str, *, layers: int | None, tokens: int, sample_tokens: int, ranks: int, checkpointing: bool, lora: bool
+    model: str, *, layers: int | None, sample_tokens: int, ranks: int, lora: bool, auto: int | None, **chosen: Any
 ) -> dict[str, Any]:
-    """Speed and memory are those of one rank. Several ranks share the model by FSDP."""
+    """Speed and memory are those of one rank. `chosen` has the fields of `Settings`, unless `auto` picks them."""
     shape = _shape(model, layers)
-    lengths = [min(sample_tokens, tokens - start) for start in range(0, tokens, sample_tokens)]
-    pairs = sum(length * (length + 1) // 2 for length in lengths)
-    arrays = pack_samples(
-        [(str(i), np.ones(n, int), np.arange(n) >= n * (1 - SUPERVISED_SHARE)) for i, n in enumerate(lengths)]
-    )
     device.patch_torch()
-    with tempfile.TemporaryDirectory() as folder, device.process_group(ranks), device.fake_tensors():
+    with tempfile.TemporaryDirectory() as folder, device.process_group(ranks):
         shape.save_pretrained(folder)
         config = Config(
-            model=ModelConfig(name=folder, gradient_checkpointing=checkpointing),
+            model=ModelConfig(name=folder),
             lora=LoraConfig(enabled=lora),
-            trainer=TrainerConfig(strategy="fsdp", precision="bf16-mixed"),
+            data=DataConfig(max_length=max(sample_tokens, _PACK_TOKENS)),
+            trainer=TrainerConfig(strategy="auto" if auto else "fsdp", devices=ranks, precision="bf16-mixed"),
+            profile=ProfileConfig(gpu="H100"),
         )
-        packed = product.build_model(config, product.build_ranks(ranks))
-        roofline = _run(packed, arrays, Roofline(pairs))
+        step_tokens = auto or 2 * ranks * chosen["tokens_per_micro_batch"]
+        work = Workload(_STEPS, step_tokens, sample_tokens, SUPERVISED_SHARE, sample_tokens / 2)
+        job = job_on_paper(config, product.empty_model(config), work)
+        chosen["recomputed_layers"] = min(chosen["recomputed_layers"], job.shape.layers)
+        settings = choose_settings(job) if auto else Settings(job.strategies[0], **chosen)
+
+        tokens = settings.tokens_per_micro_batch
+        lengths = [min(sample_tokens, tokens - start) for start in range(0, tokens, sample_tokens)]
+        pairs = sum(length * (length + 1) // 2 for length in lengths)
+        arrays = pack_samples(
+            [(str(i), np.ones(n, int), np.arange(n) >= n * (1 - SUPERVISED_SHARE)) for i, n in enumerate(lengths)]
+        )
+        roofline = Roofline(pairs)
+        with device.fake_tensors(), simulated_inductor(roofline.launch):
+            packed = product.build_model(config, product.build_ranks(ranks), settings.strategy)
+            apply_settings(packed, job, settings)
+            packed.path = packed.path.with_compiling() if settings.compile else packed.path
+            _run(packed, arrays, roofline, settings)
 
     seconds = sum(roofline.seconds.values())
     flops = training_flops(
@@ -55,10 +79,14 @@ def estimate(
         "card": card.NAME,
         "torch": torch.__version__,
         "attention": packed.attention,
+        "settings": asdict(settings),
+        "settings_text": describe(settings, job.shape.layers),
         "seconds": seconds,
         "tokens_per_s": tokens / seconds,
         "mfu_ceiling": flops / seconds / card.PEAK_FLOPS,
         "peak_gib": roofline.peak_bytes / 2**30,
+        "estimated_gib": gib(job, settings),
+        "estimated_step_tokens_per_s": step_tokens / ranks / step_seconds(job, settings),
         "kernels": roofline.kernels.total(),
         "by_kind": {
             kind: {"seconds": roofline.seconds[kind], "kernels": count}
@@ -83,16 +111,19 @@ def _shape(model: str, layers: int | None) -> Any:
     return config
 
 
-def _run(model: PackedLM, arrays: PackArrays, roofline: Roofline) -> Roofline:
+def _run(model: PackedLM, arrays: PackArrays, roofline: Roofline, settings: Settings) -> None:
+    """A step of two micro-batches. Their mean counts, since the first gathers and the second adds to its gradients."""
     shards = [(getattr(weight, "_local_tensor", weight), weight.requires_grad) for weight in model.parameters()]
     for shard, _ in shards:
-        roofline.follow(shard.untyped_storage())
+        roofline.follow(shard)
     with roofline, roofline.following_resizes(), model.same_weights():
         adam_moments = [torch.empty_like(shard) for shard, trained in shards * 2 if trained]
         batch = PackedBatch.from_arrays(arrays).to(device.DEVICE)
-        for _ in range(2):  # the second is the one that counts: it adds to gradients that are already there
-            roofline.seconds.clear()
-            roofline.kernels.clear()
+        for is_last in (False, True):
+            if isinstance(model, FSDPModule):
+                model.set_reshard_after_backward(is_last or not settings.keep_gathered)
             model(batch).total.backward()
         del adam_moments
-    return roofline
+    for kind in roofline.seconds:
+        roofline.seconds[kind] /= 2
+        roofline.kernels[kind] //= 2

@@ -16,6 +16,7 @@ from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from benchmarks.simulated_cuda.device import DEVICE, move_to_device
+from sft_app.autotune.job import Settings
 from sft_app.checkpoint.schedule import Schedule
 from sft_app.checkpoint.state import TrainingState
 from sft_app.config import Config
@@ -68,21 +69,26 @@ def build_ranks(world_size: int) -> Ranks:
     return _OnlyRank(Placement("torchrun", ranks_per_node=world_size), DEVICE)
 
 
-def build_model(config: Config, ranks: Ranks) -> PackedLM:
-    """As `train` builds it, from the config.json in `model.name` alone."""
-    precision = config.trainer.precision
+def empty_model(config: Config) -> Any:
+    """From the config.json in `model.name` alone."""
     with unset_fake_temporarily():
-        dtype = compute_dtype(precision) if config.lora.enabled else torch.float32
+        dtype = compute_dtype(config.trainer.precision) if config.lora.enabled else torch.float32
         base = load_model(config.model, dtype=dtype, empty=True)
         if config.lora.enabled:
             add_lora(base, config.lora)
-        model = PackedLM(base, config.model, precision=precision, device_type=DEVICE.type)
+    return base
+
+
+def build_model(config: Config, ranks: Ranks, strategy: str) -> PackedLM:
+    precision = config.trainer.precision
+    with unset_fake_temporarily():
+        model = PackedLM(empty_model(config), config.model, precision=precision, device_type=DEVICE.type)
     # A run fits this once, to values that the model returns. Fake tensors have none.
     model._transform = LogitTransform(cap=setting(model.text_config, "final_logit_softcapping"))
     move_to_device(model)
-    if parallel.strategy_name(config.trainer, ranks.world_size) in parallel.SHARDED:
+    if strategy in parallel.SHARDED:
         with mock.patch.object(parallel, "init_device_mesh", _mesh):
-            parallel.shard(model, config.trainer, ranks, precision)
+            parallel.shard(model, strategy, config.trainer, ranks, precision)
     return model
 
 
@@ -96,12 +102,15 @@ class _Module(SftModule):
     def setup(self, stage: str) -> None: ...
 
 
-def build_module(config: Config, ranks: Ranks, *, steps: int) -> SftModule:
+def build_module(config: Config, ranks: Ranks, *, steps: int, keep_gathered: bool = False) -> SftModule:
     module, strategy = _Module(config), parallel.strategy_name(config.trainer, ranks.world_size)
     data = SimpleNamespace(train=SimpleNamespace(domains=["all"], domain_ids=np.zeros(2**10, dtype=int)))
     unread: tuple[Any, Any, Any] = None, data, SimpleNamespace(total_steps=steps)
-    module.spec = RunSpec(config, *unread, ranks, strategy, config.trainer.precision)
-    module.model, module.state = build_model(config, ranks), TrainingState(Schedule.of(config.scheduler, steps))
+    settings = Settings(strategy, config.tokens_per_micro_batch, keep_gathered=keep_gathered)
+    module.spec = RunSpec(config, *unread, ranks, config.trainer.precision, unread[0], settings)
+    module.model = build_model(config, ranks, strategy)
+    module.state = TrainingState(Schedule.of(config.scheduler, steps))
+    parallel.keep_gathered(module.model, keep_gathered)
     return module
 
 

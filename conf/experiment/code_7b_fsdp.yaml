@@ -6,7 +6,6 @@ defaults:
 name: code_7b_fsdp
 model:
   name: Qwen/Qwen2.5-Coder-7B-Instruct
-  gradient_checkpointing: true
 data:
   sources:
     oss_instruct:
@@ -18,8 +17,7 @@ data:
   max_length: 4096
   val_fraction: 0.005
 batch:
-  tokens_per_step: 262144 # two micro-batches on each of eight GPUs
-  tokens_per_micro_batch: 16384
+  tokens_per_step: 262144
 trainer:
   devices: 8
   precision: bf16-mixed

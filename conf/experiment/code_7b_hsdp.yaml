@@ -7,4 +7,4 @@ defaults:
 
 name: code_7b_hsdp
 batch:
-  tokens_per_step: 524288 # one micro-batch on each of 32 GPUs
+  tokens_per_step: 524288 # 16,384 for each of 32 GPUs

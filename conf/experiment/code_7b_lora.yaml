@@ -8,7 +8,6 @@ defaults:
 name: code_7b_lora
 batch:
   tokens_per_step: 32768
-  tokens_per_micro_batch: 4096
 trainer:
   devices: 1
   precision: auto

@@ -1,4 +1,4 @@
-# One device alone, or DDP over several.
+# One device alone. Over several, DDP, or sharding where memory or speed calls for it.
 strategy: auto
 accelerator: auto
 devices: null # the launcher's count, or every GPU

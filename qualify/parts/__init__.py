@@ -31,5 +31,6 @@ PARTS = [
     _part("resume", seconds=90),
     _part("one_rank", seconds=90),
     _part("parallel", seconds=300),
-    _part("speed", seconds=420),
+    _part("speed", seconds=480),
+    _part("trl", seconds=360),
 ]

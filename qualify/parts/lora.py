@@ -1,4 +1,4 @@
-"""LoRA in half precision with recomputation, as the 7B recipe has it, against LoRA in fp32. Then its merged export."""
+"""LoRA in half precision with recomputation, against LoRA in fp32. Then its merged export."""
 
 from qualify import reference
 from qualify.commands import Run

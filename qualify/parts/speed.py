@@ -1,4 +1,4 @@
-"""Tokens/s, MFU and peak memory at real shapes, beside what the simulation predicts for an H100."""
+"""Tokens/s, MFU and peak memory at real shapes, compiled and under `auto`, beside the simulated H100's."""
 
 import json
 import os
@@ -20,21 +20,25 @@ from qualify.machine import ROOT, Machine
 from qualify.results import NOT_RUN, CheckResult
 from qualify.small_runs import backend_labels, require_fast_path
 
-_WARM_UP_STEPS, _TIMED_STEPS, _MICRO_BATCHES = 2, 3, 8
+_WARM_UP_STEPS, _TIMED_STEPS, _PACKS = 2, 3, 8
 _SUPERVISED = 0.65  # of a sample's tokens, as in the simulation
 # Beside the weights and their optimizer: activations under recomputation, the loss, and the allocator's slack.
 _LORA_SPARE_GIB, _FULL_SPARE_GIB = 6, 10
+_CPU_LIMIT_GIB = 1  # without one, `auto` is off on a CPU
 
 
 @dataclass(frozen=True)
 class Workload:
     name: str
     shape: models.Shape
-    tokens: int  # in a micro-batch
+    tokens: int  # in a pack
     sample_tokens: int = 512
-    checkpointing: bool = True
-    lora: bool = False
+    lora: bool = False  # with one pack to a micro-batch, as other trainers' figures have it
     ranks: int = 1  # several run FSDP
+
+    @property
+    def step_tokens(self) -> int:
+        return _PACKS * self.tokens * self.ranks
 
     @property
     def needed_gib(self) -> float:
@@ -49,7 +53,7 @@ def workloads(machine: Machine) -> list[Workload]:
     chosen = [
         Workload("LoRA", models.QWEN_7B, 4096, lora=True),
         next((workload for workload in full if workload.needed_gib <= machine.free_gib), full[-1]),
-        Workload("small", models.SMOLLM2, 2048, checkpointing=False),
+        Workload("small", models.SMOLLM2, 2048),
     ]
     return chosen if machine.cards else [replace(w, shape=models.TOY, tokens=128, sample_tokens=64) for w in chosen]
 
@@ -58,7 +62,7 @@ def run(context: Context) -> None:
     machine = context.machine
     label = next(iter(backend_labels(context, machine.half_precision).values()))
     for workload in workloads(machine):
-        title = f"{workload.name}: {workload.shape.name}, {workload.ranks} × {workload.tokens:,} tokens"
+        title = f"{workload.name}: {workload.shape.name}, {workload.ranks} × {_PACKS * workload.tokens:,} tokens a step"
         model, unpredicted = context.scratch / workload.shape.name, ""
         with context.check(title) as check:
             if machine.cards and workload.needed_gib > machine.free_gib:
@@ -81,16 +85,16 @@ def _measure(context: Context, check: CheckResult, model: Path, workload: Worklo
     if needed > free:
         raise NotRun(f"needs {needed / 2**30:.0f} GiB in {context.scratch.parent}; set TMPDIR to a larger disk")
     context.call(models.save_weights, model, workload.shape, context.machine.device)
-    steps, step_tokens = _WARM_UP_STEPS + _TIMED_STEPS, _MICRO_BATCHES * workload.tokens * workload.ranks
+    steps, step_tokens = _WARM_UP_STEPS + _TIMED_STEPS, workload.step_tokens
     chats = context.call(_chats, model, workload.sample_tokens, (steps + 2) * step_tokens // workload.sample_tokens)
     words = [
         f"model.name={model}",
-        f"model.gradient_checkpointing={workload.checkpointing}",
+        "model.compile=true",  # which `auto` would skip in so short a run
         f"lora={'default' if workload.lora else 'none'}",
         f"data.path={write_jsonl(model / 'chats.jsonl', chats)}",
         f"data.max_length={workload.tokens}",
         "data.val_fraction=0",
-        f"batch.tokens_per_micro_batch={workload.tokens}",
+        f"batch.tokens_per_micro_batch={workload.tokens if workload.lora else 'auto'}",
         f"batch.tokens_per_step={step_tokens}",
         "packing.require=true",
         "packing.share_prefixes=false",
@@ -98,22 +102,25 @@ def _measure(context: Context, check: CheckResult, model: Path, workload: Worklo
         f"trainer.precision={context.machine.half_precision}",
         f"trainer.max_steps={steps + 2}",
     ]
+    words += [] if context.machine.cards else [f"trainer.memory_limit_gib={_CPU_LIMIT_GIB}"]
     # Killed, because saving and exporting would take longer than the steps, and could fill the disk.
     trained = Run(context, workload.name, words, workload.ranks).command("train", kill_in_step=steps + 1)
     require_fast_path(trained, label)
-    require(min(trained.series("packing/micro_batch_fill")) > 0.98, "the micro-batches were not full")
+    settings = trained.output.partition("Settings: ")[2].partition(".\n")[0]
+    require(", compiled" in settings, "the layers were not compiled; the log says why")
+    require(min(trained.series("tokens/per_step")) > 0.98 * step_tokens, "the steps were not full")
     speed, mfu, memory = (
         trained.series(f"throughput/{name}")[_WARM_UP_STEPS:]
         for name in ("effective_tokens_per_s", "mfu", "peak_memory_gib")
     )
     found = {"tokens_per_s": median(speed) / workload.ranks, "mfu": median(mfu), "peak_gib": max(memory)}
-    check.figures["measured"] = found | {"attention": label, "tokens_per_s_by_step": speed}
+    check.figures["measured"] = found | {"attention": label, "settings": settings, "tokens_per_s_by_step": speed}
     check.detail = f"{found['tokens_per_s']:,.0f} tokens/s a rank, {found['mfu']:.1%} MFU, {found['peak_gib']:.1f} GiB"
     require(0 < found["mfu"] < 1, f"the MFU is impossible: {check.detail}")
 
 
 def _chats(model: Path, length: int, count: int) -> list[Row]:
-    """Of `length` tokens each, so that every micro-batch is full."""
+    """Of `length` tokens each, so that every pack is full."""
     tokenizer, rng = AutoTokenizer.from_pretrained(model), random.Random(0)
     words = [word for word in WORDS if len(tokenizer.encode(f"{word} {word}")) == 2]
     template = len(tokenizer.encode("<|im_start|>user\n<|im_end|>\n<|im_start|>assistant\n<|im_end|>\n"))
@@ -129,7 +136,7 @@ def _start_simulation(context: Context, model: Path, workload: Workload) -> subp
     """It needs one core and no card, so it runs beside the measurement."""
     command = [sys.executable, "-m", "benchmarks.simulate", str(model), "--json", f"--ranks={workload.ranks}"]
     command += [f"--tokens={workload.tokens}", f"--sample-tokens={workload.sample_tokens}"]
-    command += ["--checkpointing"] * workload.checkpointing + ["--lora"] * workload.lora
+    command += ["--lora", "--compile"] if workload.lora else [f"--auto={workload.step_tokens}"]
     environment = os.environ | {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
     return subprocess.Popen(
         command, cwd=ROOT, env=environment, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from sft_app.autotune.cards import named_card
 from sft_app.config import Config
 from sft_app.console import say, tokenizing_progress
 from sft_app.data.prepare import prepare_data
@@ -15,6 +16,8 @@ from sft_app.report.profile import show_profile, write_profile_page
 
 
 def run(config: Config, argv: Sequence[str]) -> None:
+    if config.profile.gpu:
+        named_card(config.profile.gpu)  # a wrong name is refused before the data is read
     with tokenizing_progress() as progress:
         data = prepare_data(
             config.data, config.model, keep_long=config.packing.cuts_samples, progress=progress, enforce_limits=False

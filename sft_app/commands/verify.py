@@ -22,6 +22,7 @@ def run(config: Config, argv: Sequence[str]) -> None:
     with start_job(config, argv) as ranks:
         strategy = strategy_name(config.trainer, ranks.world_size)
         precision = ranks.on_all_ranks(lambda: choose_precision(config.trainer.precision, strategy, ranks.device.type))
+        strategy = config.trainer.strategy if ranks.world_size > 1 else strategy
         spec, _ = prepare_run(*prepare_inputs(config, ranks), ranks, strategy=strategy, precision=precision)
         ranks.on_rank_zero(lambda: require_writable(Path(config.run_dir)))
         model = build_model(spec)

@@ -4,10 +4,12 @@ import copy
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import field, fields, is_dataclass
-from typing import Any
+from typing import Any, Literal, get_args
 
 # Far above any real budget, and low enough that sums of such numbers fit NumPy's 64 bits.
 _LARGEST = 10**15
+
+Auto = Literal["auto"]
 
 
 def option(
@@ -46,7 +48,7 @@ def limit_problems(section: Any, prefix: str = "") -> Iterator[str]:
             for name, entry in value.items():
                 if is_dataclass(entry):
                     yield from limit_problems(entry, f"{key}.{name}.")
-        elif value is None:
+        elif value is None or (value == "auto" and Auto in get_args(spec.type)):
             continue
         elif limits.get("choices") and any(
             entry not in limits["choices"] for entry in (value if isinstance(value, list) else [value])

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from sft_app.config.fields import option
+from sft_app.config.fields import Auto, option
 
 
 @dataclass
@@ -17,16 +17,11 @@ class ModelConfig:
     dropout: float | None = option(
         0.0, "Replaces every dropout rate in the model's config; `null` keeps the model's own.", at_least=0, below=1
     )
-    gradient_checkpointing: bool = option(False, "Recompute each layer in the backward pass, to save memory.")
-    lean_layers: bool = option(
-        True, "Run norms and gated MLPs with less memory and fewer copies. `model.compile` takes its place."
+    gradient_checkpointing: bool | Auto = option(
+        "auto", "Recompute layers in the backward pass, to save memory: all, none, or with `auto` as few as will fit."
     )
-    compile: bool = option(False, "Compile each decoder layer with `torch.compile`.")
-
-    @property
-    def runs_lean(self) -> bool:
-        """The compiler fuses and recomputes on its own."""
-        return self.lean_layers and not self.compile
+    lean_layers: bool = option(True, "Run norms, gated MLPs and embeddings with less memory and fewer copies.")
+    compile: bool | Auto = option("auto", "Compile each decoder layer. `auto` does so where the run repays it.")
 
 
 @dataclass

@@ -4,14 +4,14 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from sft_app.config.fields import option
+from sft_app.config.fields import Auto, option
 
 
 @dataclass
 class BatchConfig:
     tokens_per_step: int = option(16384, "Effective tokens per optimizer step, over all ranks.", at_least=2)
-    tokens_per_micro_batch: int | None = option(
-        None, "Computed tokens per forward pass: the memory knob. Default: `data.max_length`.", at_least=2, below=2**31
+    tokens_per_micro_batch: int | Auto | None = option(
+        "auto", "Computed tokens per forward pass on each rank. `null` is `data.max_length`.", at_least=2, below=2**31
     )
     length_buckets: Any = option(None, "Length limits such as `[128,512]`, `auto`, or `none`.")
     weight_by: str = option(
@@ -66,9 +66,13 @@ class PlanningConfig:
 
     @property
     def tokens_per_micro_batch(self) -> int:
-        return self.batch.tokens_per_micro_batch or self.max_length
+        """What `auto` stands for on a CPU with no memory limit."""
+        given = self.batch.tokens_per_micro_batch
+        return given if isinstance(given, int) else self.max_length
 
 
 @dataclass
 class ProfileConfig:
     group_by: list[str] = option([], "Columns of the data to break the figures down by.")
+    gpu: str | None = option(None, "A card, such as `H100`, for which to estimate the fit and the hours.")
+    price_per_hour: float | None = option(None, "Of one such card, to estimate the cost.", above=0, below=10**6)

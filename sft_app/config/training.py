@@ -21,6 +21,12 @@ class TrainerConfig:
         None, "Under `hsdp`, how many ranks share one copy of the model. Default: a node's.", at_least=1
     )
     precision: str = option("auto", "Precision.", choices=("auto", "bf16-mixed", "16-mixed", "32-true"))
+    memory_limit_gib: float | None = option(
+        None,
+        "What `auto` may use on each rank. Default: the card's free memory. On a CPU, setting it turns `auto` on.",
+        above=0,
+        below=10**6,
+    )
     deterministic: bool = option(False, "Use only deterministic kernels.")
     max_steps: int | None = option(None, "Run length in optimizer steps.", at_least=1)
     max_tokens: int | None = option(None, "Run length in effective tokens.", at_least=1)

@@ -1,7 +1,7 @@
 """Sharding the model with FSDP2."""
 
 from datetime import timedelta
-from itertools import chain
+from itertools import chain, pairwise
 
 import torch
 import torch.distributed as dist
@@ -25,9 +25,9 @@ def strategy_name(trainer: TrainerConfig, world_size: int) -> str:
     return "ddp" if trainer.strategy == "auto" else trainer.strategy
 
 
-def shard(model: PackedLM, trainer: TrainerConfig, ranks: Ranks, precision: str) -> None:
+def shard(model: PackedLM, strategy: str, trainer: TrainerConfig, ranks: Ranks, precision: str) -> None:
     """One FSDP group per decoder layer. The root's group holds the embeddings and the head, which may be tied."""
-    size = (trainer.shard_size or ranks.placement.ranks_per_node) if trainer.strategy == "hsdp" else ranks.world_size
+    size = (trainer.shard_size or ranks.placement.ranks_per_node) if strategy == "hsdp" else ranks.world_size
     if size == ranks.world_size:
         mesh = init_device_mesh(ranks.device.type, (size,))
     else:
@@ -38,9 +38,18 @@ def shard(model: PackedLM, trainer: TrainerConfig, ranks: Ranks, precision: str)
     policy = MixedPrecisionPolicy(
         param_dtype=compute_dtype(precision), reduce_dtype=torch.float32, cast_forward_inputs=False
     )
-    for layer in decoder_layers(model.model):
-        fully_shard(layer, mesh=mesh, mp_policy=policy)
-    fully_shard(model, mesh=mesh, mp_policy=policy)
+    layers = [fully_shard(layer, mesh=mesh, mp_policy=policy) for layer in decoder_layers(model.model)]
+    root = fully_shard(model, mesh=mesh, mp_policy=policy)
+    # FSDP does this by itself in the backward pass. In the forward pass it relies on the host being ahead.
+    for earlier, later in pairwise([root, *layers]):
+        earlier.set_modules_to_forward_prefetch([later])
+
+
+def keep_gathered(model: nn.Module, keep: bool) -> None:
+    """Whether each layer's weights stay whole from its forward pass to its backward pass."""
+    for module in model.modules():
+        if isinstance(module, FSDPModule) and module is not model:
+            module.set_reshard_after_forward(not keep, recurse=False)
 
 
 def named_tensors(model: nn.Module) -> dict[str, torch.Tensor]:

@@ -55,6 +55,23 @@ class ShardedStrategy(ModelParallelStrategy):
         self._setup_distributed()
 
 
+class AutoStrategy(DDPStrategy):
+    """`trainer=auto` on several ranks: DDP, until the memory estimate asks for sharding."""
+
+
+def switch_to_sharding(trainer: Trainer, sharding: str) -> None:
+    """Lightning wants a strategy before the data and the model are known. Until `configure_model`, both act alike."""
+    auto = trainer.strategy
+    assert isinstance(auto, AutoStrategy)
+    assert auto._timeout
+    sharded = ShardedStrategy(sharding, auto._timeout)
+    sharded.num_nodes, sharded._launcher = auto.num_nodes, auto.launcher
+    for name in ("accelerator", "parallel_devices", "cluster_environment", "precision_plugin"):
+        setattr(sharded, name, getattr(auto, name))
+    sharded.connect(trainer.lightning_module)
+    trainer._accelerator_connector.strategy = sharded
+
+
 class PlacedEnvironment(ClusterEnvironment):
     """For a rank that has been started already, so that Lightning starts no process and requeues no job."""
 
@@ -99,7 +116,8 @@ def lightning_strategy(name: str, options: TrainerConfig, devices: list[torch.de
     if name == "single":
         return SingleDeviceStrategy(devices[0])
     timeout = timedelta(minutes=options.timeout_minutes)
-    strategy = ShardedStrategy(name, timeout) if name in SHARDED else DDPStrategy(timeout=timeout, **DDP_OPTIONS)
+    ddp = AutoStrategy if options.strategy == "auto" else DDPStrategy
+    strategy = ShardedStrategy(name, timeout) if name in SHARDED else ddp(timeout=timeout, **DDP_OPTIONS)
     strategy.parallel_devices = devices
     return strategy
 
@@ -115,13 +133,14 @@ def ranks_of(trainer: Trainer) -> Ranks:
 
 
 @contextmanager
-def gradient_sync(strategy: Strategy, model: nn.Module, *, enabled: bool) -> Iterator[None]:
-    """Leave the all-reduce to a step's last micro-batch.
+def gradient_sync(strategy: Strategy, model: nn.Module, *, enabled: bool, keep_gathered: bool) -> Iterator[None]:
+    """Leave the all-reduce to a step's last micro-batch, and with `keep_gathered` the freeing of gathered weights.
 
     FSDP still reduce-scatters every micro-batch: skipping that would hold unsharded gradients.
     """
     if isinstance(model, FSDPModule):
         model.set_requires_all_reduce(enabled)
+        model.set_reshard_after_backward(enabled or not keep_gathered)
     if isinstance(strategy, DDPStrategy) and not enabled:
         with strategy.block_backward_sync():
             yield

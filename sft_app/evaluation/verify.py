@@ -16,7 +16,8 @@ from sft_app.packing.arrays import PackArrays
 from sft_app.packing.assemble import assemble
 from sft_app.packing.layout import lay_out
 from sft_app.training.spec import RunSpec
-from sft_app.training.startup import decide, enforce_demands
+from sft_app.training.startup import decide, enforce_demands, real_tokens
+from sft_app.training.tuning import tune
 
 
 @dataclass(frozen=True)
@@ -50,6 +51,8 @@ def verify(spec: RunSpec, model: PackedLM) -> Verification:
         execution.mode, execution.can_share = "packed", execution.can_share or SHARING in execution.dropped
     else:
         enforce_demands(config, execution)
+        if spec.job.limit_gib or spec.settings.compile:
+            spec = tune(spec, model, execution, real_tokens(spec), compare=True)
     crashed = any(verdict.checks[0].name == CRASH for verdict in execution.unexpected)
     verdicts = []
     with preserving_state(model):
@@ -61,7 +64,8 @@ def verify(spec: RunSpec, model: PackedLM) -> Verification:
         "attention": model.attention,
         "precision": spec.precision,
         "share_prefixes": execution.can_share,
-        "gradient_checkpointing": config.model.gradient_checkpointing,
+        "gradient_checkpointing": model.recomputed_layers > 0,
+        "compiled": model.path.compiled,
         "lean_layers": model.path.lean,
         "lora": config.lora.enabled,
         "ranks": spec.ranks.world_size,

@@ -1,6 +1,6 @@
 """The choices that make up a forward pass. Each is checked, and dropped, on its own."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import StrEnum
 from typing import Literal
 
@@ -21,6 +21,7 @@ class Patch(StrEnum):
     MLPS = "lean MLPs"
     WEIGHT_CASTS = "reused weight casts"
     ROTARY = "half-precision rotary tables"
+    EMBEDDINGS = "in-place embedding gradients"
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,12 @@ class ForwardPath:
     attention: Backend | str  # one of our back ends, or the name of an implementation in transformers
     loss: Loss = "fused"
     patches: tuple[Patch, ...] = ()
+    compiled: bool = False  # the layers, and the element-wise work of the fused loss
+
+    def with_compiling(self) -> "ForwardPath":
+        """The compiler takes the place of the patches within a layer."""
+        outside = tuple(patch for patch in self.patches if patch in (Patch.ROTARY, Patch.EMBEDDINGS))
+        return replace(self, patches=outside, compiled=True)
 
     @property
     def lean(self) -> bool:

@@ -17,6 +17,7 @@ from sft_app.model.attention.segments import Segments
 from sft_app.model.batch import PackedBatch
 from sft_app.model.forward_path import ForwardPath
 from sft_app.model.head import LogitTransform, head_inputs
+from sft_app.model.layer_runner import LayerRunner
 from sft_app.model.loading import decoder_layers
 from sft_app.model.losses import TokenLoss, chunking
 from sft_app.model.losses.experts import load_balancing_loss
@@ -65,20 +66,14 @@ class PackedLM(nn.Module):
         capped = setting(self.text_config, "attn_logit_softcapping")
         self.own_attention: str = EAGER if capped else model.config._attn_implementation
         self._casts = WeightCasts(self.dtype)
-        self._lean_layers = LeanLayers(model, self._casts) if options.runs_lean else None
+        self._lean_layers = LeanLayers(model, self._casts) if options.lean_layers else None
         self._fp32_scores = [] if self.dtype == torch.float32 else list(fp32_score_patches(model))
+        self.chunk_logits: int | None = None  # in a chunk of the fused loss, where the default is too few
+        self._runner = LayerRunner(decoder_layers(model))
+        self._recomputed_layers = self.recomputable_layers if options.gradient_checkpointing is True else 0
+        if options.gradient_checkpointing is True and not self.recomputable_layers:
+            raise InputError(f"{options.name} has no gradient checkpointing. Set model.gradient_checkpointing=false.")
         self.path = self.paths("packed")[0]
-        if options.gradient_checkpointing:
-            if not model.supports_gradient_checkpointing:
-                raise InputError(
-                    f"{options.name} has no gradient checkpointing. Set model.gradient_checkpointing=false."
-                )
-            model.gradient_checkpointing_enable({"use_reentrant": False})
-        if options.compile:
-            for layer in decoder_layers(model):
-                # A layer that checkpoints itself would run uncompiled, since attention breaks the graph inside.
-                for part in layer.children() if options.gradient_checkpointing else [layer]:
-                    part.compile(dynamic=True)
         self.train()
 
     def paths(self, mode: str) -> list[ForwardPath]:
@@ -103,6 +98,20 @@ class PackedLM(nn.Module):
             else:
                 vars(module).pop("forward", None)
         self.model.set_attn_implementation(path.attention if isinstance(path.attention, str) else IMPLEMENTATION)
+        self._runner.switch(compiled=path.compiled, recomputed=self._recomputed_layers)
+
+    @property
+    def recomputable_layers(self) -> int:
+        return len(self._runner) if self.model.supports_gradient_checkpointing else 0
+
+    @property
+    def recomputed_layers(self) -> int:
+        return self._recomputed_layers
+
+    @recomputed_layers.setter
+    def recomputed_layers(self, count: int) -> None:
+        self._recomputed_layers = count
+        self._runner.switch(compiled=self.path.compiled, recomputed=count)
 
     @property
     def mode(self) -> str:
@@ -163,9 +172,8 @@ class PackedLM(nn.Module):
         hidden = seen[0].flatten(0, -2)
         at_targets = hidden.index_select(0, batch.target_positions)
         if self.path.loss == "fused" and type(head) is nn.Linear:
-            losses = chunking.fused(
-                at_targets, head, transform, batch.target_ids, self._casts, self.token_loss, accuracy
-            )
+            arguments = at_targets, head, transform, batch.target_ids, self._casts, self.token_loss, accuracy
+            losses = chunking.fused(*arguments, chunk_logits=self.chunk_logits, compiled=self.path.compiled)
         else:
             losses = chunking.chunked(at_targets, head, transform, batch.target_ids, self.token_loss, accuracy)
         aux = self._own_aux_loss(outputs, batch)

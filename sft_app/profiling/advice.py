@@ -43,7 +43,7 @@ def recommend(batch: BatchConfig, rendered: Corpus, context: int | None) -> Reco
     if batch.tokens_per_step % max_length:
         extra.append(f"batch.tokens_per_step={max(1, round(batch.tokens_per_step / max_length)) * max_length}")
         reasons.append("A step of whole packs keeps the packs full.")
-    if (batch.tokens_per_micro_batch or max_length) < min(longest, max_length):
+    if isinstance(batch.tokens_per_micro_batch, int) and batch.tokens_per_micro_batch < min(longest, max_length):
         extra.append(f"batch.tokens_per_micro_batch={max_length}")
     return Recommendation(
         max_length, strategy, [f"data.max_length={max_length}", f"packing={strategy}", *extra], reasons

@@ -6,6 +6,9 @@ from typing import Any
 
 import torch
 
+from sft_app.autotune.job import Job, Workload
+from sft_app.autotune.memory import MemoryEstimate, estimate_memory
+from sft_app.autotune.search import choose_settings
 from sft_app.config import Config
 from sft_app.data.prepare import PreparedData, prepare_data
 from sft_app.data.transform import Transform
@@ -23,11 +26,13 @@ from sft_app.packing.planning import (
     layout_options,
     longest_piece,
     plan_run,
+    sharing_gain,
 )
 from sft_app.profiling.advice import Recommendation, recommend
+from sft_app.profiling.forecast import Forecast, forecast, job_on_paper
 from sft_app.profiling.layouts import FILL_EDGES, Simulation, StrategyProfile
 from sft_app.profiling.lengths import Group, LengthSurvey, groups_by, length_table
-from sft_app.profiling.memory import MemoryEstimate, estimate_memory
+from sft_app.training.spec import workload_of
 from sft_app.training.startup import reason_not_to_share
 
 __all__ = ["Group", "Profile", "RunProfile", "length_table", "profile_run"]
@@ -63,6 +68,7 @@ class Profile:
     strategies: dict[str, StrategyProfile]
     run: RunProfile | None  # None if `max_length` leaves nothing to train on
     memory: MemoryEstimate
+    forecast: Forecast | None  # on the card that `profile.gpu` names
     recommendation: Recommendation
     notices: list[Notice]
 
@@ -86,6 +92,10 @@ def profile_run(config: Config, data: PreparedData) -> Profile:
     except NoSamples as error:
         plan = None
         notices.append(warning("no_samples", str(error)))
+
+    job, asked = _job(config, data, plan, model), config.batch
+    settings = choose_settings(job)
+    config = replace(config, batch=replace(asked, tokens_per_micro_batch=settings.tokens_per_micro_batch))
 
     keys = ["overall", "domain", "source", *(f"column:{name}" for name in config.profile.group_by)]
     members = {key: groups_by(data.rendered, key) for key in keys}
@@ -117,10 +127,26 @@ def profile_run(config: Config, data: PreparedData) -> Profile:
         fill_edges=FILL_EDGES.tolist(),
         strategies=strategies,
         run=run,
-        memory=estimate_memory(config, model, world_size),
-        recommendation=recommend(config.batch, data.rendered, context if context > 0 else None),
+        memory=estimate_memory(job, settings),
+        forecast=forecast(job, settings, computed_tokens=run.computed_tokens) if run and config.profile.gpu else None,
+        recommendation=recommend(asked, data.rendered, context if context > 0 else None),
         notices=notices,
     )
+
+
+def _job(config: Config, data: PreparedData, plan: Plan | None, model: Any) -> Job:
+    if plan is None:
+        return job_on_paper(config, model, Workload(1, config.batch.tokens_per_step, config.data.max_length))
+    job = job_on_paper(config, model, workload_of(config, data, plan))
+    if job.limit_gib is None or not job.is_packed(job.workload.longest):
+        return job
+    options = layout_options(
+        config.planning, hidden_size=hidden_size(model.config), world_size=job.ranks, share_prefixes=True
+    )
+    options = replace(options, tokens_per_micro_batch=choose_settings(job).tokens_per_micro_batch)
+    if reason_not_to_share(config, data, plan, model, options):
+        return job
+    return replace(job, workload=replace(job.workload, sharing_gain=sharing_gain(data.train, plan, options)))
 
 
 def _simulations(

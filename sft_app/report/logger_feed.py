@@ -1,6 +1,7 @@
 """What the shipped loggers get beside the metrics."""
 
 from collections.abc import Sequence
+from dataclasses import asdict
 from typing import Any
 
 from lightning.pytorch import LightningModule, Trainer
@@ -42,7 +43,7 @@ class LoggerFeed(RankZeroCallback):
         runtime = {
             "device": spec.ranks.device.type,
             "world_size": spec.ranks.world_size,
-            "strategy": spec.strategy,
+            **asdict(spec.settings),
             "precision": spec.precision,
             "attention": module.model.attention,
         }

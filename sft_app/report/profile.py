@@ -31,6 +31,8 @@ def show_profile(profile: Profile) -> None:
     say(tables.settings_line(profile), style="bold")
     for label, value in tables.headline(profile).items():
         say(f"  {value} {label}")
+    for number, line in enumerate(tables.forecast_lines(profile)):
+        say(f"  {line}" if number else f"\n{line}", style="" if number else "bold")
     for notice in profile.notices:
         show(notice)
     say(f"\nRecommended: {shlex.join(profile.recommendation.overrides)}", style="bold")
@@ -46,6 +48,7 @@ def write_profile_page(path: Path, profile: Profile) -> None:
         "profile.html",
         settings=tables.settings_line(profile),
         headline=tables.headline(profile),
+        forecast=tables.forecast_lines(profile),
         warnings=texts(profile.notices, warnings=True),
         overrides=shlex.join(profile.recommendation.overrides),
         reasons=profile.recommendation.reasons,

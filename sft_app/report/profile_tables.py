@@ -106,6 +106,29 @@ def memory_table(profile: Profile) -> Table:
     )
 
 
+def forecast_lines(profile: Profile) -> list[str]:
+    if (forecast := profile.forecast) is None:
+        return []
+    verdict = {"yes": "it fits", "barely": "it may just fit", "no": "it does not fit"}[forecast.fits]
+    memory = f"{profile.memory.total_gib:,.1f} of {forecast.limit_gib:,.4g} GiB a card"
+    lines = [
+        f"Estimates for {profile.ranks} × {forecast.gpu}, not measurements: {verdict}, with {memory}",
+        f"Settings: {forecast.settings_text}",
+    ]
+    if forecast.hours:
+        unit, factor = ("hours", 1) if forecast.hours[1] >= 1 else ("minutes", 60)
+        low, high = (_two_digits(factor * hours) for hours in forecast.hours)
+        lines.append(f"Time: {low} to {high} {unit} of steps. Loading, validation and saving come on top")
+    if forecast.cost:
+        lines.append(f"Cost: {' to '.join(map(_two_digits, forecast.cost))}, at profile.price_per_hour for each card")
+    return lines + [f"It fits with {change}" for change in forecast.remedies]
+
+
+def _two_digits(value: float) -> str:
+    rounded = float(f"{value:.2g}")
+    return f"{rounded:,.0f}" if rounded >= 10 else f"{rounded:.4f}".rstrip("0").rstrip(".")
+
+
 def headline(profile: Profile) -> dict[str, str]:
     if (run := profile.run) is None:
         return {"samples": f"{profile.groups['overall']['all'].samples:,}", "steps": "0"}

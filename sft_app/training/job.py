@@ -40,10 +40,12 @@ def _explained_out_of_memory(config: Config) -> Iterator[None]:
 
 
 def _remedies(config: Config) -> Iterator[str]:
+    if config.trainer.memory_limit_gib or torch.cuda.is_initialized():
+        yield "a lower trainer.memory_limit_gib, for the settings that are `auto`: the same steps"
     budget, longest = config.tokens_per_micro_batch, config.data.max_length
     if budget > longest:
         yield f"batch.tokens_per_micro_batch={max(longest, budget // 2)}: the same steps, in smaller pieces"
-    if not config.model.gradient_checkpointing:
+    if config.model.gradient_checkpointing is not True:
         yield "model.gradient_checkpointing=true: the same steps, a little slower"
     if config.trainer.strategy != "fsdp":
         yield "trainer=fsdp, on several GPUs: the same steps, with weights and optimizer divided among them"

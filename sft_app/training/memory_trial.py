@@ -1,11 +1,15 @@
 """Runs the largest micro-batches beside all that a step holds, so that a lack of memory shows before step 1."""
 
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 
 import numpy as np
 import torch
+from torch.distributed.fsdp import FSDPModule
 
+from sft_app.autotune.live_memory import LiveMemory
+from sft_app.distributed.parallel import named_tensors, reshard
 from sft_app.model.batch import PackedBatch
 from sft_app.model.checks.probe import preserving_state
 from sft_app.model.packed_lm import PackedLM
@@ -21,21 +25,56 @@ _SURVEYED_STEPS = 32
 _BRANCHES = 16
 
 
-def run_memory_trial(spec: RunSpec, model: PackedLM, tokens: Ints, *, share_prefixes: bool) -> None:
-    """`tokens` are any real ones. Under DDP the gradients are its buckets, so they stand for those too."""
-    config = spec.config
+def run_memory_trial(spec: RunSpec, model: PackedLM, tokens: Ints, *, share_prefixes: bool) -> int:
+    """The peak in bytes, or 0 on a CPU with no limit. `tokens` are any real ones."""
     options = spec.layout_options(model.mode, share_prefixes=share_prefixes)
-    trained = [weight for weight in model.parameters() if weight.requires_grad]
-    budget = options.tokens_per_micro_batch
+    packs, device = list(_largest_micro_batches(spec, model.mode, options, tokens)), spec.ranks.device
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats(device)
+        _run(spec, model, options, packs)
+        return torch.cuda.max_memory_allocated(device)
+    if spec.job.limit_gib is None or model.path.compiled:
+        _run(spec, model, options, packs)
+    if spec.job.limit_gib is None:
+        return 0
+    # Compiled code allocates unseen. The lean layers keep about as much.
+    visible = replace(model.path, compiled=False, patches=model.paths(model.mode)[0].patches)
+    memory = LiveMemory(device.type)
+    reshard(model)
+    for tensor in named_tensors(model).values():
+        memory.follow(tensor)
+    with memory, memory.following_resizes(), model.using(visible if model.path.compiled else model.path):
+        _run(spec, model, options, packs)
+    return memory.peak_bytes
+
+
+def _run(spec: RunSpec, model: PackedLM, options: LayoutOptions, packs: list[PackArrays]) -> None:
+    """Under DDP the gradients are its buckets, so they stand for those too."""
+    config, budget = spec.config, options.tokens_per_micro_batch
     has_one_pass = spec.ranks.world_size == 1 and options.packs and config.batch.tokens_per_step <= budget
+    reshard(model)
+    trained = [weight for weight in model.parameters() if weight.requires_grad]
     with preserving_state(model):
         state = torch.empty(state_bytes(config.optimizer, trained), dtype=torch.uint8, device=spec.ranks.device)
-        for arrays in _largest_micro_batches(spec, model.mode, options, tokens):
+        for arrays in packs:
             for weight in trained:
                 weight.grad = None if has_one_pass else torch.zeros_like(weight)
-            with model.same_weights():
+            with model.same_weights(), _as_an_early_micro_batch(model, spec.settings.keep_gathered):
                 model(PackedBatch.from_arrays(arrays).to(spec.ranks.device)).total.backward()
         del state
+
+
+@contextmanager
+def _as_an_early_micro_batch(model: PackedLM, keep_gathered: bool) -> Iterator[None]:
+    if not (keep_gathered and isinstance(model, FSDPModule)):
+        yield
+        return
+    model.set_reshard_after_backward(False)
+    try:
+        yield
+    finally:
+        model.set_reshard_after_backward(True)
+    reshard(model)
 
 
 def _largest_micro_batches(spec: RunSpec, mode: str, options: LayoutOptions, tokens: Ints) -> Iterator[PackArrays]:

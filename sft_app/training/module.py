@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import asdict, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +23,7 @@ from sft_app.console import show
 from sft_app.distributed.hardware import hardware_notices
 from sft_app.distributed.parallel import reshard
 from sft_app.distributed.ranks import Ranks
-from sft_app.distributed.strategies import gradient_sync, ranks_of
+from sft_app.distributed.strategies import gradient_sync, ranks_of, switch_to_sharding
 from sft_app.errors import InputError
 from sft_app.model.checks.execution import Execution
 from sft_app.model.losses import build_token_loss
@@ -111,8 +112,12 @@ class SftModule(LightningModule):
         if hasattr(self, "model") and trainer.state.fn == "fit":
             raise InputError("This SftModule has been used. Make a new one, and a new Trainer, for each fit.")
         config, strategy, precision = data.resolve(self.config), strategy_of(trainer), str(trainer.precision)
+        if hasattr(self, "model") and strategy == "auto":
+            strategy = self.spec.strategy
         ranks = ranks_of(trainer)
         self.spec, notices = prepare_run(config, data.data, data.plan, ranks, strategy=strategy, precision=precision)
+        if strategy == "auto" and self.spec.is_sharded:
+            switch_to_sharding(trainer, self.spec.strategy)
         # With a GPU at hand, the CPU was asked for: by the config, or by a plain Trainer.
         cpu_is_chosen = config.trainer.accelerator == "cpu" or torch.cuda.is_available()
         self.notify(*hardware_notices(ranks, cpu_is_chosen=cpu_is_chosen), *notices)
@@ -133,7 +138,8 @@ class SftModule(LightningModule):
         if not hasattr(self, "model"):
             self.model = build_model(self.prepare_run())  # a callback may call this ahead of `setup`
             # The check sees the base weights on a resume too, so that it decides as it did the first time.
-            self.execution = self.ranks.on_all_ranks(lambda: check_at_start(self.spec, self.model), long_timeout=False)
+            check = partial(check_at_start, self.spec, self.model)
+            self.spec, self.execution = self.ranks.on_all_ranks(check, long_timeout=False)
             self.notify(*self.model.notices, *self.execution.notices)
             reshard(self.model)
         if self.spec.strategy == "ddp" and self.trainer.state.fn == "fit":
@@ -166,7 +172,8 @@ class SftModule(LightningModule):
         with self.model.same_weights():
             for index, micro_batch in enumerate(batch.micro_batches):
                 _seed_dropout(self.ranks.device, self.config.seed, number, self.ranks.rank, index)
-                with gradient_sync(strategy, self.model, enabled=index == len(batch.micro_batches) - 1):
+                is_last, keep = index == len(batch.micro_batches) - 1, self.spec.settings.keep_gathered
+                with gradient_sync(strategy, self.model, enabled=is_last, keep_gathered=keep):
                     loss = self.model(micro_batch)
                     self.manual_backward(self.scaler.scale(loss.total * weight))
                 losses.append(loss._replace(total=loss.total.detach()))

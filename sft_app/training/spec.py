@@ -1,16 +1,20 @@
 """From a config to a model on its device: first all that can be checked without weights, then the weights."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from transformers import PretrainedConfig, PreTrainedModel
 
+from sft_app.autotune.cards import CPU, Card, card_like
+from sft_app.autotune.job import GIB, Job, ModelShape, Settings, Workload
+from sft_app.autotune.remedies import does_not_fit
+from sft_app.autotune.search import SURELY_TOO_LARGE, choose_settings, gib, open_strategies
 from sft_app.config import Config
 from sft_app.data.prepare import PreparedData
 from sft_app.distributed.agreement import require_same
 from sft_app.distributed.parallel import SHARDED, fill_from_rank_zero, named_tensors, shard
 from sft_app.distributed.ranks import Ranks
-from sft_app.errors import InputError
+from sft_app.errors import InputError, RunError
 from sft_app.hub.models import fetch_model, is_on_hub
 from sft_app.model.loading import check_before_loading, load_model, load_model_config
 from sft_app.model.lora import add_lora
@@ -19,7 +23,7 @@ from sft_app.model.memory import keep_freed_memory
 from sft_app.model.packed_lm import PackedLM
 from sft_app.model.precision import compute_dtype, resolve_precision
 from sft_app.model.traits import hidden_size
-from sft_app.notices import Notice
+from sft_app.notices import Notice, warning
 from sft_app.packing.layout import LayoutOptions
 from sft_app.packing.plan import Plan
 from sft_app.packing.planning import layout_options, longest_piece
@@ -34,21 +38,27 @@ class RunSpec:
     data: PreparedData
     plan: Plan
     ranks: Ranks
-    strategy: str  # "single", "ddp", "fsdp" or "hsdp"
     precision: str
+    job: Job  # the same run, as the estimates see it
+    settings: Settings  # the trial before step 1 may replace them, all but the strategy
+
+    @property
+    def strategy(self) -> str:
+        return self.settings.strategy
 
     @property
     def is_sharded(self) -> bool:
         return self.strategy in SHARDED
 
     def layout_options(self, mode: str, *, share_prefixes: bool) -> LayoutOptions:
-        return layout_options(
+        options = layout_options(
             self.config.planning,
             hidden_size=hidden_size(self.model_config),
             world_size=self.ranks.world_size,
             mode=mode,
             share_prefixes=share_prefixes,
         )
+        return replace(options, tokens_per_micro_batch=self.settings.tokens_per_micro_batch)
 
 
 def choose_precision(requested: str, strategy: str, device_type: str) -> str:
@@ -64,20 +74,47 @@ def choose_precision(requested: str, strategy: str, device_type: str) -> str:
 def prepare_run(
     config: Config, data: PreparedData, plan: Plan, ranks: Ranks, *, strategy: str, precision: str
 ) -> tuple[RunSpec, list[Notice]]:
-    """Makes every check that needs no weights. All ranks have to call this."""
-
-    def check() -> tuple[RunSpec, list[Notice]]:
-        spec = RunSpec(config, load_model_config(config.model), data, plan, ranks, strategy, precision)
-        longest, device_type = longest_piece(data, plan.options), ranks.device.type
-        notices = check_before_loading(
-            config.model, spec.model_config, longest=longest, device_type=device_type, precision=precision
-        )
-        if config.lora.enabled:
-            _trainable_model(spec, empty=True)  # shows wrong target modules
-        return spec, notices
-
+    """Makes every check that needs no weights. `strategy` may be "auto". All ranks have to call this."""
     require_same(ranks, {"precision": precision}, what="another precision", fix="Give every node the same kind of GPU.")
-    return ranks.on_all_ranks(check)
+    card, limit_gib, notices = _smallest_device(ranks, config.trainer.memory_limit_gib)
+
+    def check() -> RunSpec:
+        model_config, longest = load_model_config(config.model), longest_piece(data, plan.options)
+        notices.extend(
+            check_before_loading(
+                config.model, model_config, longest=longest, device_type=ranks.device.type, precision=precision
+            )
+        )
+        shape = ModelShape.of(_trainable_model(config, data, precision, empty=True))  # also shows wrong LoRA targets
+        nodes = {"ranks_per_node": ranks.placement.ranks_per_node, "nodes": ranks.placement.nodes}
+        strategies = open_strategies(strategy, **nodes, precision=precision) if ranks.world_size > 1 else (strategy,)
+        work = workload_of(config, data, plan)
+        job = Job(config, shape, work, precision, card, limit_gib, strategies=strategies, **nodes)  # type: ignore[arg-type]
+        settings = choose_settings(job)
+        if limit_gib and (needed := gib(job, settings)) > SURELY_TOO_LARGE * limit_gib:
+            raise RunError(does_not_fit(job, f"an estimated {needed:.3g} GiB at the least"))
+        job = replace(job, strategies=(settings.strategy,))
+        return RunSpec(config, model_config, data, plan, ranks, precision, job, settings)
+
+    return ranks.on_all_ranks(check), notices
+
+
+def workload_of(config: Config, data: PreparedData, plan: Plan) -> Workload:
+    tokens, longest = min(config.batch.tokens_per_step, plan.total_tokens), longest_piece(data, plan.options)
+    return Workload.of(data.train, steps=plan.total_steps, tokens_per_step=tokens, longest=longest)
+
+
+def _smallest_device(ranks: Ranks, asked_gib: float | None) -> tuple[Card, float | None, list[Notice]]:
+    """The same on every rank, so that all pick the same settings."""
+    device = ranks.device
+    if device.type != "cuda":
+        return CPU, asked_gib, []
+    free = torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device)
+    free_gib, name = min(ranks.gather((free / GIB, torch.cuda.get_device_name(device))))
+    if asked_gib is None or asked_gib <= free_gib:
+        return card_like(name), asked_gib or free_gib, []
+    text = f"trainer.memory_limit_gib={asked_gib:g} is more than the {free_gib:.1f} GiB that are free, which count."
+    return card_like(name), free_gib, [warning("memory_limit", text)]
 
 
 def build_model(spec: RunSpec) -> PackedLM:
@@ -90,24 +127,26 @@ def build_model(spec: RunSpec) -> PackedLM:
 
     def packed_model() -> PackedLM:
         token_loss = build_token_loss(config.loss)
-        base = _trainable_model(spec, empty=spec.is_sharded)
+        base = _trainable_model(config, spec.data, spec.precision, empty=spec.is_sharded)
         device_type = ranks.device.type
         return PackedLM(base, config.model, precision=spec.precision, device_type=device_type, token_loss=token_loss)
+
+    def weights_of_rank_zero() -> dict[str, torch.Tensor]:
+        return named_tensors(_trainable_model(config, spec.data, spec.precision)) if ranks.rank == 0 else {}
 
     model = ranks.on_all_ranks(packed_model)
     if not spec.is_sharded:
         return model.to(ranks.device)
-    weights = ranks.on_all_ranks(lambda: named_tensors(_trainable_model(spec)) if ranks.rank == 0 else {})
-    shard(model, config.trainer, ranks, spec.precision)
+    weights = ranks.on_all_ranks(weights_of_rank_zero)
+    shard(model, spec.strategy, config.trainer, ranks, spec.precision)
     model.to_empty(device=ranks.device)
     fill_from_rank_zero(model.model, weights, ranks.device)
     return model
 
 
-def _trainable_model(spec: RunSpec, *, empty: bool = False) -> PreTrainedModel:
+def _trainable_model(config: Config, data: PreparedData, precision: str, *, empty: bool = False) -> PreTrainedModel:
     """Trained weights are fp32. Frozen ones get no updates to round away, so they are kept as they are computed."""
-    config, data = spec.config, spec.data
-    dtype = compute_dtype(spec.precision) if config.lora.enabled else torch.float32
+    dtype = compute_dtype(precision) if config.lora.enabled else torch.float32
     torch.manual_seed(config.seed)
     model = load_model(config.model, dtype=dtype, vocab_size=len(data.tokenizer), empty=empty)
     if config.lora.enabled:

@@ -1,6 +1,7 @@
 """The check before step 1: is packing exact for this model on this device, and does the largest micro-batch fit?"""
 
 import time
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -19,25 +20,26 @@ from sft_app.packing.arrays import Ints
 from sft_app.packing.layout import PADDED, LayoutOptions
 from sft_app.packing.plan import Plan
 from sft_app.packing.planning import longest_piece, sharing_pays
-from sft_app.training.memory_trial import run_memory_trial
 from sft_app.training.spec import RunSpec
+from sft_app.training.tuning import apply_settings, tune
 
 _FALLBACKS = {"rows": "one sample per row", "single": "one sample per micro-batch"}
 
 
-def check_at_start(spec: RunSpec, model: PackedLM) -> Execution:
+def check_at_start(spec: RunSpec, model: PackedLM) -> tuple[RunSpec, Execution]:
+    """The spec comes back with the settings that the trial confirmed."""
     started, compare = time.perf_counter(), spec.config.verify.at_start
     execution = decide(spec, model, compare=compare)
     enforce_demands(spec.config, execution)
+    spec = tune(spec, model, execution, real_tokens(spec), compare=compare)
     if compare:
-        run_memory_trial(spec, model, _real_tokens(spec), share_prefixes=execution.can_share)
         execution.check_seconds = seconds = time.perf_counter() - started
         passed = Notice("check", f"Check passed in {seconds:.0f} s: loss and gradient equal the reference model's.")
         execution.notices.insert(0, passed)
     else:
         text = "verify.at_start=false: nothing has compared this run with the reference model."
         execution.notices.append(warning("unchecked", text))
-    return execution
+    return spec, execution
 
 
 def check_report(execution: Execution) -> dict[str, Any]:
@@ -55,10 +57,11 @@ def decide(spec: RunSpec, model: PackedLM, *, compare: bool = True) -> Execution
     not_shared = reason_not_to_share(
         config, spec.data, spec.plan, model, spec.layout_options("packed", share_prefixes=True)
     )
-    longest, pack_length = longest_piece(spec.data, spec.plan.options), config.tokens_per_micro_batch
+    longest, pack_length = longest_piece(spec.data, spec.plan.options), spec.settings.tokens_per_micro_batch
+    apply_settings(model, spec.job, replace(spec.settings, compile=False))
     execution = choose_execution(
         model,
-        _real_tokens(spec),
+        real_tokens(spec),
         longest=longest,
         pack_length=pack_length,
         share=not_shared is None,
@@ -108,6 +111,6 @@ def reason_not_to_share(
     return None
 
 
-def _real_tokens(spec: RunSpec) -> Ints:
+def real_tokens(spec: RunSpec) -> Ints:
     corpus = spec.data.train
     return np.concatenate([corpus.tokens(index) for index in range(min(8, len(corpus)))])

@@ -12,7 +12,7 @@ from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy
 from sft_app.config import Config
 from sft_app.config.training import TrainerConfig
 from sft_app.distributed.parallel import SHARDED
-from sft_app.distributed.strategies import DDP_OPTIONS, ModelPrecision, ShardedStrategy
+from sft_app.distributed.strategies import DDP_OPTIONS, AutoStrategy, ModelPrecision, ShardedStrategy
 from sft_app.errors import InputError
 from sft_app.notices import Notice, warning
 from sft_app.training.callbacks.checkpointing import Checkpointing
@@ -41,8 +41,11 @@ def is_fast_dev_run(trainer: Trainer) -> bool:
 
 
 def strategy_of(trainer: Trainer) -> str:
+    """A value of `trainer.strategy`, or "single"."""
     if isinstance(trainer.strategy, ShardedStrategy):
         return trainer.strategy.sharding
+    if isinstance(trainer.strategy, AutoStrategy):
+        return "auto"
     return "ddp" if isinstance(trainer.strategy, DDPStrategy) else "single"
 
 
@@ -110,7 +113,7 @@ def _hardware_problems(trainer: Trainer, options: TrainerConfig) -> Iterator[str
     elif options.accelerator != "auto" and (options.accelerator == "cpu") != (device == "cpu"):
         yield f"The Trainer runs on {device}, and trainer.accelerator={options.accelerator}. Make them agree."
 
-    is_plain_ddp = type(strategy) is DDPStrategy and strategy._start_method == "popen"
+    is_plain_ddp = type(strategy) in (DDPStrategy, AutoStrategy) and vars(strategy)["_start_method"] == "popen"
     if not (is_plain_ddp or type(strategy) in (SingleDeviceStrategy, ShardedStrategy)):
         yield (
             f"SftModule is not tested under this {type(strategy).__name__}. Use Trainer(strategy='auto') or 'ddp' in "

@@ -53,6 +53,9 @@ def saved_run(folder, *words):
 @pytest.mark.parametrize("command", RELEASED)
 def test_released_commands_resolve_as_they_did(command):
     expected, found = RELEASED[""] | RELEASED[command], values(*command.split(), "run_dir=run")
+    # These change neither samples nor gradients, and are now left to `auto` unless the command names them.
+    tuned = ("batch.tokens_per_micro_batch", "model.gradient_checkpointing", "model.compile")
+    expected |= {key: "auto" for key in tuned if found[key] == "auto" and key not in command}
     assert {key: found[key] for key in expected} == expected
     assert not [
         key

@@ -152,24 +152,3 @@ def test_mixed_precision_over_several_micro_batches_stays_near_fp32(llama, preci
     assert loss_error < 1e-3
     assert 1e-4 < gradient_error < 0.03
     assert {weight.dtype for weight in model.parameters()} == {torch.float32}
-
-
-@pytest.mark.parametrize("checkpointing", [False, True])
-def test_compiled_layers_run_and_do_not_recompile_as_packs_change(llama, monkeypatch, checkpointing):
-    torch.compiler.reset()
-    graphs, runs = [], []
-
-    def counting(graph, _inputs):
-        graphs.append(graph)
-        return lambda *inputs: runs.append(graph) or graph(*inputs)
-
-    compile_module = nn.Module.compile
-    monkeypatch.setattr(nn.Module, "compile", lambda self, **options: compile_module(self, backend=counting, **options))
-    model = packed_lm(copy.deepcopy(llama[0]), compile=True, gradient_checkpointing=checkpointing)
-    assert max(errors(training_step(model, [pack_samples(SAMPLES)]), llama[1])) < 1e-5
-    compiled = len(graphs)
-    assert len(runs) >= 3 * model.text_config.num_hidden_layers
-    for lengths in ([5, 9], [64], [200, 3, 17, 40]):
-        training_step(model, packs_for("packed", random_samples(lengths, prefix=3), share=len(lengths) > 2))
-    training_step(model, [pack_samples(SAMPLES[:2]), pack_samples([])])
-    assert len(graphs) == compiled > 0

@@ -11,7 +11,6 @@ from sft_app import main
 from sft_app.config.compose import compose_config
 from sft_app.data.prepare import prepare_data
 from sft_app.profiling import layouts as profile_layouts
-from sft_app.profiling.memory import estimate_memory
 from sft_app.profiling.profile import SHARING, profile_run
 from tests.helpers import WORDS, random_chats, tiny_tokenizer, write_jsonl
 from tests.training.support import Run
@@ -158,31 +157,3 @@ def test_long_plain_text_is_advised_to_be_split_at_the_model_s_context(overrides
     advice = profile_of(overrides, f"data.path={path}").recommendation.overrides
     assert advice[:3] == ["data.max_length=4096", "packing=bfd_split", "packing.allow_split=true"]
     assert profile_of(overrides, f"data.path={path}", *advice).run.dropped_tokens == 0
-
-
-@pytest.mark.parametrize("lean", [True, False])
-@pytest.mark.parametrize("precision", ["32-true", "bf16-mixed"])
-def test_the_memory_estimate_is_near_what_autograd_keeps(overrides, tiny_model, monkeypatch, precision, lean):
-    import torch
-
-    from sft_app.config.model import ModelConfig
-    from sft_app.model.attention import portable
-    from sft_app.model.loading import load_model
-    from tests.reference import activation_bytes, packed_lm
-
-    monkeypatch.setattr(portable, "KEPT_WEIGHTS", 0)  # like the GPU kernels, which the estimate is for
-    model = load_model(ModelConfig(str(tiny_model)), dtype=torch.float32)
-    weights = sum(weight.nbytes for weight in model.parameters())
-    activations = activation_bytes(packed_lm(model, precision, lean_layers=lean), [128])
-    overrides = [*overrides, f"trainer.precision={precision}", f"model.lean_layers={lean}"]
-
-    def parts(*changes):
-        estimate = estimate_memory(compose_config([*overrides, "trainer.devices=2", *changes]), model, 8)
-        return {name: size * 2**30 for name, size in estimate.parts_gib.items()}
-
-    whole = parts()
-    assert (whole["weights"], whole["gradients"], whole["optimizer state"]) == (weights, weights, 2 * weights)
-    assert whole["activations"] == pytest.approx(activations, rel=0.2)
-    assert parts("trainer=fsdp")["optimizer state"] == 2 * weights / 8
-    assert parts("trainer=hsdp")["optimizer state"] == 2 * weights / 2
-    assert parts("model.gradient_checkpointing=true")["activations"] < 0.7 * whole["activations"]

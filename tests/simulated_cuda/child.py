@@ -67,7 +67,8 @@ def train(scenario, folder, phases):
     world_size = 1 if scenario.strategy == "single" else 4
     options = LayoutOptions("bfd", 1, 512, 512, scenario.share_prefixes)
     with device.process_group(world_size), device.fake_tensors(), phases.watch:
-        module = product.build_module(config, product.build_ranks(world_size), steps=scenario.steps)
+        ranks = product.build_ranks(world_size)
+        module = product.build_module(config, ranks, steps=scenario.steps, keep_gathered=scenario.keep_gathered)
         if scenario.plant:
             getattr(plants, scenario.plant)(module)
         batches = [product.build_batch(number + 1, SAMPLES, options) for number in range(scenario.steps)]

@@ -31,6 +31,33 @@ def test_the_estimate_agrees_with_a_count_from_the_shape(run_simulated, tmp_path
     assert state < result["peak_gib"] * 2**30 < 1.25 * state
 
 
+@pytest.mark.slow
+def test_compiling_leaves_the_products_and_fuses_the_rest(run_simulated):
+    words = ["qwen7b", "--layers=2", "--tokens=4096", "--lora", "--json"]
+    eager, compiled = (json.loads(run_simulated("benchmarks.simulate", *words, *own)) for own in ([], ["--compile"]))
+    before, after = eager["by_kind"], compiled["by_kind"]
+    assert "fused" not in before
+    assert after["products"]["seconds"] == pytest.approx(before["products"]["seconds"], rel=0.03)
+    assert after["attention"] == before["attention"]
+    # The gate alone reads two wide tensors and writes one, and its backward pass reads three and writes two.
+    least = 2 * 8 * 4096 * 18944 * 2 / 2.7e12
+    assert least < after["fused"]["seconds"] < before["other"]["seconds"] - after["other"]["seconds"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "words",
+    [
+        "qwen7b --ranks=8 --auto=262144",
+        "qwen7b --lora --auto=32768",
+        "llama70b --layers=8 --ranks=8 --tokens=8192 --checkpointing=6",
+    ],
+)
+def test_the_memory_estimate_is_near_the_simulated_peak(run_simulated, words):
+    result = json.loads(run_simulated("benchmarks.simulate", *words.split(), "--json"))
+    assert result["estimated_gib"] == pytest.approx(result["peak_gib"], rel=0.1)
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [(["Qwen/Qwen2.5-7B"], "or a folder with a config.json"), (["qwen7b", "--tokens=0"], "at least 1")],

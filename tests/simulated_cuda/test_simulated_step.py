@@ -50,7 +50,7 @@ def test_the_scenario_runs_what_it_names(outcomes, name):
         "_fused_adamw_": True,
         "_varlen_attn_backward": scenario.attention == "varlen",
         "_amp_update_scale_": scenario.precision == "16-mixed",
-        "embedding_dense_backward": not scenario.lora,
+        "embedding_dense_backward": not scenario.lora and scenario.strategy in ("fsdp", "hsdp"),
         "_grouped_mm": scenario.family == "qwen3_moe",
         "_reduce_scatter_base_": scenario.strategy in ("fsdp", "hsdp"),
         "allreduce_": scenario.strategy in ("ddp", "hsdp"),
@@ -58,6 +58,15 @@ def test_the_scenario_runs_what_it_names(outcomes, name):
     assert {operator: operator in ran for operator in expected} == expected
     if scenario.attention == "varlen" and not scenario.share_prefixes:
         assert ran["_varlen_attn"] == ran["_varlen_attn_backward"] * (2 if scenario.recompute else 1)
+
+
+def test_weights_that_are_kept_are_gathered_once_in_a_step(outcomes):
+    """Two layers and the root, over two micro-batches. Otherwise a layer is gathered for each pass."""
+    gathers = {
+        name: outcomes[name]["operators"]["step 1"]["_allgather_base_"]
+        for name in ("fsdp-kept-gathered", "fsdp-recompute")
+    }
+    assert gathers == {"fsdp-kept-gathered": 3, "fsdp-recompute": 2 * (1 + 2 * 2)}
 
 
 @pytest.mark.parametrize(("plant", "kind"), PLANTS.items())

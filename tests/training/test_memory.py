@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from sft_app.autotune.live_memory import LiveMemory
 from sft_app.config.model import LoraConfig
 from sft_app.model.attention import eager
 from sft_app.model.batch import PackedBatch
@@ -15,7 +16,7 @@ from sft_app.packing.assemble import pack_samples
 from tests import large_scores
 from tests.families import tiny_family_model
 from tests.helpers import save_tiny_model, write_jsonl
-from tests.live_memory import LiveBytes, RecordPeaks
+from tests.live_memory import RecordPeaks
 from tests.reference import packed_lm, random_samples
 from tests.training.support import Run
 
@@ -69,9 +70,11 @@ def test_comparing_a_long_sample_needs_about_what_training_on_it_does(monkeypatc
     samples = [Sample(*sample) for sample in random_samples([768])]
     pack = pack_samples(samples)
     monkeypatch.setattr("sft_app.model.checks.replay._LOGIT_COLUMNS", 16)
-    with LiveBytes() as memory:
-        _, training = memory.peak_of(lambda: model(PackedBatch.from_arrays(pack)).total.backward())
+    with LiveMemory("cpu") as memory:
+        model(PackedBatch.from_arrays(pack)).total.backward()
         model.zero_grad()
-        verdict, comparing = memory.peak_of(lambda: judge(model, [pack], make_reference(model, samples), ""))
+        training, memory.peak_bytes = memory.peak_bytes, memory.live_bytes
+        verdict = judge(model, [pack], make_reference(model, samples), "")
+        comparing = memory.peak_bytes
     assert verdict.failure is None
     assert comparing < 1.3 * training

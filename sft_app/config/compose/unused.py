@@ -91,9 +91,5 @@ def _rules(config: Config, command: str) -> list[tuple[bool, str, str]]:
             "packing.allow_split",
             f"packing={config.packing.strategy} cuts no sample. Add packing=bfd_split.",
         ),
-        (
-            config.model.compile and config.model.lean_layers,
-            "model.lean_layers",
-            "model.compile takes its place. Set model.compile=false.",
-        ),
+        (config.profile.gpu is None, "profile.price_per_hour", "no card is named. Set profile.gpu, such as H100."),
     ]

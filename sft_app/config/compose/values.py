@@ -6,13 +6,13 @@ from collections.abc import Iterator, Mapping
 from dataclasses import asdict, fields, is_dataclass
 from decimal import Decimal
 from types import NoneType, UnionType
-from typing import Any, cast, get_args, get_origin
+from typing import Any, Union, cast, get_args, get_origin
 
 from omegaconf import BooleanNode, FloatNode, IntegerNode, StringNode, ValidationError
 
 from sft_app.config import Config
 from sft_app.config.data import SourceConfig
-from sft_app.config.fields import limit_problems
+from sft_app.config.fields import Auto, limit_problems
 from sft_app.config.training import OptimizerConfig
 from sft_app.errors import InputError
 
@@ -42,7 +42,7 @@ def merged(base: Values, changes: Values) -> Values:
 
 
 def type_of(key: str) -> Any:
-    """The schema's type for a dotted key, without its `| None`. `Any` inside an open map, and None for no key."""
+    """The schema's type for a dotted key, without None and Auto. `Any` inside an open map, and None for no key."""
     kind: Any = Config
     for name in key.split("."):
         if is_dataclass(kind):
@@ -81,7 +81,8 @@ def unknown_key(key: str) -> str:
 
 
 def _required(kind: Any) -> Any:
-    return next(part for part in get_args(kind) if part is not NoneType) if isinstance(kind, UnionType) else kind
+    is_union = get_origin(kind) in (UnionType, Union)
+    return next(part for part in get_args(kind) if part is not NoneType) if is_union else kind
 
 
 def _with_arguments(optimizer: Values) -> Values:
@@ -97,8 +98,8 @@ def _with_arguments(optimizer: Values) -> Values:
 
 
 def _convert(value: Any, declared: Any, key: str, problems: list[str]) -> Any:
-    kind = _required(declared)
-    if kind is Any or (value is None and kind is not declared):
+    kind, takes_auto = _required(declared), Auto in get_args(declared)
+    if kind is Any or (value is None and NoneType in get_args(declared)) or (takes_auto and value == "auto"):
         return value
     prefix = f"{key}." if key else ""
     if is_dataclass(kind) and isinstance(value, dict):
@@ -120,7 +121,7 @@ def _convert(value: Any, declared: Any, key: str, problems: list[str]) -> Any:
             pass
     else:
         expected = "a list such as [a,b]" if get_origin(kind) is list else f"a section: set {key}.KEY=VALUE"
-    problems.append(f"{key}: {'null' if value is None else repr(value)} is not {expected}.")
+    problems.append(f"{key}: {'null' if value is None else repr(value)} is not {expected}{', or auto' * takes_auto}.")
     return None
 
 

@@ -55,19 +55,20 @@ class Probe:
         packs = [pack_samples(group, share_prefixes=share, padded=mode == "rows", min_run=1) for group in groups]
         if mode == "packed":
             # Outside the model first: there, a kernel that fails on one rank leaves no other rank waiting.
-            kernel = self._on_all_ranks(title, lambda: check_kernel(model, packs[0]), in_kernel=True)
+            kernel = self.on_all_ranks(title, lambda: check_kernel(model, packs[0]), in_kernel=True)
             if not kernel.passed:
                 return kernel
         if (reference := self._reference) is None:
-            return self._on_all_ranks(title, lambda: self._only_run(packs))
-        return self._on_all_ranks(title, lambda: judge(model, packs, reference, title))
+            return self.on_all_ranks(title, lambda: self._only_run(packs))
+        return self.on_all_ranks(title, lambda: judge(model, packs, reference, title))
 
     def _only_run(self, packs: Sequence[PackArrays]) -> list[Check]:
-        with torch.no_grad(), torch.compiler.set_stance("force_eager"):
+        with torch.no_grad():
             self._model(PackedBatch.from_arrays(packs[0]).to(device_of(self._model)))
         return []
 
-    def _on_all_ranks(self, title: str, run: Callable[[], Verdict | list[Check]], in_kernel: bool = False) -> Verdict:
+    def on_all_ranks(self, title: str, run: Callable[[], Verdict | list[Check]], in_kernel: bool = False) -> Verdict:
+        """A crash in `run` is a failed check, and a failure on any rank is one on all."""
         unsupported = None
         try:
             found = run()

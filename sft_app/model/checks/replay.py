@@ -73,7 +73,7 @@ def run_reference(model: PackedLM, samples: Sequence[Sample], routing: PinnedRou
     """Long samples are for a model that has passed the probe, in the mode that it passed in."""
     is_short = max(len(sample.tokens) for sample in samples) <= SHORT_SAMPLE
     own_code = model.using(ForwardPath(EAGER, "model")) if is_short else _within_training_memory(model)
-    with torch.compiler.set_stance("force_eager"), own_code:
+    with own_code:
         return run_packs(model, [pack_samples([sample]) for sample in samples], routing)
 
 
@@ -83,9 +83,8 @@ def _within_training_memory(model: PackedLM) -> Iterator[None]:
     attention = EAGER_IN_BLOCKS if model.mode == "packed" else model.own_attention
     with ExitStack() as stack:
         stack.enter_context(model.using(ForwardPath(attention, "model" if model.mode == "single" else "chunked")))
-        if model.model.supports_gradient_checkpointing and not model.model.is_gradient_checkpointing:
-            model.model.gradient_checkpointing_enable({"use_reentrant": False})
-            stack.callback(model.model.gradient_checkpointing_disable)
+        stack.callback(setattr, model, "recomputed_layers", model.recomputed_layers)
+        model.recomputed_layers = model.recomputable_layers
         # The layers' inputs wait on the host, which makes up for the model's own layers needing more than lean ones.
         stack.enter_context(torch.autograd.graph.save_on_cpu())
         yield

@@ -8,10 +8,12 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 from sft_app.model.head import LogitTransform
+from sft_app.model.layer_runner import compile_once
 from sft_app.model.losses.per_token import TokenLoss, losses_and_gradient
 from sft_app.model.patches.casts import WeightCasts
+from sft_app.model.patches.embeddings import takes_gradient_in_place
 
-# Logits in one chunk: 128 MiB in fp32.
+# Logits in one chunk, unless a GPU has room for more: 128 MiB in fp32.
 CHUNK_LOGITS = 2**25
 # With fewer rows than this, reading the head's weights costs more than multiplying by them.
 MIN_CHUNK_ROWS = 256
@@ -31,8 +33,12 @@ def from_logits(logits: Tensor, targets: Tensor, token_loss: TokenLoss | None, a
     return TokenLosses(total, each.detach(), (logits.argmax(-1) == targets).sum() if accuracy else None)
 
 
-def _chunk_count(hidden: Tensor, head: Any) -> int:
-    return max(1, -(-len(hidden) // max(MIN_CHUNK_ROWS, CHUNK_LOGITS // int(head.weight.shape[0]))))
+def chunk_rows(vocabulary: int, logits: int | None = None) -> int:
+    return max(MIN_CHUNK_ROWS, (logits or CHUNK_LOGITS) // vocabulary)
+
+
+def _chunk_count(hidden: Tensor, head: Any, logits: int | None = None) -> int:
+    return max(1, -(-len(hidden) // chunk_rows(int(head.weight.shape[0]), logits)))
 
 
 def fused(
@@ -43,11 +49,15 @@ def fused(
     casts: WeightCasts,
     token_loss: TokenLoss | None,
     accuracy: bool,
+    *,
+    chunk_logits: int | None = None,
+    compiled: bool = False,
 ) -> TokenLosses:
     """`hidden` has one row per target. With no rows, the head still gets a gradient, of zero."""
     settings = (
         transform,
-        _chunk_count(hidden, head),
+        _chunk_count(hidden, head, chunk_logits),
+        compiled,
         casts,
         token_loss if len(targets) else None,
         accuracy,
@@ -91,12 +101,14 @@ class _LinearCrossEntropy(torch.autograd.Function):
         targets: Tensor,
         transform: LogitTransform,
         chunks: int,
+        compiled: bool,
         casts: WeightCasts,
         token_loss: TokenLoss | None,
         accuracy: bool,
         training: bool,
     ) -> tuple[Tensor, Tensor, Tensor]:
         wants_hidden, wants_weight, wants_bias = (training and needed for needed in ctx.needs_input_grad[:3])
+        ctx.weight = weight
         hidden, weight, bias = hidden.to(casts.dtype), casts.of(weight), None if bias is None else casts.of(bias)
         losses, objectives, grad_rows, correct = [], [], [], targets.new_zeros(())
         grad_weight = grad_bias = None
@@ -109,9 +121,12 @@ class _LinearCrossEntropy(torch.autograd.Function):
                 logits.mul_(transform.cap)
             if accuracy:
                 correct += (logits.argmax(-1, keepdim=True) == wanted).sum()
-            block = _block_rows(logits)
-            blocks = zip(logits.split(block), wanted.split(block), strict=True)
-            losses.append(torch.cat([_losses(*pair, training) for pair in blocks]))
+            if compiled and training and len(rows) > 1:  # the compiler would make a graph each for no row and for one
+                losses.append(compile_once(_losses_in_one_kernel)(logits, wanted.clone()))
+            else:
+                block = _block_rows(logits)
+                blocks = zip(logits.split(block), wanted.split(block), strict=True)
+                losses.append(torch.cat([_losses(*pair, training) for pair in blocks]))
             if not training:
                 objectives += [token_loss(-losses[-1])] if token_loss else []
                 continue
@@ -142,9 +157,29 @@ class _LinearCrossEntropy(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad_total: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
-        gradients = ctx.gradients
+        grad_hidden, grad_weight, grad_bias = ctx.gradients
         del ctx.gradients  # they are scaled in place, so a second backward pass has to fail
-        return *(None if grad is None else grad.mul_(grad_total * ctx.scale) for grad in gradients), *[None] * 7
+        scale = (grad_total * ctx.scale).view(1)  # with no dimension, it would be rounded to the gradient's precision
+        if grad_weight is not None and takes_gradient_in_place(ctx.weight):
+            _add_to_gradient(ctx.weight, grad_weight, scale)
+            grad_weight = None
+        elif grad_weight is not None:
+            grad_weight = grad_weight * scale
+        grad_hidden, grad_bias = (None if grad is None else grad.mul_(scale) for grad in (grad_hidden, grad_bias))
+        return grad_hidden, grad_weight, grad_bias, *[None] * 8
+
+
+def _add_to_gradient(weight: Tensor, unscaled: Tensor, scale: Tensor) -> None:
+    """Autograd would first copy it to the weight's precision. DDP's and FSDP's hooks still run, and find the sum."""
+    block = _block_rows(unscaled)
+    if weight.grad is None and unscaled.dtype == weight.dtype:
+        for rows in unscaled.split(block):
+            rows.mul_(scale)
+        weight.grad = unscaled
+        return
+    weight.grad = torch.zeros_like(weight) if weight.grad is None else weight.grad
+    for total, rows in zip(weight.grad.split(block), unscaled.split(block), strict=True):
+        total.addcmul_(rows, scale)
 
 
 def _block_rows(matrix: Tensor) -> int:
@@ -161,9 +196,19 @@ def _losses(logits: Tensor, wanted: Tensor, training: bool) -> Tensor:
     return losses
 
 
+def _losses_in_one_kernel(logits: Tensor, wanted: Tensor) -> Tensor:
+    """As `_losses` in training, for the compiler: nothing of the logits' size is stored in fp32."""
+    is_wanted = torch.arange(logits.shape[1], device=logits.device) == wanted
+    shifted = logits.float() - logits.float().amax(-1, keepdim=True)
+    total = shifted.exp().sum(-1, keepdim=True)
+    losses = total[:, 0].log() - shifted.where(is_wanted, 0).sum(-1)
+    logits.copy_(shifted.exp() / total - is_wanted.float())
+    return losses
+
+
 def _add_product(total: Tensor | None, left: Tensor, right: Tensor) -> Tensor:
-    """In fp32. A half-precision product is made in blocks, so that there is no second tensor of the head's size."""
-    if left.dtype == torch.float32:
+    """In the compute precision, as a layer's gradient is. In fp16 the sum could overflow, so there it is fp32."""
+    if left.dtype != torch.float16:
         return left @ right if total is None else total.addmm_(left, right)
     put = Tensor.copy_ if total is None else Tensor.add_
     total = right.new_empty(len(left), right.shape[1], dtype=torch.float32) if total is None else total

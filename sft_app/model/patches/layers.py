@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from sft_app.model.forward_path import Patch
 from sft_app.model.loading import decoder_layers
 from sft_app.model.patches.casts import WeightCasts
+from sft_app.model.patches.embeddings import embed, has_plain_gradient
 from sft_app.model.patches.mlp import gated_mlp
 from sft_app.model.patches.norm import NormFormula, norm_formula
 
@@ -21,7 +22,7 @@ from sft_app.model.patches.norm import NormFormula, norm_formula
 class LeanLayers:
     """`patches` are those that replace anything in this model."""
 
-    def __init__(self, model: nn.Module, casts: WeightCasts) -> None:
+    def __init__(self, model: Any, casts: WeightCasts) -> None:
         self._replacements = [found for found in _replacements(model, casts) if "forward" not in vars(found[1])]
         self._adapters: list[Any] = [part for part in model.modules() if hasattr(part, "cast_input_dtype_enabled")]
         self.patches = tuple(patch for patch in Patch if any(found[0] is patch for found in self._replacements))
@@ -37,7 +38,7 @@ class LeanLayers:
             adapter.cast_input_dtype_enabled = Patch.WEIGHT_CASTS not in patches
 
 
-def _replacements(model: nn.Module, casts: WeightCasts) -> Iterator[tuple[Patch, nn.Module, Callable[..., Any]]]:
+def _replacements(model: Any, casts: WeightCasts) -> Iterator[tuple[Patch, nn.Module, Callable[..., Any]]]:
     mixed = casts.dtype != torch.float32
     for layer in decoder_layers(model):
         only_linear = _only_linear(layer)
@@ -53,6 +54,8 @@ def _replacements(model: nn.Module, casts: WeightCasts) -> Iterator[tuple[Patch,
         for module in model.modules():
             if type(module).__name__.endswith("RotaryEmbedding"):
                 yield Patch.ROTARY, module, partial(_rotary_tables, module, casts.dtype)
+    if has_plain_gradient(embeddings := model.get_input_embeddings()):
+        yield Patch.EMBEDDINGS, embeddings, partial(embed, embeddings)
 
 
 def _only_linear(layer: nn.Module) -> bool:

@@ -8,7 +8,6 @@ from typing import Any, cast
 
 import torch
 from torch import Tensor, fx, nn
-from torch.nn import functional
 
 from sft_app.model.patches.casts import WeightCasts
 
@@ -29,8 +28,14 @@ class GatedMlp:
         # Any other layer, such as one with an adapter, runs its own code and keeps the product for itself.
         plain = type(self.down) is nn.Linear and getattr(self.down, "bias", None) is None
         weight = casts.of(self.down.get_parameter("weight")) if plain else None
-        result = _Gated.apply(self.gate(inputs), self.up(inputs), weight, self.activation.forward)  # type: ignore[no-untyped-call]
-        return cast(Tensor, result if plain else self.down(result))
+        gate, up = self.gate(inputs), self.up(inputs)
+        result: Tensor = _Gated.apply(gate, up, weight, self.activation.forward)  # type: ignore[no-untyped-call]
+        if weight is None:
+            return cast(Tensor, self.down(result))
+        # Recomputation stops once a layer's last tensor is saved, which is now. So it never runs this product.
+        with torch.no_grad():
+            torch.matmul(_product(gate, up, self.activation.forward), weight.T, out=result)
+        return result
 
 
 class _OwnCodeTracer(fx.Tracer):
@@ -67,15 +72,18 @@ def _part_names(module: nn.Module, *, training: bool) -> list[str] | None:
     return [str(node.target) for node in (gate, up, activation, down)]
 
 
+def _product(gate: Tensor, up: Tensor, activation: Activation) -> Tensor:
+    return (activation(gate) * up).to(up.dtype)
+
+
 class _Gated(torch.autograd.Function):
-    """The product of the two branches, times `weight` if there is one."""
+    """The product of the two branches. With `weight`, an empty result, which the caller fills with product @ weight."""
 
     @staticmethod
     def forward(ctx: Any, gate: Tensor, up: Tensor, weight: Tensor | None, activation: Activation) -> Tensor:
         ctx.save_for_backward(gate, up, weight)
         ctx.activation, ctx.autocast = activation, torch.is_autocast_enabled(gate.device.type)
-        product = (activation(gate) * up).to(up.dtype)
-        return product if weight is None else functional.linear(product, weight)
+        return _product(gate, up, activation) if weight is None else up.new_empty(*up.shape[:-1], len(weight))
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:

@@ -79,7 +79,7 @@ def test_a_wrong_patch_is_switched_off_and_the_rest_stays(monkeypatch):
     trained = packed_lm(model)
     execution = choose(trained)
     assert (execution.mode, execution.can_share, list(execution.dropped)) == ("packed", True, [Patch.NORMS])
-    assert trained.path.patches == (Patch.MLPS,)
+    assert trained.path.patches == (Patch.MLPS, Patch.EMBEDDINGS)
     assert max(errors(training_step(trained, packs_for("packed", samples, share=True)), reference)) < 1e-5
 
 
@@ -89,7 +89,7 @@ def test_two_wrong_patches_get_a_warning_each(monkeypatch):
     model = packed_lm(tiny_family_model("llama", num_hidden_layers=1), "bf16-mixed")
     execution = choose(model)
     assert (model.path.patches, list(execution.dropped)) == (
-        (Patch.MLPS, Patch.WEIGHT_CASTS),
+        (Patch.MLPS, Patch.WEIGHT_CASTS, Patch.EMBEDDINGS),
         [Patch.NORMS, Patch.ROTARY],
     )
     for patch, notice in zip(execution.dropped, execution.notices, strict=True):

@@ -139,7 +139,8 @@ def test_a_patch_is_dropped_before_sharing_is(monkeypatch):
     monkeypatch.setattr(layers, "_norm", lambda *call: norm(*call) * (1 if call[-1].shape[1] == unshared else 1.1))
     model = packed_lm(tiny_family_model("llama"))
     execution = choose(model)
-    assert (execution.can_share, model.path.patches, list(execution.dropped)) == (True, (Patch.MLPS,), [Patch.NORMS])
+    assert (execution.can_share, list(execution.dropped)) == (True, [Patch.NORMS])
+    assert model.path.patches == (Patch.MLPS, Patch.EMBEDDINGS)
 
 
 def test_train_says_what_it_dropped_and_verify_and_a_named_back_end_refuse(overrides, monkeypatch, capsys, tmp_path):

@@ -194,3 +194,14 @@ def test_a_gated_mlp_is_known_by_its_code_and_not_its_names(activation):
 )
 def test_what_only_resembles_a_gated_mlp_is_left_alone(code, activation):
     assert gated_mlp(Mlp(code, activation).eval()) is None
+
+
+@pytest.mark.parametrize("tied", [False, True])
+def test_hooks_on_the_embedding_and_the_head_see_their_whole_gradient(tied):
+    model = tiny_family_model("llama", tie_word_embeddings=tied)
+    reference = copy.deepcopy(model)
+    for own in (model, reference):
+        for weight in {own.get_input_embeddings().weight, own.get_output_embeddings().weight}:
+            weight.register_hook(lambda grad: grad * (torch.arange(len(grad)) % 2)[:, None])
+    found = training_step(packed_lm(model), [pack_samples(SAMPLES)])
+    assert max(errors(found, reference_step(reference, SAMPLES))) < 1e-5

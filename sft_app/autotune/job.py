@@ -1,0 +1,139 @@
+"""What the estimates know of a run, and the settings among which `auto` picks."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from torch import nn
+
+from sft_app.autotune.cards import CPU, Card
+from sft_app.config import Config
+from sft_app.data.corpus import Corpus
+from sft_app.model.loading import decoder_layers
+from sft_app.model.losses.chunking import CHUNK_LOGITS
+from sft_app.model.packability import ruled_out_modes
+from sft_app.model.traits import expert_counts, head_size, setting
+from sft_app.packing.layout import PADDED
+
+GIB = 2**30
+# A chunk's logits take at most 1/64 of a card in bf16, and more than this many gain nothing.
+_BYTES_PER_LOGIT, _MOST_LOGITS = 128, 2**29
+
+
+@dataclass(frozen=True)
+class Settings:
+    """None of these changes a step's samples, loss or gradient."""
+
+    strategy: str  # "single", "ddp", "fsdp" or "hsdp"
+    tokens_per_micro_batch: int
+    recomputed_layers: int = 0
+    keep_gathered: bool = False  # sharded weights stay whole from a step's first forward pass to its last backward
+    compile: bool = False
+
+
+@dataclass(frozen=True)
+class Parameters:
+    total: int
+    trained: int
+
+    @classmethod
+    def of(cls, *modules: nn.Module) -> "Parameters":
+        weights = {weight for module in modules for weight in module.parameters()}
+        return cls(sum(w.numel() for w in weights), sum(w.numel() for w in weights if w.requires_grad))
+
+
+@dataclass(frozen=True)
+class ModelShape:
+    """A model as if its layers were Llama's. Widths are numbers for each token."""
+
+    model: Any  # from transformers, with or without weights
+    whole: Parameters
+    in_layers: Parameters
+    largest_layer: Parameters
+    layers: int
+    hidden: int
+    queries: int
+    keys: int
+    inner: int  # of the MLP, or of the experts that one token uses
+    vocabulary: int
+    has_experts: bool
+
+    @classmethod
+    def of(cls, model: Any) -> "ModelShape":
+        config, layers = model.config.get_text_config(), decoder_layers(model)
+        vocabulary, hidden = model.get_input_embeddings().weight.shape
+        hidden = setting(config, "hidden_size", "d_model", default=hidden)
+        heads = setting(config, "num_attention_heads", default=0)
+        inner = setting(config, "intermediate_size", "ffn_dim", "n_inner", default=4 * hidden)
+        experts, active = expert_counts(config)
+        return cls(
+            model=model,
+            whole=Parameters.of(model),
+            in_layers=Parameters.of(*layers),
+            largest_layer=max(map(Parameters.of, layers), key=lambda own: own.total, default=Parameters(0, 0)),
+            layers=len(layers),
+            hidden=hidden,
+            queries=heads * head_size(config),
+            keys=setting(config, "num_key_value_heads", default=heads) * head_size(config),
+            inner=active * setting(config, "moe_intermediate_size", default=inner) if experts else inner,
+            vocabulary=vocabulary,
+            has_experts=bool(experts),
+        )
+
+
+@dataclass(frozen=True)
+class Workload:
+    steps: int
+    tokens_per_step: int  # effective, over all ranks
+    longest: int  # sample
+    supervised_share: float = 1.0
+    keys_per_query: float = 0.0  # the mean
+    sharing_gain: float = 1.0  # effective tokens over computed ones
+
+    @classmethod
+    def of(cls, corpus: Corpus, *, steps: int, tokens_per_step: int, longest: int) -> "Workload":
+        tokens, lengths = max(1, int(corpus.lengths.sum())), corpus.lengths.astype(np.float64)
+        keys = float(lengths @ np.minimum(lengths, longest)) / 2 / tokens
+        return cls(steps, tokens_per_step, longest, int(corpus.supervised.sum()) / tokens, keys)
+
+
+@dataclass(frozen=True)
+class Job:
+    config: Config
+    shape: ModelShape
+    workload: Workload
+    precision: str
+    card: Card
+    limit_gib: float | None  # None turns `auto` off
+    ranks_per_node: int
+    nodes: int
+    strategies: tuple[str, ...]  # those still open, the preferred first
+    can_pack: bool = True  # these two are known after the check
+    lean: bool = True
+
+    @property
+    def ranks(self) -> int:
+        return self.ranks_per_node * self.nodes
+
+    @property
+    def width(self) -> int:
+        """Bytes in a number of the compute precision."""
+        return 4 if self.precision == "32-true" else 2
+
+    @property
+    def chunk_logits(self) -> int | None:
+        """A power of two, so that a little more or less free memory changes nothing. In fp16 long sums overflow."""
+        if self.card is CPU or self.precision != "bf16-mixed" or self.limit_gib is None:
+            return None
+        room = int(self.limit_gib * GIB / _BYTES_PER_LOGIT)
+        return max(CHUNK_LOGITS, min(_MOST_LOGITS, 1 << max(0, room.bit_length() - 1)))
+
+    def shards(self, strategy: str) -> int:
+        """The ranks over which weights, gradients and optimizer state are divided."""
+        return {"fsdp": self.ranks, "hsdp": self.config.trainer.shard_size or self.ranks_per_node}.get(strategy, 1)
+
+    def is_packed(self, tokens: int) -> bool:
+        """In micro-batches of so many tokens."""
+        if not self.can_pack or self.config.packing.strategy in PADDED:
+            return False
+        return "packed" not in ruled_out_modes(self.shape.model, longest=self.workload.longest, pack_length=tokens)

@@ -1,0 +1,81 @@
+"""An estimate of the tensors on each rank, at a step's peak."""
+
+from dataclasses import dataclass
+
+from sft_app.autotune.job import GIB, Job, Settings
+from sft_app.model.losses.chunking import chunk_rows
+
+_FP32 = 4
+
+
+@dataclass(frozen=True)
+class MemoryEstimate:
+    parameters: int
+    trained_parameters: int
+    precision: str
+    shards: int  # the ranks over which weights, gradients and optimizer state are divided
+    parts_gib: dict[str, float]
+    total_gib: float
+
+
+def estimate_memory(job: Job, settings: Settings) -> MemoryEstimate:
+    whole, shards = job.shape.whole, job.shards(settings.strategy)
+    frozen_width = job.width if job.config.lora.enabled else _FP32
+    state_width = 2 if job.config.optimizer._target_.endswith("8bit") else 2 * _FP32
+    parts = {
+        "weights": (whole.trained * _FP32 + (whole.total - whole.trained) * frozen_width) / shards,
+        "gradients": whole.trained * _FP32 / shards,
+        "optimizer state": whole.trained * state_width / shards,
+    }
+    moments = (
+        dict(zip(("working copies of weights", "activations", "loss"), sizes, strict=True))
+        for sizes in _moments(job, settings, shards > 1)
+    )
+    parts |= max(moments, key=lambda moment: sum(moment.values()))
+    parts_gib = {name: size / GIB for name, size in parts.items()}
+    return MemoryEstimate(whole.total, whole.trained, job.precision, shards, parts_gib, sum(parts_gib.values()))
+
+
+def _moments(job: Job, settings: Settings, is_sharded: bool) -> list[tuple[float, float, float]]:
+    """Copies of weights, activations and the loss's tensors: in the loss, and as the backward pass starts and ends."""
+    shape, width, recomputed = job.shape, job.width, settings.recomputed_layers
+    tokens = min(settings.tokens_per_micro_batch, max(job.workload.tokens_per_step, job.workload.longest))
+    head, layer = shape.vocabulary * shape.hidden, shape.largest_layer
+    trains_head = not job.config.lora.enabled
+    stream = width if is_sharded or job.config.lora.enabled else _FP32  # the residual stream has the weights' type
+
+    per_layer = _kept_by_a_layer(job, settings, stream)
+    kept = tokens * ((shape.layers - recomputed) * per_layer + recomputed * shape.hidden * stream)
+    backward = tokens * (per_layer * (recomputed == shape.layers) + (3 * shape.inner + 4 * shape.hidden) * width)
+    logits = shape.vocabulary * min(tokens, chunk_rows(shape.vocabulary, job.chunk_logits))
+    softmax = 0 if settings.compile else min(logits, 2**26) * 2 * _FP32
+    loss = logits * width + softmax + tokens * shape.hidden * (4 * _FP32 + width) + trains_head * head * width
+
+    if not is_sharded:
+        casts = 0 if width == _FP32 else trains_head * head + (0 if settings.compile else shape.in_layers.trained)
+        gradient = layer.trained * _FP32  # of one layer, before it joins the others
+        return [(casts * width, kept, loss), (casts * width + gradient, kept + backward, 0)]
+    outside, outside_trained = shape.whole.total - shape.in_layers.total, shape.whole.trained - shape.in_layers.trained
+    gathered = (outside + (shape.in_layers.total if settings.keep_gathered else 0)) * width
+    # A layer, the next as it arrives, and the gradients of two in fp32 for their reduce-scatter.
+    in_flight = 0 if settings.keep_gathered else 2 * layer.total * width
+    in_flight += layer.trained * (width + _FP32)
+    at_end = outside_trained * (width + _FP32) + layer.trained * _FP32
+    return [
+        (gathered, kept, loss),
+        (gathered + in_flight, kept + backward, trains_head * head * width),
+        (gathered + at_end, 0, 0),
+    ]
+
+
+def _kept_by_a_layer(job: Job, settings: Settings, stream: int) -> int:
+    """Bytes for each token, where attention stores no scores."""
+    shape, width = job.shape, job.width
+    attention = 2 * (shape.queries + shape.keys)
+    if settings.compile:
+        return shape.hidden * stream + (2 * shape.hidden + attention + 2 * shape.inner) * width
+    if job.lean and job.config.model.lean_layers and not shape.has_experts:
+        return (4 * shape.hidden + attention + (3 if job.config.lora.enabled else 2) * shape.inner) * width
+    # Two norms keep their input and output in fp32. Under autocast, each of five projections casts its own input.
+    inputs = 2 if width == _FP32 else 5
+    return 4 * shape.hidden * _FP32 + (inputs * shape.hidden + attention + 4 * shape.inner) * width

@@ -1,0 +1,100 @@
+"""For a job that does not fit: the changes with which it would, the smallest first."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import islice
+from typing import Any
+
+from sft_app.autotune.job import Job, ModelShape, Parameters
+from sft_app.autotune.search import USABLE_SHARE, choose_settings, gib, open_strategies
+
+_SHOWN = 3
+_MOST_NODES, _CARDS_PER_NODE = 64, 8
+
+
+def does_not_fit(job: Job, needed: str, *, estimate_factor: float = 1.0) -> str:
+    """`estimate_factor` is by how much a trial has shown the estimate to be too low."""
+    changes = list(islice(remedies(job, estimate_factor), _SHOWN))
+    problem = f"This run does not fit: each rank needs {needed}, and may use {job.limit_gib:.3g} GiB."
+    if not changes:
+        return f"{problem} Use a smaller model, or cards with more memory."
+    return f"{problem} By the estimate, it fits with one of these, the smallest change first:" + "".join(
+        f"\n  {change}" for change in changes
+    )
+
+
+def remedies(job: Job, estimate_factor: float = 1.0) -> Iterator[str]:
+    def fits(changed: Job) -> bool:
+        assert changed.limit_gib is not None
+        needed = gib(changed, choose_settings(changed, 0))
+        return estimate_factor * needed <= USABLE_SHARE * changed.limit_gib
+
+    freed, released = job, ""
+    for word, change in _released_settings(job):
+        freed, released = _changed(freed, **change), f"{released}{word} "
+        alone = _changed(job, **change)
+        if fits(alone) or fits(freed):
+            yield f"{word if fits(alone) else released.strip()}: the same steps"
+            return
+    if job.config.trainer.memory_limit_gib is not None:
+        needed = estimate_factor * gib(job, choose_settings(job, 0)) / USABLE_SHARE
+        if not job.card.memory_gib or needed <= job.card.memory_gib:
+            yield f"trainer.memory_limit_gib={1.01 * needed:.3g}: the same steps"
+    for options in (_more_ranks, _smaller_optimizer, _shorter_samples, _adapters):
+        yield from islice((released + text for text, changed in options(freed) if fits(changed)), 1)
+
+
+def _changed(job: Job, **sections: dict[str, Any]) -> Job:
+    config = replace(job.config, **{name: replace(getattr(job.config, name), **own) for name, own in sections.items()})
+    shape = {"ranks_per_node": job.ranks_per_node, "nodes": job.nodes}
+    strategies = open_strategies(config.trainer.strategy, **shape, precision=job.precision)
+    return replace(job, config=config, strategies=strategies)
+
+
+def _released_settings(job: Job) -> Iterator[tuple[str, dict[str, dict[str, Any]]]]:
+    config = job.config
+    if config.batch.tokens_per_micro_batch != "auto":
+        yield "batch.tokens_per_micro_batch=auto", {"batch": {"tokens_per_micro_batch": "auto"}}
+    if config.model.gradient_checkpointing is False:
+        yield "model.gradient_checkpointing=auto", {"model": {"gradient_checkpointing": "auto"}}
+    if job.ranks > 1 and job.strategies[-1] != "fsdp" and job.precision != "16-mixed":
+        yield "trainer=fsdp", {"trainer": {"strategy": "fsdp", "shard_size": None}}
+
+
+def _more_ranks(job: Job) -> Iterator[tuple[str, Job]]:
+    per_node, nodes = job.ranks_per_node, job.nodes
+    while job.precision != "16-mixed" and nodes < _MOST_NODES:
+        grows_in_node = per_node < _CARDS_PER_NODE
+        per_node, nodes = (min(2 * per_node, _CARDS_PER_NODE), nodes) if grows_in_node else (per_node, nodes + 1)
+        words = f"trainer=fsdp trainer.devices={per_node}" + f" trainer.num_nodes={nodes}" * (nodes > 1)
+        yield f"{words}: the same steps", replace(job, ranks_per_node=per_node, nodes=nodes, strategies=("fsdp",))
+
+
+def _smaller_optimizer(job: Job) -> Iterator[tuple[str, Job]]:
+    if job.config.optimizer._target_ == "torch.optim.AdamW":
+        yield "optimizer=adamw_8bit: rounds Adam's state", _changed(job, optimizer={"_target_": "AdamW8bit"})
+
+
+def _shorter_samples(job: Job) -> Iterator[tuple[str, Job]]:
+    length = 1 << (job.workload.longest - 1).bit_length()
+    while (length := length // 2) >= 256:
+        shorter = replace(_changed(job, data={"max_length": length}), workload=replace(job.workload, longest=length))
+        yield f"data.max_length={length}: loses the longer samples", shorter
+
+
+def _adapters(job: Job) -> Iterator[tuple[str, Job]]:
+    shape: ModelShape = job.shape
+    if job.config.lora.enabled:
+        return
+    layer = job.config.lora.rank * (7 * shape.hidden + 2 * (shape.queries + shape.keys) + 3 * shape.inner)
+
+    def adapted(own: Parameters, layers: int) -> Parameters:
+        return Parameters(own.total + layers * layer, layers * layer)
+
+    shape = replace(
+        shape,
+        whole=adapted(shape.whole, shape.layers),
+        in_layers=adapted(shape.in_layers, shape.layers),
+        largest_layer=adapted(shape.largest_layer, 1),
+    )
+    yield "lora=default: trains adapters only", replace(_changed(job, lora={"enabled": True}), shape=shape)

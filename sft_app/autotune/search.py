@@ -1,0 +1,114 @@
+"""`auto`: the fastest settings that fit, among those that the user left open."""
+
+from bisect import bisect_left
+from collections.abc import Iterator
+from dataclasses import replace
+
+from sft_app.autotune.cards import CPU
+from sft_app.autotune.job import Job, Settings
+from sft_app.autotune.memory import estimate_memory
+from sft_app.autotune.speed import step_seconds
+
+# Of the limit. The rest is for fragmentation, and for what CUDA's libraries allocate.
+USABLE_SHARE = 0.9
+# An estimate has to exceed the limit by this much before a job is refused without a trial.
+SURELY_TOO_LARGE = 1.1
+_COMPILE_SECONDS = {"cpu": 120, "gpu": 60}
+# DDP also serves generation and every optimizer, so sharding has to be this much faster to replace it.
+_SHARDING_MARGIN = 1.1
+# Settings that are this close to the fastest count as equal, and the leanest of them is taken.
+_EQUALLY_FAST = 1.01
+_ROUNDS = (1, 2, 3, 4, 5, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 256, 512, 1024)
+_MOST_TOKENS = 2**16
+
+
+def open_strategies(requested: str, *, ranks_per_node: int, nodes: int, precision: str) -> tuple[str, ...]:
+    if ranks_per_node * nodes == 1:
+        return ("single",)
+    if requested != "auto":
+        return (requested,)
+    if precision == "16-mixed":  # FSDP cannot scale a loss
+        return ("ddp",)
+    return ("ddp", "hsdp", "fsdp") if min(nodes, ranks_per_node) > 1 else ("ddp", "fsdp")
+
+
+def choose_settings(job: Job, allowance_gib: float | None = None) -> Settings:
+    """The leanest settings, if none has an estimate within `allowance_gib`. That is the limit's usable share."""
+    model = job.config.model
+    if job.limit_gib is None:
+        recomputed = job.shape.layers * (model.gradient_checkpointing is True)
+        return Settings(job.strategies[0], job.config.tokens_per_micro_batch, recomputed, False, model.compile is True)
+    allowance = USABLE_SHARE * job.limit_gib if allowance_gib is None else allowance_gib
+    best = _fastest(job, allowance, compile=model.compile is True)
+    if model.compile != "auto" or not job.is_packed(best.tokens_per_micro_batch):
+        return best
+    compiled = _fastest(job, allowance, compile=True)
+    # By the whole run and not by what is left of it, so that a resumed run decides as it did.
+    saved = (step_seconds(job, best) - step_seconds(job, compiled)) * job.workload.steps
+    pays = saved > _COMPILE_SECONDS["cpu" if job.card is CPU else "gpu"]
+    return compiled if pays and gib(job, compiled) <= max(allowance, gib(job, best)) else best
+
+
+def gib(job: Job, settings: Settings) -> float:
+    return estimate_memory(job, settings).total_gib
+
+
+def describe(settings: Settings, layers: int) -> str:
+    recomputed = settings.recomputed_layers
+    parts = [
+        f"micro-batches of {settings.tokens_per_micro_batch:,} tokens",
+        f"{recomputed} of {layers} layers recomputed" if recomputed else "no recomputation",
+        "compiled" if settings.compile else "not compiled",
+    ]
+    if settings.strategy != "single":
+        parts.append(settings.strategy.upper() + " with weights kept gathered" * settings.keep_gathered)
+    return ", ".join(parts)
+
+
+def _fastest(job: Job, allowance: float, *, compile: bool) -> Settings:
+    candidates = [_with_least_recomputation(job, allowance, own) for own in _layouts(job, compile)]
+    sizes = {own: gib(job, own) for own in candidates}
+    seconds = {
+        own: step_seconds(job, own) * (1 if own.strategy == job.strategies[0] else _SHARDING_MARGIN)
+        for own in candidates
+        if sizes[own] <= allowance
+    }
+    fast = [own for own in seconds if seconds[own] <= _EQUALLY_FAST * min(seconds.values())]
+    # The estimate takes gathers to overlap well. On a slow link they do not, so they are spared where that is free.
+    gathered = [own for own in fast if own.keep_gathered]
+    return min(gathered or fast or candidates, key=sizes.__getitem__)
+
+
+def _layouts(job: Job, compile: bool) -> Iterator[Settings]:
+    for tokens in _micro_batch_sizes(job):
+        for strategy in job.strategies:
+            for keep_gathered in (False, True)[: 1 + (job.shards(strategy) > 1)]:
+                yield Settings(strategy, tokens, 0, keep_gathered, compile)
+
+
+def _micro_batch_sizes(job: Job) -> list[int]:
+    """Sizes that divide a rank's share of a step evenly, in whole packs where they hold one."""
+    config, longest = job.config, max(2, job.workload.longest)
+    if config.batch.tokens_per_micro_batch != "auto":
+        return [config.tokens_per_micro_batch]
+    pack, share = config.data.max_length, -(-job.workload.tokens_per_step // job.ranks)
+    sizes = {longest, max(longest, pack)}
+    for rounds in _ROUNDS:
+        tokens = -(-share // rounds)
+        unit = pack if tokens > pack // 2 else 256
+        sizes.add(max(longest, -(-tokens // unit) * unit))
+    # A larger batch of padded rows has more padding, and some models can be packed only up to a length.
+    most = max(longest, pack, _MOST_TOKENS) if job.is_packed(longest) else max(longest, pack)
+    allowed = sorted(size for size in sizes if size <= most)
+    if job.is_packed(longest):
+        allowed = allowed[: bisect_left(allowed, True, key=lambda size: not job.is_packed(size))]
+    return allowed
+
+
+def _with_least_recomputation(job: Job, allowance: float, settings: Settings) -> Settings:
+    asked, layers = job.config.model.gradient_checkpointing, job.shape.layers
+    if asked is False or not job.shape.model.supports_gradient_checkpointing:
+        return settings
+    counts = [layers] if asked is True else range(layers + 1)
+    options = [replace(settings, recomputed_layers=count) for count in counts]
+    return next((own for own in options if gib(job, own) <= allowance), options[-1])

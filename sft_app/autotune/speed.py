@@ -1,0 +1,62 @@
+"""An estimate of a step's time if every kernel ran well. It ranks settings, and a real step takes longer."""
+
+import math
+
+from sft_app.autotune.cards import CPU
+from sft_app.autotune.job import Job, Settings
+from sft_app.model.flops import training_flops
+
+# The shares of a data sheet's rates that good kernels reach.
+_PRODUCTS, _ATTENTION, _BANDWIDTH = 0.75, 0.25, 0.8
+_FP32_PRODUCTS = 0.05
+_BETWEEN_NODES_GB_PER_S = 25  # for each card
+# What the host needs to launch a layer's kernels, forward and backward: (eager, compiled). Adapters double it.
+_LAUNCH_SECONDS = (1.3e-3, 1e-3)
+# How often the element-wise work passes over a token's hidden state, and over its MLP: (eager, compiled).
+_HIDDEN_PASSES, _INNER_PASSES = (150, 35), (19, 10)
+_ADAPTER_PASSES = (12, 5)  # over the inputs and outputs of the adapted layers
+
+
+def step_seconds(job: Job, settings: Settings) -> float:
+    shape, card, shards = job.shape, job.card, job.shards(settings.strategy)
+    own_tokens = job.workload.tokens_per_step / job.workload.sharing_gain / job.ranks
+    rounds = math.ceil(own_tokens / settings.tokens_per_micro_batch)
+    computing = rounds * _micro_batch_seconds(job, settings, own_tokens / rounds)
+
+    def sending(size: float, ranks: int, *, in_node: bool) -> float:
+        rate = card.link_gb_per_s if in_node else min(card.link_gb_per_s, _BETWEEN_NODES_GB_PER_S)
+        return size * (ranks - 1) / ranks / (_BANDWIDTH * rate * 1e9)
+
+    gathers = 1 if settings.keep_gathered else 2 * rounds
+    sharded_bytes = gathers * shape.whole.total * job.width + rounds * shape.whole.trained * 4
+    sharding = sending(sharded_bytes, shards, in_node=shards <= job.ranks_per_node)
+    all_reduce = sending(8 * shape.whole.trained / shards, job.ranks // shards, in_node=job.nodes == 1)
+    optimizer = 40 * shape.whole.trained / shards / (_BANDWIDTH * card.memory_gb_per_s * 1e9)
+    # The gathers overlap with nearly all the computing, and the all-reduce with the last backward pass.
+    overlapped = max(computing, sharding) + 0.1 * min(computing, sharding)
+    return overlapped + max(0.1 * all_reduce, all_reduce - computing / rounds / 2) + optimizer
+
+
+def _micro_batch_seconds(job: Job, settings: Settings, tokens: float) -> float:
+    shape, card, work, lora = job.shape, job.card, job.workload, job.config.lora.enabled
+    again, supervised = settings.recomputed_layers / max(1, shape.layers), work.supervised_share * work.sharing_gain
+
+    def flops(computed: float = 0, targets: float = 0, pairs: float = 0) -> float:
+        counts = {"computed_tokens": round(computed), "targets": round(targets)}
+        return training_flops(shape.model.config, **counts, attention_pairs=pairs, lora=lora)
+
+    layers = flops(computed=tokens) * (1 + again / (2 if lora else 3))
+    share = _FP32_PRODUCTS if job.width == 4 and card is not CPU else _PRODUCTS
+    products = (layers + flops(targets=tokens * supervised)) / share
+    attention = flops(pairs=tokens * work.keys_per_query) * (1 + again / 3) / min(share, _ATTENTION)
+
+    passes = _HIDDEN_PASSES[settings.compile] * shape.hidden + _INNER_PASSES[settings.compile] * shape.inner
+    passes += lora * _ADAPTER_PASSES[settings.compile] * (7 * shape.hidden + 2 * shape.queries + 3 * shape.inner)
+    logits = supervised * shape.vocabulary * (3 if settings.compile else 12)
+    moved = tokens * job.width * (shape.layers * passes * (1 + again / 3) + logits)
+    # Casting or gathering the weights, and adding to their gradients, costs the same for any number of tokens.
+    moved += 24 * shape.whole.trained + 2 * job.width * shape.whole.total * (job.shards(settings.strategy) > 1)
+
+    device = (products + attention) / (card.teraflops * 1e12) + moved / (_BANDWIDTH * card.memory_gb_per_s * 1e9)
+    host = shape.layers * _LAUNCH_SECONDS[settings.compile] * (1 + lora) * (1 + again / 2)
+    return device + host if card is CPU else max(device, host)

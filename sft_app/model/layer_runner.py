@@ -1,0 +1,69 @@
+"""Runs each decoder layer compiled or not, and recomputed in the backward pass or not."""
+
+import os
+from collections.abc import Callable
+from functools import cache, partial, wraps
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+
+class LayerRunner:
+    """Only `forward` is replaced, so FSDP's hooks stay outside both the compiled code and the recomputation."""
+
+    def __init__(self, layers: list[nn.Module]) -> None:
+        self._layers = [(layer, type(layer).forward) for layer in layers]
+
+    def __len__(self) -> int:
+        return len(self._layers)
+
+    def switch(self, *, compiled: bool, recomputed: int) -> None:
+        """The first layers are recomputed: the backward pass reaches them when the others' activations are gone."""
+        for index, (layer, forward) in enumerate(self._layers):
+            if compiled or index < recomputed:
+                layer.forward = partial(_run, layer, forward, compiled, index < recomputed)
+            else:
+                vars(layer).pop("forward", None)
+
+
+def _run(
+    layer: nn.Module, forward: Callable[..., Any], compiled: bool, recompute: bool, /, *args: Any, **kwargs: Any
+) -> Any:
+    if not torch.is_grad_enabled():  # validation is too small a part of a run to repay graphs of its own
+        return forward(layer, *args, **kwargs)
+    run = partial(compile_once(forward) if compiled else forward, layer, **kwargs)
+    return checkpoint(run, *args, use_reentrant=False) if recompute else run(*args)
+
+
+@cache
+def compile_once(function: Callable[..., Any]) -> Callable[..., Any]:
+    """For every count of tokens, and for all layers alike. Kernels are tuned for the size of the first call."""
+    from torch._functorch import config as autograd_config
+    from torch.fx.experimental import _config as shape_config
+
+    # This fusion is chosen by the count of tokens, so a smaller micro-batch would be compiled again.
+    compiled = torch.compile(function, dynamic=True, options={"triton.mix_order_reduction": False})
+
+    @wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        with (
+            # Attention splits a layer into several graphs, and the wrappers of transformers see all of them.
+            torch._dynamo.config.patch(recompile_limit=64, specialize_float=True, optimize_ddp=False),
+            # A count of tokens may equal a width by chance.
+            shape_config.patch(use_duck_shape=False),  # type: ignore[attr-defined]
+            autograd_config.patch(aggressive_recomputation=True),  # keep the products' results, and little else
+        ):
+            return compiled(*args, **kwargs)
+
+    return call
+
+
+def keep_compiled_code_in(folder: Path) -> None:
+    """Unless the user chose a folder. torch's own is under /tmp, which a restarted job seldom finds again."""
+    from torch._inductor.runtime.cache_dir_utils import cache_dir, default_cache_dir
+
+    if cache_dir() == default_cache_dir():
+        os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(folder)

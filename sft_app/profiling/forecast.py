@@ -1,0 +1,58 @@
+"""What `auto` would pick on a named card, whether that fits, and the hours and cost. All of it is estimated."""
+
+from dataclasses import dataclass, replace
+from itertools import islice
+from typing import Any
+
+from sft_app.autotune.cards import CPU, card_like, named_card
+from sft_app.autotune.job import Job, ModelShape, Settings, Workload
+from sft_app.autotune.remedies import remedies
+from sft_app.autotune.search import USABLE_SHARE, describe, gib, open_strategies
+from sft_app.autotune.speed import step_seconds
+from sft_app.config import Config
+from sft_app.errors import InputError
+
+# A real step over the estimated one, in which every kernel runs well.
+SLOWDOWN = (1.1, 1.7)
+
+
+@dataclass(frozen=True)
+class Forecast:
+    gpu: str
+    limit_gib: float
+    fits: str  # "yes", "barely" (only a trial can tell) or "no"
+    settings: Settings
+    settings_text: str
+    remedies: list[str]  # unless it fits
+    hours: tuple[float, float] | None  # of training steps alone
+    cost: tuple[float, float] | None
+
+
+def job_on_paper(config: Config, model: Any, workload: Workload) -> Job:
+    """`trainer.precision=auto` is taken as bf16 unless the card has none, since no device is at hand."""
+    trainer, name = config.trainer, config.profile.gpu
+    card = named_card(name) if name else CPU if trainer.accelerator == "cpu" else card_like("")
+    precision = {"auto": "bf16-mixed" if card.has_bf16 else "32-true"}.get(trainer.precision, trainer.precision)
+    if precision == "bf16-mixed" and not card.has_bf16:
+        raise InputError(f"A {card.name} has no bf16. Use trainer.precision=16-mixed or trainer.precision=32-true.")
+    limit_gib = trainer.memory_limit_gib or (card.memory_gib if name else None)
+    per_node, nodes = trainer.devices or 1, trainer.num_nodes or 1
+    strategies = open_strategies(trainer.strategy, ranks_per_node=per_node, nodes=nodes, precision=precision)
+    return Job(config, ModelShape.of(model), workload, precision, card, limit_gib, per_node, nodes, strategies)
+
+
+def forecast(job: Job, settings: Settings, *, computed_tokens: int) -> Forecast:
+    """`computed_tokens` are the whole run's, with padding and without the prefixes that are shared."""
+    assert job.limit_gib is not None
+    share, work = gib(job, settings) / job.limit_gib, job.workload
+    fits = "yes" if share <= USABLE_SHARE else "barely" if share <= 1 else "no"
+    hours = cost = None
+    if fits != "no":
+        mean_step = round(computed_tokens * work.sharing_gain / work.steps)
+        best = step_seconds(replace(job, workload=replace(work, tokens_per_step=mean_step)), settings) * work.steps
+        hours = SLOWDOWN[0] * best / 3600, SLOWDOWN[1] * best / 3600
+        if price := job.config.profile.price_per_hour:
+            cost = hours[0] * job.ranks * price, hours[1] * job.ranks * price
+    changes = [] if fits == "yes" else list(islice(remedies(job), 3))
+    text = describe(settings, job.shape.layers)
+    return Forecast(job.card.name, job.limit_gib, fits, settings, text, changes, hours, cost)
