@@ -13,8 +13,8 @@ import numpy as np
 from benchmarks.workloads import workload
 from sft_app.config.compose import compose_config
 from sft_app.data.prepare import prepare_data
-from sft_app.model.loading import load_model_config
 from sft_app.model.traits import hidden_size
+from sft_app.model.weights.configs import load_model_config
 from sft_app.packing.planning import layout_options, plan_run, sharing_gain
 
 SEEDS, WINDOW = 10, 50

@@ -61,6 +61,7 @@ def main() -> None:
         "--auto", type=positive, metavar="TOKENS_PER_STEP", help="let `auto` pick the four above, and the sharding"
     )
     parser.add_argument("--lora", action="store_true", help="lora=default")
+    parser.add_argument("--qlora", action="store_true", help="lora=qlora")
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     options = vars(parser.parse_args())
     as_json = options.pop("json")

@@ -85,7 +85,9 @@ def save_weights(folder: Path, shape: Shape, device: str, large_scores: bool = F
     parameters = dict(model.named_parameters())
     for count, (name, parameter) in enumerate(parameters.items(), 1):
         weight = torch.ones(parameter.shape, dtype=getattr(torch, shape.dtype), device=device)
-        if "norm" not in name:
+        if "norm" in name and shape.family.startswith("qwen3_5") and "linear_attn" not in name:
+            weight.zero_()  # these multiply by 1 + weight
+        elif "norm" not in name:
             weight.normal_(std=shape.deviation, generator=generator)
         if large_scores and name.startswith(("model.layers.0.self_attn.q_proj", "model.layers.0.self_attn.k_proj")):
             _make_constant(weight, shape.hidden // shape.heads)

@@ -4,6 +4,7 @@ import errno
 import os
 import re
 import sys
+import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from pathlib import Path
@@ -20,6 +21,7 @@ from sft_app.notices import Notice
 # Control characters other than tab and newline, bidirectional overrides, and lone surrogates.
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 _PIPE_WIDTH = 160
+_QUICK_SECONDS = 2.0
 
 ProgressCallback = Callable[[str, int, int], None]  # label, done, total
 
@@ -137,3 +139,16 @@ def tokenizing_progress() -> Iterator[ProgressCallback]:
     finally:
         if tasks:
             bar.stop()
+
+
+def slow_progress(is_shown: bool = True) -> ProgressCallback:
+    """A line per tenth, for work that turns out to take a while. Lines mix well with a bar that is already drawn."""
+    started, tenths = time.monotonic(), dict[str, int]()
+
+    def write(label: str, done: int, total: int) -> None:
+        tenth = 10 * done // max(total, 1)
+        if is_shown and tenths.get(label, -1) < tenth < 10 and time.monotonic() - started > _QUICK_SECONDS:
+            tenths[label] = tenth
+            say(f"{label}: {done / total:.0%}", stderr=True)
+
+    return write

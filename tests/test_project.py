@@ -25,6 +25,7 @@ LAYERS = [
     "report",
     "evaluation profiling",
     "training",
+    "export",
     "autotune checkpoint",
     "distributed",
     "model",

@@ -25,8 +25,8 @@ from sft_app.config.training import TrainerConfig
 from sft_app.errors import InputError
 from sft_app.model.batch import PackedBatch
 from sft_app.model.flops import training_flops
-from sft_app.model.loading import load_model_config
 from sft_app.model.packed_lm import PackedLM
+from sft_app.model.weights.configs import load_model_config
 from sft_app.packing.arrays import PackArrays
 from sft_app.packing.assemble import pack_samples
 from sft_app.profiling.forecast import job_on_paper
@@ -37,15 +37,23 @@ _PACK_TOKENS, _STEPS = 4096, 1000  # of the run for which `auto` picks
 
 
 def estimate(
-    model: str, *, layers: int | None, sample_tokens: int, ranks: int, lora: bool, auto: int | None, **chosen: Any
+    model: str,
+    *,
+    layers: int | None,
+    sample_tokens: int,
+    ranks: int,
+    lora: bool,
+    qlora: bool,
+    auto: int | None,
+    **chosen: Any,
 ) -> dict[str, Any]:
     """Speed and memory are those of one rank. `chosen` has the fields of `Settings`, unless `auto` picks them."""
-    shape = _shape(model, layers)
+    shape, lora = _shape(model, layers), lora or qlora
     device.patch_torch()
     with tempfile.TemporaryDirectory() as folder, device.process_group(ranks):
         shape.save_pretrained(folder)
         config = Config(
-            model=ModelConfig(name=folder),
+            model=ModelConfig(name=folder, quantize="nf4" if qlora else None),
             lora=LoraConfig(enabled=lora),
             data=DataConfig(max_length=max(sample_tokens, _PACK_TOKENS)),
             trainer=TrainerConfig(strategy="auto" if auto else "fsdp", devices=ranks, precision="bf16-mixed"),

@@ -25,11 +25,10 @@ from sft_app.distributed.placement import Placement
 from sft_app.distributed.ranks import Ranks
 from sft_app.model.batch import PackedBatch
 from sft_app.model.head import LogitTransform
-from sft_app.model.loading import load_model
-from sft_app.model.lora import add_lora
 from sft_app.model.packed_lm import PackedLM
 from sft_app.model.precision import compute_dtype
 from sft_app.model.traits import setting
+from sft_app.model.weights.trainable import Vocabulary, trainable_model
 from sft_app.packing.arrays import FILLER_TOKENS, Ints
 from sft_app.packing.assemble import assemble
 from sft_app.packing.layout import LayoutOptions, lay_out
@@ -72,11 +71,7 @@ def build_ranks(world_size: int) -> Ranks:
 def empty_model(config: Config) -> Any:
     """From the config.json in `model.name` alone."""
     with unset_fake_temporarily():
-        dtype = compute_dtype(config.trainer.precision) if config.lora.enabled else torch.float32
-        base = load_model(config.model, dtype=dtype, empty=True)
-        if config.lora.enabled:
-            add_lora(base, config.lora)
-    return base
+        return trainable_model(config, Vocabulary(), compute_dtype(config.trainer.precision), empty=True)
 
 
 def build_model(config: Config, ranks: Ranks, strategy: str) -> PackedLM:
@@ -88,7 +83,7 @@ def build_model(config: Config, ranks: Ranks, strategy: str) -> PackedLM:
     move_to_device(model)
     if strategy in parallel.SHARDED:
         with mock.patch.object(parallel, "init_device_mesh", _mesh):
-            parallel.shard(model, strategy, config.trainer, ranks, precision)
+            parallel.shard(model, strategy, config, ranks, precision)
     return model
 
 

@@ -33,6 +33,13 @@ SHAPES: dict[str, dict[str, Any]] = {
         "head_dim": 128,
         "num_experts": 128,
     },
+    "mixtral": {"model_type": "mixtral"},  # Mixtral-8x7B
+    "hybrid4b": {  # Qwen3.5-4B
+        "model_type": "qwen3_5_text",
+        "hidden_size": 2560,
+        "intermediate_size": 9216,
+        "tie_word_embeddings": True,
+    },
     "llama70b": {  # Llama-3-70B
         "model_type": "llama",
         "vocab_size": 128256,

@@ -28,6 +28,7 @@ PARTS = [
     _part("verify", seconds=150),
     _part("training", seconds=150),
     _part("lora", seconds=90),
+    _part("families", seconds=300),
     _part("resume", seconds=90),
     _part("one_rank", seconds=90),
     _part("parallel", seconds=300),

@@ -4,15 +4,17 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import torch
 from torch import nn
 
 from sft_app.autotune.cards import CPU, Card
 from sft_app.config import Config
 from sft_app.data.corpus import Corpus
-from sft_app.model.loading import decoder_layers
 from sft_app.model.losses.chunking import CHUNK_LOGITS
 from sft_app.model.packability import ruled_out_modes
+from sft_app.model.parts import decoder_layers
 from sft_app.model.traits import expert_counts, head_size, setting
+from sft_app.model.weights.nf4 import BYTES_PER_WEIGHT
 from sft_app.packing.layout import PADDED
 
 GIB = 2**30
@@ -35,11 +37,18 @@ class Settings:
 class Parameters:
     total: int
     trained: int
+    quantized: int = 0
 
     @classmethod
     def of(cls, *modules: nn.Module) -> "Parameters":
         weights = {weight for module in modules for weight in module.parameters()}
-        return cls(sum(w.numel() for w in weights), sum(w.numel() for w in weights if w.requires_grad))
+        quantized = round(sum(w.numel() for w in weights if w.dtype == torch.uint8) / BYTES_PER_WEIGHT)
+        total = quantized + sum(w.numel() for w in weights if w.dtype != torch.uint8)
+        return cls(total, sum(w.numel() for w in weights if w.requires_grad), quantized)
+
+    def size(self, width: int) -> float:
+        """In bytes, if all that is not quantized has numbers of `width` bytes."""
+        return (self.total - self.quantized) * width + self.quantized * BYTES_PER_WEIGHT
 
 
 @dataclass(frozen=True)

@@ -23,7 +23,7 @@ def estimate_memory(job: Job, settings: Settings) -> MemoryEstimate:
     frozen_width = job.width if job.config.lora.enabled else _FP32
     state_width = 2 if job.config.optimizer._target_.endswith("8bit") else 2 * _FP32
     parts = {
-        "weights": (whole.trained * _FP32 + (whole.total - whole.trained) * frozen_width) / shards,
+        "weights": (whole.size(frozen_width) + whole.trained * (_FP32 - frozen_width)) / shards,
         "gradients": whole.trained * _FP32 / shards,
         "optimizer state": whole.trained * state_width / shards,
     }
@@ -47,6 +47,12 @@ def _moments(job: Job, settings: Settings, is_sharded: bool) -> list[tuple[float
     per_layer = _kept_by_a_layer(job, settings, stream)
     kept = tokens * ((shape.layers - recomputed) * per_layer + recomputed * shape.hidden * stream)
     backward = tokens * (per_layer * (recomputed == shape.layers) + (3 * shape.inner + 4 * shape.hidden) * width)
+    # A layer's experts are dequantized, or added to their adapters, all at once. Other matrices go one at a time.
+    if shape.has_experts and job.config.lora.enabled:
+        kept += 0 if layer.quantized else (shape.layers - recomputed) * layer.total * width
+        backward += 3 * layer.total * width
+    elif layer.quantized:
+        backward += shape.inner * shape.hidden * width
     logits = shape.vocabulary * min(tokens, chunk_rows(shape.vocabulary, job.chunk_logits))
     softmax = 0 if settings.compile else min(logits, 2**26) * 2 * _FP32
     loss = logits * width + softmax + tokens * shape.hidden * (4 * _FP32 + width) + trains_head * head * width
@@ -56,9 +62,9 @@ def _moments(job: Job, settings: Settings, is_sharded: bool) -> list[tuple[float
         gradient = layer.trained * _FP32  # of one layer, before it joins the others
         return [(casts * width, kept, loss), (casts * width + gradient, kept + backward, 0)]
     outside, outside_trained = shape.whole.total - shape.in_layers.total, shape.whole.trained - shape.in_layers.trained
-    gathered = (outside + (shape.in_layers.total if settings.keep_gathered else 0)) * width
+    gathered = outside * width + (shape.in_layers.size(width) if settings.keep_gathered else 0)
     # A layer, the next as it arrives, and the gradients of two in fp32 for their reduce-scatter.
-    in_flight = 0 if settings.keep_gathered else 2 * layer.total * width
+    in_flight = 0 if settings.keep_gathered else 2 * layer.size(width)
     in_flight += layer.trained * (width + _FP32)
     at_end = outside_trained * (width + _FP32) + layer.trained * _FP32
     return [

@@ -83,9 +83,23 @@ def _shorter_samples(job: Job) -> Iterator[tuple[str, Job]]:
 
 
 def _adapters(job: Job) -> Iterator[tuple[str, Job]]:
+    if not job.config.lora.enabled:
+        job = _with_lora(job)
+        yield "lora=default: trains adapters only", job
+    if not job.config.model.quantize:
+        shape = job.shape
+        whole, layers, largest = shape.whole, shape.in_layers, shape.largest_layer
+        shape = replace(
+            shape,
+            whole=replace(whole, quantized=layers.total - layers.trained),
+            in_layers=replace(layers, quantized=layers.total - layers.trained),
+            largest_layer=replace(largest, quantized=largest.total - largest.trained),
+        )
+        yield "lora=qlora: trains adapters on 4-bit weights", replace(job, shape=shape)
+
+
+def _with_lora(job: Job) -> Job:
     shape: ModelShape = job.shape
-    if job.config.lora.enabled:
-        return
     layer = job.config.lora.rank * (7 * shape.hidden + 2 * (shape.queries + shape.keys) + 3 * shape.inner)
 
     def adapted(own: Parameters, layers: int) -> Parameters:
@@ -97,4 +111,4 @@ def _adapters(job: Job) -> Iterator[tuple[str, Job]]:
         in_layers=adapted(shape.in_layers, shape.layers),
         largest_layer=adapted(shape.largest_layer, 1),
     )
-    yield "lora=default: trains adapters only", replace(_changed(job, lora={"enabled": True}), shape=shape)
+    return replace(_changed(job, lora={"enabled": True}), shape=shape)

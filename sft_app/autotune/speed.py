@@ -28,7 +28,7 @@ def step_seconds(job: Job, settings: Settings) -> float:
         return size * (ranks - 1) / ranks / (_BANDWIDTH * rate * 1e9)
 
     gathers = 1 if settings.keep_gathered else 2 * rounds
-    sharded_bytes = gathers * shape.whole.total * job.width + rounds * shape.whole.trained * 4
+    sharded_bytes = gathers * shape.whole.size(job.width) + rounds * shape.whole.trained * 4
     sharding = sending(sharded_bytes, shards, in_node=shards <= job.ranks_per_node)
     all_reduce = sending(8 * shape.whole.trained / shards, job.ranks // shards, in_node=job.nodes == 1)
     optimizer = 40 * shape.whole.trained / shards / (_BANDWIDTH * card.memory_gb_per_s * 1e9)
@@ -56,6 +56,7 @@ def _micro_batch_seconds(job: Job, settings: Settings, tokens: float) -> float:
     moved = tokens * job.width * (shape.layers * passes * (1 + again / 3) + logits)
     # Casting or gathering the weights, and adding to their gradients, costs the same for any number of tokens.
     moved += 24 * shape.whole.trained + 2 * job.width * shape.whole.total * (job.shards(settings.strategy) > 1)
+    moved += shape.whole.quantized * job.width * (2 + again)
 
     device = (products + attention) / (card.teraflops * 1e12) + moved / (_BANDWIDTH * card.memory_gb_per_s * 1e9)
     host = shape.layers * _LAUNCH_SECONDS[settings.compile] * (1 + lora) * (1 + again / 2)

@@ -1,1 +1,1 @@
-"""What a run stores: its folder, its checkpoints and its export, and how it resumes from them."""
+"""What a run stores: its folder and its checkpoints, and how it resumes from them."""

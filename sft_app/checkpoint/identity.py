@@ -19,6 +19,8 @@ from sft_app.packing.plan import Plan
 
 _WEIGHT_FILES = ("*.safetensors", "pytorch_model*.bin")
 _PROBES, _PROBE_BYTES = 256, 4096
+# Those after the first two are in an identity only when they are set.
+MODEL_KEYS = ("model", "lora", "model.quantize", "model.freeze", "model.config", "lora.options")
 # What a run had, if its checkpoint is older than the setting.
 SETTINGS_BEFORE_THEY_EXISTED: dict[str, Any] = {
     "optimizer._target_": "torch.optim.AdamW",
@@ -31,7 +33,11 @@ SETTINGS_BEFORE_THEY_EXISTED: dict[str, Any] = {
 def model_identity(config: Config) -> dict[str, str]:
     lora = config.lora
     adapter = f"rank {lora.rank}, alpha {lora.alpha}, targets {sorted(lora.target_modules or ['all'])}"
-    return {"model": _model_fingerprint(config.model), "lora": adapter if lora.enabled else "none"}
+    values = config.model.quantize, sorted(config.model.freeze), config.model.config, lora.enabled and lora.options
+    changes = {
+        key: json.dumps(value, sort_keys=True) for key, value in zip(MODEL_KEYS[2:], values, strict=True) if value
+    }
+    return {"model": _model_fingerprint(config.model), "lora": adapter if lora.enabled else "none"} | changes
 
 
 def data_identity(data: PreparedData, plan: Plan) -> dict[str, str]:

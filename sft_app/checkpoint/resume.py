@@ -1,6 +1,7 @@
 """Where a run starts: afresh, from its newest checkpoint, or from another run's."""
 
 import uuid
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -62,9 +63,9 @@ class Resumption:
     def notices(self) -> list[Notice]:
         return [warning("corrupt", text) for text in self._corrupt.values()]
 
-    def describe(self, state: TrainingState) -> Checkpoint:
+    def describe(self, state: TrainingState, new_token_ids: Sequence[int]) -> Checkpoint:
         """The checkpoint that this run would save now."""
-        ids = list(self._data.stop_ids), list(self._data.new_token_ids)
+        ids = list(self._data.stop_ids), list(new_token_ids)
         return Checkpoint(folder_of_step(self._run_dir, state.step), self._identity, self._settings, *ids, state)
 
     def open_run_folder(self) -> None:

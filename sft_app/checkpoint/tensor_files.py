@@ -17,6 +17,7 @@ from torch.distributed.checkpoint.state_dict_loader import load
 from torch.distributed.checkpoint.state_dict_saver import save
 from torch.optim import AdamW, Optimizer
 
+from sft_app.distributed.experts import without_padding
 from sft_app.errors import InputError
 
 # What an optimizer holds besides tensors, as the bytes of a JSON object: torch would pickle it.
@@ -68,19 +69,34 @@ def save_tensors(tensors: dict[str, Tensor], folder: Path, group: dist.ProcessGr
         raise OSError(_cause(error)) from error
 
 
-def load_tensors(tensors: dict[str, Tensor], folder: Path, group: dist.ProcessGroup | None) -> None:
-    """Fill `tensors` in place, converting to their dtype and their sharding."""
+def saved_weights(folder: Path) -> frozenset[str]:
+    """Their names in the model."""
     with _reading(folder):
-        reader = _Reader(folder)
-        saved = {key for key in reader.read_metadata().state_dict_metadata if key.startswith("model.")}
-        if unused := sorted(saved - tensors.keys()):
-            raise pickle.UnpicklingError(f"this model has no place for {unused[0]}")
-        load(dict(tensors), storage_reader=reader, process_group=group, no_dist=group is None)
+        keys = _Reader(folder).read_metadata().state_dict_metadata
+    return frozenset(key.removeprefix("model.") for key in keys if key.startswith("model."))
+
+
+def load_tensors(tensors: dict[str, Tensor], folder: Path, group: dist.ProcessGroup | None) -> None:
+    """Fill `tensors` in place, converting to their dtype and their sharding. They have to hold every saved weight."""
+    require_places(folder, [key.removeprefix("model.") for key in tensors])
+    load_some_tensors(tensors, folder, group)
+
+
+def require_places(folder: Path, names: list[str]) -> None:
+    with _reading(folder):
+        if unused := sorted(saved_weights(folder).difference(names)):
+            raise pickle.UnpicklingError(f"this model has no place for model.{unused[0]}")
+
+
+def load_some_tensors(tensors: dict[str, Tensor], folder: Path, group: dist.ProcessGroup | None = None) -> None:
+    with _reading(folder):
+        load(dict(tensors), storage_reader=_Reader(folder), process_group=group, no_dist=group is None)
 
 
 def model_tensors(model: nn.Module) -> dict[str, Tensor]:
     """Only what training changes: frozen weights come from the base model again."""
-    return {f"model.{name}": weight.detach() for name, weight in model.named_parameters() if weight.requires_grad}
+    trained = {f"model.{name}": weight.detach() for name, weight in model.named_parameters() if weight.requires_grad}
+    return without_padding(model, trained)
 
 
 def optimizer_tensors(model: nn.Module, optimizer: Optimizer) -> dict[str, Tensor]:
@@ -104,7 +120,7 @@ def save_training_state(model: nn.Module, optimizer: Optimizer, folder: Path, gr
         for name, weight in model.named_parameters():
             if weight.requires_grad and not optimizer.state.get(weight):
                 tensors |= {f"optimizer.{name}.{key}": torch.zeros_like(weight) for key in ("exp_avg", "exp_avg_sq")}
-    save_tensors(tensors, folder, group)
+    save_tensors(without_padding(model, tensors), folder, group)
 
 
 def load_training_state(
@@ -142,7 +158,7 @@ def load_training_state(
             holder[index] = values[key]
         elif key in keys:
             tensors[key] = holder[index]
-    load_tensors(tensors, folder, group)
+    load_tensors(without_padding(model, tensors), folder, group)
 
 
 def _state_places(model: nn.Module, optimizer: Optimizer) -> dict[str, tuple[Any, Any]]:

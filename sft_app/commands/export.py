@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from sft_app.checkpoint.export import choose_checkpoint, export_checkpoint
 from sft_app.checkpoint.run_folder import require_record
 from sft_app.config import Config
 from sft_app.console import say, warn
+from sft_app.export.export import choose_checkpoint, export_checkpoint
 
 
 def run(config: Config, argv: Sequence[str]) -> None:

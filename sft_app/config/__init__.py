@@ -51,6 +51,8 @@ class Config:
         return PlanningConfig(self.seed, self.batch, self.packing, self.data.max_length, self.data.exclude, *length)
 
     def problems(self) -> Iterator[str]:
+        if self.model.quantize and not self.lora.enabled:
+            yield "model.quantize freezes the weights, so only adapters can be trained. Use lora=qlora."
         for key, slots in (("callbacks", self.callbacks), ("loggers", self.loggers)):
             for name in (name for name, slot in slots.items() if not isinstance(slot, dict)):
                 yield f"{key}.{name} is not a section. Set {key}.{name}._target_=CLASS, with its arguments beside it."

@@ -22,15 +22,22 @@ class ModelConfig:
     )
     lean_layers: bool = option(True, "Run norms, gated MLPs and embeddings with less memory and fewer copies.")
     compile: bool | Auto = option("auto", "Compile each decoder layer. `auto` does so where the run repays it.")
+    quantize: str | None = option(None, "Keep the base weights in 4 bits. Set by `lora=qlora`.", choices=("nf4",))
+    freeze: list[str] = option([], "Weights that are not trained, by name, such as `[embed_tokens,'layers.[0-3]']`.")
+    add_tokens: list[str] = option([], "New tokens for the tokenizer. Their rows are trained under LoRA too.")
+    config: dict[str, Any] = option({}, "Overrides of the model's config, such as `rope_parameters`.")
 
 
 @dataclass
 class LoraConfig:
-    enabled: bool = option(False, "Set by `lora=none` or `lora=default`.")
+    enabled: bool = option(False, "Set by `lora=none`, `lora=default` or `lora=qlora`.")
     rank: int = option(16, "Rank of the update.", at_least=1)
     alpha: float = option(32.0, "The update is scaled by `alpha / rank`.", above=0)
     dropout: float = option(0.0, "Dropout on the adapters' input.", at_least=0, below=1)
-    target_modules: list[str] | None = option(None, "Module names. Default: every linear layer but the head.")
+    target_modules: list[str] | None = option(
+        None, "Module names. Default: every linear layer and expert, but the head."
+    )
+    options: dict[str, Any] = option({}, "Further arguments of peft's `LoraConfig`, such as `use_dora`.")
 
 
 @dataclass

@@ -32,7 +32,8 @@ class PreparedData:
     kept: Corpus  # the same after `data.overflow`
     tokenizer: Any  # with the template in use, the tokens added for it, and a pad token
     stop_ids: tuple[int, ...]
-    new_token_ids: tuple[int, ...]  # tokens of the template that the model has never been trained on
+    new_token_ids: tuple[int, ...]  # tokens that the model has never been trained on
+    token_pieces: dict[int, list[int]]  # for each of `model.add_tokens`, the ids that spelled it before
     template_hash: str
     source_weights: dict[str, float] | None
     losses: dict[str, DroppedTokens]  # to `data.max_length`, by domain
@@ -89,6 +90,7 @@ def prepare_data(
         tokenizer=chat.tokenizer,
         stop_ids=chat.stop_ids,
         new_token_ids=chat.new_token_ids,
+        token_pieces=chat.token_pieces,
         template_hash=chat.template_hash,
         source_weights=weights or None,
         losses=losses,

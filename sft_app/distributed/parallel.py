@@ -1,20 +1,25 @@
 """Sharding the model with FSDP2."""
 
+from collections.abc import Callable
 from datetime import timedelta
 from itertools import chain, pairwise
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
-from torch.distributed.tensor import DTensor, distribute_tensor
+from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 
+from sft_app.config import Config
 from sft_app.config.training import TrainerConfig
+from sft_app.distributed.experts import divide_experts
 from sft_app.distributed.ranks import Ranks
-from sft_app.model.loading import decoder_layers
 from sft_app.model.packed_lm import PackedLM
+from sft_app.model.parts import decoder_layers, plain_name
 from sft_app.model.precision import compute_dtype
+from sft_app.model.weights.streaming import Take
 
 SHARDED = ("fsdp", "hsdp")
 
@@ -25,8 +30,9 @@ def strategy_name(trainer: TrainerConfig, world_size: int) -> str:
     return "ddp" if trainer.strategy == "auto" else trainer.strategy
 
 
-def shard(model: PackedLM, strategy: str, trainer: TrainerConfig, ranks: Ranks, precision: str) -> None:
+def shard(model: PackedLM, strategy: str, config: Config, ranks: Ranks, precision: str) -> None:
     """One FSDP group per decoder layer. The root's group holds the embeddings and the head, which may be tied."""
+    trainer = config.trainer
     size = (trainer.shard_size or ranks.placement.ranks_per_node) if strategy == "hsdp" else ranks.world_size
     if size == ranks.world_size:
         mesh = init_device_mesh(ranks.device.type, (size,))
@@ -38,7 +44,10 @@ def shard(model: PackedLM, strategy: str, trainer: TrainerConfig, ranks: Ranks, 
     policy = MixedPrecisionPolicy(
         param_dtype=compute_dtype(precision), reduce_dtype=torch.float32, cast_forward_inputs=False
     )
-    layers = [fully_shard(layer, mesh=mesh, mp_policy=policy) for layer in decoder_layers(model.model)]
+    # Other optimizers, such as torchao's, lay out their state for shards of the first dimension.
+    by_rows = divide_experts(model.model, size) if config.optimizer._target_.startswith("torch.optim.") else set()
+    options: dict[str, Any] = {"shard_placement_fn": lambda weight: Shard(1) if weight in by_rows else None}
+    layers = [fully_shard(layer, mesh=mesh, mp_policy=policy, **options) for layer in decoder_layers(model.model)]
     root = fully_shard(model, mesh=mesh, mp_policy=policy)
     # FSDP does this by itself in the backward pass. In the forward pass it relies on the host being ahead.
     for earlier, later in pairwise([root, *layers]):
@@ -57,17 +66,37 @@ def named_tensors(model: nn.Module) -> dict[str, torch.Tensor]:
 
 
 @torch.no_grad()
-def fill_from_rank_zero(model: nn.Module, weights: dict[str, torch.Tensor], device: torch.device) -> None:
-    """Send rank 0's `weights` one tensor at a time, freeing each, so that no other rank ever holds the whole model."""
-    for name, target in named_tensors(model).items():
-        if dist.get_rank() == 0:
-            whole = weights.pop(name).detach().to(device, target.dtype).contiguous()
-        else:
-            whole = torch.empty(target.shape, dtype=target.dtype, device=device)
-        dist.broadcast(whole, src=0)
+def fill_from_rank_zero(model: nn.Module, load: Callable[[Take], nn.Module], ranks: Ranks) -> None:
+    """Rank 0 calls `load`, and sends each matrix to the shards as it is read. So no process holds the whole model."""
+    unfilled = named_tensors(model)
+    # A matrix is read before peft wraps its layer, which changes its name.
+    wrapped = {plain_name(name): name for name in unfilled}
+
+    def fill(name: str, whole: torch.Tensor | None = None) -> None:
+        target = unfilled.pop(name)
+        received = torch.zeros(target.shape, dtype=target.dtype, device=ranks.device)
+        if whole is not None:
+            received[tuple(map(slice, whole.shape))] = whole  # experts may be padded
+            ranks.gather(name, long_timeout=True)
+        dist.broadcast(received, src=0)
         if isinstance(target, DTensor):
-            whole = distribute_tensor(whole, target.device_mesh, target.placements, src_data_rank=None)
-        target.copy_(whole)
+            received = distribute_tensor(received, target.device_mesh, target.placements, src_data_rank=None).to_local()
+        (target.to_local() if isinstance(target, DTensor) else target).copy_(received)
+
+    def send_all() -> None:
+        try:
+            for name, whole in named_tensors(load(lambda name, whole: fill(wrapped[name], whole))).items():
+                if name in unfilled:
+                    fill(name, whole)
+        finally:
+            ranks.gather("", long_timeout=True)
+
+    def receive_all() -> None:
+        while name := ranks.gather("", long_timeout=True)[0]:
+            fill(name)
+
+    ranks.on_all_ranks(send_all if ranks.rank == 0 else receive_all)
+    assert not unfilled, list(unfilled)
 
 
 def reshard(model: nn.Module) -> None:

@@ -14,7 +14,8 @@ from sft_app.data.corpus import Corpus
 from sft_app.data.prepare import PreparedData
 from sft_app.errors import InputError
 from sft_app.evaluation.generate import generate
-from sft_app.model.loading import load_model
+from sft_app.model.weights.loading import load_model
+from sft_app.model.weights.trainable import start_added_tokens
 
 
 @dataclass(frozen=True)
@@ -51,17 +52,20 @@ class SavedModel:
         return cls(base, path.parent)
 
     def load(self, data: PreparedData, dtype: torch.dtype, device: torch.device) -> Any:
-        model: Any = load_model(self.options, dtype=dtype, vocab_size=len(data.tokenizer))
-        if self.adapter is not None:
-            from peft import PeftModel  # slow to import
+        def adapt(model: Any) -> None:
+            start_added_tokens(model, data.token_pieces if self.options.add_tokens else {})
+            if self.adapter is not None:
+                from peft import PeftModel  # slow to import
 
-            model = PeftModel.from_pretrained(model, str(self.adapter), torch_device="cpu").get_base_model()
+                PeftModel.from_pretrained(model, str(self.adapter), torch_device="cpu")
+
+        model: Any = load_model(self.options, dtype=dtype, vocab_size=len(data.tokenizer), adapt=adapt)
         return model.to(device).eval()
 
 
 def before_and_after(base: ModelConfig, export_dir: Path) -> dict[str, SavedModel]:
     is_adapter = (export_dir / "adapter_config.json").is_file()
-    full_model = SavedModel(replace(base, name=str(export_dir), revision=None))
+    full_model = SavedModel(replace(base, name=str(export_dir), revision=None, quantize=None, add_tokens=[], config={}))
     return {"base": SavedModel(base), "tuned": SavedModel(base, export_dir) if is_adapter else full_model}
 
 

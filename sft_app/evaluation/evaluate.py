@@ -16,11 +16,11 @@ from sft_app.data.prepare import PreparedData
 from sft_app.evaluation.answers import Answer, Question, SavedModel, ask, draw, questions_in, text_of
 from sft_app.model.batch import PackedBatch
 from sft_app.model.checks.execution import choose_execution
-from sft_app.model.loading import check_before_loading, load_model_config
 from sft_app.model.memory import keep_freed_memory
 from sft_app.model.packed_lm import PackedLM
 from sft_app.model.precision import compute_dtype, resolve_precision
 from sft_app.model.traits import hidden_size
+from sft_app.model.weights.configs import check_before_loading, load_model_config
 from sft_app.notices import Notice, texts, warning
 from sft_app.packing.assemble import assemble
 from sft_app.packing.layout import lay_out

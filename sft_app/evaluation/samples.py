@@ -7,8 +7,8 @@ import torch
 
 from sft_app.console import say, warn
 from sft_app.evaluation.answers import Answer, SavedModel, ask, before_and_after, draw, questions_in, text_of
-from sft_app.model.loading import load_model
 from sft_app.model.precision import compute_dtype
+from sft_app.model.weights.loading import load_model
 from sft_app.training.callbacks.checkpointing import Checkpointing
 from sft_app.training.callbacks.rank_zero import RankZeroCallback
 from sft_app.training.module import SftModule
@@ -56,7 +56,8 @@ def _compare(spec: RunSpec, export_dir: Path) -> list[Comparison]:
         return []
     device, dtype = spec.ranks.device, compute_dtype(spec.precision)
     models = before_and_after(config.model, export_dir)
-    _require_room(models["base"], dtype, device)
+    for saved in models.values():
+        _require_room(saved, dtype, device)
     say(
         f"The model is saved. Answering sample prompts of up to {len(questions[-1].prompt):,} tokens, "
         "before and after training (logger.generations=0 skips this)."
@@ -83,6 +84,6 @@ def _require_room(saved: SavedModel, dtype: torch.dtype, device: torch.device) -
     if device.type != "cuda":
         return
     torch.cuda.empty_cache()
-    needed = load_model(saved.options, dtype=dtype, empty=True).num_parameters() * dtype.itemsize
+    needed = sum(weight.nbytes for weight in load_model(saved.options, dtype=dtype, empty=True).parameters())
     if needed > (free := torch.cuda.mem_get_info(device)[0]):
         raise MemoryError(f"the model needs {needed / 2**30:.0f} GiB on one GPU, and {free / 2**30:.0f} GiB are free.")

@@ -15,13 +15,20 @@ Loss = Literal["fused", "chunked", "full", "model"]
 
 
 class Patch(StrEnum):
-    """A kind of module whose `forward` can be replaced. Together they are the lean layers of `model.lean_layers`."""
+    """A part of the model that can run in another way than its own."""
 
     NORMS = "lean norms"
     MLPS = "lean MLPs"
     WEIGHT_CASTS = "reused weight casts"
     ROTARY = "half-precision rotary tables"
     EMBEDDINGS = "in-place embedding gradients"
+    EXPERTS = "half-precision grouped experts"
+    MIXER_STATES = "packed convolutions and recurrences"
+    MIXER_KERNELS = "boundaries in the mixers' kernels"
+
+
+_WITHIN_LAYERS = (Patch.NORMS, Patch.MLPS, Patch.WEIGHT_CASTS)
+LEAN_LAYERS = (*_WITHIN_LAYERS, Patch.ROTARY, Patch.EMBEDDINGS)  # those of `model.lean_layers`
 
 
 @dataclass(frozen=True)
@@ -32,13 +39,13 @@ class ForwardPath:
     compiled: bool = False  # the layers, and the element-wise work of the fused loss
 
     def with_compiling(self) -> "ForwardPath":
-        """The compiler takes the place of the patches within a layer."""
-        outside = tuple(patch for patch in self.patches if patch in (Patch.ROTARY, Patch.EMBEDDINGS))
-        return replace(self, patches=outside, compiled=True)
+        """The compiler takes the place of the lean parts of a layer."""
+        others = tuple(patch for patch in self.patches if patch not in _WITHIN_LAYERS)
+        return replace(self, patches=others, compiled=True)
 
     @property
     def lean(self) -> bool:
-        return bool(self.patches)
+        return any(patch in LEAN_LAYERS for patch in self.patches)
 
     @property
     def mode(self) -> str:

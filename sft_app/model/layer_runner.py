@@ -10,6 +10,8 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from sft_app.model.attention.current import current_pack, run_in
+
 
 class LayerRunner:
     """Only `forward` is replaced, so FSDP's hooks stay outside both the compiled code and the recomputation."""
@@ -35,7 +37,7 @@ def _run(
     if not torch.is_grad_enabled():  # validation is too small a part of a run to repay graphs of its own
         return forward(layer, *args, **kwargs)
     run = partial(compile_once(forward) if compiled else forward, layer, **kwargs)
-    return checkpoint(run, *args, use_reentrant=False) if recompute else run(*args)
+    return checkpoint(run_in, current_pack(), run, *args, use_reentrant=False) if recompute else run(*args)
 
 
 @cache

@@ -3,11 +3,10 @@
 import re
 from typing import Any
 
-from torch import nn
 from transformers import PreTrainedModel
 
 from sft_app.model.forward_path import MODES
-from sft_app.model.loading import decoder_layers
+from sft_app.model.mixers.finding import find_mixers
 from sft_app.model.traits import rope_variants, setting
 
 _STATEFUL_LAYER = re.compile("linear|mamba|conv|recurrent")
@@ -26,12 +25,13 @@ def first_open_mode(ruled_out: dict[str, str]) -> str:
 
 def _from_modules(model: Any) -> str | None:
     kinds = " ".join(map(str, getattr(model.config.get_text_config(), "layer_types", None) or []))
-    # Only the decoder's: an audio tower has convolutions too.
-    has_convolution = any(isinstance(part, nn.Conv1d) for layer in decoder_layers(model) for part in layer.modules())
-    if has_convolution or _STATEFUL_LAYER.search(kinds) or getattr(model, "_is_stateful", False):
-        return "it has convolution or recurrent layers, which carry one sample's state into the next"
+    mixers = find_mixers(model)
+    if not mixers and (_STATEFUL_LAYER.search(kinds) or getattr(model, "_is_stateful", False)):
+        return "it has recurrent layers of an unknown kind, which carry one sample's state into the next"
     # Of any part: a multimodal model's own class may lack the interface that its text model has.
-    if not any(part._can_set_attn_implementation() for part in model.modules() if isinstance(part, PreTrainedModel)):
+    parts = [part for part in model.modules() if isinstance(part, PreTrainedModel)]
+    attends = not mixers or any("Attention" in type(part).__name__ for part in model.modules())
+    if attends and not any(part._can_set_attn_implementation() for part in parts):
         return "its layers do not use the attention interface of transformers"
     if any(
         "position" in name and getattr(module, "padding_idx", None) is not None

@@ -11,17 +11,20 @@ from torch import Tensor, nn
 from sft_app.config.model import ModelConfig
 from sft_app.errors import InputError
 from sft_app.model.attention.backends import AttentionNeeds, Backend, usable_backends
+from sft_app.model.attention.current import Pack, run_in
 from sft_app.model.attention.eager import EAGER, fp32_score_patches
-from sft_app.model.attention.interface import IMPLEMENTATION, PackedAttention
+from sft_app.model.attention.interface import IMPLEMENTATION
 from sft_app.model.attention.segments import Segments
 from sft_app.model.batch import PackedBatch
-from sft_app.model.forward_path import ForwardPath
+from sft_app.model.forward_path import ForwardPath, Loss, Patch
 from sft_app.model.head import LogitTransform, head_inputs
 from sft_app.model.layer_runner import LayerRunner
-from sft_app.model.loading import decoder_layers
 from sft_app.model.losses import TokenLoss, chunking
 from sft_app.model.losses.experts import load_balancing_loss
+from sft_app.model.mixers.switch import Mixers
+from sft_app.model.parts import decoder_layers
 from sft_app.model.patches.casts import WeightCasts
+from sft_app.model.patches.experts import GroupedExperts, expert_load
 from sft_app.model.patches.layers import LeanLayers
 from sft_app.model.precision import compute_dtype
 from sft_app.model.traits import NotPackable, aux_loss_weight, expert_counts, setting
@@ -37,8 +40,9 @@ class BatchLoss(NamedTuple):  # not a dataclass, because FSDP has to find the te
     correct: Tensor | None  # (): how many targets are the likeliest token
     token_losses: Tensor  # (targets,): cross-entropy too
     logits: Tensor | None  # (tokens, the columns asked for)
-    kernel_calls: int
+    kernel_calls: int  # of attention
     objective: Tensor | None  # (): the token loss alone, where it is not cross-entropy
+    expert_load: Tensor | None = None  # (layers, experts): tokens
 
 
 class PackedLM(nn.Module):
@@ -67,6 +71,9 @@ class PackedLM(nn.Module):
         self.own_attention: str = EAGER if capped else model.config._attn_implementation
         self._casts = WeightCasts(self.dtype)
         self._lean_layers = LeanLayers(model, self._casts) if options.lean_layers else None
+        self._experts = GroupedExperts(model, self._casts)
+        self.mixers = Mixers(model, self.own_attention, device_type)
+        self.notices += self.mixers.notices
         self._fp32_scores = [] if self.dtype == torch.float32 else list(fp32_score_patches(model))
         self.chunk_logits: int | None = None  # in a chunk of the fused loss, where the default is too few
         self._runner = LayerRunner(decoder_layers(model))
@@ -77,11 +84,18 @@ class PackedLM(nn.Module):
         self.train()
 
     def paths(self, mode: str) -> list[ForwardPath]:
-        """The ways to train in `mode`, the fastest first. A path has all of the model's patches, or none."""
+        """The ways to train in `mode`, the fastest first. The first has all of the model's patches, the last none."""
         if mode != "packed":
-            return [ForwardPath(self.own_attention, "fused" if mode == "rows" else "full")]
-        all_or_none = dict.fromkeys([self._lean_layers.patches if self._lean_layers else (), ()])
-        return [ForwardPath(backend, patches=patches) for backend in self._backends for patches in all_or_none]
+            loss: Loss = "fused" if mode == "rows" else "full"
+            return [ForwardPath(self.own_attention, loss, own) for own in dict.fromkeys([self._experts.patches, ()])]
+        every = (
+            *self.mixers.patches,
+            *self._experts.patches,
+            *(self._lean_layers.patches if self._lean_layers else ()),
+        )
+        for_sharing = tuple(patch for patch in every if patch is Patch.MIXER_STATES)
+        choices = dict.fromkeys([every, for_sharing, ()])
+        return [ForwardPath(backend, patches=patches) for backend in self._backends for patches in choices]
 
     @property
     def path(self) -> ForwardPath:
@@ -97,8 +111,16 @@ class PackedLM(nn.Module):
                 module.forward = forward
             else:
                 vars(module).pop("forward", None)
-        self.model.set_attn_implementation(path.attention if isinstance(path.attention, str) else IMPLEMENTATION)
+        self._experts.switch(path.patches)
+        self.mixers.switch(path)
+        if self.attends:
+            self.model.set_attn_implementation(path.attention if isinstance(path.attention, str) else IMPLEMENTATION)
         self._runner.switch(compiled=path.compiled, recomputed=self._recomputed_layers)
+
+    @property
+    def attends(self) -> bool:
+        """A pure Mamba does not."""
+        return not self.mixers.found or bool(setting(self.text_config, "num_attention_heads"))
 
     @property
     def recomputable_layers(self) -> int:
@@ -152,19 +174,20 @@ class PackedLM(nn.Module):
 
     def _through_our_head(self, batch: PackedBatch, accuracy: bool, columns: Tensor | None) -> BatchLoss:
         backend = self.path.attention
-        attention = PackedAttention(Segments(batch), backend, self.dtype) if isinstance(backend, Backend) else None
+        pack = (
+            Pack(Segments(batch), backend, self.dtype, self.mixers.stateful) if isinstance(backend, Backend) else None
+        )
         inputs: dict[str, Any] = {"input_ids": batch.input_ids.view(batch.host.rows, -1)}
-        if attention:
-            row = batch.input_ids[None]
-            inputs = {"input_ids": row, "position_ids": batch.position_ids[None], "packed_attention": attention}
+        if pack:
+            inputs = {"input_ids": batch.input_ids[None], "position_ids": batch.position_ids[None]}
         # Given no mask, transformers looks for boundaries in the position ids, and waits for the device to do so.
         inputs["attention_mask"] = torch.ones_like(inputs["input_ids"])
         head = self.model.get_output_embeddings()
         if head is None:
             raise NotPackable("it has no output layer to call")
         with head_inputs(head, batch.input_ids.device) as seen:
-            outputs = self._call_model(**inputs)
-        if attention and not attention.calls:
+            outputs = run_in(pack, self._call_model, **inputs)
+        if pack and not (pack.attention_calls or pack.mixer_calls):
             raise NotPackable("its layers do not use the attention interface of transformers")
         if len(seen) != 1:
             raise NotPackable("it does not call its output layer exactly once")
@@ -180,7 +203,8 @@ class PackedLM(nn.Module):
         if aux is not None and self.mode != "single":
             aux = load_balancing_loss(outputs.router_logits, expert_counts(self.text_config)[1], batch)
         logits = _columns_of(lambda rows: transform(head(rows)), hidden, columns)
-        return self._result(batch, losses, aux, logits, attention.calls if attention else 0)
+        result = self._result(batch, losses, aux, logits, pack.attention_calls if pack else 0)
+        return result._replace(expert_load=expert_load(pack, batch.host)) if pack else result
 
     def _through_own_head(self, batch: PackedBatch, accuracy: bool, columns: Tensor | None) -> BatchLoss:
         if len(batch.sample_ids) > 1:

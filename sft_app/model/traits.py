@@ -39,6 +39,11 @@ def expert_counts(config: Any) -> tuple[int, int]:
     return int(experts), int(setting(config, "num_experts_per_tok", "moe_k", "moe_topk", default=1))
 
 
+def is_fused_experts(module: Any) -> bool:
+    """Whether it is one that transformers can run as a grouped product."""
+    return all(name in vars(module) for name in ("has_gate", "is_transposed", "config"))
+
+
 def aux_loss_weight(config: Any) -> float:
     if not expert_counts(config)[0]:
         return 0.0

@@ -13,10 +13,9 @@ from sft_app.config import Config
 from sft_app.data.prepare import PreparedData, prepare_data
 from sft_app.data.transform import Transform
 from sft_app.errors import InputError
-from sft_app.model.loading import load_model
-from sft_app.model.lora import add_lora
 from sft_app.model.packability import first_open_mode, ruled_out_modes
 from sft_app.model.traits import hidden_size, setting
+from sft_app.model.weights.trainable import trainable_model
 from sft_app.notices import Notice, texts, warning
 from sft_app.packing.plan import MixRow, Plan
 from sft_app.packing.planning import (
@@ -32,7 +31,7 @@ from sft_app.profiling.advice import Recommendation, recommend
 from sft_app.profiling.forecast import Forecast, forecast, job_on_paper
 from sft_app.profiling.layouts import FILL_EDGES, Simulation, StrategyProfile
 from sft_app.profiling.lengths import Group, LengthSurvey, groups_by, length_table
-from sft_app.training.spec import workload_of
+from sft_app.training.spec import vocabulary_of, workload_of
 from sft_app.training.startup import reason_not_to_share
 
 __all__ = ["Group", "Profile", "RunProfile", "length_table", "profile_run"]
@@ -83,9 +82,7 @@ def profile_run(config: Config, data: PreparedData) -> Profile:
         if not any(data.rendered.column(name)):
             raise InputError(f"profile.group_by names '{name}', but no row has a short value in such a column.")
     world_size = (config.trainer.devices or 1) * (config.trainer.num_nodes or 1)
-    model = load_model(config.model, dtype=torch.float32, vocab_size=len(data.tokenizer), empty=True)
-    if config.lora.enabled:
-        add_lora(model, config.lora, data.new_token_ids)
+    model = trainable_model(config, vocabulary_of(data), torch.float32, empty=True)
     notices: list[Notice] = []
     try:
         plan = plan_run(config.planning, data)

@@ -31,7 +31,7 @@ Rows: TypeAlias = "Dataset | Sequence[Mapping[str, Any]]"
 # What the corpus and the plan are made from. The module's config may differ in the rest, such as the optimizer.
 _DATA_SETTINGS = (
     *("seed", "data", "batch", "packing"),
-    *(f"model.{key}" for key in ("name", "revision", "chat_template", "template_args")),
+    *(f"model.{key}" for key in ("name", "revision", "chat_template", "template_args", "add_tokens")),
     *(f"trainer.{key}" for key in ("max_steps", "max_tokens", "epochs")),
 )
 

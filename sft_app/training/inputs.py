@@ -17,7 +17,7 @@ from sft_app.distributed.agreement import require_same, require_same_config
 from sft_app.distributed.ranks import Ranks
 from sft_app.hub.calls import turn_off_telemetry
 from sft_app.hub.models import fetch_model
-from sft_app.model.loading import load_model_config
+from sft_app.model.weights.configs import load_model_config
 from sft_app.packing.plan import Plan
 from sft_app.packing.planning import plan_run
 

@@ -51,5 +51,7 @@ def _remedies(config: Config) -> Iterator[str]:
         yield "trainer=fsdp, on several GPUs: the same steps, with weights and optimizer divided among them"
     if not config.lora.enabled:
         yield "lora=default: trains adapters only (a new run)"
+    if not config.model.quantize:
+        yield "lora=qlora: trains adapters on 4-bit weights (a new run)"
     shorter = max(2, min(longest, budget) // 2)
     yield f"data.max_length={shorter} batch.tokens_per_micro_batch={shorter}: loses the longer samples (a new run)"

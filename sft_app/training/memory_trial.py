@@ -12,6 +12,7 @@ from sft_app.autotune.live_memory import LiveMemory
 from sft_app.distributed.parallel import named_tensors, reshard
 from sft_app.model.batch import PackedBatch
 from sft_app.model.checks.probe import preserving_state
+from sft_app.model.forward_path import LEAN_LAYERS
 from sft_app.model.packed_lm import PackedLM
 from sft_app.packing.arrays import Ints, PackArrays
 from sft_app.packing.assemble import pack_samples
@@ -38,7 +39,8 @@ def run_memory_trial(spec: RunSpec, model: PackedLM, tokens: Ints, *, share_pref
     if spec.job.limit_gib is None:
         return 0
     # Compiled code allocates unseen. The lean layers keep about as much.
-    visible = replace(model.path, compiled=False, patches=model.paths(model.mode)[0].patches)
+    lean = [patch for patch in model.paths(model.mode)[0].patches if patch in LEAN_LAYERS]
+    visible = replace(model.path, compiled=False, patches=(*model.path.patches, *lean))
     memory = LiveMemory(device.type)
     reshard(model)
     for tensor in named_tensors(model).values():

@@ -13,7 +13,6 @@ import torch
 from lightning.pytorch import Callback, LightningModule
 from torch.distributed.tensor import DTensor
 
-from sft_app.checkpoint.export import export_weights
 from sft_app.checkpoint.identity import require_identity, run_identity
 from sft_app.checkpoint.schedule import Schedule
 from sft_app.checkpoint.state import TrainingState
@@ -25,6 +24,7 @@ from sft_app.distributed.parallel import reshard
 from sft_app.distributed.ranks import Ranks
 from sft_app.distributed.strategies import gradient_sync, ranks_of, switch_to_sharding
 from sft_app.errors import InputError
+from sft_app.export.export import export_weights
 from sft_app.model.checks.execution import Execution
 from sft_app.model.losses import build_token_loss
 from sft_app.model.packed_lm import PackedLM
@@ -41,6 +41,7 @@ from sft_app.training.trainer_settings import adopt_trainer, is_fast_dev_run, st
 
 # A step that overflows is lost, so start below torch's 2**16. The scale grows when there is room.
 _FIRST_LOSS_SCALE = 2.0**12
+_SUMMED = ("aux_loss", "objective", "expert_load")
 IN_PROGRESS_BAR = ("train/loss", "train/grad_norm", "train/lr", "val/loss", "throughput/effective_tokens_per_s")
 
 
@@ -177,7 +178,7 @@ class SftModule(LightningModule):
                     loss = self.model(micro_batch)
                     self.manual_backward(self.scaler.scale(loss.total * weight))
                 losses.append(loss._replace(total=loss.total.detach()))
-        sums = {name: total([getattr(loss, name) for loss in losses]) for name in ("aux_loss", "objective")}
+        sums = {name: total([getattr(loss, name) for loss in losses]) for name in _SUMMED}
         sample_losses = [loss.sample_losses for loss in losses]
         result = self.last_step = collect(self.ranks, batch, sample_losses, grad_norm=self._clip_gradients(), **sums)
 

@@ -25,6 +25,7 @@ class StepResult:
     losses: NDArray[np.float64]  # (samples,): summed over each sample's targets
     targets: NDArray[np.int64]  # (samples,)
     scalars: dict[str, list[float]]  # by name, one value per rank
+    expert_load: NDArray[np.float64] | None = None  # (layers, experts): tokens
     metrics: dict[str, float] = field(default_factory=dict)  # all that `SftModule.log_step` logged for it
 
     @property
@@ -46,6 +47,11 @@ class StepResult:
         for name in ("aux_loss", "objective"):
             if name in self.scalars and self.targets.any():
                 metrics[f"train/{name}"] = sum(self.scalars[name]) / int(self.targets.sum())
+        if self.expert_load is not None and self.expert_load.any():
+            load = self.expert_load / self.expert_load.mean(1, keepdims=True)
+            metrics["experts/max_load"] = float(load.max())
+            metrics["experts/mean_max_load"] = float(load.max(1).mean())
+            metrics["experts/unused_fraction"] = float((load == 0).mean())
         return metrics if self.is_finite else metrics | {"train/skipped": 1}
 
 
@@ -85,14 +91,20 @@ class StepClock:
 
 
 def collect(
-    ranks: Ranks, batch: StepBatch, sample_losses: Sequence[torch.Tensor], **device_scalars: torch.Tensor | None
+    ranks: Ranks,
+    batch: StepBatch,
+    sample_losses: Sequence[torch.Tensor],
+    expert_load: torch.Tensor | None = None,
+    **device_scalars: torch.Tensor | None,
 ) -> StepResult:
     """The step's one wait for the device: all that is recorded crosses to the host in a single copy."""
     present = {name: value.reshape(1) for name, value in device_scalars.items() if value is not None}
-    on_host = torch.cat([part.float() for part in (*present.values(), *sample_losses)]).cpu().numpy()
+    parts = [*present.values(), *sample_losses, *([] if expert_load is None else [expert_load.flatten()])]
+    on_host = torch.cat([part.float() for part in parts]).cpu().numpy()
     scalars = dict(zip(present, on_host.tolist(), strict=False))
     scalars["wait_seconds"] = batch.wait_seconds
-    shares = ranks.gather((on_host[len(present) :], batch.targets, scalars))
+    own_losses, own_load = np.split(on_host[len(present) :], [len(batch.targets)])
+    shares = ranks.gather((own_losses, batch.targets, scalars, own_load))
 
     order = [piece for rank in batch.layout.ranks for micro_batch in rank for piece in micro_batch.pieces]
     losses, targets = np.zeros(len(order)), np.zeros(len(order), dtype=np.int64)
@@ -100,9 +112,11 @@ def collect(
     targets[order] = np.concatenate([share[1] for share in shares])
     names = sorted({name for share in shares for name in share[2]})
     by_name = {name: [share[2].get(name, 0.0) for share in shares] for name in names}
-    return StepResult(batch.step, batch.layout, losses, targets, by_name)
+    load = np.array([share[3] for share in shares], dtype=np.float64).sum(0)
+    by_layer = None if expert_load is None else load.reshape(expert_load.shape)
+    return StepResult(batch.step, batch.layout, losses, targets, by_name, by_layer)
 
 
 def total(parts: Sequence[torch.Tensor | None]) -> torch.Tensor | None:
     present = [part for part in parts if part is not None]
-    return torch.stack(present).sum() if present else None
+    return torch.stack(present).sum(0) if present else None

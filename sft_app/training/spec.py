@@ -1,9 +1,10 @@
 """From a config to a model on its device: first all that can be checked without weights, then the weights."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from functools import partial
 
 import torch
-from transformers import PretrainedConfig, PreTrainedModel
+from transformers import PretrainedConfig
 
 from sft_app.autotune.cards import CPU, Card, card_like
 from sft_app.autotune.job import GIB, Job, ModelShape, Settings, Workload
@@ -12,17 +13,17 @@ from sft_app.autotune.search import SURELY_TOO_LARGE, choose_settings, gib, open
 from sft_app.config import Config
 from sft_app.data.prepare import PreparedData
 from sft_app.distributed.agreement import require_same
-from sft_app.distributed.parallel import SHARDED, fill_from_rank_zero, named_tensors, shard
+from sft_app.distributed.parallel import SHARDED, fill_from_rank_zero, shard
 from sft_app.distributed.ranks import Ranks
 from sft_app.errors import InputError, RunError
 from sft_app.hub.models import fetch_model, is_on_hub
-from sft_app.model.loading import check_before_loading, load_model, load_model_config
-from sft_app.model.lora import add_lora
 from sft_app.model.losses import build_token_loss
 from sft_app.model.memory import keep_freed_memory
 from sft_app.model.packed_lm import PackedLM
 from sft_app.model.precision import compute_dtype, resolve_precision
 from sft_app.model.traits import hidden_size
+from sft_app.model.weights.configs import check_before_loading, load_model_config
+from sft_app.model.weights.trainable import Vocabulary, reads_base_weights, trainable_model
 from sft_app.notices import Notice, warning
 from sft_app.packing.layout import LayoutOptions
 from sft_app.packing.plan import Plan
@@ -41,6 +42,8 @@ class RunSpec:
     precision: str
     job: Job  # the same run, as the estimates see it
     settings: Settings  # the trial before step 1 may replace them, all but the strategy
+    vocabulary: Vocabulary = field(default_factory=Vocabulary)
+    saved_weights: frozenset[str] | None = None  # the names in the checkpoint that the run goes on from
 
     @property
     def strategy(self) -> str:
@@ -85,7 +88,8 @@ def prepare_run(
                 config.model, model_config, longest=longest, device_type=ranks.device.type, precision=precision
             )
         )
-        shape = ModelShape.of(_trainable_model(config, data, precision, empty=True))  # also shows wrong LoRA targets
+        vocabulary, dtype = vocabulary_of(data), compute_dtype(precision)
+        shape = ModelShape.of(trainable_model(config, vocabulary, dtype, empty=True))  # also shows wrong LoRA targets
         nodes = {"ranks_per_node": ranks.placement.ranks_per_node, "nodes": ranks.placement.nodes}
         strategies = open_strategies(strategy, **nodes, precision=precision) if ranks.world_size > 1 else (strategy,)
         work = workload_of(config, data, plan)
@@ -94,7 +98,7 @@ def prepare_run(
         if limit_gib and (needed := gib(job, settings)) > SURELY_TOO_LARGE * limit_gib:
             raise RunError(does_not_fit(job, f"an estimated {needed:.3g} GiB at the least"))
         job = replace(job, strategies=(settings.strategy,))
-        return RunSpec(config, model_config, data, plan, ranks, precision, job, settings)
+        return RunSpec(config, model_config, data, plan, ranks, precision, job, settings, vocabulary)
 
     return ranks.on_all_ranks(check), notices
 
@@ -117,38 +121,27 @@ def _smallest_device(ranks: Ranks, asked_gib: float | None) -> tuple[Card, float
     return card_like(name), free_gib, [warning("memory_limit", text)]
 
 
+def vocabulary_of(data: PreparedData) -> Vocabulary:
+    return Vocabulary(len(data.tokenizer), data.new_token_ids, data.token_pieces)
+
+
 def build_model(spec: RunSpec) -> PackedLM:
     """Loaded, sharded if the strategy says so, and on the device. All ranks have to call this."""
     config, ranks = spec.config, spec.ranks
-    if ranks.device.type == "cpu":
-        keep_freed_memory()
     if is_on_hub(config.model) and not spec.is_sharded:  # sharded, only rank 0 reads the weights
         ranks.in_turn(lambda: fetch_model(config.model, weights=True))
+    load = partial(trainable_model, config, spec.vocabulary, compute_dtype(spec.precision), saved=spec.saved_weights)
 
     def packed_model() -> PackedLM:
-        token_loss = build_token_loss(config.loss)
-        base = _trainable_model(config, spec.data, spec.precision, empty=spec.is_sharded)
-        device_type = ranks.device.type
+        base, token_loss, device_type = load(empty=spec.is_sharded), build_token_loss(config.loss), ranks.device.type
         return PackedLM(base, config.model, precision=spec.precision, device_type=device_type, token_loss=token_loss)
 
-    def weights_of_rank_zero() -> dict[str, torch.Tensor]:
-        return named_tensors(_trainable_model(config, spec.data, spec.precision)) if ranks.rank == 0 else {}
-
     model = ranks.on_all_ranks(packed_model)
-    if not spec.is_sharded:
-        return model.to(ranks.device)
-    weights = ranks.on_all_ranks(weights_of_rank_zero)
-    shard(model, spec.strategy, config.trainer, ranks, spec.precision)
-    model.to_empty(device=ranks.device)
-    fill_from_rank_zero(model.model, weights, ranks.device)
-    return model
-
-
-def _trainable_model(config: Config, data: PreparedData, precision: str, *, empty: bool = False) -> PreTrainedModel:
-    """Trained weights are fp32. Frozen ones get no updates to round away, so they are kept as they are computed."""
-    dtype = compute_dtype(precision) if config.lora.enabled else torch.float32
-    torch.manual_seed(config.seed)
-    model = load_model(config.model, dtype=dtype, vocab_size=len(data.tokenizer), empty=empty)
-    if config.lora.enabled:
-        add_lora(model, config.lora, data.new_token_ids)
-    return model
+    if spec.is_sharded:
+        shard(model, spec.strategy, config, ranks, spec.precision)
+        model.to_empty(device=ranks.device)
+        streams = not reads_base_weights(model.model)
+        fill_from_rank_zero(model.model, lambda send: load(take=send if streams else None), ranks)
+    if ranks.device.type == "cpu":
+        keep_freed_memory()
+    return model if spec.is_sharded else model.to(ranks.device)

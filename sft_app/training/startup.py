@@ -5,7 +5,6 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
-import torch
 from torch import nn
 
 from sft_app.config import Config
@@ -13,8 +12,8 @@ from sft_app.data.prepare import PreparedData
 from sft_app.errors import InputError
 from sft_app.model.checks.execution import SHARING, Execution, choose_execution
 from sft_app.model.dropout import has_dropout
+from sft_app.model.mixers.finding import sharing_obstacle
 from sft_app.model.packed_lm import PackedLM
-from sft_app.model.traits import expert_counts
 from sft_app.notices import Notice, warning
 from sft_app.packing.arrays import Ints
 from sft_app.packing.layout import PADDED, LayoutOptions
@@ -71,10 +70,6 @@ def decide(spec: RunSpec, model: PackedLM, *, compare: bool = True) -> Execution
         fallback = _FALLBACKS[execution.mode]
         text = f"{_why_not_packed(config, execution)} Falling back to {fallback}: the same result, more slowly."
         execution.notices.append(warning("not_packed", text))
-    fp32_experts = expert_counts(model.text_config)[0] and not (spec.is_sharded or config.lora.enabled)
-    if fp32_experts and model.dtype != torch.float32:
-        text = "transformers multiplies fp32 experts in fp32. trainer=fsdp on several devices casts them."
-        execution.notices.append(warning("fp32_experts", text))
     if not execution.can_share and config.packing.share_prefixes is not False:
         failed = SHARING in execution.dropped
         execution.sharing_off = not_shared or execution.dropped.get(SHARING, "the model is not packed")
@@ -106,6 +101,8 @@ def reason_not_to_share(
         return f"packing={config.packing.strategy} gives each sample a row of its own"
     if has_dropout(model):
         return "with dropout, equal prefixes do not have equal activations"
+    if obstacle := sharing_obstacle(model.model if isinstance(model, PackedLM) else model):
+        return obstacle
     if config.packing.share_prefixes == "auto" and not sharing_pays(data.train, plan, options):
         return "too few tokens are in common"
     return None

@@ -20,8 +20,8 @@ from sft_app.config.model import ModelConfig
 from sft_app.errors import InputError
 from sft_app.model.attention import portable
 from sft_app.model.flops import card_peak
-from sft_app.model.loading import load_model
-from sft_app.model.lora import add_lora
+from sft_app.model.weights.loading import load_model
+from sft_app.model.weights.lora import add_lora
 from sft_app.profiling.forecast import job_on_paper
 from tests.helpers import tiny_tokenizer
 from tests.reference import activation_bytes, packed_lm

@@ -9,7 +9,7 @@ import yaml
 
 from sft_app import main
 from sft_app.cli import COMMANDS
-from sft_app.model import loading
+from sft_app.model.weights import loading
 from tests import config_reference
 from tests.helpers import read_jsonl
 

@@ -15,7 +15,7 @@ from sft_app.data.sources.files import find_sources
 from sft_app.errors import InputError, NetworkError
 from sft_app.hub import calls
 from sft_app.hub.models import fetch_model
-from sft_app.model.loading import load_model
+from sft_app.model.weights.loading import load_model
 from sft_app.notices import texts
 from tests.data.views import END, supervised
 from tests.hub.mock_hub import Client

@@ -11,12 +11,16 @@ from tests.helpers import random_chats, read_jsonl, write_jsonl
 
 @pytest.mark.parametrize(
     ("recipe", "strategy", "devices", "lora"),
-    [("code_7b_fsdp", "fsdp", 8, False), ("code_7b_hsdp", "hsdp", 8, False), ("code_7b_lora", "auto", 1, True)],
+    [
+        *((name, "fsdp", 8, False) for name in ("code_7b_fsdp", "code_hybrid", "code_moe")),
+        ("code_7b_hsdp", "hsdp", 8, False),
+        *((name, "auto", 1, True) for name in ("code_7b_lora", "code_7b_qlora")),
+    ],
 )
 def test_recipe_trains(recipe, strategy, devices, lora, tiny_model, tmp_path):
     config = compose_config([f"+experiment={recipe}"])
     assert (config.name, config.trainer.strategy, config.trainer.devices) == (recipe, strategy, devices)
-    assert config.lora.enabled is lora
+    assert (config.lora.enabled, bool(config.model.quantize)) == (lora, "qlora" in recipe)
 
     words = [f"+experiment={recipe}", f"model.name={tiny_model}", f"run_dir={tmp_path / 'run'}"]
     for seed, (name, source) in enumerate(config.data.sources.items()):

@@ -10,7 +10,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from sft_app.config.model import LoraConfig
 from sft_app.model import layer_runner
-from sft_app.model.lora import add_lora
+from sft_app.model.weights.lora import add_lora
 from sft_app.packing.assemble import pack_samples
 from tests.families import tiny_family_model
 from tests.reference import (

@@ -11,7 +11,9 @@ from sft_app.errors import InputError
 from sft_app.model import precision
 from sft_app.model.dropout import has_dropout, without_dropout
 from sft_app.model.flops import training_flops
-from sft_app.model.loading import check_before_loading, decoder_layers, load_model, load_model_config
+from sft_app.model.parts import decoder_layers
+from sft_app.model.weights.configs import check_before_loading, load_model_config
+from sft_app.model.weights.loading import load_model
 from sft_app.packing.assemble import pack_samples
 from tests.families import tiny_config, tiny_family_model
 from tests.reference import packed_lm, random_samples, training_step

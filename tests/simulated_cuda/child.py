@@ -56,7 +56,12 @@ class Phases(Callback):
 def train(scenario, folder, phases):
     tiny_config(scenario.family, num_hidden_layers=scenario.layers).save_pretrained(folder)
     config = Config(
-        model=ModelConfig(name=folder, attention=scenario.attention, gradient_checkpointing=scenario.recompute),
+        model=ModelConfig(
+            name=folder,
+            attention=scenario.attention,
+            gradient_checkpointing=scenario.recompute,
+            quantize=scenario.quantize,
+        ),
         lora=LoraConfig(enabled=scenario.lora),
         trainer=TrainerConfig(
             strategy="auto" if scenario.strategy == "single" else scenario.strategy,

@@ -10,6 +10,7 @@ class Scenario:
     precision: str = "bf16-mixed"
     attention: str = "varlen"
     lora: bool = False
+    quantize: str | None = None
     recompute: bool = False
     share_prefixes: bool = False
     keep_gathered: bool = False
@@ -25,6 +26,9 @@ SCENARIOS = {
     "single-fp16-portable-softcap": Scenario(family="gemma2", precision="16-mixed", attention="portable", layers=2),
     "single-experts": Scenario(family="qwen3_moe"),
     "single-experts-lora": Scenario(family="qwen3_moe", lora=True),
+    "single-qlora-experts": Scenario(family="qwen3_moe", lora=True, quantize="nf4"),
+    "single-hybrid-prefixes": Scenario(family="qwen3_5_text", share_prefixes=True, layers=4),
+    "fsdp-qlora": Scenario("fsdp", lora=True, quantize="nf4"),
     "ddp-fp16-prefixes": Scenario("ddp", precision="16-mixed", share_prefixes=True, steps=2),
     "ddp-lora-recompute-portable": Scenario("ddp", attention="portable", lora=True, recompute=True),
     "ddp-experts": Scenario("ddp", "qwen3_moe"),

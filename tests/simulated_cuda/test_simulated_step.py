@@ -6,12 +6,6 @@ import pytest
 
 from tests.simulated_cuda.scenarios import PLANTS, SCENARIOS
 
-FP32_EXPERTS = pytest.mark.xfail(
-    strict=True,
-    reason="grouped_mm ignores autocast, so experts that FSDP does not cast run in fp32, where it reads on the host",
-)
-KNOWN_FAULTS = {"single-experts": FP32_EXPERTS, "ddp-experts": FP32_EXPERTS}
-
 
 @pytest.fixture(scope="module")
 def outcomes(run_simulated, tmp_path_factory):
@@ -31,7 +25,7 @@ def assert_stays_on_device(outcome):
     assert outcome["findings"], outcome["error"]
 
 
-@pytest.mark.parametrize("name", [pytest.param(name, marks=KNOWN_FAULTS.get(name, ())) for name in SCENARIOS])
+@pytest.mark.parametrize("name", SCENARIOS)
 def test_the_step_stays_on_the_device(outcomes, name):
     assert_stays_on_device(outcomes[name])
 

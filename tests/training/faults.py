@@ -105,4 +105,4 @@ def no_weights(patch):
     def refuse(*args, **kwargs):
         raise AssertionError("weights were loaded")
 
-    patch.setattr("sft_app.model.loading._read_weights", refuse)
+    patch.setattr("sft_app.model.weights.loading._read_weights", refuse)

@@ -1,5 +1,6 @@
 """Runs `train` in this process or on forked ranks, and reads what it wrote."""
 
+import faulthandler
 import multiprocessing
 import os
 import socket
@@ -89,6 +90,7 @@ def _rank(rank, count, port, argv, fault, log):
         SLURM_LOCALID=str(rank),
         MASTER_PORT=str(port),
     )
+    faulthandler.dump_traceback_later(_PATIENCE - 5)  # shows where a rank hangs
     if fault:
         fault(pytest.MonkeyPatch())
     sys.exit(sft_app.main(argv))

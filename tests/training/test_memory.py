@@ -10,8 +10,8 @@ from sft_app.model.batch import PackedBatch
 from sft_app.model.checks.compare import judge, make_reference
 from sft_app.model.checks.execution import choose_execution
 from sft_app.model.checks.replay import Sample
-from sft_app.model.lora import add_lora
 from sft_app.model.losses import chunking
+from sft_app.model.weights.lora import add_lora
 from sft_app.packing.assemble import pack_samples
 from tests import large_scores
 from tests.families import tiny_family_model

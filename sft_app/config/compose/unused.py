@@ -47,7 +47,7 @@ def _rules(config: Config, command: str) -> list[tuple[bool, str, str]]:
         (reads_run, _TRAINING_ONLY, f"`{command}` does not train. Give it to `train`, with a new run_dir."),
         (
             not lora.enabled,
-            "lora.rank lora.alpha lora.dropout lora.target_modules export.merge_lora",
+            "lora.rank lora.alpha lora.dropout lora.target_modules lora.options export.merge_lora",
             "LoRA is off, so this is a full fine-tune. Add lora=default.",
         ),
         (

@@ -27,6 +27,7 @@ class ChatFormat:
     renderers: dict[str, TurnRenderer]  # "default", and "tool_use" if there is one; empty without a template
     stop_ids: tuple[int, ...]
     new_token_ids: tuple[int, ...]
+    token_pieces: dict[int, list[int]]  # for each of `model.add_tokens`, the ids that spelled it before
     control_tokens: frozenset[str]  # those that data must not be able to spell
     template_hash: str
     tokenizer_hash: str
@@ -69,6 +70,7 @@ def build_chat_format(tokenizer: Any, model: ModelConfig, text: str | None, know
         trained = (tokenizer.bos_token, tokenizer.eos_token)
         new_ids = tokenizer.convert_tokens_to_ids(missing if had_template else [m for m in markers if m not in trained])
 
+    pieces = _add_tokens(tokenizer, model.add_tokens, notices)
     added = {token.content: number for number, token in tokenizer.added_tokens_decoder.items()}
     known_ids = [number for number in (tokenizer.eos_token_id, *known_stop_ids) if number is not None]
     known = [token for token, number in added.items() if number in known_ids]
@@ -91,12 +93,28 @@ def build_chat_format(tokenizer: Any, model: ModelConfig, text: str | None, know
         tokenizer=tokenizer,
         renderers={kind: TurnRenderer(template, endings[kind]) for kind, template in templates.items()},
         stop_ids=stop_ids,
-        new_token_ids=tuple(sorted(new_ids)),
+        new_token_ids=tuple(sorted({*new_ids, *pieces})),
+        token_pieces=pieces,
         control_tokens=frozenset(token for token in control if len(token.strip()) > 1),
         template_hash=digest(texts, model.template_args),
         tokenizer_hash=digest(tokenizer.backend_tokenizer.to_str(), tokenizer.special_tokens_map, stops),
         notices=notices,
     )
+
+
+def _add_tokens(tokenizer: Any, tokens: list[str], notices: list[Notice]) -> dict[int, list[int]]:
+    """They are not special, so the data may spell them."""
+    if not all(token.strip() for token in tokens):
+        raise InputError("model.add_tokens has a blank token. Remove it.")
+    spelled = {token: tokenizer.encode(token, add_special_tokens=False) for token in tokens}
+    vocabulary = tokenizer.get_vocab() if tokens else {}
+    if known := [token for token in spelled if token in vocabulary]:
+        notices.append(warning("known_tokens", f"model.add_tokens has what is a token already: {' '.join(known)}"))
+    if new := [token for token in spelled if token not in known]:
+        from tokenizers import AddedToken
+
+        tokenizer.add_tokens([AddedToken(token, normalized=False) for token in new])
+    return {tokenizer.convert_tokens_to_ids(token): spelled[token] for token in new}
 
 
 def leading_ids(tokenizer: Any) -> list[int]:

@@ -46,7 +46,7 @@ class _Fp32Products(TorchFunctionMode):
         return function(*args, **kwargs)
 
 
-def _with_fp32_products(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def with_fp32_products(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     with _Fp32Products():
         return function(*args, **kwargs)
 
@@ -55,7 +55,7 @@ def fp32_score_patches(model: nn.Module) -> Iterator[tuple[nn.Module, Callable[.
     """A `forward` for each attention module. A mode around the whole model would not reach recomputed layers."""
     for module in model.modules():
         if "Attention" in type(module).__name__ and "forward" not in vars(module):
-            yield module, partial(_with_fp32_products, module.forward)
+            yield module, partial(with_fp32_products, module.forward)
 
 
 class _LazyMask:
@@ -78,7 +78,7 @@ def _attend_in_blocks(
     def attend(queries: Tensor, keys: Tensor, values: Tensor, start: int) -> Any:
         end = start + queries.shape[2]
         inputs = (queries, keys[:, :, :end], values[:, :, :end], attention_mask.rows(start, end))
-        return _with_fp32_products(eager, module, *inputs, **kwargs)[0]
+        return with_fp32_products(eager, module, *inputs, **kwargs)[0]
 
     blocks = enumerate(query.split(rows, dim=2))
     return torch.cat(

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 
-from sft_app.model.attention.backends import Backend
-from sft_app.model.attention.segments import AttentionTerms, Segments
+from sft_app.model.attention.current import current_pack
+from sft_app.model.attention.segments import AttentionTerms
 from sft_app.model.traits import NotPackable
 
 # transformers treats a name with "flash" in it specially.
@@ -23,14 +23,6 @@ _UNRELATED = {
     "return_dict",
     "use_cache",
 }
-
-
-class PackedAttention:
-    """Travels down the model's forward pass as the argument `packed_attention`, and counts the kernel's calls."""
-
-    def __init__(self, segments: Segments, backend: Backend, dtype: torch.dtype) -> None:
-        self.segments, self.backend, self.dtype = segments, backend, dtype
-        self.calls = 0
 
 
 class MaskRequest:
@@ -53,7 +45,6 @@ def _attend(
     value: Tensor,
     attention_mask: object = None,
     *,
-    packed_attention: PackedAttention | None = None,
     scaling: float | None = None,
     dropout: float = 0.0,
     sliding_window: int | None = None,
@@ -62,15 +53,15 @@ def _attend(
     is_causal: bool | None = None,
     **others: Any,
 ) -> tuple[Tensor, None]:
-    if packed_attention is None:
-        raise NotPackable("its layers do not hand the sample boundaries to attention")
+    if (pack := current_pack()) is None:
+        raise NotPackable("its attention runs outside its forward pass")
     if attention_mask is not None and not isinstance(attention_mask, MaskRequest):
         raise NotPackable("it builds an attention mask of its own")
     if is_causal is False:
         raise NotPackable("its attention is not causal")
     if unknown := [name for name, given in others.items() if name not in _UNRELATED and _is_set(given)]:
         raise NotPackable(f"its attention takes an argument that is not implemented: {', '.join(unknown)}")
-    segments, backend = packed_attention.segments, packed_attention.backend
+    segments, backend = pack.segments, pack.backend
     if not (len(query) == 1 and query.shape[2] == key.shape[2] == segments.offsets[-1]):
         raise NotPackable("its attention covers other tokens than cu_seqlens does")
     used = {"dropout": dropout, "softcap": softcap, "sinks": s_aux is not None}
@@ -80,8 +71,8 @@ def _attend(
     # The model's own eager attention obeys the mask, so the mask wins where both give a window.
     window = sliding_window if attention_mask is None else attention_mask.window
     terms = AttentionTerms(query.shape[3] ** -0.5 if scaling is None else scaling, window, softcap, dropout, s_aux)
-    query, key, value = (t[0].transpose(0, 1).to(packed_attention.dtype) for t in (query, key, value))
-    packed_attention.calls += 1
+    query, key, value = (t[0].transpose(0, 1).to(pack.dtype) for t in (query, key, value))
+    pack.attention_calls += 1
     with torch.autocast(query.device.type, enabled=False):
         return backend.kernel(query, key, value, segments, terms)[None], None
 

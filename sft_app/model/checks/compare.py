@@ -23,6 +23,7 @@ from sft_app.model.checks.replay import (
 from sft_app.model.checks.routing import PinnedRouting
 from sft_app.model.checks.structure import check_structure
 from sft_app.model.checks.verdict import Check, Verdict
+from sft_app.model.forward_path import Patch
 from sft_app.model.losses.per_token import losses_and_gradient
 from sft_app.model.packed_lm import PackedLM
 from sft_app.model.traits import expert_counts, setting
@@ -86,13 +87,12 @@ def judge(model: PackedLM, packs: Sequence[PackArrays], reference: Reference, ti
     checks = check_structure(packs[0], samples[: len(packs[0].sample_ids)])
     found = run_packs(model, packs, reference.routing)
     gradient_norm, gradient_error = take_gradient_error(model, reference.gradients)
-    if model.mode == "packed":
+    if model.mode == "packed" and (found.kernel_calls or not model.mixers.found):
         finding = f"{model.attention} ran {found.kernel_calls} times in the forward pass"
         checks.append(
             Check("kernel", found.kernel_calls > 0, finding, "another attention ran", value=found.kernel_calls)
         )
-    # The tokens that go to an expert are multiplied together, so their rounding depends on their neighbours.
-    allowed = tolerances.logits / 2 if expert_counts(model.text_config)[0] else ISOLATION_TOLERANCE
+    allowed = tolerances.logits / 2 if rounds_with_neighbours(model) else ISOLATION_TOLERANCE
     checks += check_isolation(model, packs[0], reference.routing, allowed)
     if model.mode == "packed":
         checks += check_kernel(model, packs[0])
@@ -115,6 +115,11 @@ def judge(model: PackedLM, packs: Sequence[PackArrays], reference: Reference, ti
         error = _relative(gradient_error, reference.gradient_norm)
         checks.append(_within("gradient", finding, error, tolerances.gradient, "a wrong backward pass"))
     return Verdict(title, checks, rows)
+
+
+def rounds_with_neighbours(model: PackedLM) -> bool:
+    """The tokens that go to an expert are multiplied together, and a scan's kernel sums its decay across samples."""
+    return bool(expert_counts(model.text_config)[0]) or Patch.MIXER_KERNELS in model.path.patches
 
 
 def _steepness(model: PackedLM, wanted: Outputs) -> float:

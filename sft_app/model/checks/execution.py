@@ -6,13 +6,18 @@ from sft_app.errors import InputError
 from sft_app.model.attention.backends import PORTABLE, Backend
 from sft_app.model.checks.probe import Probe, preserving_state, short_window
 from sft_app.model.checks.verdict import Check, Verdict
-from sft_app.model.forward_path import MODES, ForwardPath, Patch
+from sft_app.model.forward_path import LEAN_LAYERS, MODES, ForwardPath, Patch
+from sft_app.model.mixers.finding import sharing_obstacle
 from sft_app.model.packability import ruled_out_modes
 from sft_app.model.packed_lm import PackedLM
 from sft_app.notices import Notice, warning
 from sft_app.packing.arrays import Ints
 
 SHARING = "sharing"
+_INSTEAD = {
+    Patch.MIXER_KERNELS: "The mixers' functions get the samples apart, more slowly.",
+    Patch.MIXER_STATES: "Each mixer runs on one sample at a time, more slowly.",
+}
 
 
 @dataclass
@@ -49,7 +54,9 @@ def choose_execution(
             if path is None:
                 _drop_mode(execution, model, [probe.attempt(path) for path in paths], mode)
                 continue
-            if share and mode == "packed":
+            if share and mode == "packed" and (obstacle := sharing_obstacle(model.model)):
+                execution.dropped[SHARING] = obstacle
+            elif share and mode == "packed":
                 path = _path_for_sharing(execution, probe, paths[paths.index(path) :])
             _drop_backends(execution, probe, paths[: paths.index(path)], path)
             model.path, execution.mode = _with_passing_patches(execution, probe, path, paths[0].patches), mode
@@ -107,10 +114,13 @@ def _with_passing_patches(
 ) -> ForwardPath:
     """Where the patches failed together, `path` has none of them. Each is then tried beside those that have passed."""
     for patch in [patch for patch in patches if patch not in path.patches]:
+        if patch is Patch.MIXER_KERNELS and Patch.MIXER_STATES not in path.patches:
+            continue
         patched = replace(path, patches=(*path.patches, patch))
         if failed := _failure(probe, patched, execution.can_share):
-            instead = "The model's own code runs in their place, with more memory."
-            _drop_part(execution, patch, failed, fix="model.lean_layers=false passes", instead=instead)
+            fix = "model.lean_layers=false passes" if patch in LEAN_LAYERS else "`train` goes on without them"
+            instead = _INSTEAD.get(patch, "The model's own code runs in their place, with more memory.")
+            _drop_part(execution, patch, failed, fix=fix, instead=instead)
         else:
             path = patched
     return path

@@ -13,9 +13,11 @@ from torch.distributed.fsdp import FSDPModule
 from sft_app.errors import RunError
 from sft_app.model.attention.interface import MaskRequest
 from sft_app.model.batch import PackedBatch
-from sft_app.model.checks.compare import judge, make_reference
+from sft_app.model.checks.compare import FP32_TOLERANCE, judge, make_reference
+from sft_app.model.checks.isolation import check_isolation
 from sft_app.model.checks.kernel import check_kernel
 from sft_app.model.checks.replay import Sample, device_of
+from sft_app.model.checks.routing import PinnedRouting
 from sft_app.model.checks.verdict import Check, Verdict
 from sft_app.model.dropout import without_dropout
 from sft_app.model.forward_path import ForwardPath
@@ -32,7 +34,10 @@ _WINDOW = 6
 
 
 class Probe:
-    """Without `compare`, a path only has to run. Every rank has to make the same calls."""
+    """Without `compare`, a path only has to run, and to keep a hybrid's samples apart.
+
+    Every rank has to make the same calls.
+    """
 
     def __init__(self, model: PackedLM, tokens: Ints, longest: int, *, compare: bool) -> None:
         self._model, self._samples = model, _samples(tokens, longest)
@@ -63,8 +68,12 @@ class Probe:
         return self.on_all_ranks(title, lambda: judge(model, packs, reference, title))
 
     def _only_run(self, packs: Sequence[PackArrays]) -> list[Check]:
+        model = self._model
+        if model.mixers.found and model.mode == "packed":  # a mixer of an unknown kind would run, and leak
+            routing = PinnedRouting(model, [sample.tokens for sample in self._samples])
+            return check_isolation(model, packs[0], routing, max(FP32_TOLERANCE, 4 * torch.finfo(model.dtype).eps))
         with torch.no_grad():
-            self._model(PackedBatch.from_arrays(packs[0]).to(device_of(self._model)))
+            model(PackedBatch.from_arrays(packs[0]).to(device_of(model)))
         return []
 
     def on_all_ranks(self, title: str, run: Callable[[], Verdict | list[Check]], in_kernel: bool = False) -> Verdict:

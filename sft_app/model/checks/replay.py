@@ -80,7 +80,8 @@ def run_reference(model: PackedLM, samples: Sequence[Sample], routing: PinnedRou
 @contextmanager
 def _within_training_memory(model: PackedLM) -> Iterator[None]:
     """The model's own code still, but a layer, a block of queries and a chunk of logits at a time."""
-    attention = EAGER_IN_BLOCKS if model.mode == "packed" else model.own_attention
+    is_plain = model.mode == "packed" and not any(mixer.is_attention for mixer in model.mixers.found)
+    attention = EAGER_IN_BLOCKS if is_plain else model.own_attention
     with ExitStack() as stack:
         stack.enter_context(model.using(ForwardPath(attention, "model" if model.mode == "single" else "chunked")))
         stack.callback(setattr, model, "recomputed_layers", model.recomputed_layers)

@@ -15,10 +15,10 @@ import torch
 from torch import Tensor, nn
 
 from sft_app.model.packed_lm import PackedLM
+from sft_app.model.parts import ROUTER_NAMES
 from sft_app.model.traits import expert_counts
 from sft_app.packing.arrays import Ints, PackArrays
 
-_ROUTER_NAMES = ("gate", "router")
 _NO_TOKEN = -1
 
 
@@ -75,4 +75,4 @@ class PinnedRouting:
 
 def _routers(module: nn.Module) -> Iterator[nn.Module]:
     for name, child in module.named_children():
-        yield from [child] if name in _ROUTER_NAMES else _routers(child)
+        yield from [child] if name in ROUTER_NAMES else _routers(child)

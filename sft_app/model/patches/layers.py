@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from sft_app.model.forward_path import Patch
-from sft_app.model.loading import decoder_layers
+from sft_app.model.parts import decoder_layers
 from sft_app.model.patches.casts import WeightCasts
 from sft_app.model.patches.embeddings import embed, has_plain_gradient
 from sft_app.model.patches.mlp import gated_mlp
@@ -61,7 +61,7 @@ def _replacements(model: Any, casts: WeightCasts) -> Iterator[tuple[Patch, nn.Mo
 def _only_linear(layer: nn.Module) -> bool:
     """Autocast rounds what goes into a linear layer anyway. Experts multiply what they are given, and route by it."""
     with_matrix = (part for part in layer.modules() if any(own.ndim > 1 for own in part.parameters(recurse=False)))
-    return all(type(part) is nn.Linear for part in with_matrix)
+    return all(type(part) in (nn.Linear, nn.Conv1d) for part in with_matrix)
 
 
 def _takes_one_input(module: nn.Module) -> bool:

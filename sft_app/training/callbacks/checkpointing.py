@@ -13,13 +13,13 @@ from lightning.pytorch.utilities.exceptions import _TunerExitException
 from sft_app.checkpoint import run_folder
 from sft_app.checkpoint.callback_states import dump_states, restore_states
 from sft_app.checkpoint.checkpoints import checkpoint_folders, prune, read_checkpoint, save_checkpoint
-from sft_app.checkpoint.export import choose_checkpoint, export_checkpoint
 from sft_app.checkpoint.identity import portable
 from sft_app.checkpoint.resume import Resumption
-from sft_app.checkpoint.tensor_files import load_training_state, save_training_state
+from sft_app.checkpoint.tensor_files import load_training_state, save_training_state, saved_weights
 from sft_app.distributed.agreement import require_shared_run_dir
 from sft_app.distributed.ranks import joined_ranks
 from sft_app.errors import InputError, RunError, Stopped
+from sft_app.export.export import choose_checkpoint, export_checkpoint
 from sft_app.notices import Notice, warning
 from sft_app.storage import writing
 from sft_app.training.callbacks.base import StepCallback, sft_module
@@ -67,6 +67,10 @@ class Checkpointing(StepCallback):
         require_shared_run_dir(run_dir, ranks)
         self.resumption = Resumption(spec.config, spec.data, spec.plan, ranks)
         module.state = self.resumption.state
+        if checkpoint := self.resumption.checkpoint:
+            saved = ranks.on_rank_zero(lambda: saved_weights(checkpoint.folder))
+            vocabulary = replace(spec.vocabulary, new_ids=checkpoint.new_token_ids)
+            module.spec = replace(spec, saved_weights=saved, vocabulary=vocabulary)
         module.notify(*self.resumption.notices)
         if self.resumption.is_finished:
             self._confirm_finished(module)
@@ -139,7 +143,7 @@ class Checkpointing(StepCallback):
         spec, state, ranks = module.spec, module.state, module.ranks
         run_dir = Path(spec.config.run_dir)
         ranks.on_rank_zero(lambda: run_folder.sync_logs(run_dir))
-        checkpoint = self.resumption.describe(module.state_to_save())
+        checkpoint = self.resumption.describe(module.state_to_save(), spec.vocabulary.new_ids)
         callback_states, problems = dump_states(_callbacks(module)) if ranks.rank == 0 else (None, [])
         module.notify(*(warning("callback_state", f"{problem} It is left out.") for problem in problems))
         save_checkpoint(

@@ -17,8 +17,9 @@ from tests.reference import errors, packed_lm, packs_for, random_samples, refere
 
 PACKED = (
     "llama mistral mixtral qwen2 qwen3 qwen3_moe gemma2 gemma3_text phi3 gpt_oss gpt2 gpt_neox opt deepseek_v3 got_ocr2"
+    " mamba jamba qwen3_5_text lfm2 falcon deepseek_v32"
 )
-FALLING_BACK = "bloom mamba jamba qwen3_5_text lfm2 mpt falcon"
+FALLING_BACK = "bloom mpt rwkv"
 
 
 def choose(model, longest=64, pack_length=128):
@@ -34,7 +35,7 @@ def choose(model, longest=64, pack_length=128):
 def test_families(family, outcome):
     found, reason, error = examine(family)
     assert found == outcome, reason
-    assert bool(reason) == (outcome != "packed")
+    assert bool(reason) == (outcome != "packed" or family in ("mamba", "jamba", "deepseek_v32"))  # no sharing
     assert error < 1e-4
 
 

@@ -127,10 +127,10 @@ def test_a_blind_isolation_test_does_not_pass(verify, monkeypatch):
 
 
 def test_a_model_that_falls_back_passes_with_no_control(verify, tmp_path):
-    code, report = verify(save_family(tmp_path / "jamba", "jamba"))
+    code, report = verify(save_family(tmp_path / "bloom", "bloom"))
     assert (code, report["mode"]) == (0, "rows")
     assert "control" not in checks_of(report)
-    assert "recurrent" in " ".join(report["notes"])
+    assert "attention interface" in " ".join(report["notes"])
 
 
 @pytest.mark.parametrize(("fault", "code"), [(None, 0), (faults.kernel_off_by_one, 1)])

@@ -11,10 +11,10 @@ from transformers.activations import ACT2FN
 from sft_app.config.model import LoraConfig
 from sft_app.model.batch import PackedBatch
 from sft_app.model.forward_path import ForwardPath
-from sft_app.model.lora import add_lora
 from sft_app.model.patches.casts import WeightCasts
 from sft_app.model.patches.mlp import gated_mlp
 from sft_app.model.patches.norm import NormFormula, norm_formula
+from sft_app.model.weights.lora import add_lora
 from sft_app.packing.assemble import pack_samples
 from tests.families import tiny_family_model
 from tests.reference import (

@@ -8,7 +8,7 @@ import yaml
 
 from sft_app import __version__
 from sft_app.checkpoint.checkpoints import Checkpoint
-from sft_app.checkpoint.identity import sources_in_use
+from sft_app.checkpoint.identity import MODEL_KEYS, sources_in_use
 from sft_app.checkpoint.run_folder import METRICS_FILE
 from sft_app.config import Config
 from sft_app.storage import read_lines
@@ -31,6 +31,7 @@ def model_card(config: Config, checkpoint: Checkpoint) -> str:
     settings = {
         "seed": config.seed,
         "lora": checkpoint.identity["lora"],
+        **{key: checkpoint.identity[key] for key in MODEL_KEYS[2:] if key in checkpoint.identity},
         "data.max_length": config.data.max_length,
         "data.train_on": config.data.train_on,
         "batch.tokens_per_step": config.batch.tokens_per_step,

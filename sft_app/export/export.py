@@ -1,4 +1,4 @@
-"""A checkpoint to a Hugging Face folder, in one CPU process."""
+"""Which checkpoint is exported, and the files of its export."""
 
 import shutil
 import tempfile
@@ -23,18 +23,19 @@ from sft_app.checkpoint.checkpoints import (
     save_checkpoint,
     valid_checkpoint,
 )
-from sft_app.checkpoint.identity import changeable_settings, differences, model_identity, run_identity
-from sft_app.checkpoint.model_card import model_card
+from sft_app.checkpoint.identity import MODEL_KEYS, changeable_settings, differences, model_identity, run_identity
 from sft_app.checkpoint.run_folder import CHECKPOINTS, EXPORT
 from sft_app.checkpoint.state import TrainingState
-from sft_app.checkpoint.tensor_files import load_tensors, model_tensors, save_tensors
+from sft_app.checkpoint.tensor_files import model_tensors, save_tensors
 from sft_app.config import Config
 from sft_app.data.prepare import PreparedData
 from sft_app.distributed.ranks import Ranks
 from sft_app.errors import InputError
+from sft_app.export.model_card import model_card
+from sft_app.export.weights import TrainedWeights
 from sft_app.hub.models import cached_arguments
-from sft_app.model.loading import base_dtype, load_model, load_model_config, no_progress_bars
-from sft_app.model.lora import add_lora
+from sft_app.model.weights.configs import base_dtype, load_model_config
+from sft_app.model.weights.loading import load_hollow_model, no_progress_bars
 from sft_app.packing.plan import Plan
 from sft_app.storage import publish, writing
 
@@ -73,7 +74,7 @@ def export_checkpoint(config: Config, checkpoint: Checkpoint) -> Path:
             "Put it back, or set model.name to where it is now."
         )
     identity = model_identity(config)
-    if changed := differences({name: checkpoint.identity[name] for name in identity}, identity):
+    if changed := differences({key: own for key, own in checkpoint.identity.items() if key in MODEL_KEYS}, identity):
         raise InputError(
             f"{checkpoint.folder} was not trained from this model ({'; '.join(changed)}). "
             "Set run_dir to the checkpoint's own run, and model.name to its base model if that has moved."
@@ -127,9 +128,9 @@ def _save_model(config: Config, checkpoint: Checkpoint, tokenizer: PreTrainedTok
     base_config = load_model_config(config.model)
     dtype = getattr(torch, config.export.dtype) if config.export.dtype else base_dtype(base_config)
     options = replace(config.model, dropout=None)  # a setting of this training, which the export must not inherit
-    model = load_model(options, dtype=dtype, vocab_size=len(tokenizer))
-    adapted = add_lora(model, config.lora, checkpoint.new_token_ids) if config.lora.enabled else None
-    load_tensors(model_tensors(model), checkpoint.folder, None)
+    model = load_hollow_model(options, dtype=dtype, vocab_size=len(tokenizer))
+    weights = TrainedWeights(model, replace(config, model=options), checkpoint)
+    adapted = weights.adapted
     model.generation_config = _generation_config(model, checkpoint.stop_ids, tokenizer.pad_token_id)
 
     if adapted is not None and not config.export.merge_lora:
@@ -137,14 +138,12 @@ def _save_model(config: Config, checkpoint: Checkpoint, tokenizer: PreTrainedTok
         adapted.save_pretrained(str(folder), save_embedding_layers=False)
         model.generation_config.save_pretrained(folder)
         return
-    if adapted is not None:
-        adapted.merge_and_unload()
     if stop_ids := checkpoint.stop_ids:
         # Some servers read only config.json, where not every architecture takes a list.
         text_config = model.config.get_text_config()
         own = getattr(text_config, "eos_token_id", None)
         text_config.eos_token_id = model.generation_config.eos_token_id if isinstance(own, list) else stop_ids[0]
-    model.save_pretrained(folder)
+    weights.write(folder, dtype)
     if base_config.get_text_config() is not base_config:
         _copy_processor_settings(config, folder)
 

@@ -1,0 +1,39 @@
+"""The pack that the model is computing. Not every family hands keyword arguments down to its layers."""
+
+from collections.abc import Callable
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from sft_app.model.attention.backends import Backend
+from sft_app.model.attention.segments import Segments
+
+
+@dataclass
+class Pack:
+    segments: Segments
+    backend: Backend
+    dtype: torch.dtype
+    # How a hybrid's stateful functions run, by their names in its modeling file. Any other runs as it is.
+    stateful: dict[str, Callable[..., Any]] = field(default_factory=dict)
+    attention_calls: int = 0
+    mixer_calls: int = 0
+    routes: dict[nn.Module, Tensor] = field(default_factory=dict)  # by experts' module: (tokens, experts per token)
+
+
+_CURRENT: ContextVar[Pack | None] = ContextVar("pack", default=None)
+
+
+def current_pack() -> Pack | None:
+    return _CURRENT.get()
+
+
+def run_in(pack: Pack | None, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    token = _CURRENT.set(pack)
+    try:
+        return function(*args, **kwargs)
+    finally:
+        _CURRENT.reset(token)

@@ -1,0 +1,1 @@
+"""From a config to a model with its weights: loading, quantizing, adapters, and what is trained."""

@@ -1,0 +1,39 @@
+"""Fused experts whose weights are stored in another form than the one that their code reads."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from sft_app.model.parts import base_layer
+from sft_app.model.traits import is_fused_experts
+
+
+def expert_blocks(module: nn.Module) -> Iterator[tuple[nn.Module, nn.Module]]:
+    """For each layer's experts: the module that the layer calls, which may be an adapter, and the experts."""
+    for child in module.children():
+        yield from [(child, base_layer(child))] if is_fused_experts(base_layer(child)) else expert_blocks(child)
+
+
+def compute_with(block: nn.Module, weights: Callable[[Any], dict[str, Tensor]], *, recompute: bool) -> None:
+    """From now on, each call of `block` sees what `weights` makes of its experts in place of their own."""
+    run = torch.compiler.disable(partial(_run, block, weights))
+    block.forward = partial(checkpoint, run, use_reentrant=False) if recompute else run
+
+
+def _run(block: nn.Module, weights: Callable[[Any], dict[str, Tensor]], /, *args: Any, **kwargs: Any) -> Any:
+    experts = base_layer(block)
+    own, made = dict(experts._parameters), weights(experts)
+    for name, weight in made.items():
+        experts._parameters.pop(name, None)
+        experts._buffers[name] = weight
+    try:
+        return type(block).forward(block, *args, **kwargs)
+    finally:
+        for name in made:
+            delattr(experts, name)
+        experts._parameters.clear()
+        experts._parameters.update(own)

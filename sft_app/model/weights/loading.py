@@ -1,0 +1,198 @@
+"""Weights from the Hub or a folder."""
+
+import copy
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, cast
+
+import torch
+import transformers
+from accelerate import init_empty_weights
+from safetensors import SafetensorError
+from torch import Tensor
+from transformers import PreTrainedModel
+from transformers.dynamic_module_utils import get_class_from_dynamic_module
+
+from sft_app.config.model import ModelConfig
+from sft_app.errors import InputError
+from sft_app.hub.models import cached_arguments
+from sft_app.model.dropout import set_dropout
+from sft_app.model.parts import text_model
+from sft_app.model.traits import setting
+from sft_app.model.weights import nf4
+from sft_app.model.weights.configs import auto_class, load_model_config
+from sft_app.model.weights.streaming import Take, hand_over, intercepted, is_finite, is_hollow
+
+
+def load_model(
+    options: ModelConfig,
+    *,
+    dtype: torch.dtype,
+    vocab_size: int | None = None,
+    empty: bool = False,
+    take: Take | None = None,
+    adapt: Callable[[Any], object] = lambda model: None,
+) -> PreTrainedModel:
+    """On the CPU. With `empty`, the parameters are on the meta device and only the buffers are real.
+
+    `take` gets each matrix of the decoder's layers as it is read, and the model keeps a hollow one in its place.
+    `adapt` may add adapters. It sees quantized matrices as hollow ones too, which peft can wrap.
+    """
+    config, codes = load_model_config(options), dict[str, Tensor]()
+    skipped = (getattr(config, "quantization_config", None) or {}).get("llm_int8_skip_modules") or []
+    if options.quantize:
+        nf4.require_bitsandbytes()
+
+    def take_in(model: Any, name: str, weight: Tensor) -> bool:
+        is_quantized = bool(options.quantize) and nf4.is_quantized(model, name, skipped)
+        if not (is_quantized or take):
+            return False
+        weight = weight if is_quantized else nf4.in_floats(weight).to(dtype if options.quantize else weight.dtype)
+        _require_finite(options, name, weight)
+        (take or codes.__setitem__)(*((name + nf4.SUFFIX, nf4.quantize(weight)) if is_quantized else (name, weight)))
+        return True
+
+    if empty:
+        with init_empty_weights(include_buffers=False):
+            model = _from_config(options, config, dtype)
+            _grow_embeddings(model, vocab_size or 0)
+        model.tie_weights()
+    else:
+        model = _read(options, config, dtype, take_in if take or options.quantize else None)
+        _grow_embeddings(model, vocab_size or 0)
+    if options.dropout is not None:
+        set_dropout(model, options.dropout)
+    _freeze_other_modalities(model)
+    for name, weight in () if empty else model.named_parameters():
+        if weight.requires_grad and not is_hollow(weight):
+            _require_finite(options, name, weight)
+    if options.quantize:
+        nf4.attach_codes(model, codes, skipped)
+    adapt(model)
+    if options.quantize:
+        nf4.compute_from_codes(model)
+    return cast(PreTrainedModel, model)
+
+
+def load_hollow_model(options: ModelConfig, *, dtype: torch.dtype, vocab_size: int) -> PreTrainedModel:
+    """Unquantized, and with all weights but the matrices of the decoder's layers."""
+    model = _read(options, load_model_config(options), dtype, lambda *_: True)
+    _grow_embeddings(model, vocab_size)
+    _freeze_other_modalities(model)
+    return cast(PreTrainedModel, model)
+
+
+def _read(options: ModelConfig, config: Any, dtype: torch.dtype, take_in: Callable[..., bool] | None) -> Any:
+    is_stored_quantized = bool(getattr(config, "quantization_config", None))
+    # What is quantized is the stored values, whatever the precision of the run.
+    read_as = torch.float32 if options.quantize else dtype
+    with intercepted(None if is_stored_quantized else take_in), _building(options):
+        model = _read_weights(options, config, read_as)
+    if is_stored_quantized:
+        with init_empty_weights(include_buffers=False):
+            stored, model = model, _from_config(options, config, dtype)
+        model.generation_config = stored.generation_config
+        nf4.adopt_weights(model, stored)
+    if take_in:
+        hand_over(model, take_in)
+    if options.quantize:
+        nf4.cast_the_rest(model, dtype)
+    return model
+
+
+@contextmanager
+def _building(options: ModelConfig) -> Iterator[None]:
+    try:
+        yield
+    except AssertionError as error:  # torch's, as for a pad_token_id beyond vocab_size
+        raise InputError(
+            f"{options.name} cannot be built from its config.json: {error}. Check vocab_size and the other sizes."
+        ) from error
+
+
+def _from_config(options: ModelConfig, config: Any, dtype: torch.dtype) -> Any:
+    kind, config = auto_class(config), copy.deepcopy(config)
+    vars(config).pop("quantization_config", None)
+    own_class = (getattr(config, "auto_map", None) or {}).get(kind.__name__)
+    with _building(options):
+        if options.trust_remote_code and own_class and (cached := cached_arguments(options)):
+            # `from_config` takes no revision, and would run whatever code the Hub's main branch has now.
+            remote: Any = get_class_from_dynamic_module(own_class, options.name, **cached)
+            return remote._from_config(config, dtype=dtype)
+        return kind.from_config(config, dtype=dtype, trust_remote_code=options.trust_remote_code)
+
+
+@contextmanager
+def no_progress_bars() -> Iterator[None]:
+    """Those of transformers. The caller's setting is restored."""
+    settings = transformers.utils.logging
+    was_enabled = settings.is_progress_bar_enabled()
+    settings.disable_progress_bar()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            settings.enable_progress_bar()
+
+
+@no_progress_bars()
+def _read_weights(options: ModelConfig, config: Any, dtype: torch.dtype) -> Any:
+    try:
+        model, info = auto_class(config).from_pretrained(
+            options.name,
+            trust_remote_code=options.trust_remote_code,
+            dtype=dtype,
+            output_loading_info=True,
+            ignore_mismatched_sizes=True,  # so that they are listed, and can be named below
+            use_kernels=False,  # or, on a GPU, transformers fetches code from the Hub and runs it in place of layers
+            adapter_kwargs={"local_files_only": True},  # the search for an adapter's config has its own setting
+            **cached_arguments(options, weights=True),
+            **({"config": copy.deepcopy(config)} if options.config else {}),
+            **({"device_map": {"": "cpu"}} if getattr(config, "quantization_config", None) else {}),
+        )
+    except (OSError, SafetensorError) as error:
+        raise InputError(f"The weights of {options.name} could not be read: {error}\nFetch them again.") from error
+    if mismatched := sorted(info["mismatched_keys"]):
+        name, stored, wanted = mismatched[0]
+        size = setting(config.get_text_config(), "vocab_size")
+        setting_name = f"vocab_size ({size})" if wanted[:1] == (size,) != stored[:1] else "the sizes"
+        where = "model.config or config.json" if options.config else "config.json"
+        raise InputError(
+            f"The config.json of {options.name} does not match its weights: {name} has shape {tuple(stored)}, and the "
+            f"config asks for {tuple(wanted)} ({len(mismatched)} in all). Correct {setting_name} in {where}."
+        )
+    if missing := sorted(info["missing_keys"]):
+        raise InputError(
+            f"{options.name} has no weights for {', '.join(missing[:3])} ({len(missing)} in all), which would start "
+            "at random. Set model.name to a complete causal language model."
+        )
+    return model
+
+
+def _require_finite(options: ModelConfig, name: str, weight: Tensor) -> None:
+    if not is_finite(weight):
+        raise InputError(
+            f"The weight {name} of {options.name} holds a NaN or an infinity (read as {weight.dtype}). "
+            "Fetch the model again, or set model.name to a checkpoint from before it diverged."
+        )
+
+
+@torch.no_grad()
+def _grow_embeddings(model: Any, vocab_size: int) -> None:
+    known = model.get_input_embeddings().weight.shape[0]
+    if vocab_size <= known:
+        return
+    model.resize_token_embeddings(vocab_size, mean_resizing=False)
+    # The mean of the known rows is the same on every rank, and hardly moves the model's predictions.
+    for layer in (model.get_input_embeddings(), model.get_output_embeddings()):
+        for rows in layer.parameters():
+            rows[known:] = rows[:known].float().mean(0)
+
+
+def _freeze_other_modalities(model: Any) -> None:
+    """A vision or audio tower gets no gradient from text, and DDP would wait for one."""
+    parts = (text_model(model), model.get_input_embeddings(), model.get_output_embeddings())
+    text = {id(weight) for part in parts if part is not None for weight in part.parameters()}
+    for weight in model.parameters():
+        if id(weight) not in text:
+            weight.requires_grad_(False)

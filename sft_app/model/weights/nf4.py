@@ -1,0 +1,180 @@
+"""4-bit base weights for QLoRA, on the kernels of bitsandbytes.
+
+A matrix is one uint8 parameter: its codes, then an fp32 scale for each block. So FSDP shards the scales with the codes,
+and nothing repacks a weight between training and validation, as the layers of bitsandbytes do on some CPUs.
+"""
+
+import math
+import re
+from collections.abc import Sequence
+from importlib.util import find_spec
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from sft_app.errors import InputError
+from sft_app.model.parts import ROUTER_NAMES
+from sft_app.model.traits import is_fused_experts
+from sft_app.model.weights.experts import compute_with, expert_blocks
+from sft_app.model.weights.streaming import hollow, layer_matrices
+
+SUFFIX = "_nf4"
+BLOCK = 64
+BYTES_PER_WEIGHT = 1 / 2 + 4 / BLOCK
+# Weights in one call: quantizing takes several times their size, and the CUDA kernels count in 32 bits.
+_QUANTIZED_AT_ONCE, _DEQUANTIZED_AT_ONCE = 2**22, 2**30
+
+
+def require_bitsandbytes() -> None:
+    if not find_spec("bitsandbytes"):
+        raise InputError("model.quantize=nf4 needs bitsandbytes. Install it with: pip install 'sft-app[qlora]'")
+    import bitsandbytes  # noqa: F401 (it registers its operators)
+
+
+def is_quantized(model: Any, name: str, skipped: Sequence[str]) -> bool:
+    """Of a layer's matrix. A router is left as it is, and so is what a quantized checkpoint has `skipped`."""
+    owner, _, leaf = name.rpartition(".")
+    module = model.get_submodule(owner)
+    weight = getattr(module, leaf)
+    if weight.numel() % BLOCK or any(f".{own}." in f".{owner}." for own in (*skipped, *ROUTER_NAMES)):
+        return False
+    return type(module) is nn.Linear or (is_fused_experts(module) and weight.ndim == 3)
+
+
+def quantize(weight: Any) -> Tensor:
+    """On the CPU, so that training and every later export get the same codes."""
+    if state := getattr(weight, "quant_state", None):
+        if state.blocksize % BLOCK:
+            raise InputError(f"This checkpoint has blocks of {state.blocksize} weights. Use its unquantized version.")
+        codes, scales = [weight.data], [_scales(state).repeat_interleave(state.blocksize // BLOCK)]
+        scales[0] = scales[0][: math.prod(state.shape) // BLOCK]
+    else:
+        parts = weight.detach().reshape(-1, BLOCK).split(_QUANTIZED_AT_ONCE // BLOCK)
+        found = [torch.ops.bitsandbytes.quantize_4bit(part.float(), BLOCK, "nf4", torch.uint8) for part in parts]
+        codes, scales = map(list, zip(*found, strict=True))
+    return torch.cat([part.flatten().view(torch.uint8) for part in (*codes, *scales)])
+
+
+def _scales(state: Any) -> Tensor:
+    from bitsandbytes.functional import dequantize_blockwise
+
+    scales: Tensor = dequantize_blockwise(state.absmax, state.state2) + state.offset if state.nested else state.absmax
+    return scales.float()
+
+
+@torch.library.custom_op("sft_app::dequantize_nf4", mutates_args=())
+def dequantize(stored: Tensor, shape: Sequence[int], dtype: torch.dtype, after: Tensor | None = None) -> Tensor:
+    """`after` is not read. It keeps the compiler from reusing the forward pass's result in the backward pass."""
+    count, most = math.prod(shape), _DEQUANTIZED_AT_ONCE
+    codes, scales = stored[: count // 2].split(most // 2), stored[count // 2 :].view(torch.float32).split(most // BLOCK)
+    parts = [
+        torch.ops.bitsandbytes.dequantize_4bit(own[:, None], scale, BLOCK, "nf4", (len(scale), BLOCK), dtype)
+        for own, scale in zip(codes, scales, strict=True)
+    ]
+    result: Tensor = parts[0] if len(parts) == 1 else torch.cat(parts)
+    return result.view(*shape)
+
+
+@dequantize.register_fake
+def _(stored: Tensor, shape: Sequence[int], dtype: torch.dtype, after: Tensor | None = None) -> Tensor:
+    return stored.new_empty(shape, dtype=dtype)
+
+
+class Nf4Linear(nn.Linear):
+    weight_nf4: Tensor
+    nf4_dtype: torch.dtype
+
+    @property
+    def weight(self) -> Tensor:  # type: ignore[override]
+        """For code that reads a layer's weight, as DoRA and some mixers do."""
+        weight: Tensor = dequantize(self.weight_nf4, (self.out_features, self.in_features), self.nf4_dtype)
+        return weight
+
+    def forward(self, input: Tensor) -> Tensor:
+        if torch.is_autocast_enabled(input.device.type):
+            input = input.to(torch.get_autocast_dtype(input.device.type))
+        result: Tensor = _Product.apply(input, self.weight_nf4, (self.out_features, self.in_features))  # type: ignore[no-untyped-call]
+        return result if self.bias is None else result + self.bias.to(result.dtype)
+
+
+class _Product(torch.autograd.Function):
+    """Keeps the codes for the backward pass, and not the matrix."""
+
+    @staticmethod
+    def forward(ctx: Any, inputs: Tensor, stored: Tensor, shape: tuple[int, int]) -> Tensor:
+        ctx.save_for_backward(stored)
+        ctx.shape = shape
+        return functional.linear(inputs, dequantize(stored, shape, inputs.dtype))
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        return grad @ dequantize(ctx.saved_tensors[0], ctx.shape, grad.dtype, grad[..., :0]), None, None
+
+
+def attach_codes(model: Any, codes: dict[str, Tensor], skipped: Sequence[str]) -> None:
+    """Beside the hollow matrices. Those that `codes` lacks have gone to the shards, or the model is empty."""
+    for name, shape in layer_matrices(model).items():
+        if is_quantized(model, name, skipped):
+            owner, _, leaf = name.rpartition(".")
+            module, size = model.get_submodule(owner), (int(shape.numel() * BYTES_PER_WEIGHT),)
+            own = getattr(module, leaf)
+            stored = codes.pop(name + SUFFIX) if name + SUFFIX in codes else hollow(size, torch.uint8).to(own.device)
+            module.register_parameter(leaf + SUFFIX, nn.Parameter(stored, requires_grad=False))
+            module.nf4_shapes, module.nf4_dtype = getattr(module, "nf4_shapes", {}) | {leaf: shape}, own.dtype
+
+
+def compute_from_codes(model: Any, *, experts: bool = True) -> None:
+    """Drops the hollow matrices. For experts, peft has to come first, as it wraps only what is a parameter."""
+    for module in model.modules():
+        if type(module) is nn.Linear and "nf4_shapes" in vars(module):
+            del module.weight
+            module.__class__ = Nf4Linear
+    for block, own in expert_blocks(model) if experts else ():
+        if shapes := vars(own).get("nf4_shapes"):
+            for name in shapes:
+                delattr(own, name)
+            compute_with(block, _dequantized_experts, recompute=True)  # or each layer would keep its own in 16 bits
+
+
+def _dequantized_experts(experts: Any) -> dict[str, Tensor]:
+    shapes, dtype = experts.nf4_shapes, experts.nf4_dtype
+    return {name: dequantize(getattr(experts, name + SUFFIX), shape, dtype) for name, shape in shapes.items()}
+
+
+def in_floats(weight: Any) -> Tensor:
+    """Of a checkpoint's matrix, which may be quantized."""
+    from_state = getattr(weight, "quant_state", None)
+    if from_state:
+        from bitsandbytes.functional import dequantize_4bit
+
+        weight = dequantize_4bit(weight.data, from_state).float()
+    result: Tensor = weight
+    return result
+
+
+def adopt_weights(model: Any, stored: Any) -> None:
+    """Into an empty plain model, from one that transformers read with the layers of bitsandbytes."""
+    matrices, buffers = layer_matrices(model), dict(stored.named_buffers(remove_duplicate=False))
+    for name, own in stored.named_parameters(remove_duplicate=False):
+        owner, _, leaf = name.rpartition(".")
+        is_coded = name in matrices and hasattr(own, "quant_state")
+        weight: Any = nn.Parameter(hollow(matrices[name], torch.float32) if is_coded else in_floats(own))
+        if is_coded:
+            weight.stored = own  # for `hand_over`
+        setattr(model.get_submodule(owner), leaf, weight)
+    model.load_state_dict(buffers, strict=False)
+    model.tie_weights()
+
+
+def cast_the_rest(model: Any, dtype: torch.dtype) -> None:
+    """The weights were read in fp32."""
+    in_fp32 = "|".join(getattr(model, "_keep_in_fp32_modules_strict", None) or ["(?!)"])
+    for name, weight in model.named_parameters():
+        own = in_floats(vars(weight).pop("stored")) if "stored" in vars(weight) else weight.data
+        if not any(own.stride()):
+            weight.data = own.as_strided((), ()).to(dtype).expand(own.shape)
+        elif not re.search(in_fp32, name):
+            weight.data = own.to(dtype)
+    model.config.dtype = dtype

@@ -1,0 +1,88 @@
+"""Takes the matrices of a model's layers out of `from_pretrained` one at a time, so that they never all have to fit.
+
+transformers still does the reading, since only it knows how each family's names and shapes on disk map to the model's.
+"""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import cache
+from typing import Any
+from unittest import mock
+
+import torch
+from safetensors import safe_open
+from torch import Tensor, distributed, nn
+from transformers import core_model_loading
+
+from sft_app.console import slow_progress
+from sft_app.model.parts import decoder_layers
+
+Take = Callable[[str, Tensor], object]
+# From the model, a matrix's name and its value: whether the model is rid of it.
+TakeIn = Callable[[Any, str, Tensor], bool]
+
+
+def hollow(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    """Has a shape, and takes no memory. Unlike a meta tensor, it lets peft make real adapters beside it."""
+    return torch.zeros((), dtype=dtype).expand(shape)
+
+
+def is_hollow(weight: Tensor) -> bool:
+    return weight.numel() > 1 and not any(weight.stride())
+
+
+def is_finite(weight: Tensor) -> bool:
+    """The extremes show a NaN too, in one pass and with no tensor of the weight's size."""
+    if not (weight.is_floating_point() and weight.numel()):
+        return True
+    return bool(torch.stack(weight.detach().aminmax()).isfinite().all())
+
+
+def layer_matrices(model: Any) -> dict[str, torch.Size]:
+    """Of the decoder's layers, by name. Tied ones are left out."""
+    tied = getattr(model, "all_tied_weights_keys", None) or {}
+    own = {id(weight) for layer in decoder_layers(model) for weight in layer.parameters() if weight.ndim > 1}
+    named = ((name, weight) for name, weight in model.named_parameters() if id(weight) in own)
+    return {name: weight.shape for name, weight in named if name not in tied and name not in tied.values()}
+
+
+@contextmanager
+def intercepted(take_in: TakeIn | None) -> Iterator[None]:
+    """Around `from_pretrained`, whose progress it also shows."""
+    set_parameter, matrices = core_model_loading.set_param_for_module, cache(layer_matrices)
+    size, done = cache(lambda model: sum(weight.numel() for weight in model.parameters())), 0
+    progress = slow_progress(not distributed.is_initialized() or distributed.get_rank() == 0)
+
+    def set_or_take(model: Any, name: str, value: Tensor, *args: Any, **kwargs: Any) -> None:
+        nonlocal done
+        done += value.numel()
+        if take_in and matrices(model).get(name) == value.shape and take_in(model, name, value):
+            value = hollow(value.shape, value.dtype)
+        progress("Loading the weights", done, size(model))
+        set_parameter(model, name, value, *args, **kwargs)
+
+    with ExitStack() as stack:
+        stack.enter_context(mock.patch.object(core_model_loading, "set_param_for_module", set_or_take))
+        if take_in:  # no thread may read ahead, and no mapped file may keep the pages that were read
+            stack.enter_context(mock.patch.dict(os.environ, HF_DEACTIVATE_ASYNC_LOAD="1"))
+            stack.enter_context(mock.patch("transformers.modeling_utils.safe_open", _open_unmapped))
+        try:
+            yield
+        finally:
+            matrices.cache_clear()
+            size.cache_clear()
+
+
+def hand_over(model: Any, take_in: TakeIn) -> None:
+    """The matrices that did not pass through `intercepted`."""
+    for name, shape in layer_matrices(model).items():
+        weight = model.get_parameter(name)
+        stored = getattr(weight, "stored", weight)
+        if (stored is not weight or not is_hollow(weight)) and take_in(model, name, stored):
+            owner, _, leaf = name.rpartition(".")
+            setattr(model.get_submodule(owner), leaf, nn.Parameter(hollow(shape, weight.dtype)))
+
+
+def _open_unmapped(path: str, **options: Any) -> Any:
+    return safe_open(path, **options | ({"backend": "pread"} if "backend" in options else {}))

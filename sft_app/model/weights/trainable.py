@@ -1,0 +1,92 @@
+"""Which weights a run trains: all, adapters, or what `model.freeze` leaves."""
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
+from typing import Any
+
+import torch
+from transformers import PreTrainedModel
+
+from sft_app.config import Config
+from sft_app.errors import InputError
+from sft_app.model.parts import base_layer, plain_name
+from sft_app.model.weights.loading import load_model
+from sft_app.model.weights.lora import add_lora
+from sft_app.model.weights.streaming import Take
+
+
+@dataclass(frozen=True)
+class Vocabulary:
+    """What the run's tokenizer asks of the embeddings."""
+
+    size: int = 0
+    new_ids: Sequence[int] = ()  # their rows are trained under LoRA too
+    pieces: Mapping[int, Sequence[int]] = field(default_factory=dict)  # the tokens that an added one was made of
+
+
+def trainable_model(
+    config: Config,
+    vocabulary: Vocabulary,
+    compute_dtype: torch.dtype,
+    *,
+    saved: Collection[str] | None = None,
+    empty: bool = False,
+    take: Take | None = None,
+) -> PreTrainedModel:
+    """Trained weights are fp32. Under LoRA, the base gets no updates to round away, and is kept as it is computed."""
+
+    def adapt(model: Any) -> None:
+        start_added_tokens(model, vocabulary.pieces)
+        choose_trained(model, config, vocabulary.new_ids, saved)
+
+    dtype = compute_dtype if config.lora.enabled else torch.float32
+    return load_model(config.model, dtype=dtype, vocab_size=vocabulary.size, empty=empty, take=take, adapt=adapt)
+
+
+def choose_trained(model: Any, config: Config, new_ids: Sequence[int], saved: Collection[str] | None) -> Any:
+    """Returns peft's wrapper, under LoRA. `saved` names the weights of a checkpoint that has to fit the model."""
+    torch.manual_seed(config.seed)
+    adapted = add_lora(model, config.lora, new_ids, saved) if config.lora.enabled else None
+    if config.model.freeze:
+        _freeze(model, config.model.freeze)
+        layers = filter(None, (model.get_input_embeddings(), model.get_output_embeddings()))
+        if new_ids and not all(any(own.requires_grad for own in layer.parameters()) for layer in layers):
+            raise InputError(
+                "model.freeze covers the embeddings or the head, so the new tokens could not be learned. "
+                "Leave those out of it."
+            )
+    return adapted
+
+
+def reads_base_weights(model: PreTrainedModel) -> bool:
+    """Whether its trained weights start from the matrices of its layers, as DoRA's and `modules_to_save` do."""
+    outside = (model.get_input_embeddings(), model.get_output_embeddings())
+    ends = {weight for layer in outside if layer is not None for weight in layer.parameters()}
+    return any(
+        "lora_magnitude" in name or (".modules_to_save." in name and weight.ndim > 1 and weight not in ends)
+        for name, weight in model.named_parameters()
+    )
+
+
+@torch.no_grad()
+def start_added_tokens(model: Any, pieces: Mapping[int, Sequence[int]]) -> None:
+    """From the mean of the tokens that spelled each one until now."""
+    for layer in filter(None, (model.get_input_embeddings(), model.get_output_embeddings())):
+        for rows in base_layer(layer).parameters():
+            for token, own in pieces.items():
+                rows[token] = rows[list(own)].float().mean(0)
+
+
+def _freeze(model: PreTrainedModel, patterns: Sequence[str]) -> None:
+    named = {plain_name(name): weight for name, weight in model.named_parameters(remove_duplicate=False)}
+    for pattern in patterns:
+        found = [name for name in named if fnmatchcase(name, pattern) or fnmatchcase(f".{name}.", f"*.{pattern}.*")]
+        if not found:
+            names = list(named)
+            examples = ", ".join(dict.fromkeys([names[0], names[len(names) // 2], names[-1]]))
+            raise InputError(f"model.freeze has {pattern}, which matches no weight. Their names are like: {examples}.")
+        for name in found:
+            named[name].requires_grad_(False)
+    if not any(weight.requires_grad for weight in named.values()):
+        raise InputError("model.freeze leaves nothing to train. Take a pattern out of it.")
