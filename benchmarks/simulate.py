@@ -55,6 +55,7 @@ def main() -> None:
     parser.add_argument(
         "--checkpointing", nargs="?", type=positive, const=10**6, default=0, metavar="LAYERS", help="default: all"
     )
+    parser.add_argument("--context-parallel", type=positive, default=1, metavar="N", help="--tokens stays per rank")
     parser.add_argument("--compile", action="store_true", help="model.compile=true")
     parser.add_argument("--keep-gathered", action="store_true", help="keep sharded weights whole during a step")
     parser.add_argument(

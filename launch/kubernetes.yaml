@@ -1,5 +1,6 @@
 # Two nodes of eight GPUs. Set the image, the volume claims and the overrides, then:
 #   kubectl apply -f launch/kubernetes.yaml
+# With a bucket and no shared volume: see the three places marked "bucket".
 # For another node count, change completions, parallelism and NNODES together.
 apiVersion: v1
 kind: Service
@@ -56,12 +57,15 @@ spec:
                 fieldRef:
                   fieldPath: metadata.labels['batch.kubernetes.io/job-name']
             - { name: RUN_DIR, value: /runs/$(JOB_NAME) } # the same for every pod and restart
+            # bucket: { name: RUN_DIR, value: "s3://my-bucket/$(JOB_NAME)" }
             - name: WANDB_API_KEY
               valueFrom:
                 secretKeyRef: { name: sft-app, key: wandb-api-key, optional: true }
             - name: HF_TOKEN
               valueFrom:
                 secretKeyRef: { name: sft-app, key: hf-token, optional: true }
+          envFrom: # bucket: AWS_ACCESS_KEY_ID and the like, unless the pod has an identity of its own
+            - secretRef: { name: sft-app-bucket, optional: true }
           resources:
             requests: { cpu: "32", memory: 256Gi }
             limits:
@@ -76,7 +80,7 @@ spec:
             - { name: runs, mountPath: /runs }
             - { name: cache, mountPath: /cache }
             - { name: shm, mountPath: /dev/shm }
-      volumes: # both claims need ReadWriteMany
+      volumes: # both claims need ReadWriteMany. bucket: replace each with `emptyDir: {}`
         - name: runs
           persistentVolumeClaim: { claimName: sft-app-runs }
         - name: cache

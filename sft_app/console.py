@@ -20,6 +20,10 @@ from sft_app.notices import Notice
 
 # Control characters other than tab and newline, bidirectional overrides, and lone surrogates.
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+_PASSWORD = re.compile(r"(://[^/\s:@]*:(?!\d+/)|://(?=[^/\s:]+@))[^\s@]*(?:@[^/\s@]*)*?@(?=[^/\s@]*(?:[/\s]|$))")
+_SECRET_IN_QUERY = re.compile(
+    r"([?&][\w-]*(?:sig|signature|token|credential|key|password)(?:id)?=)[^&\s]+", re.IGNORECASE
+)
 _PIPE_WIDTH = 160
 _QUICK_SECONDS = 2.0
 
@@ -28,6 +32,11 @@ ProgressCallback = Callable[[str, int, int], None]  # label, done, total
 
 def printable(text: str) -> str:
     return _UNPRINTABLE.sub(lambda match: match.group().encode("unicode_escape").decode(), text)
+
+
+def masked(text: str) -> str:
+    """Without the passwords and signatures of its URLs."""
+    return _SECRET_IN_QUERY.sub(r"\1***", _PASSWORD.sub(r"\1***@", text)) if "://" in text else text
 
 
 class _Output:
@@ -83,7 +92,7 @@ def console(*, stderr: bool = False) -> Console:
 
 
 def say(text: str, *, style: str = "", stderr: bool = False) -> None:
-    console(stderr=stderr).print(Text(printable(text), style=style), soft_wrap=True)
+    console(stderr=stderr).print(Text(printable(masked(text)), style=style), soft_wrap=True)
 
 
 def warn(text: str) -> None:

@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 from lightning.fabric.plugins.environments.lightning import LightningEnvironment
@@ -46,7 +45,7 @@ def make_trainer(
         loggers: Added to those of `config.logger` and `config.loggers`, and to `metrics.jsonl`.
         arguments: Further arguments of `lightning.Trainer`, such as `detect_anomaly`, for which the config has no key.
     """
-    run_dir = Path(config.run_dir)
+    run_dir = config.run_folder
     signals, metrics_file = StopSignals(), MetricsFile(run_dir)
     checkpointing = Checkpointing(signals)
     own_callbacks = [*_built("callbacks", config.callbacks, Callback), *callbacks]
@@ -139,4 +138,4 @@ def _built(key: str, named: dict[str, Any], kind: type) -> list[Any]:
 
 def _profiler(config: Config) -> Profiler | None:
     name = config.trainer.profiler
-    return _PROFILERS[name](dirpath=config.run_dir, filename="profiler") if name else None
+    return _PROFILERS[name](dirpath=config.run_folder, filename="profiler") if name else None

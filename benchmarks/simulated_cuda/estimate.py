@@ -45,6 +45,7 @@ def estimate(
     lora: bool,
     qlora: bool,
     auto: int | None,
+    context_parallel: int,
     **chosen: Any,
 ) -> dict[str, Any]:
     """Speed and memory are those of one rank. `chosen` has the fields of `Settings`, unless `auto` picks them."""
@@ -56,7 +57,12 @@ def estimate(
             model=ModelConfig(name=folder, quantize="nf4" if qlora else None),
             lora=LoraConfig(enabled=lora),
             data=DataConfig(max_length=max(sample_tokens, _PACK_TOKENS)),
-            trainer=TrainerConfig(strategy="auto" if auto else "fsdp", devices=ranks, precision="bf16-mixed"),
+            trainer=TrainerConfig(
+                strategy="auto" if auto else "fsdp",
+                devices=ranks,
+                precision="bf16-mixed",
+                context_parallel=context_parallel,
+            ),
             profile=ProfileConfig(gpu="H100"),
         )
         step_tokens = auto or 2 * ranks * chosen["tokens_per_micro_batch"]
@@ -65,7 +71,7 @@ def estimate(
         chosen["recomputed_layers"] = min(chosen["recomputed_layers"], job.shape.layers)
         settings = choose_settings(job) if auto else Settings(job.strategies[0], **chosen)
 
-        tokens = settings.tokens_per_micro_batch
+        tokens = settings.tokens_per_micro_batch * context_parallel
         lengths = [min(sample_tokens, tokens - start) for start in range(0, tokens, sample_tokens)]
         pairs = sum(length * (length + 1) // 2 for length in lengths)
         arrays = pack_samples(
@@ -90,8 +96,8 @@ def estimate(
         "settings": asdict(settings),
         "settings_text": describe(settings, job.shape.layers),
         "seconds": seconds,
-        "tokens_per_s": tokens / seconds,
-        "mfu_ceiling": flops / seconds / card.PEAK_FLOPS,
+        "tokens_per_s": tokens / context_parallel / seconds,
+        "mfu_ceiling": flops / context_parallel / seconds / card.PEAK_FLOPS,
         "peak_gib": roofline.peak_bytes / 2**30,
         "estimated_gib": gib(job, settings),
         "estimated_step_tokens_per_s": step_tokens / ranks / step_seconds(job, settings),

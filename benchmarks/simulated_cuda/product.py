@@ -13,7 +13,6 @@ from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.strategies import DDPStrategy
 from numpy.typing import NDArray
 from torch._subclasses.fake_tensor import unset_fake_temporarily
-from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from benchmarks.simulated_cuda.device import DEVICE, move_to_device
 from sft_app.autotune.job import Settings
@@ -21,6 +20,7 @@ from sft_app.checkpoint.schedule import Schedule
 from sft_app.checkpoint.state import TrainingState
 from sft_app.config import Config
 from sft_app.distributed import parallel, strategies
+from sft_app.distributed.mesh import ParallelDims
 from sft_app.distributed.placement import Placement
 from sft_app.distributed.ranks import Ranks
 from sft_app.model.batch import PackedBatch
@@ -81,9 +81,8 @@ def build_model(config: Config, ranks: Ranks, strategy: str) -> PackedLM:
     # A run fits this once, to values that the model returns. Fake tensors have none.
     model._transform = LogitTransform(cap=setting(model.text_config, "final_logit_softcapping"))
     move_to_device(model)
-    if strategy in parallel.SHARDED:
-        with mock.patch.object(parallel, "init_device_mesh", _mesh):
-            parallel.shard(model, strategy, config, ranks, precision)
+    with mock.patch.object(ParallelDims, "build_mesh", _mesh):
+        parallel.parallelize(model, strategy, config, ranks, precision)
     return model
 
 
@@ -164,7 +163,7 @@ def _all_reduce(state: Any, bucket: dist.GradBucket) -> torch.futures.Future[tor
     return future
 
 
-def _mesh(*args: Any, backend_override: Any = None, **kwargs: Any) -> DeviceMesh:
-    """A mesh reads its table of ranks, so that has to be real. Its groups stay fake, whatever is asked for."""
+def _mesh(*args: Any, build: Any = ParallelDims.build_mesh) -> Any:
+    """A mesh reads its table of ranks, so that has to be real."""
     with unset_fake_temporarily(), mock.patch.object(torch.cuda, "is_initialized", lambda: True):
-        return init_device_mesh(*args, **kwargs)
+        return build(*args)

@@ -3,6 +3,7 @@
 import json
 from dataclasses import replace
 from importlib.util import find_spec
+from typing import Any
 
 from qualify.commands import Run
 from qualify.context import Context, NotRun, require
@@ -16,7 +17,7 @@ _KERNELS = {"qwen3_5_text": ("fla", "causal_conv1d"), "bamba": ("mamba_ssm", "ca
 def run(context: Context) -> None:
     shape, half = small_shape(context), PRECISION_NAMES[context.machine.half_precision]
     head = shape.hidden // shape.heads
-    families = {
+    families: dict[str, dict[str, Any]] = {
         "qwen3_5_text": {
             "layer_types": ["linear_attention", "full_attention"] * (shape.layers // 2),
             "head_dim": head,

@@ -32,6 +32,11 @@ def run(context: Context) -> None:
             wrapped.command("train", main=partial(_main_in_a_group, strategy, transport.lower()))
             require_fast_path(wrapped, label)
             compare_curves(check, wrapped, reference, precision)
+    with context.check(f"cpu_offload, {PRECISION_NAMES[precision]}, background saves") as check:
+        saves = ["checkpoint.every_steps=2", "checkpoint.background=true"]
+        offloaded = Run(context, "offload", [*words, "trainer.cpu_offload=true", *saves]).command("train")
+        require_fast_path(offloaded, label)
+        compare_curves(check, offloaded, reference, precision)
 
 
 def _main_in_a_group(strategy: str, transport: str, argv: Sequence[str]) -> int:

@@ -20,7 +20,7 @@ from qualify.small_runs import (
 def run(context: Context) -> None:
     cards, half = context.machine.cards, context.machine.half_precision
     if cards < 2:
-        for strategy, least in (("ddp", "two"), ("fsdp", "two"), ("hsdp", "four")):
+        for strategy, least in (("ddp", "two"), ("fsdp", "two"), ("context parallelism", "two"), ("hsdp", "four")):
             context.record(CheckResult(f"{strategy} over NCCL", NOT_RUN, f"needs {least} cards, and found {cards}"))
     if cards == 1:
         return
@@ -32,7 +32,7 @@ def run(context: Context) -> None:
     def make_run(strategy: str, precision: str, launched: int, *overrides: str) -> Run:
         need_precision(context, precision)
         words = [*inputs.overrides, f"trainer={strategy}", f"trainer.precision={precision}", *overrides]
-        return Run(context, f"{strategy}-{precision}", words, launched)
+        return Run(context, f"{strategy}-{precision}-{len(context.recorded())}", words, launched)
 
     def judge(check: CheckResult, trained: Run, precision: str) -> None:
         require_fast_path(trained, labels[precision])
@@ -48,6 +48,8 @@ def run(context: Context) -> None:
         resumed = train_kill_and_resume(make_run("fsdp", BF16, ranks, "checkpoint.every_steps=3"))
         reference.check_export(check, resumed, inputs, BF16)
         judge(check, resumed, BF16)
+    with context.check(f"context parallelism, bf16, {ranks} ranks over {transport}") as check:
+        judge(check, make_run("fsdp", BF16, ranks, f"trainer.context_parallel={ranks}").command("train"), BF16)
     shards = cards // 2 if cards else 2
     with context.check(f"hsdp, bf16, 2 × {max(shards, 2)} ranks over {transport}") as check:
         if shards < 2:

@@ -12,7 +12,8 @@ from qualify.small_runs import make_inputs, train_kill_and_resume
 def run(context: Context) -> None:
     inputs, half = make_inputs(context), context.machine.half_precision
     words = [*inputs.overrides, f"trainer.precision={half}", "trainer.deterministic=true", "checkpoint.every_steps=3"]
-    unbroken, resumed = Run(context, "unbroken", words), Run(context, "resumed", words)
+    unbroken = Run(context, "unbroken", [*words, "checkpoint.background=true"])
+    resumed = Run(context, "resumed", words)
     with context.check("killed and resumed, against unbroken") as check:
         train_kill_and_resume(resumed)
         unbroken.command("train")
@@ -23,6 +24,10 @@ def run(context: Context) -> None:
             require(not differing, f"step {theirs['step']} has {'; '.join(differing[:2])}")
         require(_weights(resumed) == _weights(unbroken), "the metrics are equal, but the exported weights differ")
         check.detail = "metrics and exported weights are bit-equal"
+    with context.check("resumed from a background save") as check:
+        branch = f"checkpoint.resume_from={unbroken.folder / 'checkpoints' / 'step-00000006'}"
+        branched = Run(context, "branched", [*words, branch]).command("train")
+        require(_weights(branched) == _weights(unbroken), "the exported weights differ")
     with context.check("`export`, loaded by transformers") as check:
         shutil.rmtree(resumed.folder / "export", ignore_errors=True)
         reference.check_export(check, resumed.command("export"), inputs, half)

@@ -10,6 +10,7 @@ from torch import nn
 from sft_app.autotune.cards import CPU, Card
 from sft_app.config import Config
 from sft_app.data.corpus import Corpus
+from sft_app.model.attention.context import heads_per_rank
 from sft_app.model.losses.chunking import CHUNK_LOGITS
 from sft_app.model.packability import ruled_out_modes
 from sft_app.model.parts import decoder_layers
@@ -125,6 +126,20 @@ class Job:
         return self.ranks_per_node * self.nodes
 
     @property
+    def context(self) -> int:
+        """The ranks that share a micro-batch."""
+        return self.config.trainer.context_parallel
+
+    @property
+    def attention_width(self) -> int:
+        """Queries, keys, values and results for each token, with the heads that context parallelism adds."""
+        shape = self.shape
+        if self.context == 1 or not shape.keys:
+            return 2 * (shape.queries + shape.keys)
+        size = head_size(shape.model.config.get_text_config())
+        return 2 * size * self.context * sum(heads_per_rank(shape.queries // size, shape.keys // size, self.context))
+
+    @property
     def width(self) -> int:
         """Bytes in a number of the compute precision."""
         return 4 if self.precision == "32-true" else 2
@@ -142,7 +157,9 @@ class Job:
         return {"fsdp": self.ranks, "hsdp": self.config.trainer.shard_size or self.ranks_per_node}.get(strategy, 1)
 
     def is_packed(self, tokens: int) -> bool:
-        """In micro-batches of so many tokens."""
+        """In micro-batches of so many tokens on each rank."""
         if not self.can_pack or self.config.packing.strategy in PADDED:
             return False
-        return "packed" not in ruled_out_modes(self.shape.model, longest=self.workload.longest, pack_length=tokens)
+        return "packed" not in ruled_out_modes(
+            self.shape.model, longest=self.workload.longest, pack_length=tokens * self.context
+        )

@@ -27,9 +27,11 @@ def estimate_memory(job: Job, settings: Settings) -> MemoryEstimate:
         "gradients": whole.trained * _FP32 / shards,
         "optimizer state": whole.trained * state_width / shards,
     }
+    if offloads := job.config.trainer.cpu_offload:
+        parts = dict.fromkeys(parts, 0.0)
     moments = (
         dict(zip(("working copies of weights", "activations", "loss"), sizes, strict=True))
-        for sizes in _moments(job, settings, shards > 1)
+        for sizes in _moments(job, settings, shards > 1 or offloads)
     )
     parts |= max(moments, key=lambda moment: sum(moment.values()))
     parts_gib = {name: size / GIB for name, size in parts.items()}
@@ -39,7 +41,9 @@ def estimate_memory(job: Job, settings: Settings) -> MemoryEstimate:
 def _moments(job: Job, settings: Settings, is_sharded: bool) -> list[tuple[float, float, float]]:
     """Copies of weights, activations and the loss's tensors: in the loss, and as the backward pass starts and ends."""
     shape, width, recomputed = job.shape, job.width, settings.recomputed_layers
-    tokens = min(settings.tokens_per_micro_batch, max(job.workload.tokens_per_step, job.workload.longest))
+    tokens = min(
+        settings.tokens_per_micro_batch, max(job.workload.tokens_per_step, job.workload.longest) // job.context
+    )
     head, layer = shape.vocabulary * shape.hidden, shape.largest_layer
     trains_head = not job.config.lora.enabled
     stream = width if is_sharded or job.config.lora.enabled else _FP32  # the residual stream has the weights' type
@@ -77,7 +81,7 @@ def _moments(job: Job, settings: Settings, is_sharded: bool) -> list[tuple[float
 def _kept_by_a_layer(job: Job, settings: Settings, stream: int) -> int:
     """Bytes for each token, where attention stores no scores."""
     shape, width = job.shape, job.width
-    attention = 2 * (shape.queries + shape.keys)
+    attention = job.attention_width + shape.queries * (job.context > 1)  # the result, also once it is exchanged
     if settings.compile:
         return shape.hidden * stream + (2 * shape.hidden + attention + 2 * shape.inner) * width
     if job.lean and job.config.model.lean_layers and not shape.has_experts:

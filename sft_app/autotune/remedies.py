@@ -5,10 +5,13 @@ from dataclasses import replace
 from itertools import islice
 from typing import Any
 
+from sft_app.autotune.cards import CPU
 from sft_app.autotune.job import Job, ModelShape, Parameters
 from sft_app.autotune.search import USABLE_SHARE, choose_settings, gib, open_strategies
+from sft_app.model.mixers.finding import find_mixers
 
 _SHOWN = 3
+_FEWEST_SPLIT_TOKENS = 4096  # on each rank
 _MOST_NODES, _CARDS_PER_NODE = 64, 8
 
 
@@ -40,14 +43,14 @@ def remedies(job: Job, estimate_factor: float = 1.0) -> Iterator[str]:
         needed = estimate_factor * gib(job, choose_settings(job, 0)) / USABLE_SHARE
         if not job.card.memory_gib or needed <= job.card.memory_gib:
             yield f"trainer.memory_limit_gib={1.01 * needed:.3g}: the same steps"
-    for options in (_more_ranks, _smaller_optimizer, _shorter_samples, _adapters):
+    for options in (_split_samples, _more_ranks, _smaller_optimizer, _shorter_samples, _adapters, _offloading):
         yield from islice((released + text for text, changed in options(freed) if fits(changed)), 1)
 
 
 def _changed(job: Job, **sections: dict[str, Any]) -> Job:
     config = replace(job.config, **{name: replace(getattr(job.config, name), **own) for name, own in sections.items()})
     shape = {"ranks_per_node": job.ranks_per_node, "nodes": job.nodes}
-    strategies = open_strategies(config.trainer.strategy, **shape, precision=job.precision)
+    strategies = open_strategies(config.trainer, **shape, precision=job.precision)
     return replace(job, config=config, strategies=strategies)
 
 
@@ -59,6 +62,24 @@ def _released_settings(job: Job) -> Iterator[tuple[str, dict[str, dict[str, Any]
         yield "model.gradient_checkpointing=auto", {"model": {"gradient_checkpointing": "auto"}}
     if job.ranks > 1 and job.strategies[-1] != "fsdp" and job.precision != "16-mixed":
         yield "trainer=fsdp", {"trainer": {"strategy": "fsdp", "shard_size": None}}
+
+
+def _split_samples(job: Job) -> Iterator[tuple[str, Job]]:
+    """On this job's ranks, or on a whole node."""
+    if find_mixers(job.shape.model) or not job.is_packed(job.workload.longest // job.context):
+        return
+    for grown in (job, *(own for _, own in _more_ranks(job) if own.nodes == 1)):
+        devices = f"trainer=fsdp trainer.devices={grown.ranks} " * (grown is not job)
+        for count in (n for n in range(job.context + 1, grown.ranks + 1) if grown.ranks % n == 0):
+            if job.workload.longest >= count * _FEWEST_SPLIT_TOKENS:
+                changed = replace(_changed(grown, trainer={"context_parallel": count}), strategies=grown.strategies)
+                yield f"{devices}trainer.context_parallel={count}: the same steps", changed
+
+
+def _offloading(job: Job) -> Iterator[tuple[str, Job]]:
+    if job.card is not CPU and job.precision != "16-mixed" and not job.config.trainer.cpu_offload:
+        changed = _changed(job, trainer={"cpu_offload": True})
+        yield "trainer=fsdp trainer.cpu_offload=true: the same steps, more slowly", changed
 
 
 def _more_ranks(job: Job) -> Iterator[tuple[str, Job]]:

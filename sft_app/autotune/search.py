@@ -8,6 +8,7 @@ from sft_app.autotune.cards import CPU
 from sft_app.autotune.job import Job, Settings
 from sft_app.autotune.memory import estimate_memory
 from sft_app.autotune.speed import step_seconds
+from sft_app.config.training import TrainerConfig
 
 # Of the limit. The rest is for fragmentation, and for what CUDA's libraries allocate.
 USABLE_SHARE = 0.9
@@ -22,14 +23,17 @@ _ROUNDS = (1, 2, 3, 4, 5, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 256, 512, 1024)
 _MOST_TOKENS = 2**16
 
 
-def open_strategies(requested: str, *, ranks_per_node: int, nodes: int, precision: str) -> tuple[str, ...]:
+def open_strategies(trainer: TrainerConfig, *, ranks_per_node: int, nodes: int, precision: str) -> tuple[str, ...]:
+    if trainer.cpu_offload:
+        return ("hsdp",) if trainer.strategy == "hsdp" else ("fsdp",)
     if ranks_per_node * nodes == 1:
         return ("single",)
-    if requested != "auto":
-        return (requested,)
+    if trainer.strategy != "auto":
+        return (trainer.strategy,)
     if precision == "16-mixed":  # FSDP cannot scale a loss
         return ("ddp",)
-    return ("ddp", "hsdp", "fsdp") if min(nodes, ranks_per_node) > 1 else ("ddp", "fsdp")
+    has_groups = min(nodes, ranks_per_node) > 1 and ranks_per_node % trainer.context_parallel == 0
+    return ("ddp", "hsdp", "fsdp") if has_groups else ("ddp", "fsdp")
 
 
 def choose_settings(job: Job, allowance_gib: float | None = None) -> Settings:
@@ -88,10 +92,10 @@ def _layouts(job: Job, compile: bool) -> Iterator[Settings]:
 
 def _micro_batch_sizes(job: Job) -> list[int]:
     """Sizes that divide a rank's share of a step evenly, in whole packs where they hold one."""
-    config, longest = job.config, max(2, job.workload.longest)
+    config, longest = job.config, max(2, -(-job.workload.longest // job.context))
     if config.batch.tokens_per_micro_batch != "auto":
         return [config.tokens_per_micro_batch]
-    pack, share = config.data.max_length, -(-job.workload.tokens_per_step // job.ranks)
+    pack, share = -(-config.data.max_length // job.context), -(-job.workload.tokens_per_step // job.ranks)
     sizes = {longest, max(longest, pack)}
     for rounds in _ROUNDS:
         tokens = -(-share // rounds)

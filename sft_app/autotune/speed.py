@@ -10,6 +10,7 @@ from sft_app.model.flops import training_flops
 _PRODUCTS, _ATTENTION, _BANDWIDTH = 0.75, 0.25, 0.8
 _FP32_PRODUCTS = 0.05
 _BETWEEN_NODES_GB_PER_S = 25  # for each card
+_HOST_GB_PER_S = 20  # for each card: over PCIe, and its share of the host's memory
 # What the host needs to launch a layer's kernels, forward and backward: (eager, compiled). Adapters double it.
 _LAUNCH_SECONDS = (1.3e-3, 1e-3)
 # How often the element-wise work passes over a token's hidden state, and over its MLP: (eager, compiled).
@@ -32,6 +33,12 @@ def step_seconds(job: Job, settings: Settings) -> float:
     sharding = sending(sharded_bytes, shards, in_node=shards <= job.ranks_per_node)
     all_reduce = sending(8 * shape.whole.trained / shards, job.ranks // shards, in_node=job.nodes == 1)
     optimizer = 40 * shape.whole.trained / shards / (_BANDWIDTH * card.memory_gb_per_s * 1e9)
+    recomputed = settings.recomputed_layers / max(1, shape.layers)
+    exchanged = own_tokens * shape.layers * job.attention_width * job.width * (2 + recomputed)
+    computing += sending(exchanged, job.context, in_node=job.context <= job.ranks_per_node)
+    if job.config.trainer.cpu_offload:
+        sharding += 4 * (gathers * shape.whole.total + rounds * shape.whole.trained) / shards / (_HOST_GB_PER_S * 1e9)
+        optimizer = 40 * shape.whole.trained / shards / (_HOST_GB_PER_S * 1e9)
     # The gathers overlap with nearly all the computing, and the all-reduce with the last backward pass.
     overlapped = max(computing, sharding) + 0.1 * min(computing, sharding)
     return overlapped + max(0.1 * all_reduce, all_reduce - computing / rounds / 2) + optimizer

@@ -3,13 +3,13 @@
 import io
 import pickle
 from collections.abc import Iterable
-from pathlib import Path
 
 import torch
 from lightning.pytorch import Callback
 from lightning.pytorch.callbacks import EarlyStopping
 
 from sft_app.errors import InputError
+from sft_app.storage.urls import Location
 
 CALLBACKS_FILE = "callbacks.pt"
 
@@ -31,11 +31,13 @@ def dump_states(callbacks: Iterable[Callback]) -> tuple[bytes | None, list[str]]
     return _dumps(states) if states else None, problems
 
 
-def restore_states(callbacks: Iterable[Callback], folder: Path) -> None:
+def restore_states(callbacks: Iterable[Callback], folder: Location) -> None:
     """A callback that was added since the save starts afresh."""
     path = folder / CALLBACKS_FILE
     try:
-        states = torch.load(path, map_location="cpu", weights_only=True) if path.exists() else {}
+        states = (
+            torch.load(io.BytesIO(path.read_bytes()), map_location="cpu", weights_only=True) if path.exists() else {}
+        )
     except pickle.UnpicklingError as error:
         raise InputError(
             f"{path} holds an object whose class is not allowed here. Allow it with "

@@ -1,4 +1,4 @@
-"""Checkpoint folders: renamed into place once written, and checked before use. docs/checkpoints.md has the format."""
+"""Checkpoint folders: committed once written, and checked before use. docs/checkpoints.md has the format."""
 
 import json
 import re
@@ -9,19 +9,24 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
+from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
-from sft_app.checkpoint.callback_states import CALLBACKS_FILE
 from sft_app.checkpoint.run_folder import CHECKPOINTS
 from sft_app.checkpoint.state import TrainingState
+from sft_app.checkpoint.tensor_files import save_tensors
+from sft_app.console import slow_progress
 from sft_app.distributed.ranks import Ranks
 from sft_app.errors import CommandError, InputError, RunError
 from sft_app.storage import discard, publish, writing
+from sft_app.storage.mirror import working_folder
+from sft_app.storage.urls import Location, Url
 
 FORMAT = 1
 STATE_FILE = "state.json"
 TOKENIZER_FOLDER = "tokenizer"
 _FACTS = ("identity", "settings", "stop_ids", "new_token_ids")
+_OWN_CHECKSUM = "checksum"
 _NAME = re.compile(r"step-(\d+)")
 
 
@@ -31,7 +36,7 @@ class CorruptCheckpointError(Exception):
 
 @dataclass(frozen=True)
 class Checkpoint:
-    folder: Path
+    folder: Location
     identity: dict[str, str]  # a resume must match this
     settings: dict[str, Any]  # a resume may change these
     stop_ids: list[int]
@@ -40,66 +45,101 @@ class Checkpoint:
     checksums: dict[str, int] = field(default_factory=dict)  # by file, once it is saved
 
 
-def folder_of_step(run_dir: Path, step: int) -> Path:
+def folder_of_step(run_dir: Location, step: int) -> Location:
     return run_dir / CHECKPOINTS / f"step-{step:08d}"
 
 
-def checkpoint_folders(run_dir: Path) -> dict[int, Path]:
-    """By step, newest first."""
-    matches = ((_NAME.fullmatch(path.name), path) for path in (run_dir / CHECKPOINTS).glob("step-*"))
-    return dict(sorted(((int(match[1]), path) for match, path in matches if match), reverse=True))
+def checkpoint_folders(run_dir: Location) -> dict[int, Location]:
+    """By step, newest first. In a bucket, only those that were committed."""
+    root = run_dir / CHECKPOINTS
+    if isinstance(root, Url):
+        names = [name.partition("/")[0] for name in root.files(f"step-*/{STATE_FILE}")]
+    else:
+        names = [path.name for path in root.glob("step-*")]
+    steps = {int(match[1]): root / match[0] for match in map(_NAME.fullmatch, names) if match}
+    return {step: steps[step] for step in sorted(steps, reverse=True)}
 
 
 def save_checkpoint(
     checkpoint: Checkpoint,
-    save_tensors: Callable[[Path], None],
+    tensors: dict[str, Tensor],
     tokenizer: PreTrainedTokenizerBase,
-    callback_states: bytes | None,
+    files: dict[str, bytes],
     ranks: Ranks,
 ) -> None:
-    """Every rank writes its share of the tensors. Rank 0 adds the rest, and gives the folder its name."""
+    """Every rank writes its share of the tensors. Rank 0 adds the rest, with its `files`, and commits."""
     folder = checkpoint.folder
-    temporary = folder.with_name(f".{folder.name}.partial")
+    beside = working_folder(folder.parent.parent) / CHECKPOINTS if isinstance(folder, Url) else folder.parent
+    temporary = beside / f".{folder.name}.partial"
 
     def write_shards() -> dict[str, int]:
         with writing(folder):
-            save_tensors(temporary)
-            return {path.name: _checksum(path) for path in temporary.glob(f"__{ranks.rank}_*")}
+            save_tensors(tensors, temporary, ranks.host_group)
+            own = {path.name: _checksum(path) for path in temporary.glob(f"__{ranks.rank}_*")}
+        if isinstance(folder, Url):
+            for name in own:
+                (folder / name).upload(temporary / name)
+                (temporary / name).unlink()
+        return own
 
-    def complete() -> None:
+    def commit() -> None:
         with writing(folder):
-            _require_shared_disk(temporary, checksums)
+            if isinstance(folder, Path):
+                _require_shared_disk(temporary, checksums)
             _save_tokenizer(tokenizer, temporary / TOKENIZER_FOLDER)
-            if callback_states:
-                (temporary / CALLBACKS_FILE).write_bytes(callback_states)
+            for name, content in files.items():
+                (temporary / name).write_bytes(content)
             for path in temporary.rglob("*"):
                 if path.is_file() and (name := path.relative_to(temporary).as_posix()) not in checksums:
                     checksums[name] = _checksum(path)
             facts = {name: getattr(checkpoint, name) for name in _FACTS}
             state = {"format": FORMAT, "facts": facts, "progress": asdict(checkpoint.state), "checksums": checksums}
+            state[_OWN_CHECKSUM] = _checksum_of(json.loads(json.dumps(state)))
             (temporary / STATE_FILE).write_text(json.dumps(state) + "\n", encoding="utf-8")
-            publish(temporary, folder)
+            publish(temporary, folder, STATE_FILE)
 
     try:
         checksums = {
             name: value for share in ranks.gather(ranks.on_all_ranks(write_shards)) for name, value in share.items()
         }
-        ranks.on_rank_zero(complete)
+        ranks.on_rank_zero(commit)
     except CommandError:
         shutil.rmtree(temporary, ignore_errors=True)
         raise
 
 
-def prune(run_dir: Path, *, keep: int, best_step: int | None) -> None:
+def prune(run_dir: Location, *, keep: int, best_step: int | None) -> None:
     for step, folder in list(checkpoint_folders(run_dir).items())[keep:]:
         if step != best_step:
-            discard(folder)
+            discard(folder, STATE_FILE)
 
 
-def read_checkpoint(folder: Path) -> Checkpoint:
+def remove_uncommitted(run_dir: Location) -> None:
+    """What a killed job left of a save."""
+    if isinstance(root := run_dir / CHECKPOINTS, Url):
+        files = root.files()
+        for name in {name.partition("/")[0] for name in files}:
+            if _NAME.fullmatch(name) and f"{name}/{STATE_FILE}" not in files:
+                (root / name).remove_folder()
+    else:
+        for temporary in root.glob(".*.partial"):
+            shutil.rmtree(temporary, ignore_errors=True)
+
+
+def set_aside(folder: Location) -> None:
+    """A corrupt checkpoint is kept, under a name that no resume looks at."""
+    discard(kept := folder.with_name(f"damaged-{folder.name}"), STATE_FILE)
+    folder.rename(kept)  # type: ignore[arg-type]
+
+
+def read_checkpoint(folder: Location) -> Checkpoint:
     """Reads the description only. `corruption` checks the rest."""
     try:
         state = json.loads((folder / STATE_FILE).read_text(encoding="utf-8"))
+        saved = state.pop(_OWN_CHECKSUM, None)  # older checkpoints have none, but their name has the step
+        named = _NAME.fullmatch(folder.name)
+        if saved not in (None, _checksum_of(state)) or (named and int(named[1]) != state["progress"]["step"]):
+            raise CorruptCheckpointError(f"{STATE_FILE} is not as it was written")
         if state["format"] > FORMAT:
             raise InputError(
                 f"{folder} has checkpoint format {state['format']}, and this version reads up to {FORMAT}. "
@@ -107,7 +147,7 @@ def read_checkpoint(folder: Path) -> Checkpoint:
             )
         progress = TrainingState.from_json(state["progress"])
         return Checkpoint(folder, **state["facts"], state=progress, checksums=state["checksums"])
-    except (FileNotFoundError, NotADirectoryError, ValueError, KeyError, TypeError) as error:
+    except (FileNotFoundError, NotADirectoryError, ValueError, KeyError, TypeError, AttributeError) as error:
         raise CorruptCheckpointError(f"{STATE_FILE} is missing or unreadable") from error
     except OSError as error:
         raise InputError(f"{folder} cannot be read: {error.strerror}.") from error
@@ -115,7 +155,9 @@ def read_checkpoint(folder: Path) -> Checkpoint:
 
 def corruption(checkpoint: Checkpoint, *, rank: int = 0, world_size: int = 1) -> str | None:
     """What is wrong with this rank's share of the files, if anything."""
-    for name in sorted(checkpoint.checksums)[rank::world_size]:
+    names, progress = sorted(checkpoint.checksums)[rank::world_size], slow_progress(rank == 0)
+    for number, name in enumerate(names):
+        progress("Checking the checkpoint", number, len(names))
         try:
             if _checksum(checkpoint.folder / name) != checkpoint.checksums[name]:
                 return f"{name} is not as it was written"
@@ -126,7 +168,7 @@ def corruption(checkpoint: Checkpoint, *, rank: int = 0, world_size: int = 1) ->
     return None
 
 
-def valid_checkpoint(folder: Path, ranks: Ranks | None = None) -> Checkpoint:
+def valid_checkpoint(folder: Location, ranks: Ranks | None = None) -> Checkpoint:
     """Raises CorruptCheckpointError, on all ranks alike. They share the reading."""
     if ranks is None:
         checkpoint = read_checkpoint(folder)
@@ -142,7 +184,7 @@ def valid_checkpoint(folder: Path, ranks: Ranks | None = None) -> Checkpoint:
 
 
 def newest_valid(
-    folders: dict[int, Path], on_corruption: Callable[[Path, str], None], ranks: Ranks | None = None
+    folders: dict[int, Location], on_corruption: Callable[[Location, str], None], ranks: Ranks | None = None
 ) -> Checkpoint | None:
     for folder in folders.values():
         try:
@@ -152,7 +194,11 @@ def newest_valid(
     return None
 
 
-def _checksum(path: Path) -> int:
+def _checksum_of(state: dict[str, Any]) -> int:
+    return zlib.crc32(json.dumps(state, sort_keys=True).encode())
+
+
+def _checksum(path: Location) -> int:
     value = 0
     with path.open("rb") as file:
         while block := file.read(1 << 22):

@@ -16,6 +16,7 @@ from sft_app.data.sources.files import VALIDATION_SOURCE
 from sft_app.errors import InputError
 from sft_app.hub.models import fetch_model
 from sft_app.packing.plan import Plan
+from sft_app.storage.urls import is_url
 
 _WEIGHT_FILES = ("*.safetensors", "pytorch_model*.bin")
 _PROBES, _PROBE_BYTES = 256, 4096
@@ -96,7 +97,7 @@ def with_pinned_revisions(config: Config, saved: Mapping[str, Any] | None) -> Co
 def portable(config: Config, data: PreparedData) -> Config:
     """The config as the run's folder keeps it: it means the same from any working directory, and on any later day."""
     config = copy.deepcopy(config)
-    config.run_dir = str(Path(config.run_dir).absolute())
+    config.run_dir = config.run_dir if is_url(config.run_dir) else str(Path(config.run_dir).absolute())
     config.model.name = _absolute(config.model.name) or config.model.name
     config.model.chat_template = _absolute(config.model.chat_template)
     config.checkpoint.resume_from = _absolute(config.checkpoint.resume_from)
@@ -122,7 +123,7 @@ def _sources(config: Config) -> list[ReadingConfig]:
 
 def _absolute(value: str | None) -> str | None:
     """Hub ids, bundled names and plain text name no file, and stay as they are."""
-    if not value:
+    if not value or is_url(value):
         return value
     try:
         path = Path(value).expanduser()

@@ -3,7 +3,6 @@
 import uuid
 from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 from sft_app.checkpoint import run_folder
@@ -14,6 +13,8 @@ from sft_app.checkpoint.checkpoints import (
     checkpoint_folders,
     folder_of_step,
     newest_valid,
+    remove_uncommitted,
+    set_aside,
     valid_checkpoint,
 )
 from sft_app.checkpoint.identity import (
@@ -33,7 +34,9 @@ from sft_app.distributed.ranks import Ranks
 from sft_app.errors import InputError
 from sft_app.notices import Notice, warning
 from sft_app.packing.plan import Plan
-from sft_app.storage import append_line, discard, write_atomically, writing
+from sft_app.storage import append_line, write_atomically, writing
+from sft_app.storage.mirror import pull, push, take_over, working_folder
+from sft_app.storage.urls import Location, location
 
 Changes = dict[str, tuple[Any, Any]]  # by setting: the old value and the new
 
@@ -43,17 +46,17 @@ class Resumption:
 
     def __init__(self, config: Config, data: PreparedData, plan: Plan, ranks: Ranks) -> None:
         self._config, self._data, self._total_steps = config, data, plan.total_steps
-        self._run_dir, branch_from = Path(config.run_dir), config.checkpoint.resume_from
+        self._run_dir, branch_from = location(config.run_dir), config.checkpoint.resume_from
         self._identity = ranks.on_rank_zero(lambda: run_identity(config, data, plan))
         self._settings = changeable_settings(config, plan)
         self.record = ranks.on_rank_zero(lambda: _claim(self._run_dir, self._identity, branch_from))
 
-        self._corrupt: dict[Path, str] = {}
+        self._corrupt: dict[Location, str] = {}
         folders = ranks.on_rank_zero(lambda: checkpoint_folders(self._run_dir))
         self.checkpoint = newest_valid(folders, self._corrupt.__setitem__, ranks)
         self.is_branch = bool(branch_from) and self.checkpoint is None and self.record.finished_step is None
         if branch_from and self.is_branch:
-            self.checkpoint = _branch_point(Path(branch_from).expanduser(), ranks)
+            self.checkpoint = _branch_point(location(branch_from), ranks)
         self.state, self.changes = ranks.on_rank_zero(self._continue)
         self.first_step = self.state.step + 1
         self.is_finished = self.state.stopped_early or self.state.step >= self._total_steps
@@ -70,19 +73,21 @@ class Resumption:
 
     def open_run_folder(self) -> None:
         """Rank 0 only: make the folder say that the run goes on from here."""
-        run_dir, step = self._run_dir, self.state.step
+        run_dir, step = self._config.run_folder, self.state.step
+        take_over(self._run_dir)
         run_folder.write_record(run_dir, replace(self.record, finished_step=None))
         write_atomically(run_dir / CONFIG_FILE, to_yaml(portable(self._config, self._data)))
         with writing(run_dir / CHECKPOINTS):
             write_rejected(self._data, run_dir)
             for folder in self._corrupt:
-                discard(kept := folder.with_name(f"damaged-{folder.name}"))
-                folder.rename(kept)
+                set_aside(folder)
+            remove_uncommitted(self._run_dir)
         run_folder.rewind(run_dir, 0 if self.is_branch else step)
         if self.is_branch and self.checkpoint:
-            run_folder.copy_history(self.checkpoint.folder.resolve().parents[1], run_dir, step)
+            run_folder.copy_history(pull(self.checkpoint.folder.resolve().parent.parent), run_dir, step)
         for name, (old, new) in self.changes.items():
             append_line(run_dir / run_folder.CHANGES_FILE, {"step": step + 1, "setting": name, "old": old, "new": new})
+        push(self._run_dir)
 
     def _continue(self) -> tuple[TrainingState, Changes]:
         checkpoint, total_steps = self.checkpoint, self._total_steps
@@ -138,16 +143,16 @@ class Resumption:
         kept = [*sorted(checkpoint_folders(self._run_dir)), *due, self._total_steps][-options.keep :]
         kept += [self.state.best_step] if self.state.best_step else []
         names = [folder_of_step(self._run_dir, step).name for step in kept]
-        if choice not in names and not (Path(choice).expanduser() / STATE_FILE).is_file():
+        if choice not in names and not (location(choice) / STATE_FILE).is_file():
             raise InputError(
                 f"export.checkpoint={choice} will not be there when the run ends. Use best, or one of: "
                 f"{', '.join(names)}. checkpoint.every_steps and checkpoint.keep decide which there are."
             )
 
 
-def _claim(run_dir: Path, identity: dict[str, str], resume_from: str | None) -> RunRecord:
-    source = str(Path(resume_from).expanduser().resolve()) if resume_from else None
-    if source and Path(source).is_relative_to(run_dir.resolve()):
+def _claim(run_dir: Location, identity: dict[str, str], resume_from: str | None) -> RunRecord:
+    source = str(location(resume_from).resolve()) if resume_from else None
+    if source and f"{source}/".startswith(f"{run_dir.resolve()}/"):
         raise InputError(
             "checkpoint.resume_from is inside run_dir, whose later steps it would overwrite. "
             "Give the branch a new run_dir, or leave out checkpoint.resume_from to go on from the newest checkpoint."
@@ -164,7 +169,9 @@ def _claim(run_dir: Path, identity: dict[str, str], resume_from: str | None) -> 
     is_same_branch = source in (None, record.branched_from)
     if record.identity == identity and is_same_branch:
         return record
-    if not (checkpoint_folders(run_dir) or record.finished_step or run_folder.last_logged_step(run_dir)):
+    if not (
+        checkpoint_folders(run_dir) or record.finished_step or run_folder.last_logged_step(working_folder(run_dir))
+    ):
         return new_record  # an attempt that never took a step
     if not is_same_branch:
         raise InputError(f"{run_dir} already holds a run that did not start from {resume_from}. Use a new run_dir.")
@@ -172,7 +179,7 @@ def _claim(run_dir: Path, identity: dict[str, str], resume_from: str | None) -> 
     return record
 
 
-def _branch_point(folder: Path, ranks: Ranks) -> Checkpoint:
+def _branch_point(folder: Location, ranks: Ranks) -> Checkpoint:
     try:
         return valid_checkpoint(folder, ranks)
     except CorruptCheckpointError as error:

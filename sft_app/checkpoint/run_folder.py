@@ -1,7 +1,6 @@
 """A run's folder: who may write to it, and the record of which run it holds."""
 
 import json
-import shutil
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,6 +11,7 @@ from filelock import FileLock, Timeout
 
 from sft_app.errors import InputError
 from sft_app.storage import append_line, keep_lines_through, read_lines, sync, write_atomically, writing
+from sft_app.storage.urls import Location
 
 RUN_FILE = "run.json"
 CHECKPOINTS = "checkpoints"
@@ -32,7 +32,7 @@ class RunRecord:
     finished_step: int | None = None  # set once that step is exported
 
 
-def read_record(run_dir: Path) -> RunRecord | None:
+def read_record(run_dir: Location) -> RunRecord | None:
     path = run_dir / RUN_FILE
     if not path.is_file():
         return None
@@ -42,7 +42,7 @@ def read_record(run_dir: Path) -> RunRecord | None:
         raise InputError(f"{path} is corrupt, or is not this program's. Restore it, or use another run_dir.") from error
 
 
-def require_record(run_dir: Path) -> RunRecord:
+def require_record(run_dir: Location) -> RunRecord:
     record = read_record(run_dir)
     if record is None:
         raise InputError(f"{run_dir} holds no run. Set run_dir to the folder that `train` wrote, which has {RUN_FILE}.")
@@ -88,8 +88,6 @@ def last_logged_step(run_dir: Path) -> int:
 
 def rewind(run_dir: Path, step: int) -> None:
     """Take the folder back to the moment that `step` was saved; with 0, to before the run."""
-    for temporary in (run_dir / CHECKPOINTS).glob(".*.partial"):
-        shutil.rmtree(temporary, ignore_errors=True)
     for name in STEP_LOGS:
         with writing(run_dir / name):
             keep_lines_through(run_dir / name, step or -1)

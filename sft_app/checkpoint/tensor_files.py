@@ -4,6 +4,7 @@ import json
 import pickle
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -11,14 +12,17 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.checkpoint.api import CheckpointException
-from torch.distributed.checkpoint.filesystem import FileSystemReader, FileSystemWriter
+from torch.distributed.checkpoint.default_planner import DefaultLoadPlanner, DefaultSavePlanner
+from torch.distributed.checkpoint.filesystem import FileSystem, FileSystemReader, FileSystemWriter
 from torch.distributed.checkpoint.metadata import Metadata, StorageMeta, TensorStorageMetadata
 from torch.distributed.checkpoint.state_dict_loader import load
 from torch.distributed.checkpoint.state_dict_saver import save
 from torch.optim import AdamW, Optimizer
 
+from sft_app.console import slow_progress
 from sft_app.distributed.experts import without_padding
-from sft_app.errors import InputError
+from sft_app.errors import CommandError, InputError
+from sft_app.storage.urls import Location
 
 # What an optimizer holds besides tensors, as the bytes of a JSON object: torch would pickle it.
 _VALUES = "optimizer_values"
@@ -45,9 +49,21 @@ class _IndexUnpickler(pickle.Unpickler):
         raise pickle.UnpicklingError(f"its index refers to {module}.{name}, which no checkpoint needs")
 
 
+class _Files(FileSystem):
+    def __init__(self, folder: Location) -> None:
+        self._folder = folder
+
+    def create_stream(self, path: Any, mode: str) -> Any:
+        return (self._folder / Path(path).name).open("rb")
+
+
 class _Reader(FileSystemReader):
+    def __init__(self, folder: Location) -> None:
+        super().__init__(".")
+        self.fs = self._files = _Files(folder)
+
     def read_metadata(self, *args: Any, **kwargs: Any) -> Metadata:
-        with (Path(self.path) / _INDEX_FILE).open("rb") as file:
+        with self._files.create_stream(_INDEX_FILE, "rb") as file:
             index: Metadata = _IndexUnpickler(file).load()
         # torch reads tensors with weights_only=True, but other entries without it.
         if not all(isinstance(entry, TensorStorageMetadata) for entry in index.state_dict_metadata.values()):
@@ -61,36 +77,64 @@ class _Writer(FileSystemWriter):
         return StorageMeta()
 
 
+class _SaveProgress(DefaultSavePlanner):
+    def __init__(self) -> None:
+        super().__init__()
+        self._done, self._show = count(), slow_progress(not dist.is_initialized() or dist.get_rank() == 0)
+
+    def resolve_data(self, write_item: Any) -> Any:
+        self._show("Saving", next(self._done), len(self.plan.items))
+        return super().resolve_data(write_item)
+
+
+class _LoadProgress(DefaultLoadPlanner):
+    def finish_plan(self, new_plan: Any) -> Any:
+        self._done, self._total = count(), len(new_plan.items)
+        self._show = slow_progress(not dist.is_initialized() or dist.get_rank() == 0)
+        return new_plan
+
+    def commit_tensor(self, read_item: Any, tensor: Tensor) -> None:
+        self._show("Loading the checkpoint", next(self._done), self._total)
+
+
 def save_tensors(tensors: dict[str, Tensor], folder: Path, group: dist.ProcessGroup | None) -> None:
     """Each rank of `group` writes its share. If one fails, all raise OSError."""
     try:
-        save(tensors, storage_writer=_Writer(folder), process_group=group, no_dist=group is None)
+        save(
+            tensors, storage_writer=_Writer(folder), planner=_SaveProgress(), process_group=group, no_dist=group is None
+        )
     except CheckpointException as error:
         raise OSError(_cause(error)) from error
 
 
-def saved_weights(folder: Path) -> frozenset[str]:
+def saved_weights(folder: Location) -> frozenset[str]:
     """Their names in the model."""
     with _reading(folder):
         keys = _Reader(folder).read_metadata().state_dict_metadata
     return frozenset(key.removeprefix("model.") for key in keys if key.startswith("model."))
 
 
-def load_tensors(tensors: dict[str, Tensor], folder: Path, group: dist.ProcessGroup | None) -> None:
+def load_tensors(tensors: dict[str, Tensor], folder: Location, group: dist.ProcessGroup | None) -> None:
     """Fill `tensors` in place, converting to their dtype and their sharding. They have to hold every saved weight."""
     require_places(folder, [key.removeprefix("model.") for key in tensors])
     load_some_tensors(tensors, folder, group)
 
 
-def require_places(folder: Path, names: list[str]) -> None:
+def require_places(folder: Location, names: list[str]) -> None:
     with _reading(folder):
         if unused := sorted(saved_weights(folder).difference(names)):
             raise pickle.UnpicklingError(f"this model has no place for model.{unused[0]}")
 
 
-def load_some_tensors(tensors: dict[str, Tensor], folder: Path, group: dist.ProcessGroup | None = None) -> None:
+def load_some_tensors(tensors: dict[str, Tensor], folder: Location, group: dist.ProcessGroup | None = None) -> None:
     with _reading(folder):
-        load(dict(tensors), storage_reader=_Reader(folder), process_group=group, no_dist=group is None)
+        load(
+            dict(tensors),
+            storage_reader=_Reader(folder),
+            planner=_LoadProgress(),
+            process_group=group,
+            no_dist=group is None,
+        )
 
 
 def model_tensors(model: nn.Module) -> dict[str, Tensor]:
@@ -113,18 +157,18 @@ def optimizer_tensors(model: nn.Module, optimizer: Optimizer) -> dict[str, Tenso
     return tensors
 
 
-def save_training_state(model: nn.Module, optimizer: Optimizer, folder: Path, group: dist.ProcessGroup | None) -> None:
-    """The trained weights and the optimizer's state. If one rank of `group` fails, all raise OSError."""
+def training_tensors(model: nn.Module, optimizer: Optimizer) -> dict[str, Tensor]:
+    """The trained weights and the optimizer's state."""
     tensors = model_tensors(model) | optimizer_tensors(model, optimizer)
     if type(optimizer) is AdamW:  # the format has its moments even before the first update
         for name, weight in model.named_parameters():
             if weight.requires_grad and not optimizer.state.get(weight):
                 tensors |= {f"optimizer.{name}.{key}": torch.zeros_like(weight) for key in ("exp_avg", "exp_avg_sq")}
-    save_tensors(without_padding(model, tensors), folder, group)
+    return without_padding(model, tensors)
 
 
 def load_training_state(
-    model: nn.Module, optimizer: Optimizer, folder: Path, group: dist.ProcessGroup | None, *, updates: int
+    model: nn.Module, optimizer: Optimizer, folder: Location, group: dist.ProcessGroup | None, *, updates: int
 ) -> None:
     """Into a new optimizer, from a checkpoint that was saved after `updates` of its steps."""
     if not updates:
@@ -202,10 +246,13 @@ def _create_state(optimizer: Optimizer) -> None:
 
 
 @contextmanager
-def _reading(folder: Path) -> Iterator[None]:
+def _reading(folder: Location) -> Iterator[None]:
     try:
         yield
     except (CheckpointException, pickle.UnpicklingError) as error:
+        for failure, _ in error.failures.values() if isinstance(error, CheckpointException) else ():
+            if isinstance(failure, CommandError):  # a bucket is out of reach
+                raise failure from None
         cause = _cause(error) if isinstance(error, CheckpointException) else error
         raise InputError(f"{folder} cannot be loaded: {cause}. Use another checkpoint, or a new run_dir.") from error
 

@@ -21,7 +21,7 @@ def run(config: Config, argv: Sequence[str]) -> None:
     typed = {word.partition("=")[0].lstrip("+") for word in argv}
     in_files = {key for word in argv if is_file(word) and word[0] != "-" for key, _ in leaves(read_file(Path(word)))}
     models = choose_models(config, typed | in_files)
-    path = Path(config.run_dir) / "evaluation.json"
+    path = config.run_folder / "evaluation.json"
     with tokenizing_progress() as progress:
         data, corpus, title = choose_rows(config, typed, allowed_transform(config, argv), progress)
         try:
@@ -31,4 +31,4 @@ def run(config: Config, argv: Sequence[str]) -> None:
         evaluation = evaluate(config, data, corpus, models, title, progress)
     show_evaluation(evaluation)
     write_atomically(path, json.dumps(evaluation.to_json(), indent=2) + "\n")
-    say(f"Scores and generations are in {path}")
+    say(f"Scores and generations are in {config.shown(path)}")

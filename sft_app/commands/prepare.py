@@ -13,11 +13,11 @@ from sft_app.report.data_summary import show_data_summary
 def run(config: Config, argv: Sequence[str]) -> None:
     with tokenizing_progress() as progress:
         data = prepare_data(config.data, config.model, keep_long=config.packing.cuts_samples, progress=progress)
-    rejected = write_rejected(data, config.run_dir)
+    rejected = write_rejected(data, config.run_folder)
     show_data_summary(data)
     say(f"Cache: {cache_folder(config.data)}")
     if rejected.stat().st_size:
-        say(f"Bad rows: {rejected}")
+        say(f"Bad rows: {config.shown(rejected)}")
     if config.prepare.weights and is_on_hub(config.model):
         say(f"Fetching the weights of {config.model.name}.")
         say(f"They are in the Hugging Face cache, at commit {fetch_model(config.model, weights=True)}.")

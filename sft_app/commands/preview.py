@@ -1,7 +1,6 @@
 """`preview`: the samples as the model will see them."""
 
 from collections.abc import Sequence
-from pathlib import Path
 
 from sft_app.config import Config
 from sft_app.console import say, tokenizing_progress
@@ -20,10 +19,10 @@ def run(config: Config, argv: Sequence[str]) -> None:
     if not len(data.kept):
         raise InputError("\n".join(["No sample is left to show.", *texts(data.notices, warnings=True)]))
     chosen = choose_samples(data.kept, config.preview.samples)
-    path = Path(config.run_dir) / "preview.jsonl"
+    path = config.run_folder / "preview.jsonl"
     write_samples(data.kept, chosen, path)
     if config.data.bad_rows == "skip":
-        write_rejected(data, config.run_dir)
+        write_rejected(data, config.run_folder)
     show_samples(data, chosen)
     show_data_summary(data)
-    say(f"Wrote {len(chosen):,} samples to {path}")
+    say(f"Wrote {len(chosen):,} samples to {config.shown(path)}")

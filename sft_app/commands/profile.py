@@ -3,7 +3,6 @@
 import json
 from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path
 
 from sft_app.autotune.cards import named_card
 from sft_app.config import Config
@@ -26,7 +25,7 @@ def run(config: Config, argv: Sequence[str]) -> None:
     profile = profile_run(config, data)
     show_profile(profile)
 
-    folder = Path(config.run_dir)
+    folder = config.run_folder
     profile = replace(profile, notices=[*data.notices, *profile.notices])
     try:
         folder.mkdir(parents=True, exist_ok=True)
@@ -36,4 +35,4 @@ def run(config: Config, argv: Sequence[str]) -> None:
         raise InputError(
             f"The profile cannot be written to {folder} ({error.strerror}). Choose another run_dir."
         ) from error
-    say(f"\nWrote {folder / 'profile.json'} and {folder / 'profile.html'}")
+    say(f"\nWrote {config.shown(folder / 'profile.json')} and {config.shown(folder / 'profile.html')}")

@@ -15,6 +15,7 @@ from sft_app.config.saved import holds_run
 from sft_app.console import say, show_table
 from sft_app.errors import InputError, RunError, Stopped
 from sft_app.signals import stop_signals
+from sft_app.storage.urls import location, spelled
 
 
 def plan_sweep(command: str, words: Sequence[str], folders: Sequence[Path]) -> tuple[list[list[str]], list[str]]:
@@ -23,15 +24,15 @@ def plan_sweep(command: str, words: Sequence[str], folders: Sequence[Path]) -> t
     run_dirs = [compose_command(command, job, folders, new_run_dir=False)[0].run_dir for job in jobs.values()]
     if len(jobs) > 1 and all(run_dirs) and len(set(run_dirs)) == len(jobs):
         return list(jobs.values()), list(words)  # the user gave each job a folder
-    if command in READ_SAVED_CONFIG and all(run_dir and holds_run(Path(run_dir)) for run_dir in run_dirs):
+    if command in READ_SAVED_CONFIG and all(run_dir and holds_run(location(run_dir)) for run_dir in run_dirs):
         return list(jobs.values()), list(words)
     if not any(run_dirs):
         folder = compose_command(command, next(iter(jobs.values())), folders)[0].run_dir
         run_dirs, words = [folder] * len(jobs), _in_folder(words, folder)
-    if taken := next((run_dir for run_dir in run_dirs if holds_run(Path(run_dir))), None):
+    if taken := next((run_dir for run_dir in run_dirs if holds_run(location(run_dir))), None):
         raise InputError(f"{taken} holds a run, and a sweep needs a folder for its jobs. Set another run_dir.")
     placed = zip(jobs.items(), run_dirs, strict=True)
-    return [_in_folder(job, str(Path(run_dir) / name)) for (name, job), run_dir in placed], list(words)
+    return [_in_folder(job, spelled(location(run_dir) / name)) for (name, job), run_dir in placed], list(words)
 
 
 def run_sweep(jobs: Sequence[list[str]], run_job: Callable[[list[str]], int], resume: Sequence[str]) -> int:

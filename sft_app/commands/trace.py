@@ -3,7 +3,6 @@
 import json
 import re
 from collections.abc import Sequence
-from pathlib import Path
 
 from sft_app.config import Config
 from sft_app.console import say, tokenizing_progress
@@ -29,6 +28,6 @@ def run(config: Config, argv: Sequence[str]) -> None:
         title, name = f"Sample {sample}", "sample-" + re.sub(r"[^\w.-]", "_", sample)
         subject = {"sample": sample, "steps": sorted({entry.step for entry in trace.samples})}
     show_trace(title, trace)
-    path = Path(config.run_dir) / f"trace-{name}.json"
+    path = config.run_folder / f"trace-{name}.json"
     write_atomically(path, json.dumps(subject | trace.to_json(), indent=2) + "\n")
-    say(f"Wrote {path}")
+    say(f"Wrote {config.shown(path)}")

@@ -2,12 +2,12 @@
 
 import json
 from collections.abc import Sequence
-from pathlib import Path
 
 from sft_app.checkpoint.run_folder import require_writable
 from sft_app.config import Config
 from sft_app.console import say
-from sft_app.distributed.parallel import strategy_name
+from sft_app.distributed.parallel import SHARDED, strategy_name
+from sft_app.distributed.ranks import open_group_of_one
 from sft_app.errors import RunError
 from sft_app.evaluation.verify import verify
 from sft_app.model.packed_lm import PackedLM
@@ -22,16 +22,18 @@ def run(config: Config, argv: Sequence[str]) -> None:
     with start_job(config, argv) as ranks:
         strategy = strategy_name(config.trainer, ranks.world_size)
         precision = ranks.on_all_ranks(lambda: choose_precision(config.trainer.precision, strategy, ranks.device.type))
-        strategy = config.trainer.strategy if ranks.world_size > 1 else strategy
+        strategy = config.trainer.strategy if strategy == "ddp" else strategy
+        if strategy in SHARDED:
+            open_group_of_one(ranks.placement.world_size, ranks.device)
         spec, _ = prepare_run(*prepare_inputs(config, ranks), ranks, strategy=strategy, precision=precision)
-        ranks.on_rank_zero(lambda: require_writable(Path(config.run_dir)))
+        ranks.on_rank_zero(lambda: require_writable(config.run_folder))
         model = build_model(spec)
         ranks.on_all_ranks(lambda: _verify_and_report(spec, model))
 
 
 def _verify_and_report(spec: RunSpec, model: PackedLM) -> None:
     verification = verify(spec, model)
-    path = Path(spec.config.run_dir) / "verify.json"
+    path = spec.config.run_folder / "verify.json"
     if spec.ranks.rank == 0:
         show_verification(verification)
         # Through loads, so that NaN and infinity, which JSON lacks, become null.
@@ -39,7 +41,12 @@ def _verify_and_report(spec: RunSpec, model: PackedLM) -> None:
         write_atomically(path, json.dumps(strict, indent=2))
     if verification.failure:
         raise RunError(
-            f"verify failed. {verification.failure.complaint} Details: {path}" if spec.ranks.rank == 0 else ""
+            f"verify failed. {verification.failure.complaint} Details: {spec.config.shown(path)}"
+            if spec.ranks.rank == 0
+            else ""
         )
     if spec.ranks.rank == 0:
-        say(f"Passed: training equals the reference model on one sample at a time. Details: {path}", style="green")
+        say(
+            f"Passed: training equals the reference model on one sample at a time. Details: {spec.config.shown(path)}",
+            style="green",
+        )

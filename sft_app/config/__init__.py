@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from sft_app.config.data import DataConfig, PrepareConfig, PreviewConfig
@@ -10,12 +11,16 @@ from sft_app.config.model import LoraConfig, ModelConfig, VerifyConfig
 from sft_app.config.packing import BatchConfig, PackingConfig, PlanningConfig, ProfileConfig
 from sft_app.config.reporting import EvaluateConfig, LoggerConfig
 from sft_app.config.training import CheckpointConfig, ExportConfig, OptimizerConfig, SchedulerConfig, TrainerConfig
+from sft_app.storage.mirror import working_folder
+from sft_app.storage.urls import location
 
 
 @dataclass
 class Config:
     name: str = option("sft", "Names the run's default folder and its W&B run.")
-    run_dir: str = option("", "Where results go. Default: `runs/<name>/<time>`.")
+    run_dir: str = option(
+        "", "Where results go: a folder, or a URL such as `s3://bucket/run`. Default: `runs/<name>/<time>`."
+    )
     seed: int = option(0, "Seeds the order of samples, new weights and dropout.", at_least=0, below=2**32)
     step: int | None = option(None, "The step that `trace` lists.", at_least=1)
     sample: str | None = option(None, "The sample id whose steps `trace` finds.")
@@ -46,8 +51,17 @@ class Config:
         return self.planning.tokens_per_micro_batch
 
     @property
+    def run_folder(self) -> Path:
+        """Where this process writes results. For a URL, a temporary folder that is copied there."""
+        return working_folder(self.run_dir)
+
+    def shown(self, path: Path) -> str:
+        """Where the user finds a file of `run_folder`."""
+        return str(location(self.run_dir) / path.relative_to(self.run_folder).as_posix())
+
+    @property
     def planning(self) -> PlanningConfig:
-        length = (self.trainer.max_steps, self.trainer.max_tokens, self.trainer.epochs)
+        length = (self.trainer.max_steps, self.trainer.max_tokens, self.trainer.epochs, self.trainer.context_parallel)
         return PlanningConfig(self.seed, self.batch, self.packing, self.data.max_length, self.data.exclude, *length)
 
     def problems(self) -> Iterator[str]:

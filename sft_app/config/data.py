@@ -29,7 +29,7 @@ class ColumnsConfig:
 class ReadingConfig:
     """The options that `data.path` and each of `data.sources` have in common."""
 
-    path: str | None = option(None, "One file, folder, glob or Hub id. `data.path` replaces `data.sources`.")
+    path: str | None = option(None, "One file, folder, glob, URL or Hub id. `data.path` replaces `data.sources`.")
     kind: str = option(
         "records",
         "`python` makes samples from a folder of `.py` files, by default the standard library.",

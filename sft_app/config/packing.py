@@ -60,15 +60,20 @@ class PlanningConfig:
     packing: PackingConfig
     max_length: int  # these two are from `data`
     exclude: list[str]
-    max_steps: int | None  # these three are from `trainer`
+    max_steps: int | None  # the rest is from `trainer`
     max_tokens: int | None
     epochs: float | None
+    context_parallel: int = 1
 
     @property
     def tokens_per_micro_batch(self) -> int:
-        """What `auto` stands for on a CPU with no memory limit."""
+        """On each rank. This is what `auto` stands for on a CPU with no memory limit."""
         given = self.batch.tokens_per_micro_batch
-        return given if isinstance(given, int) else self.max_length
+        return given if isinstance(given, int) else max(2, -(-self.max_length // self.context_parallel))
+
+    @property
+    def tokens_per_whole_micro_batch(self) -> int:
+        return self.tokens_per_micro_batch * self.context_parallel
 
 
 @dataclass

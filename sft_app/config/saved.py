@@ -2,13 +2,13 @@
 
 import os
 from dataclasses import asdict
-from pathlib import Path
 from typing import Any
 
 import yaml
 
 from sft_app.config import Config
 from sft_app.errors import InputError
+from sft_app.storage.urls import Location, Url
 
 CONFIG_FILE = "config.yaml"
 
@@ -23,12 +23,14 @@ def to_yaml(config: Config, section: str | None = None) -> str:
     return yaml.safe_dump(values, sort_keys=False, allow_unicode=True)
 
 
-def holds_run(folder: Path) -> bool:
+def holds_run(folder: Location) -> bool:
+    if isinstance(folder, Url):
+        return all((folder / name).is_file() for name in (CONFIG_FILE, "run.json"))
     # Path.is_file raises for a name that is too long, or a folder that may not be read.
     return all(os.path.isfile(folder / name) for name in (CONFIG_FILE, "run.json"))  # noqa: PTH113
 
 
-def read_saved(run_dir: Path) -> dict[str, Any] | None:
+def read_saved(run_dir: Location) -> dict[str, Any] | None:
     path = run_dir / CONFIG_FILE
     if not path.is_file():
         return None

@@ -20,6 +20,10 @@ class TrainerConfig:
     shard_size: int | None = option(
         None, "Under `hsdp`, how many ranks share one copy of the model. Default: a node's.", at_least=1
     )
+    context_parallel: int = option(
+        1, "Split each micro-batch over so many ranks, for samples that one cannot hold.", at_least=1, below=10**4
+    )
+    cpu_offload: bool = option(False, "Keep sharded weights, gradients and optimizer state in the host's memory.")
     precision: str = option("auto", "Precision.", choices=("auto", "bf16-mixed", "16-mixed", "32-true"))
     memory_limit_gib: float | None = option(
         None,
@@ -39,12 +43,20 @@ class TrainerConfig:
     )
     timeout_minutes: float = option(30.0, "How long a rank waits for the others during training.", above=0, below=10**7)
 
+    @property
+    def shape_on_paper(self) -> tuple[int, int]:
+        """Ranks per node, and nodes, where no launcher or device is at hand."""
+        nodes = self.num_nodes or 1
+        return self.devices or -(-self.context_parallel // nodes), nodes
+
     def problems(self) -> Iterator[str]:
         if self.strategy in ("fsdp", "hsdp") and self.precision == "16-mixed":
             yield (
                 f"trainer={self.strategy} cannot scale an fp16 loss. "
                 "Use trainer.precision=bf16-mixed or 32-true, or trainer=ddp."
             )
+        if self.cpu_offload and (self.strategy == "ddp" or self.precision == "16-mixed"):
+            yield "trainer.cpu_offload needs FSDP. Use trainer=fsdp, and trainer.precision=bf16-mixed or 32-true."
         if self.shard_size is not None and self.strategy != "hsdp":
             yield "trainer.shard_size is for trainer=hsdp. Add trainer=hsdp, or set trainer.shard_size=null."
 
@@ -80,7 +92,10 @@ class CheckpointConfig:
     every_minutes: float | None = option(30.0, "Save every so many minutes.", above=0)
     keep: int = option(2, "How many of the newest checkpoints stay, beside the best.", at_least=1)
     keep_best: bool = option(True, "Also save, and keep, the step with the lowest validation loss.")
-    resume_from: str | None = option(None, "A checkpoint of another run, to branch into this `run_dir`.")
+    background: bool = option(False, "Copy the state to the host's memory, and write it while training goes on.")
+    resume_from: str | None = option(
+        None, "A checkpoint of another run, as a folder or a URL, to branch into this `run_dir`."
+    )
 
 
 @dataclass

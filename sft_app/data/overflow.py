@@ -74,6 +74,7 @@ def overflow_problems(rendered: Corpus, limited: Corpus, options: DataConfig) ->
             problems.append(
                 f"Source '{name}' would lose {dropped:,} of its {count:,} samples ({dropped / count:.0%}) to "
                 f"data.max_length={options.max_length}. data.max_length={enough} keeps 99% of them.{accept}"
+                " Samples too long for one card can be split over several, with trainer.context_parallel."
             )
     return problems
 

@@ -12,6 +12,7 @@ from sft_app.config import Config
 from sft_app.distributed.ranks import Ranks
 from sft_app.errors import InputError
 from sft_app.storage import writing
+from sft_app.storage.urls import Location, Url
 
 # Rank 0's value holds for these, or they may hold a default run_dir, which has each rank's own clock in it.
 _OWN_KEYS = ("name", "run_dir", "data.cache_dir", "logger", "loggers", "callbacks")
@@ -39,8 +40,11 @@ def require_same_config(config: Config, ranks: Ranks) -> None:
     require_same(ranks, dict(_settings(asdict(config))), what="another config", fix=fix)
 
 
-def require_shared_run_dir(run_dir: Path, ranks: Ranks) -> None:
+def require_shared_run_dir(run_dir: Location, ranks: Ranks) -> None:
     """Each rank writes its part of a checkpoint there, and any rank may have to read it."""
+    if isinstance(run_dir, Url):
+        _require_bucket(run_dir, ranks)
+        return
     if ranks.world_size == 1:
         return
 
@@ -58,7 +62,7 @@ def require_shared_run_dir(run_dir: Path, ranks: Ranks) -> None:
                 raise InputError(
                     f"Rank {ranks.rank}, on {socket.gethostname()}, does not see what rank 0 writes to "
                     f"{run_dir.absolute()}, so no checkpoint could be saved. "
-                    "Put run_dir on a disk that all nodes share, under the same path."
+                    "Put run_dir on a disk that all nodes share, under the same path, or in a bucket."
                 )
             time.sleep(_POLL_SECONDS)
 
@@ -68,6 +72,19 @@ def require_shared_run_dir(run_dir: Path, ranks: Ranks) -> None:
     finally:
         if ranks.rank == 0:
             marker.unlink(missing_ok=True)
+
+
+def _require_bucket(run_dir: Url, ranks: Ranks) -> None:
+    marker = ranks.on_rank_zero(lambda: run_dir / f".shared-{uuid.uuid4().hex}")
+    own = Url(f"{marker.address}-{ranks.rank}")
+
+    def find_first() -> None:
+        if not Url(f"{marker.address}-0").is_file():
+            raise InputError(f"Rank {ranks.rank} does not see what rank 0 writes to {run_dir}. Check its endpoint.")
+
+    ranks.on_all_ranks(lambda: own.write_bytes(b"sft_app"))
+    ranks.on_all_ranks(find_first)
+    ranks.on_all_ranks(own.unlink)
 
 
 def _settings(tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:

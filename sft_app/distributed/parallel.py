@@ -1,20 +1,20 @@
 """Sharding the model with FSDP2."""
 
 from collections.abc import Callable
-from datetime import timedelta
 from itertools import chain, pairwise
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 
 from sft_app.config import Config
 from sft_app.config.training import TrainerConfig
 from sft_app.distributed.experts import divide_experts
+from sft_app.distributed.mesh import ParallelDims
 from sft_app.distributed.ranks import Ranks
 from sft_app.model.packed_lm import PackedLM
 from sft_app.model.parts import decoder_layers, plain_name
@@ -25,33 +25,46 @@ SHARDED = ("fsdp", "hsdp")
 
 
 def strategy_name(trainer: TrainerConfig, world_size: int) -> str:
+    if trainer.cpu_offload and (world_size == 1 or trainer.strategy == "auto"):
+        return "fsdp"
     if world_size == 1:
         return "single"
     return "ddp" if trainer.strategy == "auto" else trainer.strategy
 
 
-def shard(model: PackedLM, strategy: str, config: Config, ranks: Ranks, precision: str) -> None:
+def parallelize(model: PackedLM, strategy: str, config: Config, ranks: Ranks, precision: str) -> None:
+    """All but DDP, which Lightning applies."""
+    if strategy in SHARDED or config.trainer.context_parallel > 1:
+        dims = ParallelDims.of(config.trainer, strategy, ranks.placement)
+        mesh, model.context_group = dims.build_mesh(ranks.device.type, config.trainer.timeout_minutes)
+        if strategy in SHARDED:
+            _shard(model, mesh, config, precision)
+
+
+def _shard(model: PackedLM, mesh: DeviceMesh, config: Config, precision: str) -> None:
     """One FSDP group per decoder layer. The root's group holds the embeddings and the head, which may be tied."""
-    trainer = config.trainer
-    size = (trainer.shard_size or ranks.placement.ranks_per_node) if strategy == "hsdp" else ranks.world_size
-    if size == ranks.world_size:
-        mesh = init_device_mesh(ranks.device.type, (size,))
-    else:
-        shape = (ranks.world_size // size, size)
-        mesh = init_device_mesh(ranks.device.type, shape, mesh_dim_names=("replicate", "shard"))
-        for group in mesh.get_all_groups():  # they do not inherit the default group's
-            group.set_timeout(timedelta(minutes=trainer.timeout_minutes))
     policy = MixedPrecisionPolicy(
         param_dtype=compute_dtype(precision), reduce_dtype=torch.float32, cast_forward_inputs=False
     )
     # Other optimizers, such as torchao's, lay out their state for shards of the first dimension.
-    by_rows = divide_experts(model.model, size) if config.optimizer._target_.startswith("torch.optim.") else set()
-    options: dict[str, Any] = {"shard_placement_fn": lambda weight: Shard(1) if weight in by_rows else None}
-    layers = [fully_shard(layer, mesh=mesh, mp_policy=policy, **options) for layer in decoder_layers(model.model)]
-    root = fully_shard(model, mesh=mesh, mp_policy=policy)
+    divides = config.optimizer._target_.startswith("torch.optim.") and not config.trainer.cpu_offload
+    by_rows = divide_experts(model.model, mesh.shape[-1]) if divides else set()
+    options: dict[str, Any] = {"mesh": mesh, "mp_policy": policy}
+    options["shard_placement_fn"] = lambda weight: Shard(1) if weight in by_rows else None
+    if config.trainer.cpu_offload:
+        options["offload_policy"] = CPUOffloadPolicy(pin_memory=mesh.device_type == "cuda")
+    layers = [fully_shard(layer, **options) for layer in decoder_layers(model.model)]
+    root = fully_shard(model, **options)
     # FSDP does this by itself in the backward pass. In the forward pass it relies on the host being ahead.
     for earlier, later in pairwise([root, *layers]):
         earlier.set_modules_to_forward_prefetch([later])
+
+
+def allocate(model: nn.Module, device: torch.device, *, offload: bool) -> None:
+    """Gives an empty, sharded model its memory. Buffers are on the device either way."""
+    model.to_empty(device="cpu" if offload else device)
+    for module in model.modules() if offload else ():
+        module._buffers.update({name: buffer.to(device) for name, buffer in module.named_buffers(recurse=False)})
 
 
 def keep_gathered(model: nn.Module, keep: bool) -> None:

@@ -13,7 +13,12 @@ from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
-from torch._C._distributed_c10d import PrefixStore, Store, TCPStore  # torch.distributed has them, but untyped
+from torch._C._distributed_c10d import (  # torch.distributed has them, but untyped
+    HashStore,
+    PrefixStore,
+    Store,
+    TCPStore,
+)
 
 from sft_app.config.training import TrainerConfig
 from sft_app.distributed.local_ranks import LocalRanks, exit_with_parent, joined_key, sharing_one_machine
@@ -93,6 +98,11 @@ class Ranks:
             return self
         return replace(self, host_group=_gloo_group(timeout), long_timeout_group=_gloo_group(_LONG_TIMEOUT))
 
+    def with_own_group(self) -> "Ranks":
+        """For another thread."""
+        group = _gloo_group(_LONG_TIMEOUT) if self.world_size > 1 else None
+        return replace(self, host_group=group, long_timeout_group=group)
+
     def _share(self, error: CommandError | None, long_timeout: bool) -> None:
         for first in filter(None, self.gather(error, long_timeout=long_timeout)):
             raise first.on_all_ranks() from (error.__cause__ if error else None)
@@ -138,9 +148,11 @@ def join_ranks(trainer: TrainerConfig, argv: Sequence[str]) -> Iterator[Ranks]:
                     if gpus and placement.nodes > 1:
                         ranks = replace(ranks, nccl_log=stack.enter_context(nccl_log()))
                     store, started = _meet(placement, argv, stack)
-                    _open_default_group(placement, device, store, timeout)
+                    _open_default_group(placement, device, store, timeout, trainer.cpu_offload)
                     stack.push(lambda failure, *_: _close_groups(ranks, failure))
                 ranks = ranks.with_host_groups(timeout)
+            elif not dist.is_initialized():  # offloading opens a group of one rank
+                stack.callback(lambda: dist.destroy_process_group() if dist.is_initialized() else None)
             stack.callback(_JOINED.reset, _JOINED.set(ranks))
             yield ranks
         except CommandError as error:
@@ -197,12 +209,25 @@ def _meet(placement: Placement, argv: Sequence[str], stack: ExitStack) -> tuple[
     return store, started
 
 
-def _open_default_group(placement: Placement, device: torch.device, store: Store, timeout: timedelta) -> None:
+def backend_for(device: torch.device, *, offloads: bool) -> str:
+    """The norm of offloaded gradients is reduced on the host."""
+    return "gloo" if device.type != "cuda" else "cpu:gloo,cuda:nccl" if offloads else "nccl"
+
+
+def open_group_of_one(world_size: int, device: torch.device) -> None:
+    """FSDP needs a group even to offload on one device. No port is opened."""
+    if world_size == 1 and not dist.is_initialized():
+        dist.init_process_group(backend_for(device, offloads=True), store=HashStore(), rank=0, world_size=1)
+
+
+def _open_default_group(
+    placement: Placement, device: torch.device, store: Store, timeout: timedelta, offloads: bool
+) -> None:
     on_gpu = device.type == "cuda"
     # torchrun's store outlives a restart of the ranks, and still holds their old addresses.
     attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
     dist.init_process_group(
-        "nccl" if on_gpu else "gloo",
+        backend_for(device, offloads=offloads),
         store=PrefixStore(f"sft_app/{attempt}", store),
         rank=placement.rank,
         world_size=placement.world_size,

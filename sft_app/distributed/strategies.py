@@ -23,7 +23,7 @@ from torch.distributed.fsdp import FSDPModule
 from sft_app.config.training import TrainerConfig
 from sft_app.distributed.parallel import SHARDED
 from sft_app.distributed.placement import Placement
-from sft_app.distributed.ranks import Ranks, joined_ranks
+from sft_app.distributed.ranks import Ranks, backend_for, joined_ranks, open_group_of_one
 
 # An expert may get no token. Looking for unused parameters also stops DDP from regrouping its buckets after the first
 # step, which would make a resumed run add up its gradients in another order.
@@ -45,14 +45,19 @@ class ModelPrecision(Precision):
 class ShardedStrategy(ModelParallelStrategy):
     """FSDP2 or HSDP, which `SftModule.configure_model` applies on a mesh of its own."""
 
-    def __init__(self, sharding: str, timeout: timedelta) -> None:
+    def __init__(self, sharding: str, timeout: timedelta, *, offloads: bool = False) -> None:
         super().__init__(timeout=timeout)
-        self.sharding = sharding
+        self.sharding, self._offloads = sharding, offloads
 
     def setup_environment(self) -> None:
         """Leaves out Lightning's mesh, whose communicators would take GPU memory and serve nothing."""
         ParallelStrategy.setup_environment(self)
+        self._process_group_backend = backend_for(self.root_device, offloads=self._offloads)
+        open_group_of_one(self.world_size, self.root_device)
         self._setup_distributed()
+
+    def model_to_device(self) -> None:
+        """The shards are in their places, which may be on the host."""
 
 
 class AutoStrategy(DDPStrategy):
@@ -117,7 +122,11 @@ def lightning_strategy(name: str, options: TrainerConfig, devices: list[torch.de
         return SingleDeviceStrategy(devices[0])
     timeout = timedelta(minutes=options.timeout_minutes)
     ddp = AutoStrategy if options.strategy == "auto" else DDPStrategy
-    strategy = ShardedStrategy(name, timeout) if name in SHARDED else ddp(timeout=timeout, **DDP_OPTIONS)
+    strategy = (
+        ShardedStrategy(name, timeout, offloads=options.cpu_offload)
+        if name in SHARDED
+        else ddp(timeout=timeout, **DDP_OPTIONS)
+    )
     strategy.parallel_devices = devices
     return strategy
 

@@ -149,6 +149,7 @@ def _for_scoring(config: Config) -> Config:
         config,
         model=replace(config.model, attention="auto", gradient_checkpointing=False, compile=False),
         packing=replace(config.packing, strategy="bfd" if strategy in ("pad", "bucket") else strategy),
+        trainer=replace(config.trainer, context_parallel=1),
         batch=replace(
             config.batch,
             tokens_per_step=max(_TOKENS_PER_STEP, length),

@@ -2,7 +2,6 @@
 
 from collections.abc import Collection
 from dataclasses import fields, replace
-from pathlib import Path
 from typing import Any
 
 from sft_app.checkpoint.run_folder import EXPORT
@@ -15,17 +14,20 @@ from sft_app.data.prepare import PreparedData, prepare_data
 from sft_app.data.transform import Transform
 from sft_app.errors import InputError
 from sft_app.evaluation.answers import SavedModel, before_and_after
+from sft_app.export.export import is_export
+from sft_app.storage.mirror import on_disk
+from sft_app.storage.urls import location
 
 # These say where a run's own data is, and do not carry over to another file.
 _PLACE_KEYS = ("kind", "config", "split", "revision", "domain")
 
 
 def choose_models(config: Config, typed: Collection[str]) -> dict[str, SavedModel]:
-    run_dir = Path(config.run_dir)
+    run_dir = location(config.run_dir)
     if (run_dir / CONFIG_FILE).is_file():
-        if not (run_dir / EXPORT).is_dir():
+        if not is_export(run_dir / EXPORT):
             raise InputError(f"{run_dir} has no exported model yet. Make one with: sft-app export run_dir={run_dir}")
-        return before_and_after(config.model, run_dir / EXPORT)
+        return before_and_after(config.model, on_disk(run_dir / EXPORT))
     if "run_dir" in typed and "model.name" not in typed:
         raise InputError(
             f"{run_dir} holds no run: it has no {CONFIG_FILE}. Name a run's folder, or a model with model.name=."

@@ -9,6 +9,7 @@ from sft_app.console import say, warn
 from sft_app.evaluation.answers import Answer, SavedModel, ask, before_and_after, draw, questions_in, text_of
 from sft_app.model.precision import compute_dtype
 from sft_app.model.weights.loading import load_model
+from sft_app.storage.mirror import on_disk
 from sft_app.training.callbacks.checkpointing import Checkpointing
 from sft_app.training.callbacks.rank_zero import RankZeroCallback
 from sft_app.training.module import SftModule
@@ -42,7 +43,7 @@ class SampleGenerations(RankZeroCallback):
         if export_dir is None or not options.generations or not has_reader:
             return
         try:
-            self.rows += _compare(module.spec, export_dir)
+            self.rows += _compare(module.spec, on_disk(export_dir))
         except Exception as error:  # the model is trained and saved, and nothing here may fail the run
             warn(f"No sample generations were made: {error}")
 

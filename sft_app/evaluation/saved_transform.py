@@ -3,7 +3,6 @@
 import re
 import shlex
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 from typing import Any
 
 from sft_app.checkpoint.run_folder import read_record
@@ -15,7 +14,7 @@ from sft_app.data.transform import KEY, Transform
 
 def allowed_transform(config: Config, argv: Sequence[str]) -> Transform:
     """If `argv` does not spell out a saved target, only the rows that the run has left in the cache can be used."""
-    run_dir, slot = Path(config.run_dir), config.data.transform
+    run_dir, slot = config.run_folder, config.data.transform
     saved = ((read_saved(run_dir) or {}).get("data") or {}).get("transform") or {}
     typed = {name for word in argv for name in re.findall(rf"{TARGET}\s*[=:]\s*['\"]?([\w.]+)", word)}
     missing = [f"{key}={target}" for key, target in _targets(KEY, slot) if str(target) not in typed]

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -57,8 +56,8 @@ class Tracer:
     def __init__(
         self, config: Config, transform: Transform, progress: Callable[[str, int, int], None] | None = None
     ) -> None:
-        self._config, self._log = config, Path(config.run_dir) / SAMPLES_FILE
-        identity = require_record(Path(config.run_dir)).identity
+        self._config, self._log = config, config.run_folder / SAMPLES_FILE
+        identity = require_record(config.run_folder).identity
         self._data: PreparedData | None = None
         self._plan: Plan | None = None
         self._notices: list[Notice] = []

@@ -4,7 +4,6 @@ import shutil
 import tempfile
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 
 import torch
@@ -26,7 +25,7 @@ from sft_app.checkpoint.checkpoints import (
 from sft_app.checkpoint.identity import MODEL_KEYS, changeable_settings, differences, model_identity, run_identity
 from sft_app.checkpoint.run_folder import CHECKPOINTS, EXPORT
 from sft_app.checkpoint.state import TrainingState
-from sft_app.checkpoint.tensor_files import model_tensors, save_tensors
+from sft_app.checkpoint.tensor_files import model_tensors
 from sft_app.config import Config
 from sft_app.data.prepare import PreparedData
 from sft_app.distributed.ranks import Ranks
@@ -37,12 +36,19 @@ from sft_app.hub.models import cached_arguments
 from sft_app.model.weights.configs import base_dtype, load_model_config
 from sft_app.model.weights.loading import load_hollow_model, no_progress_bars
 from sft_app.packing.plan import Plan
-from sft_app.storage import publish, writing
+from sft_app.storage import discard, publish, writing
+from sft_app.storage.mirror import on_disk
+from sft_app.storage.urls import Location, Url, location
 
+MARKER = "tokenizer_config.json"  # in a bucket it comes last, and no server starts without it
 _PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
 
 
-def choose_checkpoint(run_dir: Path, choice: str | None, warn: Callable[[str], None]) -> Checkpoint:
+def is_export(folder: Location) -> bool:
+    return (folder / MARKER).is_file()
+
+
+def choose_checkpoint(run_dir: Location, choice: str | None, warn: Callable[[str], None]) -> Checkpoint:
     """`choice` is a value of `export.checkpoint`."""
     folders = checkpoint_folders(run_dir)
     if choice in (None, "best"):
@@ -59,7 +65,7 @@ def choose_checkpoint(run_dir: Path, choice: str | None, warn: Callable[[str], N
         folder = folders[newest.state.best_step]
     else:
         by_name = run_dir / CHECKPOINTS / choice
-        folder = by_name if by_name.is_dir() else Path(choice).expanduser()
+        folder = by_name if by_name.is_dir() else location(choice)
     try:
         return valid_checkpoint(folder)
     except CorruptCheckpointError as error:
@@ -67,7 +73,7 @@ def choose_checkpoint(run_dir: Path, choice: str | None, warn: Callable[[str], N
         raise InputError(f"{folder} is not a valid checkpoint: {error}. The run has: {names}.") from error
 
 
-def export_checkpoint(config: Config, checkpoint: Checkpoint) -> Path:
+def export_checkpoint(config: Config, checkpoint: Checkpoint) -> Location:
     if Path(config.model.name).is_absolute() and not Path(config.model.name).is_dir():
         raise InputError(
             f"The base model's folder {config.model.name} is missing, and a checkpoint holds only what was trained. "
@@ -79,19 +85,19 @@ def export_checkpoint(config: Config, checkpoint: Checkpoint) -> Path:
             f"{checkpoint.folder} was not trained from this model ({'; '.join(changed)}). "
             "Set run_dir to the checkpoint's own run, and model.name to its base model if that has moved."
         )
-    tokenizer = AutoTokenizer.from_pretrained(
-        checkpoint.folder / TOKENIZER_FOLDER, trust_remote_code=config.model.trust_remote_code
-    )
-    folder = Path(config.run_dir) / EXPORT
-    temporary = folder.with_name(f".{EXPORT}.partial")
+    folder, temporary = location(config.run_dir) / EXPORT, config.run_folder / f".{EXPORT}.partial"
     # Not the run's lock: `export` may run beside the job that trains.
-    with writing(folder), FileLock(folder.with_name(f".{EXPORT}.lock")):
+    own = on_disk(checkpoint.folder / TOKENIZER_FOLDER)
+    with writing(folder), FileLock(temporary.with_suffix(".lock")):
+        tokenizer = AutoTokenizer.from_pretrained(own, trust_remote_code=config.model.trust_remote_code)
         shutil.rmtree(temporary, ignore_errors=True)
         try:
             _save_model(config, checkpoint, tokenizer, temporary)
-            shutil.copytree(checkpoint.folder / TOKENIZER_FOLDER, temporary, dirs_exist_ok=True)
+            shutil.copytree(own, temporary, dirs_exist_ok=True)
             (temporary / "README.md").write_text(model_card(config, checkpoint), encoding="utf-8")
-            publish(temporary, folder)
+            if isinstance(folder, Url):
+                discard(folder, MARKER)
+            publish(temporary, folder, MARKER)
         except SafetensorError as error:
             raise OSError(str(error)) from error
         finally:
@@ -115,9 +121,9 @@ def export_weights(
     try:
         facts = run_identity(config, data, plan), changeable_settings(config, plan)
         checkpoint = Checkpoint(run_dir / "weights", *facts, list(data.stop_ids), list(data.new_token_ids), state)
-        save = partial(save_tensors, model_tensors(model), group=ranks.host_group)
-        save_checkpoint(checkpoint, save, data.tokenizer, None, ranks)
-        ranks.on_rank_zero(lambda: export_checkpoint(replace(config, run_dir=str(run_dir)), checkpoint).rename(folder))
+        save_checkpoint(checkpoint, model_tensors(model), data.tokenizer, {}, ranks)
+        ranks.on_rank_zero(lambda: export_checkpoint(replace(config, run_dir=str(run_dir)), checkpoint))
+        ranks.on_rank_zero(lambda: (run_dir / EXPORT).rename(folder))
     finally:
         if ranks.rank == 0:
             shutil.rmtree(run_dir, ignore_errors=True)

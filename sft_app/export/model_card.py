@@ -38,7 +38,7 @@ def model_card(config: Config, checkpoint: Checkpoint) -> str:
         "packing": config.packing.strategy,
         **checkpoint.settings,
     }
-    lines = (line for line in read_lines(Path(config.run_dir) / METRICS_FILE) if line["step"] == progress.step)
+    lines = (line for line in read_lines(config.run_folder / METRICS_FILE) if line["step"] == progress.step)
     results = {key: f"{value:.4f}" for line in lines for key, value in line.items() if key.startswith("val/")}
     parts = [
         f"---\n{yaml.safe_dump(header)}---",

@@ -5,12 +5,14 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor, distributed, nn
 
 from sft_app.config.model import ModelConfig
 from sft_app.errors import InputError
 from sft_app.model.attention.backends import AttentionNeeds, Backend, usable_backends
+from sft_app.model.attention.context import TokenShare
 from sft_app.model.attention.current import Pack, run_in
 from sft_app.model.attention.eager import EAGER, fp32_score_patches
 from sft_app.model.attention.interface import IMPLEMENTATION
@@ -50,6 +52,9 @@ class PackedLM(nn.Module):
 
     `model` is a causal language model of transformers, and `precision` a resolved value of `trainer.precision`.
     `token_loss` maps the targets' log-probabilities to their losses, element-wise. The default is cross-entropy.
+
+    With a `context_group`, its ranks pass the same batch and get the same sums. The mean of their gradients is the
+    batch's, so DDP and FSDP need not know of it.
     """
 
     def __init__(
@@ -76,6 +81,7 @@ class PackedLM(nn.Module):
         self.notices += self.mixers.notices
         self._fp32_scores = [] if self.dtype == torch.float32 else list(fp32_score_patches(model))
         self.chunk_logits: int | None = None  # in a chunk of the fused loss, where the default is too few
+        self.context_group: distributed.ProcessGroup | None = None
         self._runner = LayerRunner(decoder_layers(model))
         self._recomputed_layers = self.recomputable_layers if options.gradient_checkpointing is True else 0
         if options.gradient_checkpointing is True and not self.recomputable_layers:
@@ -167,19 +173,28 @@ class PackedLM(nn.Module):
                 return self._through_own_head(batch, accuracy, logit_columns)
             return self._through_our_head(batch, accuracy, logit_columns)
 
+    def token_share(self, tokens: int) -> TokenShare | None:
+        """This rank's part of a batch. Only a packed one is split."""
+        return TokenShare(self.context_group, tokens) if self.context_group and self.mode == "packed" else None
+
     def _call_model(self, **inputs: Any) -> Any:
         if self._aux_weight:
             inputs["output_router_logits"] = True
         return self.model(**inputs, use_cache=False)
 
     def _through_our_head(self, batch: PackedBatch, accuracy: bool, columns: Tensor | None) -> BatchLoss:
-        backend = self.path.attention
-        pack = (
-            Pack(Segments(batch), backend, self.dtype, self.mixers.stateful) if isinstance(backend, Backend) else None
-        )
+        backend, pack, share = self.path.attention, None, self.token_share(len(batch.input_ids))
+        positions, target_ids = batch.target_positions, batch.target_ids
         inputs: dict[str, Any] = {"input_ids": batch.input_ids.view(batch.host.rows, -1)}
-        if pack:
-            inputs = {"input_ids": batch.input_ids[None], "position_ids": batch.position_ids[None]}
+        if isinstance(backend, Backend):
+            pack = Pack(Segments(batch), backend, self.dtype, self.mixers.stateful, share)
+            inputs = {"input_ids": batch.input_ids, "position_ids": batch.position_ids}
+            inputs = {name: (share.own(values) if share else values)[None] for name, values in inputs.items()}
+        if pack and share:
+            own_targets = pack.segments.on_device(
+                np.flatnonzero(batch.host.target_positions // share.length == share.group.rank())
+            )
+            positions, target_ids = positions[own_targets] - share.start, target_ids[own_targets]
         # Given no mask, transformers looks for boundaries in the position ids, and waits for the device to do so.
         inputs["attention_mask"] = torch.ones_like(inputs["input_ids"])
         head = self.model.get_output_embeddings()
@@ -193,17 +208,22 @@ class PackedLM(nn.Module):
             raise NotPackable("it does not call its output layer exactly once")
         transform = self._transform = self._transform or LogitTransform.from_probe(outputs.logits)
         hidden = seen[0].flatten(0, -2)
-        at_targets = hidden.index_select(0, batch.target_positions)
+        at_targets = hidden.index_select(0, positions)
         if self.path.loss == "fused" and type(head) is nn.Linear:
-            arguments = at_targets, head, transform, batch.target_ids, self._casts, self.token_loss, accuracy
+            arguments = at_targets, head, transform, target_ids, self._casts, self.token_loss, accuracy
             losses = chunking.fused(*arguments, chunk_logits=self.chunk_logits, compiled=self.path.compiled)
         else:
-            losses = chunking.chunked(at_targets, head, transform, batch.target_ids, self.token_loss, accuracy)
+            losses = chunking.chunked(at_targets, head, transform, target_ids, self.token_loss, accuracy)
         aux = self._own_aux_loss(outputs, batch)
         if aux is not None and self.mode != "single":
-            aux = load_balancing_loss(outputs.router_logits, expert_counts(self.text_config)[1], batch)
+            aux = load_balancing_loss(outputs.router_logits, expert_counts(self.text_config)[1], batch, share)
         logits = _columns_of(lambda rows: transform(head(rows)), hidden, columns)
+        if share:
+            losses = _over_all_shares(losses, share, own_targets, len(batch.target_ids))
+            logits = None if logits is None else share.joined(logits)
         result = self._result(batch, losses, aux, logits, pack.attention_calls if pack else 0)
+        if share:
+            result = result._replace(total=result.total + (share.ranks - 1) * (result.total - result.total.detach()))
         return result._replace(expert_load=expert_load(pack, batch.host)) if pack else result
 
     def _through_own_head(self, batch: PackedBatch, accuracy: bool, columns: Tensor | None) -> BatchLoss:
@@ -236,6 +256,16 @@ class PackedLM(nn.Module):
         total = losses.total if aux is None else losses.total + self._aux_weight * aux
         aux, objective = None if aux is None else aux.detach(), losses.total.detach() if self.token_loss else None
         return BatchLoss(total, by_sample, aux, losses.correct, losses.each, logits, calls, objective)
+
+
+def _over_all_shares(own: chunking.TokenLosses, share: TokenShare, places: Tensor, count: int) -> chunking.TokenLosses:
+    """`places` are those of this rank's targets among the batch's `count`. The gradient stays this rank's."""
+    correct = own.total.new_zeros(1) if own.correct is None else own.correct[None].float()
+    sums = share.summed(
+        torch.cat([own.total[None], correct, own.each.new_zeros(count).index_copy_(0, places, own.each)])
+    )
+    total = sums[0] + (own.total - own.total.detach())
+    return chunking.TokenLosses(total, sums[2:], None if own.correct is None else sums[1])
 
 
 def _columns_of(to_logits: Callable[[Tensor], Tensor], rows: Tensor, columns: Tensor | None) -> Tensor | None:

@@ -39,7 +39,7 @@ def attention_cost(hidden_size: int) -> float:
 @dataclass(frozen=True)
 class LayoutOptions:
     strategy: str  # a packing.strategy, or "single": one sample in each micro-batch
-    world_size: int
+    world_size: int  # the ranks that share a micro-batch count as one
     tokens_per_micro_batch: int
     max_length: int
     share_prefixes: bool

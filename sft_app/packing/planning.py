@@ -78,13 +78,19 @@ def longest_piece(data: PreparedData, options: PlanOptions) -> int:
 
 def _check_budgets(config: PlanningConfig, data: PreparedData, options: PlanOptions) -> None:
     longest = longest_piece(data, options)
-    budgets = {"tokens_per_step": options.tokens_per_step, "tokens_per_micro_batch": config.tokens_per_micro_batch}
-    problems = [
-        f"batch.{key}={budget} is below the longest sample, which has {longest} tokens. "
-        f"Set batch.{key}={longest} or more, or data.max_length={budget}."
-        for key, budget in budgets.items()
-        if budget < longest
-    ]
+    problem, problems = f"is below the longest sample, which has {longest} tokens.", []
+    if (step := options.tokens_per_step) < longest:
+        problems.append(
+            f"batch.tokens_per_step={step} {problem} "
+            f"Set batch.tokens_per_step={longest} or more, or data.max_length={step}."
+        )
+    if (whole := config.tokens_per_whole_micro_batch) < longest:
+        own, ranks = config.tokens_per_micro_batch, config.context_parallel
+        problems.append(
+            f"batch.tokens_per_micro_batch={own}{f' on each of {ranks} ranks' * (ranks > 1)} {problem} "
+            f"Set batch.tokens_per_micro_batch={-(-longest // ranks)} or more, or data.max_length={whole}. "
+            f"Or split each micro-batch over more ranks, with trainer.context_parallel={-(-longest // own)}."
+        )
     if problems:
         raise InputError("\n".join(problems))
 
@@ -131,8 +137,8 @@ def layout_options(
         strategy = "bucket"
     return LayoutOptions(
         strategy=strategy,
-        world_size=world_size,
-        tokens_per_micro_batch=config.tokens_per_micro_batch,
+        world_size=max(1, world_size // config.context_parallel),
+        tokens_per_micro_batch=config.tokens_per_whole_micro_batch,
         max_length=config.max_length,
         share_prefixes=share_prefixes,
         attention_cost=attention_cost(hidden_size) if hidden_size else LayoutOptions.attention_cost,

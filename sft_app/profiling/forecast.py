@@ -10,6 +10,8 @@ from sft_app.autotune.remedies import remedies
 from sft_app.autotune.search import USABLE_SHARE, describe, gib, open_strategies
 from sft_app.autotune.speed import step_seconds
 from sft_app.config import Config
+from sft_app.distributed.mesh import ParallelDims
+from sft_app.distributed.placement import Placement
 from sft_app.errors import InputError
 
 # A real step over the estimated one, in which every kernel runs well.
@@ -36,8 +38,9 @@ def job_on_paper(config: Config, model: Any, workload: Workload) -> Job:
     if precision == "bf16-mixed" and not card.has_bf16:
         raise InputError(f"A {card.name} has no bf16. Use trainer.precision=16-mixed or trainer.precision=32-true.")
     limit_gib = trainer.memory_limit_gib or (card.memory_gib if name else None)
-    per_node, nodes = trainer.devices or 1, trainer.num_nodes or 1
-    strategies = open_strategies(trainer.strategy, ranks_per_node=per_node, nodes=nodes, precision=precision)
+    per_node, nodes = trainer.shape_on_paper
+    ParallelDims.of(trainer, trainer.strategy, Placement("self", ranks_per_node=per_node, nodes=nodes))
+    strategies = open_strategies(trainer, ranks_per_node=per_node, nodes=nodes, precision=precision)
     return Job(config, ModelShape.of(model), workload, precision, card, limit_gib, per_node, nodes, strategies)
 
 

@@ -1,5 +1,6 @@
 """The whole run in advance: lengths, waste under each strategy, the plan and the memory. No weights are loaded."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, replace
 from typing import Any
@@ -31,7 +32,7 @@ from sft_app.profiling.advice import Recommendation, recommend
 from sft_app.profiling.forecast import Forecast, forecast, job_on_paper
 from sft_app.profiling.layouts import FILL_EDGES, Simulation, StrategyProfile
 from sft_app.profiling.lengths import Group, LengthSurvey, groups_by, length_table
-from sft_app.training.spec import vocabulary_of, workload_of
+from sft_app.training.spec import require_splittable, vocabulary_of, workload_of
 from sft_app.training.startup import reason_not_to_share
 
 __all__ = ["Group", "Profile", "RunProfile", "length_table", "profile_run"]
@@ -81,7 +82,7 @@ def profile_run(config: Config, data: PreparedData) -> Profile:
     for name in config.profile.group_by:
         if not any(data.rendered.column(name)):
             raise InputError(f"profile.group_by names '{name}', but no row has a short value in such a column.")
-    world_size = (config.trainer.devices or 1) * (config.trainer.num_nodes or 1)
+    world_size = math.prod(config.trainer.shape_on_paper)
     model = trainable_model(config, vocabulary_of(data), torch.float32, empty=True)
     notices: list[Notice] = []
     try:
@@ -140,7 +141,7 @@ def _job(config: Config, data: PreparedData, plan: Plan | None, model: Any) -> J
     options = layout_options(
         config.planning, hidden_size=hidden_size(model.config), world_size=job.ranks, share_prefixes=True
     )
-    options = replace(options, tokens_per_micro_batch=choose_settings(job).tokens_per_micro_batch)
+    options = replace(options, tokens_per_micro_batch=choose_settings(job).tokens_per_micro_batch * job.context)
     if reason_not_to_share(config, data, plan, model, options):
         return job
     return replace(job, workload=replace(job.workload, sharing_gain=sharing_gain(data.train, plan, options)))
@@ -181,7 +182,8 @@ def _as_configured(
 ) -> RunProfile:
     """It decides as the start-up check does, but has to take on trust that the model passes that check."""
     longest = longest_piece(data, plan.options)
-    ruled_out = ruled_out_modes(model, longest=longest, pack_length=config.tokens_per_micro_batch)
+    ruled_out = ruled_out_modes(model, longest=longest, pack_length=config.planning.tokens_per_whole_micro_batch)
+    require_splittable(config, model, longest)
     mode = first_open_mode(ruled_out)
     if mode != "packed":
         notices.append(warning("not_packable", f"{config.model.name} cannot be packed exactly: {ruled_out['packed']}."))

@@ -3,7 +3,6 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,7 +12,7 @@ from numpy.typing import NDArray
 
 from sft_app.checkpoint.run_folder import METRICS_FILE, SPIKES_FILE
 from sft_app.config.saved import to_yaml
-from sft_app.console import warn
+from sft_app.console import masked, warn
 from sft_app.evaluation.answers import text_of
 from sft_app.evaluation.samples import NEW_TOKENS, Comparison
 from sft_app.notices import texts
@@ -64,7 +63,7 @@ class RunReport(RankZeroCallback):
             warn(f"{REPORT_FILE} was not written: {error}")
 
     def _write(self, module: SftModule) -> None:
-        spec, run_dir = module.spec, Path(module.spec.config.run_dir)
+        spec, run_dir = module.spec, module.spec.config.run_folder
         history = _by_metric(read_lines(run_dir / METRICS_FILE))
         spikes = list(read_lines(run_dir / SPIKES_FILE))
         actual = {row.name: _last(history[f"domain_share/{row.name}"]) or 0.0 for row in spec.plan.mix}
@@ -87,7 +86,7 @@ class RunReport(RankZeroCallback):
             spikes_left_out=max(len(spikes) - _SPIKES, 0),
             generations=self._generations,
             new_tokens=NEW_TOKENS,
-            settings=to_yaml(spec.config),
+            settings=masked(to_yaml(spec.config)),
         )
 
 

@@ -1,11 +1,11 @@
 """What `train` says in the terminal beside its progress: the plan, each validation, and where the results are."""
 
-from pathlib import Path
-
 from lightning.pytorch import LightningModule, Trainer
 
 from sft_app.console import say
 from sft_app.report.data_summary import show_data_summary, show_mix
+from sft_app.storage.mirror import push
+from sft_app.storage.urls import location
 from sft_app.training.callbacks.rank_zero import RankZeroCallback
 from sft_app.training.module import SftModule
 
@@ -29,12 +29,14 @@ class RunSummary(RankZeroCallback):
 
 
 class ResultPaths(RankZeroCallback):
-    """The last lines of a run. It follows the callbacks that write the results."""
+    """The last lines of a run. It follows the callbacks that write the results, and sends those to a bucket."""
 
     def on_run_end(self, module: SftModule) -> None:
+        config = module.spec.config
+        push(config.run_dir)
         for label, name in _RESULTS.items():
-            path = Path(module.spec.config.run_dir) / name
-            if path.exists() and (name != "export" or self.checkpointing.export_dir is not None):
+            path = self.checkpointing.export_dir if name == "export" else location(config.run_dir) / name
+            if path is not None and path.exists():
                 say(f"{label:<12}{path}")
 
 
@@ -42,6 +44,9 @@ def _show_plan(module: SftModule) -> None:
     spec, attention = module.spec, module.model.attention
     config, plan, world_size, device = spec.config, spec.plan, spec.ranks.world_size, spec.ranks.device.type
     ranks = f"{world_size} ranks on {device} ({spec.strategy})" if world_size > 1 else device
+    if (split := config.trainer.context_parallel) > 1:
+        ranks += f", each micro-batch split over {split}"
+    ranks += ", offloaded to the host" * config.trainer.cpu_offload
     resumed = f", resuming after step {module.state.step:,}" if module.state.step else ""
     lines = {
         "Model": config.model.name + (f", LoRA of rank {config.lora.rank}" if config.lora.enabled else ""),

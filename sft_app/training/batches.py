@@ -31,7 +31,8 @@ class StepBatch:
 
 def build_batch(step: Step, samples: Samples, options: LayoutOptions, ranks: Ranks, pad_id: int) -> StepBatch:
     layout = lay_out(step, samples, options)
-    packs = [assemble(micro_batch, step, samples, pad_id) for micro_batch in layout.ranks[ranks.rank]]
+    own = ranks.rank * len(layout.ranks) // ranks.world_size  # neighbours may share their micro-batches
+    packs = [assemble(micro_batch, step, samples, pad_id) for micro_batch in layout.ranks[own]]
     micro_batches = [PackedBatch.from_arrays(pack) for pack in packs]
     if ranks.device.type == "cuda":
         # A new thread starts on GPU 0, where pinning would create a context for every rank.

@@ -32,7 +32,7 @@ Rows: TypeAlias = "Dataset | Sequence[Mapping[str, Any]]"
 _DATA_SETTINGS = (
     *("seed", "data", "batch", "packing"),
     *(f"model.{key}" for key in ("name", "revision", "chat_template", "template_args", "add_tokens")),
-    *(f"trainer.{key}" for key in ("max_steps", "max_tokens", "epochs")),
+    *(f"trainer.{key}" for key in ("max_steps", "max_tokens", "epochs", "context_parallel")),
 )
 
 

@@ -1,7 +1,6 @@
 """A job's config, data and model on every rank. Rank 0 resolves them, and the others fetch only what they lack."""
 
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 from sft_app.checkpoint.identity import run_identity, with_pinned_revisions
@@ -20,6 +19,7 @@ from sft_app.hub.models import fetch_model
 from sft_app.model.weights.configs import load_model_config
 from sft_app.packing.plan import Plan
 from sft_app.packing.planning import plan_run
+from sft_app.storage.urls import location
 
 
 def prepare_inputs(config: Config, ranks: Ranks) -> tuple[Config, PreparedData, Plan]:
@@ -72,9 +72,9 @@ def _prepared(config: Config, sources: list[Source], ranks: Ranks) -> PreparedDa
 
 def _earlier_config(config: Config) -> dict[str, Any] | None:
     """The saved config of the run that this one resumes or branches, if any."""
-    folders = [Path(config.run_dir)]
+    folders = [location(config.run_dir)]
     if config.checkpoint.resume_from:
-        folders.append(Path(config.checkpoint.resume_from).expanduser().resolve().parent.parent)
+        folders.append(location(config.checkpoint.resume_from).resolve().parent.parent)
     return next((read_saved(folder) for folder in folders if read_record(folder)), None)
 
 

@@ -42,16 +42,20 @@ def _explained_out_of_memory(config: Config) -> Iterator[None]:
 def _remedies(config: Config) -> Iterator[str]:
     if config.trainer.memory_limit_gib or torch.cuda.is_initialized():
         yield "a lower trainer.memory_limit_gib, for the settings that are `auto`: the same steps"
-    budget, longest = config.tokens_per_micro_batch, config.data.max_length
+    split = config.trainer.context_parallel
+    budget, longest = config.tokens_per_micro_batch, -(-config.data.max_length // split)
     if budget > longest:
         yield f"batch.tokens_per_micro_batch={max(longest, budget // 2)}: the same steps, in smaller pieces"
     if config.model.gradient_checkpointing is not True:
         yield "model.gradient_checkpointing=true: the same steps, a little slower"
     if config.trainer.strategy != "fsdp":
         yield "trainer=fsdp, on several GPUs: the same steps, with weights and optimizer divided among them"
+    yield f"trainer.context_parallel={2 * split}, on so many GPUs: the same steps, with samples divided among them"
+    if not config.trainer.cpu_offload:
+        yield "trainer.cpu_offload=true: the same steps, more slowly, with weights and optimizer on the host"
     if not config.lora.enabled:
         yield "lora=default: trains adapters only (a new run)"
     if not config.model.quantize:
         yield "lora=qlora: trains adapters on 4-bit weights (a new run)"
     shorter = max(2, min(longest, budget) // 2)
-    yield f"data.max_length={shorter} batch.tokens_per_micro_batch={shorter}: loses the longer samples (a new run)"
+    yield f"trainer.context_parallel={2 * split}, on so many GPUs: the same steps, with each sample split"

@@ -57,7 +57,7 @@ def _run(spec: RunSpec, model: PackedLM, options: LayoutOptions, packs: list[Pac
     reshard(model)
     trained = [weight for weight in model.parameters() if weight.requires_grad]
     with preserving_state(model):
-        state = torch.empty(state_bytes(config.optimizer, trained), dtype=torch.uint8, device=spec.ranks.device)
+        state = torch.empty(state_bytes(config.optimizer, trained), dtype=torch.uint8, device=trained[0].device)
         for arrays in packs:
             for weight in trained:
                 weight.grad = None if has_one_pass else torch.zeros_like(weight)

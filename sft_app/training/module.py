@@ -167,7 +167,7 @@ class SftModule(LightningModule):
     def training_step(self, batch: StepBatch) -> dict[str, Any]:
         number, strategy = batch.step.number, self.trainer.strategy
         # Ranks average their gradients, so this leaves the sum of all token losses over the step's supervised tokens.
-        weight = self.ranks.world_size / max(batch.layout.supervised_tokens, 1)
+        weight = len(batch.layout.ranks) / max(batch.layout.supervised_tokens, 1)
 
         losses = []
         with self.model.same_weights():
@@ -289,7 +289,8 @@ class SftModule(LightningModule):
         trained = self._fill_missing_gradients()
         self.scaler.unscale_(self.optimizer)
         norm = torch.nn.utils.clip_grad_norm_(trained, self.config.optimizer.max_grad_norm or math.inf)
-        return norm.full_tensor() if isinstance(norm, DTensor) else norm
+        whole = norm.full_tensor() if isinstance(norm, DTensor) else norm
+        return whole.to(self.ranks.device, non_blocking=True)  # offloaded gradients have theirs on the host
 
 
 def _seed_dropout(device: torch.device, *position: int) -> None:

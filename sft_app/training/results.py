@@ -105,6 +105,7 @@ def collect(
     scalars["wait_seconds"] = batch.wait_seconds
     own_losses, own_load = np.split(on_host[len(present) :], [len(batch.targets)])
     shares = ranks.gather((own_losses, batch.targets, scalars, own_load))
+    shares = shares[:: ranks.world_size // len(batch.layout.ranks)]  # ranks that share micro-batches report the same
 
     order = [piece for rank in batch.layout.ranks for micro_batch in rank for piece in micro_batch.pieces]
     losses, targets = np.zeros(len(order)), np.zeros(len(order), dtype=np.int64)

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 
 import torch
-from transformers import PretrainedConfig
+from transformers import PretrainedConfig, PreTrainedModel
 
 from sft_app.autotune.cards import CPU, Card, card_like
 from sft_app.autotune.job import GIB, Job, ModelShape, Settings, Workload
@@ -13,12 +13,15 @@ from sft_app.autotune.search import SURELY_TOO_LARGE, choose_settings, gib, open
 from sft_app.config import Config
 from sft_app.data.prepare import PreparedData
 from sft_app.distributed.agreement import require_same
-from sft_app.distributed.parallel import SHARDED, fill_from_rank_zero, shard
+from sft_app.distributed.mesh import ParallelDims
+from sft_app.distributed.parallel import SHARDED, allocate, fill_from_rank_zero, parallelize
 from sft_app.distributed.ranks import Ranks
 from sft_app.errors import InputError, RunError
 from sft_app.hub.models import fetch_model, is_on_hub
 from sft_app.model.losses import build_token_loss
 from sft_app.model.memory import keep_freed_memory
+from sft_app.model.mixers.finding import find_mixers
+from sft_app.model.packability import ruled_out_modes
 from sft_app.model.packed_lm import PackedLM
 from sft_app.model.precision import compute_dtype, resolve_precision
 from sft_app.model.traits import hidden_size
@@ -61,7 +64,9 @@ class RunSpec:
             mode=mode,
             share_prefixes=share_prefixes,
         )
-        return replace(options, tokens_per_micro_batch=self.settings.tokens_per_micro_batch)
+        return replace(
+            options, tokens_per_micro_batch=self.settings.tokens_per_micro_batch * self.config.trainer.context_parallel
+        )
 
 
 def choose_precision(requested: str, strategy: str, device_type: str) -> str:
@@ -91,7 +96,10 @@ def prepare_run(
         vocabulary, dtype = vocabulary_of(data), compute_dtype(precision)
         shape = ModelShape.of(trainable_model(config, vocabulary, dtype, empty=True))  # also shows wrong LoRA targets
         nodes = {"ranks_per_node": ranks.placement.ranks_per_node, "nodes": ranks.placement.nodes}
-        strategies = open_strategies(strategy, **nodes, precision=precision) if ranks.world_size > 1 else (strategy,)
+        ParallelDims.of(config.trainer, strategy, ranks.placement)
+        require_splittable(config, shape.model, longest)
+        trainer = replace(config.trainer, strategy=strategy)
+        strategies = open_strategies(trainer, **nodes, precision=precision) if ranks.world_size > 1 else (strategy,)
         work = workload_of(config, data, plan)
         job = Job(config, shape, work, precision, card, limit_gib, strategies=strategies, **nodes)  # type: ignore[arg-type]
         settings = choose_settings(job)
@@ -101,6 +109,20 @@ def prepare_run(
         return RunSpec(config, model_config, data, plan, ranks, precision, job, settings, vocabulary)
 
     return ranks.on_all_ranks(check), notices
+
+
+def require_splittable(config: Config, model: PreTrainedModel, longest: int) -> None:
+    if config.trainer.context_parallel == 1:
+        return
+    pack_length = config.planning.tokens_per_whole_micro_batch
+    reason = ruled_out_modes(model, longest=longest, pack_length=pack_length).get("packed")
+    if mixers := find_mixers(model):
+        reason = f"its {type(mixers[0].module).__name__} mixes tokens outside our attention, and needs all of a sample"
+    if reason:
+        raise InputError(
+            f"{config.model.name} cannot be split over ranks: {reason}. Set trainer.context_parallel=1. "
+            "For long samples, trainer.cpu_offload=true and lora=qlora leave more of each card free."
+        )
 
 
 def workload_of(config: Config, data: PreparedData, plan: Plan) -> Workload:
@@ -137,9 +159,9 @@ def build_model(spec: RunSpec) -> PackedLM:
         return PackedLM(base, config.model, precision=spec.precision, device_type=device_type, token_loss=token_loss)
 
     model = ranks.on_all_ranks(packed_model)
+    parallelize(model, spec.strategy, config, ranks, spec.precision)
     if spec.is_sharded:
-        shard(model, spec.strategy, config, ranks, spec.precision)
-        model.to_empty(device=ranks.device)
+        allocate(model, ranks.device, offload=config.trainer.cpu_offload)
         streams = not reads_base_weights(model.model)
         fill_from_rank_zero(model.model, lambda send: load(take=send if streams else None), ranks)
     if ranks.device.type == "cpu":

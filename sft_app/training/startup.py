@@ -57,6 +57,7 @@ def decide(spec: RunSpec, model: PackedLM, *, compare: bool = True) -> Execution
         config, spec.data, spec.plan, model, spec.layout_options("packed", share_prefixes=True)
     )
     longest, pack_length = longest_piece(spec.data, spec.plan.options), spec.settings.tokens_per_micro_batch
+    pack_length *= config.trainer.context_parallel
     apply_settings(model, spec.job, replace(spec.settings, compile=False))
     execution = choose_execution(
         model,
@@ -79,6 +80,10 @@ def decide(spec: RunSpec, model: PackedLM, *, compare: bool = True) -> Execution
 
 def enforce_demands(config: Config, execution: Execution) -> None:
     """What the user asked for by name is never dropped in favour of a fallback."""
+    if execution.mode != "packed" and config.trainer.context_parallel > 1:
+        raise InputError(
+            f"{_why_not_packed(config, execution)} Only packs can be split: set trainer.context_parallel=1."
+        )
     if execution.mode != "packed" and (config.packing.require or config.model.attention != "auto"):
         undo = "packing.require=false" if config.packing.require else "model.attention=auto"
         raise InputError(f"{_why_not_packed(config, execution)} To train on {_FALLBACKS[execution.mode]}, set {undo}.")

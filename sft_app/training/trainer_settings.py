@@ -121,6 +121,8 @@ def _hardware_problems(trainer: Trainer, options: TrainerConfig) -> Iterator[str
         )
     elif isinstance(strategy, DDPStrategy) and strategy._ddp_kwargs.get("static_graph"):
         yield "DDP's static_graph does not allow a step of several micro-batches. Leave it out."
+    elif options.cpu_offload and not isinstance(strategy, ShardedStrategy):
+        yield f"trainer.cpu_offload needs {_MAKE_TRAINER}. Use that, or leave the key out."
     elif options.strategy in SHARDED and is_plain_ddp and trainer.world_size > 1:
         yield f"trainer={options.strategy} needs {_MAKE_TRAINER}, and this Trainer uses DDP. Or set trainer=ddp."
     for key, found in (("devices", trainer.world_size // trainer.num_nodes), ("num_nodes", trainer.num_nodes)):

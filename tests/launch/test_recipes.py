@@ -33,3 +33,11 @@ def test_recipe_trains(recipe, strategy, devices, lora, tiny_model, tmp_path):
     last = read_jsonl(tmp_path / "run" / "metrics.jsonl")[-1]
     assert all(math.isfinite(last[f"train/loss/{name}"]) for name in config.data.sources)
     assert (tmp_path / "run" / "export" / "model.safetensors").is_file()
+
+
+def test_the_long_context_recipe_trains(tiny_model, chat_file, tmp_path):
+    config = compose_config(["+experiment=long_context"])
+    assert config.tokens_per_micro_batch * config.trainer.context_parallel == config.data.max_length
+    words = [f"model.name={tiny_model}", f"data.path={chat_file}", f"run_dir={tmp_path}", f"data.cache_dir={tmp_path}"]
+    alone = ["trainer.devices=1", "trainer.context_parallel=1", "logger=none", "logger.report=false"]
+    assert main(["train", "+experiment=long_context", *words, *alone]) == 0

@@ -89,7 +89,7 @@ def test_attention_fails_exactly_the_cases_that_a_kernel_gets_wrong(qualify, mon
 @pytest.mark.parametrize("name", ["resume", "one_rank"])
 def test_the_part_passes_at_toy_size(qualify, name):
     found = qualify(PART[name])
-    assert [check["status"] for check in found.checks.values()] == ["passed"] * 2, found.table
+    assert [check["status"] for check in found.checks.values()] == ["passed"] * 3, found.table
 
 
 @pytest.mark.slow

@@ -67,6 +67,7 @@ def train(scenario, folder, phases):
             strategy="auto" if scenario.strategy == "single" else scenario.strategy,
             shard_size=2 if scenario.strategy == "hsdp" else None,
             precision=scenario.precision,
+            context_parallel=scenario.context_parallel,
         ),
     )
     world_size = 1 if scenario.strategy == "single" else 4

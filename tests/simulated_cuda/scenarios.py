@@ -14,6 +14,7 @@ class Scenario:
     recompute: bool = False
     share_prefixes: bool = False
     keep_gathered: bool = False
+    context_parallel: int = 1
     layers: int = 1
     # With two, validation runs between them, and the second finds Adam's moments and DDP's buckets in use.
     steps: int = 1
@@ -34,6 +35,7 @@ SCENARIOS = {
     "ddp-experts": Scenario("ddp", "qwen3_moe"),
     "fsdp-recompute": Scenario("fsdp", recompute=True, layers=2, steps=2),
     "fsdp-lora-portable-prefixes": Scenario("fsdp", attention="portable", lora=True, share_prefixes=True),
+    "fsdp-context-experts-prefixes": Scenario("fsdp", "qwen3_moe", share_prefixes=True, context_parallel=2, steps=2),
     "fsdp-kept-gathered": Scenario("fsdp", keep_gathered=True, layers=2),
     "hsdp-experts-recompute-prefixes": Scenario("hsdp", "qwen3_moe", recompute=True, share_prefixes=True),
 }

@@ -47,10 +47,10 @@ class KillInSave:
     def __call__(self, patch):
         original = checkpoints.publish
 
-        def publish(temporary, folder):
+        def publish(temporary, folder, marker):
             if folder.name == f"step-{self.step:08d}":
                 signal.raise_signal(signal.SIGKILL)
-            original(temporary, folder)
+            original(temporary, folder, marker)
 
         patch.setattr(checkpoints, "publish", publish)
 

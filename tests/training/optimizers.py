@@ -8,7 +8,7 @@ from torch import distributed, nn
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
 
-from sft_app.checkpoint.tensor_files import load_training_state, save_training_state
+from sft_app.checkpoint.tensor_files import load_training_state, save_tensors, training_tensors
 from sft_app.config.training import OptimizerConfig
 from sft_app.errors import InputError
 from sft_app.training.optim import make_optimizer, set_lr, state_bytes
@@ -76,7 +76,7 @@ def train(choice, steps, *, load=None, save=None):
         optimizer.step()
         optimizer.zero_grad()
     if save:
-        save_training_state(model, optimizer, save, group)
+        save_tensors(training_tensors(model, optimizer), save, group)
     return torch.cat([(own.full_tensor() if group else own).detach().flatten() for own in model.parameters()])
 
 

@@ -20,6 +20,7 @@ from sft_app.config.compose.values import Values, leaves, make_config
 from sft_app.config.saved import CONFIG_FILE, holds_run, read_saved
 from sft_app.errors import InputError
 from sft_app.notices import Notice
+from sft_app.storage.urls import Location, Url, location, spelled
 
 __all__ = ["READ_SAVED_CONFIG", "compose_command", "compose_config", "conf_dir", "load_config", "search_path"]
 
@@ -89,7 +90,8 @@ def compose_command(
     file.pop("hydra", None)
 
     values, notices, from_hydra = _compose(words, layered(saved, file), folders)
-    run_dir = _expanded("run_dir", str(values.get("run_dir") or ""))
+    _expanded("run_dir", named := str(values.get("run_dir") or ""))
+    run_dir = location(named)
     if not saved and values.get("run_dir") and _starts_from_saved(command, run_dir, values):
         saved = saved_values(run_dir)
         values, notices, from_hydra = _compose(words, layered(saved, file), folders)
@@ -100,7 +102,7 @@ def compose_command(
     if new_run_dir and not config.run_dir:
         config.run_dir = str(_new_run_dir(config.name))
 
-    earlier = dict(leaves(read_saved(Path(saved["run_dir"])) or {})) if saved else {}
+    earlier = dict(leaves(read_saved(location(saved["run_dir"])) or {})) if saved else {}
     now = dict(leaves(asdict(config)))
     if saved and now["data.val_path"] != earlier.get("data.val_path") and "data.val_revision" not in written:
         config.data.val_revision = None  # it is a commit of the run's own validation data
@@ -120,8 +122,10 @@ def _compose(words: Sequence[str], file: Values, folders: Sequence[Path]) -> tup
     return resolved(composed, notices), notices, set(_set_by_recipes(composed))
 
 
-def _starts_from_saved(command: str, run_dir: Path, values: Values) -> bool:
+def _starts_from_saved(command: str, run_dir: Location, values: Values) -> bool:
     if command in READ_SAVED_CONFIG:
+        if isinstance(run_dir, Url):
+            return (run_dir / CONFIG_FILE).is_file()
         return os.path.isfile(run_dir / CONFIG_FILE)  # noqa: PTH113 (Path's own raises for a name that is too long)
     data = values.get("data")
     if command != "train" or not isinstance(data, dict):
@@ -183,7 +187,7 @@ def _settle_paths(config: Config) -> None:
     if config.model.name.startswith("~"):
         config.model.name = str(Path(config.model.name).expanduser())
     if config.run_dir:
-        config.run_dir = str(Path(config.run_dir).expanduser())
+        config.run_dir = spelled(location(config.run_dir))
 
 
 def _new_run_dir(name: str) -> Path:

@@ -15,10 +15,12 @@ from typing import Any, NamedTuple
 from sft_app.config.data import ColumnsConfig, DataConfig, SourceConfig
 from sft_app.data.readers.python_files import find_python_files, standard_library
 from sft_app.data.readers.text_files import open_text
+from sft_app.data.sources.downloads import download
 from sft_app.data.sources.hub import HubSplit, Resolution
 from sft_app.data.store.format import digest
 from sft_app.errors import InputError
 from sft_app.notices import Notice
+from sft_app.storage.urls import is_url
 
 OWN_SOURCE = "data"
 VALIDATION_SOURCE = "validation"
@@ -131,6 +133,12 @@ def _source(
     setting = f"data.val_path={options.path}" if validation else f"{key}.path={options.path}"
     if options.path is not None and not options.path.strip():
         raise InputError(f"{setting} is empty. Name a file, folder, glob or Hub id.")
+    if options.path and is_url(options.path):
+        local, root, folder = download(options.path, cache, setting)
+        found = _source(name, key, replace(options, path=str(local)), cache, known, validation=validation)
+        named = {str(root / path.relative_to(folder).as_posix()): path for path in found.files.values()}
+        told = (replace(own, text=own.text.replace(str(folder), str(root))) for own in found.notices)
+        return replace(found, files=named, notices=tuple(told))
     source = Source(name, key, options, {}, options.domain or name, _system_prompt(options.system, key))
     splits = _VALIDATION_SPLITS if validation else (options.split or "train",)
     path = Path(options.path).expanduser() if options.path else standard_library()

@@ -62,7 +62,10 @@ def _attend(
     if unknown := [name for name, given in others.items() if name not in _UNRELATED and _is_set(given)]:
         raise NotPackable(f"its attention takes an argument that is not implemented: {', '.join(unknown)}")
     segments, backend = pack.segments, pack.backend
-    if not (len(query) == 1 and query.shape[2] == key.shape[2] == segments.offsets[-1]):
+    if not (
+        len(query) == 1
+        and query.shape[2] == key.shape[2] == (pack.share.length if pack.share else segments.offsets[-1])
+    ):
         raise NotPackable("its attention covers other tokens than cu_seqlens does")
     used = {"dropout": dropout, "softcap": softcap, "sinks": s_aux is not None}
     if lacking := [name for name, given in used.items() if given and name not in backend.features]:
@@ -74,6 +77,8 @@ def _attend(
     query, key, value = (t[0].transpose(0, 1).to(pack.dtype) for t in (query, key, value))
     pack.attention_calls += 1
     with torch.autocast(query.device.type, enabled=False):
+        if pack.share:
+            return pack.share.attend(backend.kernel, query, key, value, segments, terms)[None], None
         return backend.kernel(query, key, value, segments, terms)[None], None
 
 

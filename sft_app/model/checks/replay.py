@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 from torch.nn.utils import get_total_norm
 
@@ -42,7 +43,8 @@ class Outputs:
 
 
 def device_of(model: PackedLM) -> torch.device:
-    return next(model.parameters()).device
+    """Where it computes. Offloaded weights are elsewhere."""
+    return torch.device("cuda", torch.cuda.current_device()) if model.device_type == "cuda" else torch.device("cpu")
 
 
 def logit_columns(model: PackedLM) -> Tensor:
@@ -66,6 +68,9 @@ def run_packs(model: PackedLM, packs: Sequence[PackArrays], routing: PinnedRouti
         total += float(result.total.detach())
         aux_loss += 0.0 if result.aux_loss is None else float(result.aux_loss)
         calls += result.kernel_calls
+    if torch.is_grad_enabled() and not isinstance(model, FSDPModule) and (share := model.token_share(0)):
+        for weight in (weight for weight in model.parameters() if weight.requires_grad):  # as DDP will
+            weight.grad = share.summed(torch.zeros_like(weight) if weight.grad is None else weight.grad) / share.ranks
     return Outputs(logits, token_losses, total, aux_loss, calls)
 
 

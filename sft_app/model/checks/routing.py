@@ -26,7 +26,7 @@ class PinnedRouting:
     """A token is known by the tokens up to it, so it has one number in any layout, also in a shared prefix."""
 
     def __init__(self, model: PackedLM, samples: Sequence[Ints]) -> None:
-        self._has_experts = bool(expert_counts(model.text_config)[0])
+        self._model, self._has_experts = model, bool(expert_counts(model.text_config)[0])
         self._routers = list(_routers(model)) if self._has_experts else []
         self._numbers: dict[tuple[int, int], int] = {}  # by the number of the token before, and the token's id
         for tokens in samples if self._routers else ():
@@ -57,7 +57,8 @@ class PinnedRouting:
             number = _NO_TOKEN
             for position in arrays.sample_positions(sample):
                 number = numbers[position] = self._numbers.get((number, int(arrays.input_ids[position])), _NO_TOKEN)
-        return torch.from_numpy(numbers)
+        share = self._model.token_share(len(numbers))
+        return share.own(torch.from_numpy(numbers), _NO_TOKEN) if share else torch.from_numpy(numbers)
 
     def _pin(self, numbers: Tensor, router: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...] | None:
         if not (inputs and isinstance(inputs[0], Tensor) and inputs[0].shape[:-1].numel() == len(numbers)):

@@ -58,7 +58,7 @@ Scan = Callable[[Call, list[Tensor], Tensor | None], tuple[Tensor, Tensor | None
 
 
 def scan_tree(scan: Scan, segments: Segments, inputs: Sequence[Tensor], *, varlen: bool = False) -> Tensor:
-    """`inputs` and the result are (1, tokens, ...). One gather serves all calls, which keeps the backward pass cheap."""
+    """`inputs` and the result are (1, tokens, ...). One gather serves all calls, for a cheap backward pass."""
     calls, order, places = segments.derived(("scan", varlen), lambda: _plan(segments, varlen))
     if varlen and len(calls) == 1:
         return scan(calls[0], list(inputs), None)[0]

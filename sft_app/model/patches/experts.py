@@ -68,8 +68,9 @@ def expert_load(pack: Pack, arrays: PackArrays) -> Tensor | None:
     for segment in np.flatnonzero(arrays.parents >= 0)[::-1]:
         samples[arrays.parents[segment]] += samples[segment]
     counts = pack.segments.on_device(np.repeat(samples, np.diff(arrays.cu_seqlens)))
+    counts = pack.share.own(counts) if pack.share else counts
     modules: list[Any] = list(pack.routes)
     load = counts.new_zeros(len(modules), max(module.num_experts for module in modules))
     for row, routes in zip(load, pack.routes.values(), strict=True):
         row.index_add_(0, routes.flatten(), counts[:, None].expand_as(routes).flatten())
-    return load
+    return pack.share.summed(load) if pack.share else load

@@ -1,27 +1,32 @@
 """Owns the run's folder: resumes from it, saves into it atomically, and exports at the end."""
 
+import copy
 import math
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import replace
-from pathlib import Path
+from functools import partial
 from typing import TYPE_CHECKING, Literal
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.utilities.exceptions import _TunerExitException
+from torch import Tensor
 
 from sft_app.checkpoint import run_folder
-from sft_app.checkpoint.callback_states import dump_states, restore_states
+from sft_app.checkpoint.background import BackgroundSaver
+from sft_app.checkpoint.callback_states import CALLBACKS_FILE, dump_states, restore_states
 from sft_app.checkpoint.checkpoints import checkpoint_folders, prune, read_checkpoint, save_checkpoint
 from sft_app.checkpoint.identity import portable
 from sft_app.checkpoint.resume import Resumption
-from sft_app.checkpoint.tensor_files import load_training_state, save_training_state, saved_weights
+from sft_app.checkpoint.tensor_files import load_training_state, saved_weights, training_tensors
 from sft_app.distributed.agreement import require_shared_run_dir
-from sft_app.distributed.ranks import joined_ranks
-from sft_app.errors import InputError, RunError, Stopped
-from sft_app.export.export import choose_checkpoint, export_checkpoint
+from sft_app.distributed.ranks import Ranks, joined_ranks
+from sft_app.errors import CommandError, InputError, RunError, Stopped
+from sft_app.export.export import choose_checkpoint, export_checkpoint, is_export
 from sft_app.notices import Notice, warning
 from sft_app.storage import writing
+from sft_app.storage.mirror import pull, push
+from sft_app.storage.urls import Location, location
 from sft_app.training.callbacks.base import StepCallback, sft_module
 from sft_app.training.callbacks.stopping import StopSignals
 from sft_app.training.results import StepResult
@@ -43,7 +48,8 @@ class Checkpointing(StepCallback):
         self._saved_at = time.monotonic()
         # For the callbacks that come after this one, in `on_fit_end` and `on_exception`.
         self.outcome: Literal["finished", "stopped", "failed"] = "failed"
-        self.export_dir: Path | None = None
+        self.export_dir: Location | None = None
+        self._saver: BackgroundSaver | None = None
 
     @property
     def run_id(self) -> str:
@@ -53,18 +59,20 @@ class Checkpointing(StepCallback):
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         module = sft_module(pl_module)
         if stage != "fit":
-            if not hasattr(module, "model") and checkpoint_folders(Path(module.config.run_dir)):
+            if not hasattr(module, "model") and checkpoint_folders(location(module.config.run_dir)):
                 raise InputError(
                     "This module has not been trained, so it would score the base model and not the run in "
                     f"{module.config.run_dir}. Use `sft-app evaluate`, or name the run's export as model.name."
                 )
             return
         spec = module.prepare_run()
-        run_dir, ranks = Path(spec.config.run_dir), spec.ranks
+        run_dir, ranks = spec.config.run_folder, spec.ranks
         ranks.on_rank_zero(lambda: _check_states(module))
         _free_memory_at_teardown(module)
         ranks.on_rank_zero(lambda: self._lock.enter_context(run_folder.locked(run_dir)))
-        require_shared_run_dir(run_dir, ranks)
+        require_shared_run_dir(location(spec.config.run_dir), ranks)
+        ranks.on_rank_zero(lambda: pull(spec.config.run_dir))
+        self._saver = BackgroundSaver(ranks) if spec.config.checkpoint.background else None
         self.resumption = Resumption(spec.config, spec.data, spec.plan, ranks)
         module.state = self.resumption.state
         if checkpoint := self.resumption.checkpoint:
@@ -99,8 +107,10 @@ class Checkpointing(StepCallback):
         options, state = module.config.checkpoint, module.state
         # A signal may reach one rank only, and clocks differ, so the ranks vote.
         is_time = time.monotonic() - self._saved_at >= 60 * (options.every_minutes or math.inf)
-        votes = module.ranks.gather((self._signals.received, is_time))
-        is_signalled, is_time = any(vote[0] for vote in votes), any(vote[1] for vote in votes)
+        votes = module.ranks.gather((self._signals.received, is_time, self._saver and self._saver.has_failed))
+        is_signalled, is_time, has_failed = map(any, zip(*votes, strict=True))
+        if self._saver and has_failed:
+            self._saver.wait()
 
         val_loss = result.metrics.get("val/loss", math.nan)
         best_so_far = math.inf if state.best_val_loss is None else state.best_val_loss
@@ -118,7 +128,7 @@ class Checkpointing(StepCallback):
         # Weights that give a non-finite loss may be the cause of it, and must not push out a good checkpoint.
         if is_signalled or is_last or is_best or (is_due and not state.skipped_in_a_row):
             module.clock.pause()
-            self._save(module)
+            self._save(module, blocking=is_signalled or is_last)
             module.clock.resume()
         if is_signalled and not is_last:
             self.outcome = "stopped"
@@ -137,43 +147,64 @@ class Checkpointing(StepCallback):
         self._lock.close()
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        saver, self._saver = self._saver, None
+        # A rank that fails alone cannot count on the others to finish a save.
+        if saver and (trainer.world_size == 1 or getattr(exception, "is_on_all_ranks", False)):
+            with suppress(CommandError):
+                saver.wait()
         self._lock.close()
 
-    def _save(self, module: "SftModule") -> None:
-        spec, state, ranks = module.spec, module.state, module.ranks
-        run_dir = Path(spec.config.run_dir)
-        ranks.on_rank_zero(lambda: run_folder.sync_logs(run_dir))
-        checkpoint = self.resumption.describe(module.state_to_save(), spec.vocabulary.new_ids)
+    def _save(self, module: "SftModule", *, blocking: bool) -> None:
+        spec, state, saver = module.spec, copy.deepcopy(module.state_to_save()), self._saver
+        config, ranks, tensors = spec.config, spec.ranks, training_tensors(module.model.model, module.optimizer)
+        checkpoint = self.resumption.describe(state, spec.vocabulary.new_ids)
         callback_states, problems = dump_states(_callbacks(module)) if ranks.rank == 0 else (None, [])
         module.notify(*(warning("callback_state", f"{problem} It is left out.") for problem in problems))
-        save_checkpoint(
-            checkpoint,
-            lambda folder: save_training_state(module.model.model, module.optimizer, folder, ranks.host_group),
-            spec.data.tokenizer,
-            callback_states,
-            ranks,
-        )
-        if ranks.rank == 0 and not state.skipped_in_a_row:
+        files = {CALLBACKS_FILE: callback_states} if callback_states else {}
+
+        def secure_logs() -> None:
+            run_folder.sync_logs(config.run_folder)
+            push(config.run_dir)
+
+        def remove_old() -> None:
             with writing(checkpoint.folder):
-                prune(run_dir, keep=spec.config.checkpoint.keep, best_step=state.best_step)
+                prune(location(config.run_dir), keep=config.checkpoint.keep, best_step=state.best_step)
+
+        def write(tensors: dict[str, Tensor], ranks: Ranks) -> None:
+            try:
+                ranks.on_rank_zero(secure_logs)
+                save_checkpoint(checkpoint, tensors, spec.data.tokenizer, files, ranks)
+                if not state.skipped_in_a_row:
+                    ranks.on_rank_zero(remove_old)
+            except InputError as error:  # credentials have expired, and a restarted job may get new ones
+                raise RunError(str(error)).on_all_ranks() from None
+
+        if saver:
+            saver.wait()
+        if saver and not blocking:
+            saver.start(partial(write, saver.snapshot(tensors), saver.ranks))
+        else:
+            write(tensors, ranks)
         self._saved_at = time.monotonic()
 
-    def _export(self, module: "SftModule") -> Path:
-        config, run_dir = portable(module.spec.config, module.spec.data), Path(module.spec.config.run_dir)
+    def _export(self, module: "SftModule") -> Location:
+        config = portable(module.spec.config, module.spec.data)
+        run_dir = location(config.run_dir)
         checkpoint = read_checkpoint(checkpoint_folders(run_dir)[module.state.step])
         if choice := config.export.checkpoint:
             checkpoint = choose_checkpoint(run_dir, choice, lambda text: module.notify(warning("corrupt", text)))
         export_dir = export_checkpoint(config, checkpoint)
-        run_folder.write_record(run_dir, replace(self.resumption.record, finished_step=module.state.step))
+        run_folder.write_record(config.run_folder, replace(self.resumption.record, finished_step=module.state.step))
+        push(run_dir)
         return export_dir
 
     def _confirm_finished(self, module: "SftModule") -> None:
         """The job may have died between its last save and its export."""
-        resumption, step, run_dir = self.resumption, module.state.step, Path(module.spec.config.run_dir)
+        resumption, step, run_dir = self.resumption, module.state.step, location(module.spec.config.run_dir)
         export_dir, is_exported = run_dir / run_folder.EXPORT, resumption.record.finished_step == step
         if resumption.checkpoint:
             self.export_dir = module.ranks.on_rank_zero(
-                lambda: export_dir if is_exported and export_dir.is_dir() else self._export(module)
+                lambda: export_dir if is_exported and is_export(export_dir) else self._export(module)
             )
         self.outcome = "finished"
         fix = "A larger trainer.max_steps extends it; another run_dir starts a new one."

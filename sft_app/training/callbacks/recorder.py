@@ -1,7 +1,6 @@
 """Writes which samples each step held, and closes the step in the loggers that collect one."""
 
 import math
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from lightning.pytorch import LightningModule, Trainer
@@ -30,7 +29,7 @@ class Recorder(StepCallback):
             "supervised_tokens": result.targets.tolist(),
             "loss": [finite(float(f"{mean:.7g}")) for mean in means],
         }
-        append_line(Path(module.spec.config.run_dir) / SAMPLES_FILE, {"step": result.step.number, "samples": record})
+        append_line(module.spec.config.run_folder / SAMPLES_FILE, {"step": result.step.number, "samples": record})
         _end_step(module.trainer)
 
 

@@ -15,7 +15,7 @@ class CsvRun(RunLogger, CSVLogger):
     """Lightning's logger, with one file for the whole run, which has the lines of metrics.jsonl."""
 
     def __init__(self, config: Config) -> None:
-        super().__init__(config.run_dir, name="csv", version="")
+        super().__init__(config.run_folder, name="csv", version="")
 
     def log_start(self, settings: dict[str, Any], runtime: dict[str, Any], check: dict[str, Any]) -> None:
         # Lightning starts the file anew. By now, metrics.jsonl has been cut back to the checkpoint.

@@ -5,7 +5,6 @@ import posixpath
 import re
 import time
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 from lightning.fabric.loggers.logger import _DummyExperiment
@@ -29,7 +28,7 @@ class MlflowRun(RunLogger, MLFlowLogger):
     def __init__(self, config: Config) -> None:
         # Lightning's constructor would create the store already, so `_connect` calls it.
         require_package("mlflow")
-        self._folder, self._run_id, self._experiment_id = Path(config.run_dir).resolve(), None, None
+        self._folder, self._run_id, self._experiment_id = config.run_folder.resolve(), None, None
         self._experiment_name = config.logger.project or os.environ.get("MLFLOW_EXPERIMENT_NAME") or "sft-app"
         self._run_name = f"{config.name}/{self._folder.name}"
         self._calls = BackgroundCalls("MLflow")

@@ -19,7 +19,7 @@ class TensorBoardRun(RunLogger, TensorBoardLogger):
 
     def __init__(self, config: Config) -> None:
         require_package("tensorboard")
-        super().__init__(config.run_dir, name="tensorboard", version="", default_hp_metric=False, flush_secs=30)
+        super().__init__(config.run_folder, name="tensorboard", version="", default_hp_metric=False, flush_secs=30)
 
     def log_start(self, settings: dict[str, Any], runtime: dict[str, Any], check: dict[str, Any]) -> None:
         self._add_text("config", _literal(yaml.safe_dump(settings, sort_keys=False, allow_unicode=True)))

@@ -3,7 +3,6 @@
 import os
 import shlex
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import wandb
@@ -38,7 +37,7 @@ class WandbRun(RunLogger, WandbLogger):
     _experiment: Any
 
     def __init__(self, config: Config) -> None:
-        self._folder = Path(config.run_dir).resolve()
+        self._folder = config.run_folder.resolve()
         name = os.environ.get("WANDB_NAME") or f"{config.name}/{self._folder.name}"
         super().__init__(name=name, save_dir=self._folder, project=project_name(config.logger))
         self._calls = BackgroundCalls("W&B")

@@ -4,20 +4,23 @@ import json
 import math
 import os
 import shutil
+import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from sft_app.errors import RunError
+from sft_app.storage.urls import Location, Url
 
 
 @contextmanager
-def writing(path: Path) -> Iterator[None]:
+def writing(path: Location) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        free = shutil.disk_usage(next(parent for parent in path.absolute().parents if parent.is_dir())).free
+        local = path if isinstance(path, Path) else Path(tempfile.gettempdir()) / path.name
+        free = shutil.disk_usage(next(parent for parent in local.absolute().parents if parent.is_dir())).free
         raise RunError(
             f"Could not write {path}: {error.strerror or error}. Its disk has {free / 2**30:.1f} GiB free. "
             "Earlier checkpoints are whole: free some space or fix the folder, then run the same command."
@@ -40,17 +43,30 @@ def write_atomically(path: Path, text: str) -> None:
         temporary.replace(path)
 
 
-def publish(temporary: Path, folder: Path) -> None:
-    """Give a finished folder its name. No crash leaves a half-written or half-deleted folder under that name."""
+def publish(temporary: Path, folder: Location, marker: str) -> None:
+    """Give a finished folder its name. No crash leaves a half-written or half-deleted folder that looks whole.
+
+    A bucket cannot rename. There a folder counts once it has the file `marker`, which comes last and goes first.
+    """
+    if isinstance(folder, Url):
+        (folder / marker).unlink()
+        names = [path.relative_to(temporary).as_posix() for path in temporary.rglob("*") if path.is_file()]
+        for name in sorted(names, key=lambda name: name == marker):
+            (folder / name).upload(temporary / name)
+        shutil.rmtree(temporary)
+        return
     for path in (*temporary.rglob("*"), temporary):
         sync(path)
-    discard(folder)
+    discard(folder, marker)
     temporary.rename(folder)
     sync(folder.parent)
 
 
-def discard(folder: Path) -> None:
-    if folder.exists():
+def discard(folder: Location, marker: str) -> None:
+    if isinstance(folder, Url):
+        (folder / marker).unlink()
+        folder.remove_folder()
+    elif folder.exists():
         doomed = folder.with_name(f".{folder.name}.old.partial")
         shutil.rmtree(doomed, ignore_errors=True)
         shutil.rmtree(folder.rename(doomed), ignore_errors=True)

@@ -1,0 +1,49 @@
+"""How a job's ranks are divided, and the one device mesh that serves sharding and context parallelism."""
+
+from dataclasses import dataclass
+from datetime import timedelta
+
+from torch.distributed import ProcessGroup
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+
+from sft_app.config.training import TrainerConfig
+from sft_app.distributed.placement import Placement
+from sft_app.errors import InputError
+
+
+@dataclass(frozen=True)
+class ParallelDims:
+    """Neighbouring ranks share a micro-batch, since they exchange the most. Weights are sharded over them too."""
+
+    world_size: int
+    shard: int  # the ranks that hold one copy of the weights; all of them, if weights are not sharded
+    context: int  # the ranks that share a micro-batch
+
+    @classmethod
+    def of(cls, trainer: TrainerConfig, strategy: str, placement: Placement) -> "ParallelDims":
+        shard = (trainer.shard_size or placement.ranks_per_node) if strategy == "hsdp" else placement.world_size
+        if shard % trainer.context_parallel:
+            whole = "a group of trainer.shard_size" if shard < placement.world_size else "this job"
+            raise InputError(
+                f"trainer.context_parallel={trainer.context_parallel} does not divide the {shard} rank(s) of {whole}. "
+                "Use a divisor, or change trainer.devices."
+            )
+        return cls(placement.world_size, shard, trainer.context_parallel)
+
+    def build_mesh(self, device_type: str, timeout_minutes: float) -> tuple[DeviceMesh, ProcessGroup | None]:
+        """The mesh of the weights, and this rank's context-parallel group. All ranks have to call this."""
+        sizes = {
+            "replicate": self.world_size // self.shard,
+            "data": self.shard // self.context,
+            "context": self.context,
+        }
+        sizes = {name: size for name, size in sizes.items() if size > 1} or {"data": 1}
+        mesh = weights = init_device_mesh(device_type, tuple(sizes.values()), mesh_dim_names=tuple(sizes))
+        if {"data", "context"} <= sizes.keys():
+            weights = mesh["data", "context"]._flatten("shard")
+            weights = mesh["replicate", "shard"] if "replicate" in sizes else weights
+        elif self.shard == 1 < self.world_size:  # FSDP shards over a mesh's last dimension
+            weights = init_device_mesh(device_type, (self.world_size, 1), mesh_dim_names=("replicate", "shard"))
+        for group in (*mesh.get_all_groups(), *weights.get_all_groups()) if mesh.ndim > 1 else ():
+            group.set_timeout(timedelta(minutes=timeout_minutes))  # they do not inherit the default group's
+        return weights, mesh.get_group("context") if "context" in sizes else None
