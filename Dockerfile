@@ -29,7 +29,7 @@ RUN if [ -n "$FLASH_ATTN" ]; then \
 
 COPY pyproject.toml ./
 RUN python3 -c "import tomllib; p = tomllib.load(open('pyproject.toml', 'rb'))['project']; \
-print(*p['dependencies'], *p['optional-dependencies']['tensorboard'], sep=chr(10))" > requirements.txt \
+print(*p['dependencies'], *(r for e in ('tensorboard', 's3', 'gcs') for r in p['optional-dependencies'][e]), sep=chr(10))" > requirements.txt \
     && pip install --no-cache-dir --constraint constraints.txt --requirement requirements.txt
 
 COPY README.md LICENSE ./

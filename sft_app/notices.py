@@ -1,7 +1,7 @@
 """What a command has to tell the user, beside its results and its errors."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True)
@@ -11,10 +11,11 @@ class Notice:
     kind: str
     text: str
     is_warning: bool = False
+    example: str = field(default="", compare=False)  # of notices that are counted as one, the first's is shown
 
 
-def warning(kind: str, text: str) -> Notice:
-    return Notice(kind, text, is_warning=True)
+def warning(kind: str, text: str, example: str = "") -> Notice:
+    return Notice(kind, text, True, example)
 
 
 def texts(notices: Iterable[Notice], *, warnings: bool) -> list[str]:

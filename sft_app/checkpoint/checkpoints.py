@@ -25,7 +25,7 @@ from sft_app.storage.urls import Location, Url
 FORMAT = 1
 STATE_FILE = "state.json"
 TOKENIZER_FOLDER = "tokenizer"
-_FACTS = ("identity", "settings", "stop_ids", "new_token_ids")
+_FACTS = ("identity", "settings", "stop_ids", "new_token_ids", "rows")
 _OWN_CHECKSUM = "checksum"
 _NAME = re.compile(r"step-(\d+)")
 
@@ -42,6 +42,7 @@ class Checkpoint:
     stop_ids: list[int]
     new_token_ids: list[int]
     state: TrainingState
+    rows: dict[str, int] = field(default_factory=dict)  # of the data: those read, and those that each stage dropped
     checksums: dict[str, int] = field(default_factory=dict)  # by file, once it is saved
 
 
@@ -137,8 +138,7 @@ def read_checkpoint(folder: Location) -> Checkpoint:
     try:
         state = json.loads((folder / STATE_FILE).read_text(encoding="utf-8"))
         saved = state.pop(_OWN_CHECKSUM, None)  # older checkpoints have none, but their name has the step
-        named = _NAME.fullmatch(folder.name)
-        if saved not in (None, _checksum_of(state)) or (named and int(named[1]) != state["progress"]["step"]):
+        if saved not in (None, _checksum_of(state)):
             raise CorruptCheckpointError(f"{STATE_FILE} is not as it was written")
         if state["format"] > FORMAT:
             raise InputError(
@@ -146,6 +146,8 @@ def read_checkpoint(folder: Location) -> Checkpoint:
                 "Upgrade sft-app."
             )
         progress = TrainingState.from_json(state["progress"])
+        if (named := _NAME.fullmatch(folder.name)) and int(named[1]) != progress.step:
+            raise CorruptCheckpointError(f"{STATE_FILE} is that of step {progress.step}")
         return Checkpoint(folder, **state["facts"], state=progress, checksums=state["checksums"])
     except (FileNotFoundError, NotADirectoryError, ValueError, KeyError, TypeError, AttributeError) as error:
         raise CorruptCheckpointError(f"{STATE_FILE} is missing or unreadable") from error

@@ -102,6 +102,7 @@ def portable(config: Config, data: PreparedData) -> Config:
     config.model.chat_template = _absolute(config.model.chat_template)
     config.checkpoint.resume_from = _absolute(config.checkpoint.resume_from)
     config.data.cache_dir, config.data.val_path = _absolute(config.data.cache_dir), _absolute(config.data.val_path)
+    config.data.decontaminate = [_absolute(path) or path for path in config.data.decontaminate]
     for source in _sources(config):
         source.path, source.system = _absolute(source.path), _absolute(source.system)
     for name, source in sources_in_use(config).items():

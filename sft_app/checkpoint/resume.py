@@ -69,7 +69,9 @@ class Resumption:
     def describe(self, state: TrainingState, new_token_ids: Sequence[int]) -> Checkpoint:
         """The checkpoint that this run would save now."""
         ids = list(self._data.stop_ids), list(new_token_ids)
-        return Checkpoint(folder_of_step(self._run_dir, state.step), self._identity, self._settings, *ids, state)
+        return Checkpoint(
+            folder_of_step(self._run_dir, state.step), self._identity, self._settings, *ids, state, self._data.rows
+        )
 
     def open_run_folder(self) -> None:
         """Rank 0 only: make the folder say that the run goes on from here."""

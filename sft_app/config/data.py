@@ -23,6 +23,15 @@ class ColumnsConfig:
     domain: str | None = option(None, "The column that names the row's domain.")
     id: str | None = option(None, "The column with your own id for the row. Default: `id`.")
     group: str | None = option(None, "Rows with equal values here stay on one side of the validation split.")
+    weight: str | None = option(None, "The column with a factor for the row's loss.")
+
+
+@dataclass
+class FormatConfig:
+    """Sandboxed Jinja over a row's columns."""
+
+    prompt: str | None = option(None, "Builds the user's turn from columns, as in `{{ title }}: {{ body }}`.")
+    response: str | None = option(None, "Builds the answer in the same way.")
 
 
 @dataclass
@@ -42,6 +51,24 @@ class ReadingConfig:
     system: str | None = option(None, "A system prompt for every row: the text, or a file that holds it.")
     raw: bool = option(False, "Join prompt and response as they are, with no chat template.")
     columns: ColumnsConfig = field(default_factory=ColumnsConfig)
+    encoding: str | None = option(None, "Of text files, such as `cp1250`. Default: detected.")
+    filter: str | None = option(None, "Keep the rows for which this Jinja expression holds, such as `score >= 4`.")
+    format: FormatConfig = field(default_factory=FormatConfig)
+    fraction: float | None = option(None, "Keep a fixed, random share of the rows.", above=0)
+    max_rows: int | None = option(None, "Keep a fixed, random choice of at most so many rows.", at_least=1)
+
+    def problems(self) -> Iterator[str]:
+        if (self.fraction or 0) > 1:
+            yield f"fraction={self.fraction} is over 1. To repeat a source, give it a weight, or set trainer.epochs."
+        for role in ("prompt", "response"):
+            if getattr(self.format, role) is not None and getattr(self.columns, role):
+                yield f"format.{role} and columns.{role} are both set. Leave one of them out."
+        if self.columns.text and self.format != FormatConfig():
+            yield "format makes a prompt and a response, and columns.text raw text. Leave one of them out."
+        try:
+            "".encode(self.encoding or "utf-8")
+        except (LookupError, ValueError):
+            yield f"encoding={self.encoding} is not known. Use one of Python's, such as utf-8, cp1250 or shift_jis."
 
 
 @dataclass
@@ -57,6 +84,8 @@ class DataConfig(ReadingConfig):
     transform: dict[str, Any] = option(
         {}, "`data.transform._target_` names a function from a row to a row, or to `None` to drop it."
     )
+    dedupe: bool = option(False, "Drop rows whose tokens and loss mask are those of an earlier row.")
+    decontaminate: list[str] = option([], "Test files. Rows that share a long run of words with one are dropped.")
     max_length: int = option(2048, "The longest sample, and the size of a pack, in tokens.", at_least=2, below=2**31)
     overflow: str = option(
         "drop", "What happens to a sample over `max_length`.", choices=("drop", "trim_turns", "truncate", "error")
@@ -92,6 +121,7 @@ class DataConfig(ReadingConfig):
         return SourceConfig(**{spec.name: getattr(self, spec.name) for spec in fields(ReadingConfig)})
 
     def problems(self) -> Iterator[str]:
+        yield from super().problems()
         if self.has_own_source or not self.sources:
             return
         for name, source in self.sources.items():

@@ -130,6 +130,12 @@ class Corpus:
         ]
 
     @cached_property
+    def weights(self) -> NDArray[np.float32] | None:
+        """[samples]: the factor of each one's loss. None if all are 1."""
+        weights = self.numbers("weight")
+        return weights if (weights != 1).any() else None
+
+    @cached_property
     def fingerprint(self) -> str:
         selection = hashlib.sha256()
         for array in (self.source_ids, self.rows, self.lengths):

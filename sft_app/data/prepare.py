@@ -1,25 +1,30 @@
 """From the config to a tokenized training and validation corpus."""
 
 import json
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from types import MappingProxyType
+from typing import Any, NamedTuple
 
 from sft_app.config.data import DataConfig
 from sft_app.config.model import ModelConfig
 from sft_app.console import ProgressCallback
-from sft_app.data.chat.chat_format import load_chat_format
-from sft_app.data.chat.encoding import Encoder
+from sft_app.data.chat.chat_format import load_chat_format, without_stops
+from sft_app.data.chat.encoding import INNER_STOP, Encoder
 from sft_app.data.corpus import Corpus, StoredSource
-from sft_app.data.notices import describe_rows
 from sft_app.data.overflow import DroppedTokens, apply_max_length, check_overflow, count_dropped
+from sft_app.data.records.expressions import RowExpressions
+from sft_app.data.row_summary import describe_rows
+from sft_app.data.selection import Selection
 from sft_app.data.sources.files import Source, find_sources
 from sft_app.data.split import split_samples
 from sft_app.data.store.cache import cached_store
-from sft_app.data.store.format import digest
+from sft_app.data.store.first_format import MASKS, as_listed_then, first_store, hides_a_change, source_key
+from sft_app.data.store.format import EXAMPLES, Store, digest
 from sft_app.data.transform import Transform, output_name
 from sft_app.errors import InputError
-from sft_app.notices import Notice
+from sft_app.notices import Notice, warning
 
 
 @dataclass(frozen=True)
@@ -37,11 +42,20 @@ class PreparedData:
     template_hash: str
     source_weights: dict[str, float] | None
     losses: dict[str, DroppedTokens]  # to `data.max_length`, by domain
+    rows: dict[str, int]  # those read, and those that each stage dropped
+    chat_examples: list[dict[str, Any]]  # for `apply_chat_template`, with the ids that it has to give
     dropped_token_ratio: float
     truncated_token_ratio: float
     notices: list[Notice]
     identity: dict[str, str]  # named fingerprints, so that a resume can say what differs
     revisions: dict[str, str]  # the commit of each Hub data set, by source
+
+
+class _Read(NamedTuple):
+    source: Source
+    store: Store
+    output: str | None  # the hash of the transform's rows
+    notices: tuple[Notice, ...] = ()
 
 
 def prepare_data(
@@ -53,31 +67,50 @@ def prepare_data(
     enforce_limits: bool = True,
     sources: list[Source] | None = None,
     transform: Transform | None = None,
+    begun_as: Mapping[str, str] = MappingProxyType({}),
 ) -> PreparedData:
     """Tokenize what the cache lacks, apply `data.max_length`, and split. Many processes may call this at once.
 
     With `keep_long`, long samples stay whole, for a packing strategy that cuts them. Without `enforce_limits`, losing
     too many samples to `data.max_length` is a warning. `sources` and `transform` are those of `options`, if more is
-    known about them already.
+    known about them already. `begun_as` is the identity of the run that this goes on with.
     """
-    sources = sources or find_sources(options)
+    given = sources or find_sources(options)
     transform = Transform(options.transform) if transform is None else transform
     chat = load_chat_format(model)
-    encoder = Encoder(chat, options)
+    selection = Selection(options, chat.tokenizer, progress)
+    keeps_first_format = bool(begun_as) and MASKS not in begun_as
 
-    stored, notices, outputs = [], [*chat.notices], {}
-    for source in sources:
-        store, output = cached_store(source, encoder, options, transform, progress)
-        if output:
-            outputs[output_name(source.name)] = output
-        notices += [*source.notices, *describe_rows(source, store)]
-        stored.append(StoredSource(source.name, source.domain, source.file_names, store))
+    def read(encoder: Encoder) -> list[_Read]:
+        if keeps_first_format:
+            return [_read_as_then(source, encoder, transform, progress, begun_as) for source in given]
+        return [_Read(source, *cached_store(source, encoder, options, transform, progress)) for source in given]
 
-    rendered = limited = Corpus.of(stored)
+    found = read(encoder := Encoder(chat, options))
+    # Generation must not stop at a token that the template also writes inside answers.
+    if inner := {
+        int(own.kind.partition(":")[2])
+        for one in found
+        for own in one.store.notices.counts
+        if own.kind.startswith(INNER_STOP)
+    }:
+        before, chat = chat, without_stops(chat, inner)
+        if chat.tokenizer_hash != before.tokenizer_hash:
+            found = read(encoder := Encoder(chat, options))
+    sources, notices = [one.source for one in found], [*chat.notices]
+    for source, store, _, told in found:
+        notices += [*source.notices, *told, *RowExpressions(source.options, source.key).notices]
+        notices += describe_rows(source, store)
+    outputs = {output_name(one.source.name): one.output for one in found if one.output}
+    stored = [StoredSource(source.name, source.domain, source.file_names, store) for source, store, *_ in found]
+
+    rendered = limited = selection.apply(Corpus.of(stored), sources)
+    notices += selection.notices
     if not keep_long:
         limited = apply_max_length(rendered, options.max_length, options.overflow)
     notices += check_overflow(rendered, limited, options, enforce=enforce_limits)
     kept = limited.where(limited.supervised > 0)
+    selection.count_too_long(rendered, kept)
     train, validation, split_notices = split_samples(kept, options)
     losses = count_dropped(rendered, limited)
     tokens = sum(loss.tokens for loss in losses.values())
@@ -94,11 +127,15 @@ def prepare_data(
         template_hash=chat.template_hash,
         source_weights=weights or None,
         losses=losses,
+        rows=dict(selection.rows),
+        chat_examples=[example for one in found for example in one.store.examples][:EXAMPLES],
         dropped_token_ratio=sum(loss.dropped_tokens for loss in losses.values()) / tokens,
         truncated_token_ratio=sum(loss.truncated_tokens for loss in losses.values()) / tokens,
         notices=notices + split_notices,
         identity={
-            **{f"data of source '{source.name}'": source.fingerprint for source in sources},
+            **{source_key(source.name): source.fingerprint for source in sources},
+            **({} if keeps_first_format else {MASKS: digest([one.store.masks for one in found])}),
+            **selection.identity,
             **outputs,
             # Not the cache's hash, which follows the library's file format: an upgrade must not forbid a resume.
             "tokenizer": digest(chat.tokenizer.get_vocab(), chat.stop_ids),
@@ -109,6 +146,36 @@ def prepare_data(
         },
         revisions={source.name: source.revision for source in sources if source.revision is not None},
     )
+
+
+def _read_as_then(
+    source: Source,
+    encoder: Encoder,
+    transform: Transform,
+    progress: ProgressCallback | None,
+    identity: Mapping[str, str],
+) -> _Read:
+    then, options = as_listed_then(source, identity), encoder.options
+    if (old := first_store(then, encoder, identity)) is None:
+        store, output = cached_store(then, encoder, options, transform, progress)
+        if cause := hides_a_change(store):
+            raise InputError(
+                f"The corpus that this run began on is no longer in the cache, and source '{source.name}' now gives "
+                f"other samples: it has {cause}. Restore data.cache_dir, or export a checkpoint and start a new run."
+            )
+        change = "" if then is source else f"read {len(source.files) - len(then.files)} more files"
+    else:
+        store, output = old, identity.get(output_name(source.name))
+        try:
+            new = cached_store(source, encoder, options, transform, progress)[0]
+            sizes = [
+                f"{len(own):,} samples with {own.numbers('supervised').sum():,} supervised tokens" for own in (new, old)
+            ]
+            change = "" if new.fingerprint == old.fingerprint else f"get other tokens or masks: {', not '.join(sizes)}"
+        except InputError as error:
+            change = f"stop: {error}"
+    text = f"This run goes on with source '{source.name}' as an earlier version read it. A new run would {change}"
+    return _Read(then, store, output, (warning("earlier_corpus", text),) if change else ())
 
 
 def write_rejected(data: PreparedData, run_dir: str | Path) -> Path:

@@ -44,6 +44,6 @@ class ParallelDims:
             weights = mesh["replicate", "shard"] if "replicate" in sizes else weights
         elif self.shard == 1 < self.world_size:  # FSDP shards over a mesh's last dimension
             weights = init_device_mesh(device_type, (self.world_size, 1), mesh_dim_names=("replicate", "shard"))
-        for group in (*mesh.get_all_groups(), *weights.get_all_groups()) if mesh.ndim > 1 else ():
+        for group in (*mesh.get_all_groups(), *weights.get_all_groups()) if max(mesh.ndim, weights.ndim) > 1 else ():
             group.set_timeout(timedelta(minutes=timeout_minutes))  # they do not inherit the default group's
         return weights, mesh.get_group("context") if "context" in sizes else None

@@ -6,7 +6,7 @@ from typing import Any
 
 from sft_app.checkpoint.run_folder import EXPORT
 from sft_app.config import Config
-from sft_app.config.data import ColumnsConfig, DataConfig, ReadingConfig
+from sft_app.config.data import ColumnsConfig, DataConfig, FormatConfig, ReadingConfig
 from sft_app.config.saved import CONFIG_FILE
 from sft_app.console import ProgressCallback
 from sft_app.data.corpus import Corpus
@@ -17,9 +17,10 @@ from sft_app.evaluation.answers import SavedModel, before_and_after
 from sft_app.export.export import is_export
 from sft_app.storage.mirror import on_disk
 from sft_app.storage.urls import location
+from sft_app.training.inputs import begun_identity
 
 # These say where a run's own data is, and do not carry over to another file.
-_PLACE_KEYS = ("kind", "config", "split", "revision", "domain")
+_PLACE_KEYS = ("kind", "config", "split", "revision", "domain", "encoding", "filter", "fraction", "max_rows")
 
 
 def choose_models(config: Config, typed: Collection[str]) -> dict[str, SavedModel]:
@@ -49,6 +50,7 @@ def choose_rows(
         keep_long=config.packing.cuts_samples,
         progress=progress,
         transform=transform,
+        begun_as={} if is_whole_file else begun_identity(config),
     )
     if is_whole_file:
         return data, data.train, str(options.path)
@@ -75,5 +77,8 @@ def _for_another_file(options: DataConfig, typed: Collection[str]) -> DataConfig
         names = {getattr(source.columns, key) for source in sources}
         if len(names) == 1 and getattr(options.columns, key) is None and f"data.columns.{key}" not in typed:
             columns[key] = names.pop()
-    changes["columns"] = replace(options.columns, **columns)
+    changes["columns"] = replace(options.columns, **columns | {"weight": None})
+    if sources and options.format == FormatConfig() and all(own.format == sources[0].format for own in sources):
+        changes["format"] = sources[0].format
+    changes |= {key: getattr(DataConfig(), key) for key in ("dedupe", "decontaminate") if f"data.{key}" not in typed}
     return replace(options, **changes, sources={}, val_fraction=0.0, val_path=None, val_max_samples=None, exclude=[])

@@ -63,7 +63,12 @@ class Tracer:
         self._notices: list[Notice] = []
         try:
             data = prepare_data(
-                config.data, config.model, keep_long=config.packing.cuts_samples, progress=progress, transform=transform
+                config.data,
+                config.model,
+                keep_long=config.packing.cuts_samples,
+                progress=progress,
+                transform=transform,
+                begun_as=identity,
             )
             plan = plan_run(config.planning, data)
             changed = [name for name, value in data_identity(data, plan).items() if identity.get(name) != value]

@@ -57,7 +57,7 @@ def verify(spec: RunSpec, model: PackedLM) -> Verification:
     verdicts = []
     with preserving_state(model):
         for title, arrays, samples in islice(_real_packs(spec, execution), 0 if crashed else config.verify.packs):
-            verdicts.append(judge(model, [arrays], make_reference(model, samples), title))
+            verdicts.append(judge(model, [arrays], make_reference(model, samples, arrays.sample_weights), title))
     settings = {
         "model": config.model.name,
         "mode": execution.mode,

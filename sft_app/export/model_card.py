@@ -11,6 +11,8 @@ from sft_app.checkpoint.checkpoints import Checkpoint
 from sft_app.checkpoint.identity import MODEL_KEYS, sources_in_use
 from sft_app.checkpoint.run_folder import METRICS_FILE
 from sft_app.config import Config
+from sft_app.console import masked, printable
+from sft_app.data.selection import describe_stages
 from sft_app.storage import read_lines
 
 
@@ -47,6 +49,7 @@ def model_card(config: Config, checkpoint: Checkpoint) -> str:
         f"for {progress.step:,} steps and {progress.tokens:,} tokens.",
         "## Data",
         _table(("Source", "From"), described),
+        *([f"Rows: {describe_stages(checkpoint.rows)}."] if checkpoint.rows else []),
         _table(("Domain", "Tokens trained on"), tokens),
         "## Settings",
         _table(("Setting", "Value"), settings),
@@ -67,4 +70,4 @@ def _table(header: tuple[str, str], rows: Mapping[str, object]) -> str:
 
 
 def _text(value: object) -> str:
-    return re.sub(r"[\\`*\[\]<>|&]", r"\\\g<0>", " ".join(str(value).split()))
+    return re.sub(r"[\\`*\[\]<>|&]", r"\\\g<0>", printable(masked(" ".join(str(value).split()))))

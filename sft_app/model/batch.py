@@ -25,6 +25,14 @@ class PackedBatch:
     # Shapes and boundaries are read from this copy, so that the host never waits for the device.
     host: PackArrays
 
+    @property
+    def target_weights(self) -> Tensor | None:
+        """(targets,), if the samples have weights."""
+        if self.host.sample_weights is None:
+            return None
+        weights = torch.from_numpy(self.host.sample_weights[self.host.target_samples])
+        return weights.to(self.target_ids.device, non_blocking=True)
+
     @classmethod
     def from_arrays(cls, arrays: PackArrays) -> "PackedBatch":
         tensors = {spec.name: torch.tensor(getattr(arrays, spec.name)) for spec in fields(cls) if spec.type is Tensor}

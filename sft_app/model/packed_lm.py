@@ -43,7 +43,7 @@ class BatchLoss(NamedTuple):  # not a dataclass, because FSDP has to find the te
     token_losses: Tensor  # (targets,): cross-entropy too
     logits: Tensor | None  # (tokens, the columns asked for)
     kernel_calls: int  # of attention
-    objective: Tensor | None  # (): the token loss alone, where it is not cross-entropy
+    objective: Tensor | None  # (): the token loss alone, where it is weighted or is not cross-entropy
     expert_load: Tensor | None = None  # (layers, experts): tokens
 
 
@@ -184,7 +184,7 @@ class PackedLM(nn.Module):
 
     def _through_our_head(self, batch: PackedBatch, accuracy: bool, columns: Tensor | None) -> BatchLoss:
         backend, pack, share = self.path.attention, None, self.token_share(len(batch.input_ids))
-        positions, target_ids = batch.target_positions, batch.target_ids
+        positions, target_ids, weights = batch.target_positions, batch.target_ids, batch.target_weights
         inputs: dict[str, Any] = {"input_ids": batch.input_ids.view(batch.host.rows, -1)}
         if isinstance(backend, Backend):
             pack = Pack(Segments(batch), backend, self.dtype, self.mixers.stateful, share)
@@ -195,6 +195,7 @@ class PackedLM(nn.Module):
                 np.flatnonzero(batch.host.target_positions // share.length == share.group.rank())
             )
             positions, target_ids = positions[own_targets] - share.start, target_ids[own_targets]
+            weights = None if weights is None else weights[own_targets]
         # Given no mask, transformers looks for boundaries in the position ids, and waits for the device to do so.
         inputs["attention_mask"] = torch.ones_like(inputs["input_ids"])
         head = self.model.get_output_embeddings()
@@ -210,10 +211,10 @@ class PackedLM(nn.Module):
         hidden = seen[0].flatten(0, -2)
         at_targets = hidden.index_select(0, positions)
         if self.path.loss == "fused" and type(head) is nn.Linear:
-            arguments = at_targets, head, transform, target_ids, self._casts, self.token_loss, accuracy
+            arguments = at_targets, head, transform, target_ids, self._casts, self.token_loss, accuracy, weights
             losses = chunking.fused(*arguments, chunk_logits=self.chunk_logits, compiled=self.path.compiled)
         else:
-            losses = chunking.chunked(at_targets, head, transform, target_ids, self.token_loss, accuracy)
+            losses = chunking.chunked(at_targets, head, transform, target_ids, self.token_loss, accuracy, weights)
         aux = self._own_aux_loss(outputs, batch)
         if aux is not None and self.mode != "single":
             aux = load_balancing_loss(outputs.router_logits, expert_counts(self.text_config)[1], batch, share)
@@ -232,13 +233,17 @@ class PackedLM(nn.Module):
         targets = len(batch.target_ids)
         labels = {"labels": batch.labels[None]} if self.path.loss == "model" and targets else {}
         outputs = self._call_model(input_ids=batch.input_ids[None], **labels)
-        logits = outputs.logits[0].detach() if labels and not self.token_loss else outputs.logits[0]
-        losses = chunking.from_logits(logits[batch.target_positions], batch.target_ids, self.token_loss, accuracy)
+        weights = batch.target_weights
+        is_plain = not self.token_loss and weights is None
+        logits = outputs.logits[0].detach() if labels and is_plain else outputs.logits[0]
+        losses = chunking.from_logits(
+            logits[batch.target_positions], batch.target_ids, self.token_loss, accuracy, weights
+        )
         aux = self._own_aux_loss(outputs, batch)
         result = self._result(batch, losses, aux, _columns_of(lambda rows: rows, logits, columns), 0)
         if not labels:
             return result
-        if not self.token_loss:
+        if is_plain:
             return result._replace(total=outputs.loss * targets)
         # Whatever else the model's own loss holds still has to show in the comparison.
         known = losses.each.sum() + (0 if aux is None else self._aux_weight * aux)
@@ -254,7 +259,8 @@ class PackedLM(nn.Module):
     ) -> BatchLoss:
         by_sample = losses.each.new_zeros(len(batch.sample_ids)).index_add_(0, batch.target_samples, losses.each)
         total = losses.total if aux is None else losses.total + self._aux_weight * aux
-        aux, objective = None if aux is None else aux.detach(), losses.total.detach() if self.token_loss else None
+        is_plain = not self.token_loss and batch.host.sample_weights is None
+        aux, objective = None if aux is None else aux.detach(), None if is_plain else losses.total.detach()
         return BatchLoss(total, by_sample, aux, losses.correct, losses.each, logits, calls, objective)
 
 

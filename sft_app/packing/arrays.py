@@ -37,6 +37,7 @@ class PackArrays:
     sample_segments: Ints  # [samples] each sample's last segment
     rows: int = 1
     cut_samples: tuple[int, ...] = ()  # those that are only a piece of a sample, and so may have no target
+    sample_weights: NDArray[np.float32] | None = None  # [samples] the factor of each one's loss, unless all are 1
 
     def sample_positions(self, sample: int) -> Ints:
         """The flat positions of a sample's tokens, in order."""

@@ -1,7 +1,7 @@
 """Turn a micro-batch's samples into the arrays that the model reads."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -48,7 +48,9 @@ def assemble(micro_batch: MicroBatch, step: Step, samples: Samples, pad_id: int)
         tokens, span = samples.tokens(sample), slice(start, start + length)
         mask = samples.loss_mask(sample)[span]
         pieces.append(_Piece(samples.sample_id(sample), tokens[span], mask, cut=length < len(tokens)))
-    return _build(pieces, np.arange(len(pieces)), micro_batch.shared, micro_batch.padded, pad_id)
+    arrays = _build(pieces, np.arange(len(pieces)), micro_batch.shared, micro_batch.padded, pad_id)
+    weights = getattr(samples, "weights", None)
+    return arrays if weights is None else replace(arrays, sample_weights=weights[step.samples[micro_batch.pieces]])
 
 
 def pack_samples(

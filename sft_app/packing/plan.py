@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from sft_app.console import slow_progress
 from sft_app.notices import Notice, warning
 from sft_app.packing.arrays import Ints
 from sft_app.packing.mix import Lengths, MixRow, Weights, mix_rows, mixed_packs
@@ -182,9 +183,11 @@ def _epochs(corpus: Lengths, options: PlanOptions, max_steps: int | None, max_to
     epochs: list[Packs] = []
     step_ends = []
     steps = packs = 0
+    progress = slow_progress()
     while len(epochs) * epoch_tokens < max_tokens and (max_steps is None or steps < max_steps):
         epoch = pack_pass(samples, corpus.lengths, options.rules, random_order(options.seed, len(epochs)))
         epochs.append(epoch)
+        progress("Planning the steps", len(epochs) * epoch_tokens, max_tokens)
         step_ends.append(packs + _step_ends(epoch, options))
         steps, packs = steps + len(step_ends[-1]), packs + len(epoch.sizes)
     return Packs.join(epochs), np.concatenate(step_ends)

@@ -62,6 +62,7 @@ class Profile:
     tokens_per_step: int
     tokens_per_micro_batch: int
     ranks: int
+    rows: dict[str, int]  # those read, and those that each stage dropped
     groups: dict[str, dict[str, Group]]  # by "overall", "domain", "source" and "column:<name>", then by value
     length_edges: list[int]  # of each group's histogram
     fill_edges: list[float]
@@ -120,6 +121,7 @@ def profile_run(config: Config, data: PreparedData) -> Profile:
         tokens_per_step=config.batch.tokens_per_step,
         tokens_per_micro_batch=config.tokens_per_micro_batch,
         ranks=world_size,
+        rows=data.rows,
         groups=groups,
         length_edges=survey.histogram_edges.tolist(),
         fill_edges=FILL_EDGES.tolist(),

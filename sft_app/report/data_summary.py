@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from sft_app.console import say, show, show_table, warn
 from sft_app.data.prepare import PreparedData
+from sft_app.data.selection import describe_stages
 from sft_app.notices import texts
 from sft_app.packing.plan import MixRow, Plan
 
@@ -17,6 +18,7 @@ def show_data_summary(data: PreparedData) -> None:
         f"Data: {len(train):,} training samples ({int(train.lengths.sum()):,} tokens, "
         f"{int(train.supervised.sum()):,} supervised) and {len(data.validation):,} for validation"
     )
+    say(f"  Rows: {describe_stages(data.rows)}")
     for note in texts(data.notices, warnings=False):
         say(f"  {note}", style="dim")
     hit = [(domain, loss) for domain, loss in data.losses.items() if loss.dropped_samples or loss.truncated_samples]

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from sft_app.checkpoint.run_folder import METRICS_FILE, SPIKES_FILE
 from sft_app.config.saved import to_yaml
 from sft_app.console import masked, warn
+from sft_app.data.selection import describe_stages
 from sft_app.evaluation.answers import text_of
 from sft_app.evaluation.samples import NEW_TOKENS, Comparison
 from sft_app.notices import texts
@@ -82,6 +83,7 @@ class RunReport(RankZeroCallback):
             mix_plot=_mix_plot(spec, actual),
             domains=_domain_table(spec, history, actual),
             dropped=_dropped_table(spec),
+            stages=describe_stages(spec.data.rows),
             spikes=_spike_table(spec, spikes[-_SPIKES:]),
             spikes_left_out=max(len(spikes) - _SPIKES, 0),
             generations=self._generations,

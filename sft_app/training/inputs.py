@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from sft_app.checkpoint.identity import run_identity, with_pinned_revisions
-from sft_app.checkpoint.run_folder import read_record
+from sft_app.checkpoint.run_folder import METRICS_FILE, read_record
 from sft_app.config import Config
 from sft_app.config.saved import read_saved
 from sft_app.console import tokenizing_progress
@@ -19,7 +19,7 @@ from sft_app.hub.models import fetch_model
 from sft_app.model.weights.configs import load_model_config
 from sft_app.packing.plan import Plan
 from sft_app.packing.planning import plan_run
-from sft_app.storage.urls import location
+from sft_app.storage.urls import Location, location
 
 
 def prepare_inputs(config: Config, ranks: Ranks) -> tuple[Config, PreparedData, Plan]:
@@ -59,9 +59,10 @@ def _prepared(config: Config, sources: list[Source], ranks: Ranks) -> PreparedDa
                 progress=progress if ranks.rank == 0 else None,
                 sources=sources,
                 transform=transform,
+                begun_as=begun_as,
             )
 
-    transform = Transform(config.data.transform)
+    transform, begun_as = Transform(config.data.transform), ranks.on_rank_zero(lambda: begun_identity(config))
     if not transform:
         return ranks.on_all_ranks(lambda: prepare(transform))
     # Rank 0 runs the transform. Another rank does so only if its own cache lacks that output.
@@ -71,11 +72,21 @@ def _prepared(config: Config, sources: list[Source], ranks: Ranks) -> PreparedDa
 
 
 def _earlier_config(config: Config) -> dict[str, Any] | None:
-    """The saved config of the run that this one resumes or branches, if any."""
+    return read_saved(folder) if (folder := _earlier_run(config)) else None
+
+
+def begun_identity(config: Config) -> dict[str, str]:
+    """Of the run that this one goes on with. One that never took a step is begun anew."""
+    record = read_record(folder) if (folder := _earlier_run(config)) else None
+    return record.identity if folder and record and (record.finished_step or (folder / METRICS_FILE).is_file()) else {}
+
+
+def _earlier_run(config: Config) -> Location | None:
+    """The run that this one resumes or branches, if any."""
     folders = [location(config.run_dir)]
     if config.checkpoint.resume_from:
         folders.append(location(config.checkpoint.resume_from).resolve().parent.parent)
-    return next((read_saved(folder) for folder in folders if read_record(folder)), None)
+    return next((folder for folder in folders if read_record(folder)), None)
 
 
 def _find_sources(config: Config, ranks: Ranks) -> list[Source]:

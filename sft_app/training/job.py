@@ -58,4 +58,5 @@ def _remedies(config: Config) -> Iterator[str]:
     if not config.model.quantize:
         yield "lora=qlora: trains adapters on 4-bit weights (a new run)"
     shorter = max(2, min(longest, budget) // 2)
-    yield f"trainer.context_parallel={2 * split}, on so many GPUs: the same steps, with each sample split"
+    whole = shorter * split
+    yield f"data.max_length={whole} batch.tokens_per_micro_batch={shorter}: loses the longer samples (a new run)"

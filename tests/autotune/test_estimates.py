@@ -1,6 +1,7 @@
 """What `auto` picks for real shapes on named cards, and what `profile` says of it. No weights are made."""
 
 import json
+import tempfile
 from dataclasses import replace
 from functools import cache
 
@@ -22,13 +23,19 @@ from sft_app.model.attention import portable
 from sft_app.model.flops import card_peak
 from sft_app.model.weights.loading import load_model
 from sft_app.model.weights.lora import add_lora
+from sft_app.model.weights.trainable import Vocabulary, trainable_model
 from sft_app.profiling.forecast import job_on_paper
 from tests.helpers import tiny_tokenizer
 from tests.reference import activation_bytes, packed_lm
 
 
 @cache
-def empty_model(shape, lora):
+def empty_model(shape, lora, quantize=None):
+    if quantize:
+        with tempfile.TemporaryDirectory() as folder:
+            AutoConfig.for_model(**SHAPES[shape]).save_pretrained(folder)
+            config = compose_config(["lora=qlora", f"model.name={folder}"])
+            return trainable_model(config, Vocabulary(), torch.bfloat16, empty=True)
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**SHAPES[shape]))
         if lora:
@@ -39,7 +46,7 @@ def empty_model(shape, lora):
 def job_of(shape, words, steps=1000):
     config = compose_config(words.split())
     work = Workload(steps, config.batch.tokens_per_step, config.data.max_length, 0.65, 256)
-    return job_on_paper(config, empty_model(shape, config.lora.enabled), work)
+    return job_on_paper(config, empty_model(shape, config.lora.enabled, config.model.quantize), work)
 
 
 def test_a_small_model_gets_large_micro_batches_and_stays_whole():

@@ -59,7 +59,7 @@ def test_each_jobs_argv_names_that_job_alone(jobs):
         "-cn",
         "my",
         "seed=range(2)",
-        "lora=glob(*,exclude=none)",
+        "lora=glob(*,exclude=[none,qlora])",
         "data.system=1.10,é/b\\, c",
         "data.exclude=[a,b]",
     ]

@@ -60,10 +60,10 @@ def test_editing_the_file_template_or_tokenizer_in_place_rebuilds_the_cache(prep
     os.utime(path, ns=(stat.st_atime_ns, stat.st_mtime_ns))
     assert what_changed() == ["data of source 'data'"]
     template.write_text("Hi" + CHAT_TEMPLATE)
-    assert what_changed() == ["chat template"]
+    assert what_changed() == ["loss masks", "chat template"]
     tokenizer.add_tokens(["zz"])
     tokenizer.save_pretrained(folder)
-    assert what_changed() == ["tokenizer"]
+    assert what_changed() == ["loss masks", "tokenizer"]
     assert marked(results[-1]) == ["Hi" + exchange("q", "zz")]
 
 

@@ -90,7 +90,7 @@ def test_a_misspelt_column_is_an_error(prepare, role):
 @pytest.mark.parametrize("other", ["code", "category", "the answer"])
 def test_text_beside_unknown_columns_is_refused_with_overrides_that_work(prepare, other):
     rows = [{"text": "q", other: "a"}]
-    with pytest.raises(InputError, match=f"Columns: text, {other}") as error:
+    with pytest.raises(InputError, match=rf'Columns: text \("q"\), {other} \("a"\)') as error:
         prepare(rows)
     overrides = shlex.split(re.search(r"as in: (.*) \(or", str(error.value))[1])
     settings = dict(word.removeprefix("data.").replace(".", "__").split("=") for word in overrides)

@@ -171,9 +171,9 @@ def test_content_that_the_template_cannot_render_stops_the_run(under, row, lost)
 
 
 def test_content_that_the_template_cuts_out_is_a_bad_row(under):
-    template = CHAT_TEMPLATE.replace("m.content", "m.content.split('</think>')[-1]")
+    template = CHAT_TEMPLATE.replace("m.content", "m.content.split('</aside>')[-1]")
     with pytest.raises(InputError, match=r"jsonl:2: .*drops or changes part of an answer"):
-        under(template, [chat("q", "a"), chat("q", "<think>why</think>a")])
+        under(template, [chat("q", "a"), chat("q", "<aside>why</aside>a")])
 
 
 @pytest.mark.parametrize(

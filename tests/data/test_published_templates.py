@@ -124,6 +124,12 @@ def check_masks(name, tokenizer, row, samples):
         allowed = stops if "tool_calls" in message else stops[:1]
         stop = next(stop for stop in allowed if text.endswith(stop))
         assert text.count(stop) == 1
+        if "thinking" in message and loses_content(tokenizer, row):  # the model writes it after the served prompt
+            assert context in references(tokenizer, row, index, prompt=True)
+            opening = "" if context.rstrip().endswith("<think>") else "<think>\n"
+            wanted = rf"{opening}{message['thinking']}\s*</think>\s*{message['content']}\s*{re.escape(stop)}"
+            assert re.fullmatch(wanted, text)
+            continue
         assert any(text.removesuffix(stop) in turn for turn in references(tokenizer, row, index + 1, prompt=False))
         if message.keys() == {"role", "content"}:
             assert LEAD_IN.fullmatch(text.partition(message["content"])[0]), "no role header is supervised"

@@ -73,7 +73,7 @@ def test_what_cannot_be_split_is_refused_before_the_weights_load(run, tmp_path, 
     assert run.train("trainer.context_parallel=2") == 2
     assert "does not divide the 1 rank" in capsys.readouterr().err
     assert run.train("batch.tokens_per_micro_batch=40") == 2
-    assert "trainer.context_parallel=4" in capsys.readouterr().err
+    assert "trainer.context_parallel=2" in capsys.readouterr().err
     assert run.train_on_ranks(2, hybrid, "trainer.context_parallel=2", fault=faults.no_weights) == [2, 2]
     assert "mixes tokens outside our attention" in run.output()
 

@@ -47,7 +47,8 @@ def test_the_scenario_runs_what_it_names(outcomes, name):
         "embedding_dense_backward": not scenario.lora and scenario.strategy in ("fsdp", "hsdp"),
         "_grouped_mm": scenario.family == "qwen3_moe",
         "_reduce_scatter_base_": scenario.strategy in ("fsdp", "hsdp"),
-        "allreduce_": scenario.strategy in ("ddp", "hsdp"),
+        "allreduce_": scenario.strategy in ("ddp", "hsdp") or scenario.context_parallel > 1,
+        "alltoall_base_": scenario.context_parallel > 1,
     }
     assert {operator: operator in ran for operator in expected} == expected
     if scenario.attention == "varlen" and not scenario.share_prefixes:

@@ -4,6 +4,9 @@ import json
 from collections.abc import Set
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
 from sft_app.data.chat.endings import any_of
 
 # A Unicode noncharacter. Put inside a special token's text, it keeps the tokenizer from recognising the token;
@@ -11,6 +14,7 @@ from sft_app.data.chat.endings import any_of
 BREAK = "\ufdd0"
 _SHORTEST_OPENING = 64
 _KEPT_OPENINGS = 64
+_WINDOW, _OVERLAP = 2**17, 3 * 2**10  # characters
 
 
 class FastTokenizer:
@@ -52,7 +56,39 @@ class FastTokenizer:
         return self._openings[text]
 
     def _encode(self, text: str) -> Any:
-        return self._core.encode(text, add_special_tokens=False)
+        joined = self._by_windows(text) if len(text) > 2 * _WINDOW else None
+        return joined or self._core.encode(text, add_special_tokens=False)
+
+    def _by_windows(self, text: str) -> "_Joined | None":
+        """The library takes 250 bytes a character. Windows overlap, and are joined where both give the same tokens."""
+        parts: list[NDArray[np.int64]] = []  # rows of id, start, end
+        start = 0
+        while True:
+            encoding = self._core.encode(text[start : start + _WINDOW], add_special_tokens=False)
+            rows = np.column_stack([encoding.ids, np.array(encoding.offsets).reshape(-1, 2) + start]).astype(np.int64)
+            if parts:
+                low, high = start + _OVERLAP // 3, start + 2 * _OVERLAP // 3
+                old, new = (own[(own[:, 1] >= low) & (own[:, 1] < high)] for own in (parts[-1], rows))
+                if not (len(old) and np.array_equal(old, new)):
+                    return None
+                parts[-1], rows = parts[-1][parts[-1][:, 1] < low], rows[rows[:, 1] >= low]
+            parts.append(rows)
+            if start + _WINDOW >= len(text):
+                return _Joined(np.concatenate(parts))
+            earlier = rows[rows[:, 1] <= start + _WINDOW - _OVERLAP, 1]
+            if not len(earlier) or earlier[-1] < start + _WINDOW // 2:
+                return None
+            start = int(earlier[-1])
+
+
+class _Joined:
+    """As much of an Encoding as the mask needs."""
+
+    def __init__(self, rows: NDArray[np.int64]) -> None:
+        self.ids, self._offsets = rows[:, 0].tolist(), rows[:, 1:].astype(np.int32)
+
+    def token_to_chars(self, position: int) -> list[int]:
+        return list(self._offsets[position].tolist())
 
 
 def _with_escapes(serialized: str, control_tokens: Set[str]) -> str:

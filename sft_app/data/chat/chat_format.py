@@ -1,7 +1,7 @@
 """The tokenizer and the chat template of a run, made to fit each other."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -99,6 +99,38 @@ def build_chat_format(tokenizer: Any, model: ModelConfig, text: str | None, know
         template_hash=digest(texts, model.template_args),
         tokenizer_hash=digest(tokenizer.backend_tokenizer.to_str(), tokenizer.special_tokens_map, stops),
         notices=notices,
+    )
+
+
+def without_stops(chat: ChatFormat, inner: set[int]) -> ChatFormat:
+    """`inner` are stop ids that the template writes inside answers. If one also ends them, EOS is added after it."""
+    tokenizer, endings = chat.tokenizer, [renderer.endings for renderer in chat.renderers.values()]
+    ending_ids = {tokenizer.convert_tokens_to_ids(own.stop) for found in endings for own in (found.plain, found.call)}
+    kept = tuple(number for number in chat.stop_ids if number not in inner)
+    if not inner & ending_ids:
+        return replace(chat, stop_ids=kept)
+    if tokenizer.eos_token_id not in kept:
+        return chat
+    eos, names = tokenizer.eos_token, " ".join(tokenizer.convert_ids_to_tokens(sorted(inner)))
+    renderers = {
+        kind: TurnRenderer(own.template, replace(own.endings, plain=replace(own.endings.plain, then=eos)))
+        for kind, own in chat.renderers.items()
+    }
+    text = (
+        f"The chat template ends answers with {names}, and writes that inside them too, where it would stop generation."
+    )
+    return replace(
+        chat,
+        renderers=renderers,
+        stop_ids=(
+            tokenizer.eos_token_id,
+            *(number for number in kept if number not in (tokenizer.eos_token_id, *ending_ids)),
+        ),
+        tokenizer_hash=digest(chat.tokenizer_hash, eos),
+        notices=[
+            *chat.notices,
+            warning("stop_inside_answer", f"{text} So {eos} is added to answers, as the only stop."),
+        ],
     )
 
 

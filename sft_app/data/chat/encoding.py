@@ -4,6 +4,7 @@ import json
 import re
 from bisect import bisect_left, bisect_right
 from functools import cached_property
+from typing import Any
 
 from sft_app.config.data import DataConfig
 from sft_app.data.chat.backend import BREAK, FastTokenizer
@@ -13,9 +14,13 @@ from sft_app.data.chat.turns import Rendered, Span
 from sft_app.data.notices import EMPTY_ANSWER, ESCAPED, NO_ANSWER, OPENING_ANSWER, SEVERAL_SAMPLES
 from sft_app.data.records.conversation import BadRow, Conversation, Example, RawText, SkippedRow, Tokenized, map_text
 from sft_app.data.store.format import LOSS, TURN_END
-from sft_app.notices import Notice
+from sft_app.notices import Notice, warning
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
+
+INNER_STOP = "inner_stop:"  # begins the kind of a notice, and the token's id ends it
+_UNSERVED = ("unmet_prompt", "unserved_context", ESCAPED.kind)
+_LONGEST_EXAMPLE = 16384
 
 EncodedSample = tuple[list[int], bytearray]  # ids, and a byte of flags for each
 
@@ -29,29 +34,64 @@ class Encoder:
         self._control_ids = frozenset(tokenizer.convert_tokens_to_ids(list(chat.control_tokens)))
         self._vocabulary_size = len(tokenizer)
         self._leading_ids = leading_ids(tokenizer)
+        self._stop_ids = set(chat.stop_ids)
         self._eos: str | None = tokenizer.eos_token
 
-    def encode(self, example: Example, notices: list[Notice]) -> list[EncodedSample]:
+    def encode(
+        self, example: Example, notices: list[Notice], weights: list[float] | None = None
+    ) -> list[EncodedSample]:
+        """`weights` gets the factor of each sample's loss."""
         if isinstance(example, Tokenized):
-            samples = [self._ready(example)]
+            samples = [(1.0, self._ready(example))]
         else:
+            is_spelled = self.options.special_tokens == "parse" and bool(self._control.search(_all_text(example)))
             example, escaped = self._escape(example)
             backend = self._escaping_backend if escaped else self.backend
             if escaped:
                 notices.append(ESCAPED)
             if isinstance(example, RawText):
-                samples = [self._raw(example, backend)]
+                samples = [(1.0, self._raw(example, backend))]
             else:
                 question = next((message.content[:40] for message in example.messages if message.role == "user"), "")
-                samples = [self._tokenize(rendered, backend, question) for rendered in self._render(example, notices)]
-        for _, flags in samples:
+                inner: set[int] = set()
+                rendered = self._render(example, notices)
+                samples = [(weight, self._tokenize(text, backend, question, inner)) for weight, text in rendered]
+                notices += (self._inner_stop(number, is_spelled) for number in inner)
+        for _, (_, flags) in samples:
             flags[:1] = bytes(len(flags[:1]))  # nothing predicts the first token
-        samples = [sample for sample in samples if supervised_count(sample[1])]
+        samples = [(weight, sample) for weight, sample in samples if supervised_count(sample[1])]
         if not samples:
             raise SkippedRow(NO_ANSWER)
-        if len(samples) > 1:
+        if len(samples) > len({weight for weight, _ in samples}):
             notices.append(SEVERAL_SAMPLES)
-        return samples
+        if weights is not None:
+            weights += (weight for weight, _ in samples)
+        return [sample for _, sample in samples]
+
+    def example(self, chat: Example, samples: list[EncodedSample], notices: list[Notice]) -> dict[str, Any] | None:
+        """What an export is checked on: a server's request for a chat's last answer, and the ids that were trained."""
+        ids, flags = samples[-1]
+        if (
+            not isinstance(chat, Conversation)
+            or len(ids) > _LONGEST_EXAMPLE
+            or any(own.kind in _UNSERVED for own in notices)
+        ):
+            return None
+        template, index = self.chat.renderer(chat).template, max(self._answers(chat, []))
+        if template.dialect.no_tools == "undefined" or len({message.weight for message in chat.messages}) > 1:
+            return None
+        return {
+            "messages": [template.as_dict(message) for message in chat.messages[:index]],
+            "arguments": chat.template_args | template.tools(chat.tools),
+            "date": template.now.isoformat(),
+            "ids": ids[: len(flags.rstrip(bytes([0, LOSS])))],
+        }
+
+    def _inner_stop(self, number: int, is_spelled: bool) -> Notice:
+        token = self.chat.tokenizer.convert_ids_to_tokens(number)
+        if is_spelled:
+            return warning("spelled_stop", f"with the stop token {token} inside an answer, where generation would end")
+        return warning(f"{INNER_STOP}{number}", f"in which the template writes the stop token {token} inside an answer")
 
     @cached_property
     def backend(self) -> FastTokenizer:
@@ -70,6 +110,8 @@ class Encoder:
             return example, False
         if self.options.special_tokens == "error" or BREAK in text:
             raise BadRow(f"the text spells the special token {found[0]} (see data.special_tokens)")
+        if isinstance(example, RawText) and example.masked:
+            raise BadRow(f"a segment spells the special token {found[0]}; set data.special_tokens=parse")
         return map_text(example, self._broken), True
 
     def _broken(self, text: str) -> str:
@@ -79,7 +121,15 @@ class Encoder:
             position = found.start() + 1
         return BREAK.join([*pieces, text[position:]])
 
-    def _render(self, chat: Conversation, notices: list[Notice]) -> list[Rendered]:
+    def _render(self, chat: Conversation, notices: list[Notice]) -> list[tuple[float, Rendered]]:
+        """A sample has one weight, so answers with another are rendered apart."""
+        by_weight: dict[float, list[int]] = {}
+        for index in self._answers(chat, notices):
+            by_weight.setdefault(chat.messages[index].weight, []).append(index)
+        renderer = self.chat.renderer(chat)
+        return [(weight, text) for weight, own in by_weight.items() for text in renderer.render(chat, own, notices)]
+
+    def _answers(self, chat: Conversation, notices: list[Notice]) -> list[int]:
         turns = [index for index, message in enumerate(chat.messages) if message.is_answer]
         if turns and turns[0] == 0:
             notices.append(OPENING_ANSWER)
@@ -92,9 +142,9 @@ class Encoder:
             raise SkippedRow(NO_ANSWER)
         if not all(chat.messages[index].is_answer for index in wanted):
             notices.append(EMPTY_ANSWER)
-        if self.options.train_on == "all" and any(message.masked for message in chat.messages):
+        if self.options.train_on == "all" and any(own.masked or own.marked or own.weight != 1 for own in chat.messages):
             raise BadRow("a turn is flagged to carry no loss, which data.train_on=all contradicts")
-        return self.chat.renderer(chat).render(chat, answers, notices)
+        return answers
 
     def _raw(self, example: RawText, backend: FastTokenizer) -> EncodedSample:
         if not example.text.strip():
@@ -102,7 +152,8 @@ class Encoder:
         if self._eos is None:
             raise BadRow("raw text needs an end-of-sequence token, and the tokenizer has none")
         text = example.prompt + example.text.removesuffix(self._eos) + self._eos
-        ids, flags = self._tokenize(Rendered(text, [Span(len(example.prompt), len(text))]), backend)
+        masked = [Span(*span) for span in example.masked]
+        ids, flags = self._tokenize(Rendered(text, [Span(len(example.prompt), len(text))], masked), backend)
         if ids[: len(self._leading_ids)] == self._leading_ids:
             return ids, flags
         return self._leading_ids + ids, bytearray(len(self._leading_ids)) + flags
@@ -116,8 +167,13 @@ class Encoder:
                 flags[index] |= TURN_END
         return example.ids, flags
 
-    def _tokenize(self, rendered: Rendered, backend: FastTokenizer, question: str = "") -> EncodedSample:
-        """The ids are those of the whole text, as when served. A token with any of an answer in it carries loss."""
+    def _tokenize(
+        self, rendered: Rendered, backend: FastTokenizer, question: str = "", inner: set[int] | None = None
+    ) -> EncodedSample:
+        """The ids are those of the whole text, as when served. A token with any of an answer in it carries loss.
+
+        `inner` gets the stop ids that occur inside an answer.
+        """
         repeated = rendered.text.find(question, 0, rendered.answers[0].start)
         opening, skipped, encoding = backend.encode(rendered.text, max(repeated, 0))
         ids, chars = encoding.ids, encoding.token_to_chars
@@ -132,6 +188,18 @@ class Encoder:
                 first += 1  # a header token that swallows the white space after it
             flags[first:stop] = bytes([LOSS]) * (stop - first)
             flags[stop] = TURN_END | (LOSS if self.options.train_on_eos else 0)
+            if inner is not None:
+                inner |= self._stop_ids.intersection(ids[first:stop])
+        for span in rendered.masked:
+            # A token that shares only white space with the span belongs to the word beside it.
+            text, start, end = rendered.text[span.start : span.end], span.start - skipped, span.end - skipped
+            low, high = start + len(text) - len(text.lstrip()), start + len(text.rstrip())
+            for position in positions[bisect_right(positions, start, key=lambda position: chars(position)[1]) :]:
+                begin, finish = chars(position)
+                if begin >= end:
+                    break
+                if (begin < high and finish > low) or (start <= begin and finish <= end):
+                    flags[position] &= ~LOSS
         return opening + ids, elsewhere * len(opening) + flags
 
 

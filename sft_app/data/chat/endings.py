@@ -14,6 +14,7 @@ class Ending:
     stop: str
     trailer: str = ""  # what the template writes after the stop token
     addition: str = ""  # where it writes no stop token: the text to add, which ends in one
+    then: str = ""  # a token to add after `stop`, where that cannot stop generation
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,7 @@ class Endings:
     header: str  # opens the assistant's turn, and carries no loss even where the prompt fails to supply it
     turn_markers: frozenset[str]  # tokens that mark turns, even if the tokenizer does not call them special
     warning: Notice | None
+    unasked_prompt: str = ""  # the generation prompt, if the template writes it whether asked or not
 
 
 def any_of(texts: Iterable[str]) -> re.Pattern[str]:
@@ -92,4 +94,7 @@ def find_endings(template: Template, added: Collection[str], known_stops: Collec
     if not has_prompt and lead.startswith(after_question):
         header = lead[len(after_question) :]
     markers = {plain.stop, call.stop, *tokens.findall(mid_chat), *tokens.findall(opening)[:1]}
-    return Endings(plain, call, header if header.strip() else "", frozenset(markers), warning)
+    unasked = (
+        plain.trailer if not has_prompt and plain.trailer.strip() and after_question.endswith(plain.trailer) else ""
+    )
+    return Endings(plain, call, header if header.strip() else "", frozenset(markers), warning, unasked)

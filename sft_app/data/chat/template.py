@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from datetime import datetime
@@ -12,6 +13,8 @@ from sft_app.data.records.conversation import BadRow, Message, ToolCall
 from sft_app.errors import InputError
 
 USE_CHATML = "model.chat_template=chatml"
+_USUAL_KEYS = ("reasoning_content", "thinking", "reasoning")
+_REASONING_KEYS = {"keys": _USUAL_KEYS, "more keys": (*_USUAL_KEYS, "thought", "thoughts", "think", "tool_plan")}
 
 # Probe conversations. No template has these words of its own.
 QUESTION = Message("user", "QzxQuestion")
@@ -19,6 +22,7 @@ ANSWER = Message("assistant", "QzxAnswer")
 FOLLOW_UP = Message("user", "QzxFollowUp")
 ARGUMENT = "QzxArgument"
 CALL = Message("assistant", tool_calls=(ToolCall("qzx_tool", {"qzx_key": ARGUMENT}, "call_1"),))
+REASONED = Message("assistant", "QzxAnswer", "QzxReasoning")
 RESULT = Message("tool", "QzxResult", tool_call_id="call_1", name="qzx_tool")
 
 
@@ -34,6 +38,10 @@ class Dialect:
     arguments_as_text: bool = False
     null_content: bool = False  # beside a tool call
     nine_character_ids: bool = False
+    no_tools: str = "none"  # what stands for no tools: "none", "empty" or "undefined"; or "refused"
+    reasoning: str = "keys"  # or "more keys", or the type of the part that holds it
+    empty_reasoning: bool = False  # on an answer that has none
+    arguments_beside_name: bool = False  # as well as under `function`
 
 
 class Template:
@@ -42,16 +50,18 @@ class Template:
         from jinja2 import TemplateError
         from transformers.utils.chat_template_utils import _compile_jinja_template
 
-        self.name = name
+        self.name, self.source = name, text
         try:
             self._compiled = _compile_jinja_template(text)
         except TemplateError as error:
             raise self.refusal(f"is not valid Jinja (line {getattr(error, 'lineno', '?')}: {error})") from error
         # One clock for all renders, or a prompt rendered before midnight would not match its answer.
-        self._variables = {"documents": None, "strftime_now": datetime.now().strftime, **variables}
+        self.now = datetime.now()
+        self._variables = {"documents": None, "strftime_now": self.now.strftime, **variables}
         self.dialect = Dialect()
         self._find_content_dialect()
         self._find_call_dialect()
+        self.renders_reasoning = self._find_reasoning_dialect()
 
     def refusal(self, reason: str) -> InputError:
         return InputError(f"The chat template {self.name} {reason}. Use another, such as {USE_CHATML}.")
@@ -67,15 +77,21 @@ class Template:
         variables = self._variables | arguments if arguments else self._variables
         try:
             return str(
-                self._compiled.render(variables, messages=messages, tools=tools or None, add_generation_prompt=prompt)
+                self._compiled.render(variables, messages=messages, add_generation_prompt=prompt, **self.tools(tools))
             )
         except Exception as error:  # a template is a program, and can raise anything
             raise BadRow(
                 f"the chat template {self.name} fails on it: {str(error)[:300]} (another way: {USE_CHATML})"
             ) from None
 
+    def tools(self, tools: list[dict[str, Any]] | None) -> dict[str, Any]:
+        if tools or self.dialect.no_tools != "undefined":
+            return {"tools": tools or ([] if self.dialect.no_tools == "empty" else None)}
+        return {}
+
     def probe(self, messages: Sequence[Message], *, prompt: bool = False) -> str:
-        tools = [probe_tool()] if any(message.tool_calls for message in messages) else None
+        needs_tools = self.dialect.no_tools == "refused" or any(message.tool_calls for message in messages)
+        tools = [probe_tool()] if needs_tools else None
         return self.render([self.as_dict(message) for message in messages], prompt=prompt, tools=tools)
 
     def try_probe(self, messages: Sequence[Message]) -> str:
@@ -90,11 +106,18 @@ class Template:
         if self.dialect.typed_parts:
             content = [{"type": "text", "text": content}]
         entry = {"role": message.role, "content": content}
-        if message.reasoning:
-            entry["reasoning_content"] = entry["thinking"] = entry["reasoning"] = message.reasoning
+        if message.reasoning and (kind := self.dialect.reasoning) in _REASONING_KEYS:
+            entry |= dict.fromkeys(_REASONING_KEYS[kind], message.reasoning)
+        elif message.reasoning:
+            thought = {"type": kind, kind: message.reasoning, "text": message.reasoning}
+            entry["content"] = [thought, *[{"type": "text", "text": message.content}] * bool(message.content)]
+        elif self.dialect.empty_reasoning and message.role == "assistant":
+            entry["reasoning_content"] = ""
         if message.tool_calls:
             entry["tool_calls"] = [self._call_dict(call) for call in message.tool_calls]
-            if self.dialect.null_content and not message.content:
+            if self.dialect.null_content and not (
+                message.content or (isinstance(entry["content"], list) and message.reasoning)
+            ):
                 entry["content"] = None
         if message.tool_call_id:
             entry["tool_call_id"] = self._call_id(message.tool_call_id)
@@ -107,7 +130,9 @@ class Template:
         if self.dialect.arguments_as_text:
             arguments = json.dumps(arguments, ensure_ascii=False, default=str)
         function = {"name": call.name, "arguments": arguments}
-        return {"id": self._call_id(call.id or ""), "type": "function", "function": function}
+        return {"id": self._call_id(call.id or ""), "type": "function", "function": function} | (
+            function if self.dialect.arguments_beside_name else {}
+        )
 
     def _call_id(self, given: str) -> str:
         if self.dialect.nine_character_ids and not (len(given) == 9 and given.isalnum()):
@@ -116,8 +141,9 @@ class Template:
 
     def _find_content_dialect(self) -> None:
         reasons = []
-        for typed_parts in (False, True):
-            self.dialect = Dialect(typed_parts)
+        ways = product(("none", "empty", "undefined", "refused"), (False, True), (False, True))
+        for no_tools, empty_reasoning, typed_parts in ways:
+            self.dialect = Dialect(typed_parts, no_tools=no_tools, empty_reasoning=empty_reasoning)
             try:
                 text = self.probe([QUESTION, ANSWER])
                 self.probe([QUESTION], prompt=True)
@@ -132,12 +158,31 @@ class Template:
 
     def _find_call_dialect(self) -> None:
         plain = self.dialect
-        for short_ids, null_content, as_text in product((False, True), repeat=3):
+        for flat, short_ids, null_content, as_text in product((False, True), repeat=4):
             self.dialect = replace(
-                plain, arguments_as_text=as_text, null_content=null_content, nine_character_ids=short_ids
+                plain,
+                arguments_as_text=as_text,
+                null_content=null_content,
+                nine_character_ids=short_ids,
+                arguments_beside_name=flat,
             )
             text = self.try_probe([QUESTION, CALL])
             # Python's notation or escaped quotes mean that the arguments were not encoded exactly once.
             if ARGUMENT in text and f": '{ARGUMENT}'" not in text and f'\\"{ARGUMENT}' not in text:
                 return
         self.dialect = plain
+
+    def _find_reasoning_dialect(self) -> bool:
+        plain = self.dialect
+        for kind in (*_REASONING_KEYS, "thinking", "reasoning"):
+            self.dialect = replace(plain, reasoning=kind)
+            text = self.try_probe([QUESTION, REASONED]) + self.try_probe(
+                [QUESTION, replace(CALL, reasoning=REASONED.reasoning)]
+            )
+            # A template that takes any part for text would make the reasoning a part of the answer.
+            is_apart = REASONED.reasoning + REASONED.content not in text and f"'{REASONED.reasoning}'" not in text
+            is_text = kind not in _REASONING_KEYS and not re.search(rf"""['"]{kind}['"]""", self.source)
+            if REASONED.reasoning in text and is_apart and not is_text:
+                return True
+        self.dialect = plain
+        return False

@@ -7,13 +7,14 @@ turn. Answers share one text wherever that leaves each with exactly its own prom
 import json
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
-from itertools import count
+from dataclasses import dataclass, field, replace
+from itertools import count, pairwise
 from typing import Any, NamedTuple
 
 from sft_app.data.chat.endings import Endings, common_prefix
-from sft_app.data.chat.template import USE_CHATML, Template, probe_tool
-from sft_app.data.records.conversation import BadRow, Conversation, Message, ToolCall
+from sft_app.data.chat.template import ANSWER, QUESTION, USE_CHATML, Template, probe_tool
+from sft_app.data.notices import unused_key
+from sft_app.data.records.conversation import MASK_END, MASK_START, BadRow, Conversation, Message, ToolCall
 from sft_app.errors import InputError
 from sft_app.notices import Notice, warning
 
@@ -21,6 +22,9 @@ _ANCHOR = "QzxAnchor"
 _UNIT = re.compile(r"<[^<>\s]{1,40}>|\w+|\S")
 _TAG = re.compile(r"</?\w+>")
 _WORD = re.compile(r"[^\W_]+")
+_MARKS = re.compile(f"[{MASK_START}{MASK_END}]")
+_OPENED_THOUGHT = re.compile(r"<([\w:]*(?:think|reason)\w*)>(\s*)$")
+_FEW_ANSWERS, _NEARBY = 24, 2000
 _CACHED_SHAPES = 10_000
 _KINDS = {"system": "the system prompt", "user": "a user's turn", "tool": "tool results"}
 
@@ -34,6 +38,7 @@ class Span(NamedTuple):
 class Rendered:
     text: str
     answers: list[Span]
+    masked: list[Span] = field(default_factory=list)  # within answers
 
 
 class _Dropped(BadRow):
@@ -46,35 +51,130 @@ class TurnRenderer:
     def __init__(self, template: Template, endings: Endings) -> None:
         self.template, self.endings = template, endings
         self._sound_shapes: set[tuple[Any, ...]] = set()
+        self._stripped_tag = _stripped_tag(template)
 
     def render(self, chat: Conversation, answers: list[int], notices: list[Notice]) -> list[Rendered]:
         """`answers` are the indices of the messages to supervise."""
         self._check_shape(chat, answers)
+        for name, value in chat.template_args.items():
+            if name not in self.template.source or name in ("messages", "add_generation_prompt"):
+                notices.append(unused_key(name, "the template's arguments", value))
         return self._render(chat, answers, notices)
 
     def _render(self, chat: Conversation, answers: list[int], notices: list[Notice]) -> list[Rendered]:
         entries = [self.template.as_dict(message) for message in chat.messages]
+        if len(answers) > _FEW_ANSWERS and (whole := self._by_windows(chat, entries, answers, notices)):
+            return [whole]
         samples: list[Rendered] = []
         for index in answers:
-            prompt, answer = self._prompt_and_answer(chat, entries, index, notices)
-            answer, trailer = self._end_with_stop(answer, chat.messages[index])
-            self._require(_pieces_of_answer(chat.messages[index]), answer)
-            spans = [Span(len(prompt), len(prompt) + len(answer))]
+            prompt, sample = self._turn(chat, entries, index, notices)
             for earlier in samples[::-1]:
                 if prompt.startswith(earlier.text[: earlier.answers[-1].end]):
                     samples.remove(earlier)
-                    spans = sorted(earlier.answers + spans)
-            samples.append(Rendered(prompt + answer + trailer, spans))
+                    sample.answers = sorted(earlier.answers + sample.answers)
+                    sample.masked += earlier.masked
+            samples.append(sample)
         self._require(_pieces_of_prompt(chat, answers[-1]), prompt)
         return samples
+
+    def _by_windows(
+        self, chat: Conversation, entries: list[dict[str, Any]], answers: list[int], notices: list[Notice]
+    ) -> Rendered | None:
+        """In linear time: each answer is rendered after the chat's opening and the answer before it alone.
+
+        The pieces have to add up to the whole chat's own text, at its end and at lengths that double. Otherwise, None.
+        """
+        told: list[Notice] = []
+        opening = next(index for index, message in enumerate(chat.messages) if message.role == "assistant")
+        _, whole = self._turn(chat, entries, answers[0], told)
+        texts, length = [whole.text[: whole.answers[0].end]], whole.answers[0].end
+        for number, (before, index) in enumerate(pairwise(answers), 1):
+            window = replace(chat, messages=chat.messages[:opening] + chat.messages[before : index + 1])
+            own = entries[:opening] + entries[before : index + 1]
+            try:
+                earlier = self._turn(window, own, opening, [])[1]
+                prompt, turn = self._turn(window, own, len(own) - 1, told)
+            except BadRow:
+                return None
+            start, end = earlier.answers[0].end, turn.answers[0].end
+            if not prompt.startswith(earlier.text[:start]):
+                return None
+            whole.answers += _moved(turn.answers, length - start)
+            whole.masked += _moved(turn.masked, length - start)
+            texts.append(turn.text[start:end])
+            length += end - start
+            if number.bit_count() == 1 or index == answers[-1]:
+                prompt, exact = self._turn(chat, entries, index, told)
+                if exact.answers != whole.answers[-1:] or exact.text[:length] != "".join(texts):
+                    return None
+        self._require(_pieces_of_prompt(chat, answers[-1]), prompt)
+        notices += told
+        return replace(whole, text=exact.text)
+
+    def _turn(
+        self, chat: Conversation, entries: list[dict[str, Any]], index: int, notices: list[Notice]
+    ) -> tuple[str, Rendered]:
+        """One answer's context, and the text through that answer."""
+        message = chat.messages[index]
+        prompt, answer = self._answer(chat, entries, index, message, notices)
+        masked = []
+        if message.marked:
+            twin = [*entries[:index], self.template.as_dict(message.marked)]
+            marked = "".join(self._answer(chat, twin, index, message.marked, []))
+            if _MARKS.sub("", marked) != prompt + answer or marked.count(MASK_START) != marked.count(MASK_END):
+                raise BadRow(f"the chat template {self.template.name} rewrites a turn that is only partly trained")
+            places = [found.start() - number for number, found in enumerate(_MARKS.finditer(marked))]
+            masked = [Span(*pair) for pair in zip(places[::2], places[1::2], strict=True)]
+        answer, trailer = self._end_with_stop(answer, message)
+        self._require(_pieces_of_answer(message), answer)
+        return prompt, Rendered(prompt + answer + trailer, [Span(len(prompt), len(prompt) + len(answer))], masked)
+
+    def _answer(
+        self, chat: Conversation, entries: list[dict[str, Any]], index: int, message: Message, notices: list[Notice]
+    ) -> tuple[str, str]:
+        served, told = self._run(chat, entries[:index], prompt=True), list[Notice]()
+        context, answer = self._prompt_and_answer(chat, entries, index, served, told)
+        if (message.reasoning or "</" in message.content) and (
+            thought := self._with_reasoning(served, answer, message)
+        ):
+            return served, thought
+        if context != served and not told:
+            shared = len(common_prefix(context, served))
+            ours, theirs = context[shared:], served[shared:]
+            blank = " in white space" * ("".join(ours.split()) == "".join(theirs.split()))
+            text = (
+                f"with an answer whose context differs{blank} from the prompt that a server renders: see docs/masks.md"
+            )
+            told.append(warning("unserved_context", text, f"{ours[:60]!r} in place of {theirs[:60]!r}"))
+        notices += told
+        return context, answer
+
+    def _with_reasoning(self, served: str, answer: str, message: Message) -> str | None:
+        """Some templates take reasoning out of every turn, though the model writes it. It goes after the prompt."""
+        opened = _OPENED_THOUGHT.search(served[-40:])
+        tag = opened[1] if opened else self._stripped_tag
+        if tag is None:
+            return None
+        inline, closed, _ = message.content.partition(f"</{tag}>")
+        reasoning = message.reasoning or (inline.strip().removeprefix(f"<{tag}>").strip() if closed else "")
+        if (
+            not reasoning
+            or (_words_in_order(reasoning, answer) and f"</{tag}>" in answer)
+            or served.rstrip().endswith(f"</{tag}>")
+        ):
+            return None
+        if message.reasoning and (self.template.renders_reasoning and _words_in_order(reasoning, answer)):
+            return None
+        space = opened[2] if opened else "\n"
+        rest = re.sub(rf"^\s*(<{tag}>)?\s*(</{tag}>)?\s*", "", answer)
+        return f"{'' if opened else f'<{tag}>{space}'}{reasoning}{space}</{tag}>{space * 2}{rest}"
 
     def _run(self, chat: Conversation, entries: list[dict[str, Any]], *, prompt: bool) -> str:
         return self.template.render(entries, prompt=prompt, tools=chat.tools, arguments=chat.template_args)
 
     def _prompt_and_answer(
-        self, chat: Conversation, entries: list[dict[str, Any]], index: int, notices: list[Notice]
+        self, chat: Conversation, entries: list[dict[str, Any]], index: int, prompt: str, notices: list[Notice]
     ) -> tuple[str, str]:
-        prompt = self._run(chat, entries[:index], prompt=True)
         finished = self._run(chat, entries[: index + 1], prompt=False)
         if not finished.startswith(prompt):
             return self._join_at_header(chat, entries, index, prompt, finished, notices)
@@ -104,9 +204,11 @@ class TurnRenderer:
         unmet, answer = prompt_tail[prompt_end:], turn_tail[answer_start:]
         if not (prompt.endswith(prompt_tail) and finished.endswith(answer)):
             raise self._unclear()
+        if unmet.strip() and (header := _closing_header(unmet, answer)):
+            return prompt, answer.partition(header)[2]  # the prompt has more before the header, such as an instruction
         if unmet.strip():
             history = self._run(chat, entries[:index], prompt=False)
-            generation_prompt = prompt[len(common_prefix(prompt, history)) :]
+            generation_prompt = prompt[len(common_prefix(prompt, history)) :] or self.endings.unasked_prompt
             if len(unmet.strip()) >= len(generation_prompt.strip()):
                 # No part of the header matched, so only the answer's own text is sure to lie past it.
                 message = chat.messages[index]
@@ -126,6 +228,10 @@ class TurnRenderer:
 
     def _end_with_stop(self, answer: str, message: Message) -> tuple[str, str]:
         """The answer through its stop token, and the rest."""
+        answer, trailer = self._through_ending(answer, message)
+        return (answer + self.endings.plain.then, "") if self.endings.plain.then else (answer, trailer)
+
+    def _through_ending(self, answer: str, message: Message) -> tuple[str, str]:
         for ending in (self.endings.call, self.endings.plain) if message.tool_calls else (self.endings.plain,):
             if ending.addition:
                 return answer + ending.addition, ""
@@ -141,8 +247,13 @@ class TurnRenderer:
         return body + stop, trailer
 
     def _require(self, pieces: Iterator[tuple[str, str]], text: str) -> None:
+        position = 0  # pieces mostly come in their order, and a search from the start would be quadratic
         for kind, piece in pieces:
-            if piece not in text and not _words_in_order(piece, text):
+            if (found := text.find(piece.strip(), position, position + len(piece) + _NEARBY)) < 0:
+                found = text.find(piece.strip())
+            if found >= 0:
+                position = found + len(piece.strip())
+            elif not _words_in_order(piece, text):
                 raise _Dropped(kind, self.template.name)
 
     def _check_shape(self, chat: Conversation, answers: list[int]) -> None:
@@ -173,6 +284,29 @@ class TurnRenderer:
         if len(self._sound_shapes) >= _CACHED_SHAPES:
             self._sound_shapes.clear()
         self._sound_shapes.add(shape)
+
+
+def _closing_header(unmet: str, answer: str) -> str:
+    """The markers that end the prompt, if the answer begins with them, and the prompt has words before them."""
+    for unit in _UNIT.finditer(unmet):
+        header = unmet[unit.start() :]
+        is_markers = not _WORD.search(_UNIT.sub(lambda own: "" if own[0][0] == "<" else own[0], header))
+        if unit[0][0] == "<" and is_markers and answer.lstrip().startswith(header) and unit.start():
+            return header
+    return ""
+
+
+def _stripped_tag(template: Template) -> str | None:
+    """The tag whose content the template takes out of a last answer."""
+    for tag in dict.fromkeys(re.findall(r"</([\w:]*(?:think|reason)\w*)>", template.source)):
+        text = template.try_probe([QUESTION, replace(ANSWER, content=f"<{tag}>QzxThought</{tag}>{ANSWER.content}")])
+        if ANSWER.content in text and "QzxThought" not in text:
+            return str(tag)
+    return None
+
+
+def _moved(spans: list[Span], by: int) -> list[Span]:
+    return [Span(span.start + by, span.end + by) for span in spans]
 
 
 def _common_start(prompt: str, turn: str) -> tuple[int, int]:
@@ -227,6 +361,7 @@ def _with_placeholders(chat: Conversation) -> Conversation:
         replace(
             message,
             content=message.content and next(words),
+            marked=None,
             reasoning=message.reasoning and next(words),
             tool_calls=tuple(ToolCall(next(words), {"qzx_key": next(words)}, call.id) for call in message.tool_calls),
         )

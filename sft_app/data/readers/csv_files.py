@@ -64,6 +64,17 @@ def csv_rows(
         ) from None
 
 
+def is_table(head: str, known_columns: Set[str], any_column: bool) -> bool:
+    """Of a .txt file, which may as well be prose."""
+    header = _find_header(head, known_columns, any_column)
+    if header is None or len(header.cells) < 2:
+        return bool(header and header.known and header.line == 1)
+    rows = csv.reader(islice(io.StringIO(head, newline=""), header.line - 1, None), delimiter=header.delimiter)
+    widths = [len(cells) for cells in islice(filter(None, rows), 3)]
+    is_even = len(widths) > 1 and set(widths) == {len(header.cells)}
+    return header.known > 1 or (is_even and bool(header.known or any_column or header.delimiter == "\t"))
+
+
 def _find_header(head: str, known_columns: Set[str], any_column: bool) -> _Header | None:
     candidates = []
     for line, content in enumerate(islice(io.StringIO(head, newline=""), _HEADER_SEARCH_LINES), 1):

@@ -1,23 +1,25 @@
 """A source's records, numbered and gathered into batches for the workers."""
 
 import re
-import zlib
 from collections.abc import Iterator, Set
 from dataclasses import dataclass
+from functools import partial
 from typing import BinaryIO
 
-import pyarrow as pa
-
 from sft_app.data.readers.arrow_files import ARROW_FILE, ARROW_STREAM, PARQUET, arrow_rows
-from sft_app.data.readers.csv_files import csv_rows
+from sft_app.data.readers.csv_files import csv_rows, is_table
+from sft_app.data.readers.excel_files import ZIP, excel_rows
 from sft_app.data.readers.json_files import json_rows
 from sft_app.data.readers.python_files import python_rows
-from sft_app.data.readers.text_files import open_text
-from sft_app.data.readers.values import Row
+from sft_app.data.readers.text_files import open_bytes, open_text
+from sft_app.data.readers.values import MAX_RECORD_CHARS, TOO_LARGE, Row
+from sft_app.data.records.conversation import BadRow
+from sft_app.data.records.expressions import RowExpressions
 from sft_app.data.records.forms import known_columns
 from sft_app.data.sources.files import Source
-from sft_app.errors import InputError
-from sft_app.notices import Notice
+from sft_app.data.sources.folders import format_suffix
+from sft_app.errors import CommandError, InputError
+from sft_app.notices import Notice, warning
 
 # Small enough that the workers finish together, large enough that handing a batch over costs little.
 BATCH_CHARS = 2**17
@@ -34,17 +36,19 @@ class Batch:
 
 
 def read_batches(source: Source, *, any_column: bool = False) -> Iterator[Batch]:
-    """`any_column` says that the rows go to a transform, which may use columns of any name."""
+    """`any_column` says that the rows go to code, which may use columns of any name."""
     record, bytes_before = 1, 0
     seen_functions: set[str] = set()
+    columns = known_columns(source.options.columns) | RowExpressions(source.options, source.key).columns
     for number, (name, path) in enumerate(source.files.items()):
         notices: list[Notice] = []
+        first_record = record
         try:
-            with path.open("rb") as raw:
+            with open_bytes(path) as (raw, stream):
                 if source.options.kind == "python":
                     rows = python_rows(path, source.relative_name(path), seen_functions, notices)
                 else:
-                    rows = _file_rows(raw, name, known_columns(source.options.columns), notices, any_column)
+                    rows = _file_rows(stream, name, source, columns, notices, any_column)
                 batch, size = [], 0
                 for row in rows:
                     batch.append(row)
@@ -53,28 +57,47 @@ def read_batches(source: Source, *, any_column: bool = False) -> Iterator[Batch]
                         yield Batch(number, record, batch, [], bytes_before + raw.tell())
                         record, batch, size = record + len(batch), [], 0
             bytes_before += path.stat().st_size
-        except (OSError, EOFError, zlib.error, ValueError, OverflowError, pa.ArrowException) as error:
+        except CommandError:
+            raise
+        except UnicodeError as error:
+            raise InputError(f"{name} cannot be read as text ({error}). Set {source.key}.encoding.") from error
+        except Exception as error:  # each decompressor has errors of its own
             raise InputError(f"{name} is corrupt or cut short ({error}). Copy or export it again.") from error
+        if not batch and record == first_record and source.options.kind != "python":
+            notices.append(warning("empty_file", "it is empty, with no rows"))
         if batch or notices:
             yield Batch(number, record, batch, notices, bytes_before)
             record += len(batch)
 
 
-def _file_rows(raw: BinaryIO, name: str, columns: Set[str], notices: list[Notice], any_column: bool) -> Iterator[Row]:
+def _file_rows(
+    stream: BinaryIO, name: str, source: Source, columns: Set[str], notices: list[Notice], any_column: bool
+) -> Iterator[Row]:
     """Content decides the format, since suffixes are often wrong. The name only settles what content cannot."""
-    magic = raw.read(64)
-    raw.seek(0)
+    magic = stream.read(64)
+    stream.seek(0)
+    read_table = partial(csv_rows, name=name, known_columns=columns, notices=notices, any_column=any_column)
     if magic.startswith((PARQUET, ARROW_FILE, ARROW_STREAM)):
-        yield from arrow_rows(raw, magic)
-        return
-    if magic.startswith(b"version https://git-lfs"):
+        yield from arrow_rows(stream, magic)
+    elif magic.startswith(ZIP):
+        yield from excel_rows(stream, name, notices, read_table)
+    elif magic.startswith(b"version https://git-lfs"):
         raise InputError(f"{name} is a Git LFS pointer, and not the data. Run `git lfs pull`.")
-    with open_text(raw, name, notices) as text:
-        head = text.read(2**16)
-        text.seek(0)
-        starts_as_json = re.match(r'\s*(\{\s*"|\[\s*[{\[\]])', head)
-        named_json = re.search(r"\.(jsonl?|ndjson)(\.gz)?$", name, re.IGNORECASE) and re.search(r"(?m)^\s*[{\[]", head)
-        if starts_as_json or named_json:
-            yield from json_rows(text, name)
-        else:
-            yield from csv_rows(text, name, columns, notices, any_column=any_column)
+    elif magic:
+        with open_text(stream, name, notices, source.options.encoding, source.key) as text:
+            head, suffix = text.read(2**16), format_suffix(name)
+            text.seek(0)
+            starts_as_json = re.match(r'\s*(\{\s*"|\[\s*[{\[\]])', head)
+            if starts_as_json or (suffix in ("jsonl", "json", "ndjson") and re.search(r"(?m)^\s*[{\[]", head)):
+                yield from json_rows(text, name)
+            elif suffix == "txt" and not is_table(head, columns, any_column):
+                yield from _plain_text(text.read(MAX_RECORD_CHARS + 1), notices)
+            else:
+                yield from read_table(text)
+
+
+def _plain_text(text: str, notices: list[Notice]) -> Iterator[Row]:
+    if text.strip():
+        notices.append(warning("plain_text", "read as raw text, with each whole file as one sample"))
+        is_large = len(text) > MAX_RECORD_CHARS
+        yield Row(1, BadRow(TOO_LARGE) if is_large else {"text": text.replace("\r\n", "\n").strip("\n\x1a")}, len(text))

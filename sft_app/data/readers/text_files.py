@@ -1,70 +1,60 @@
-"""Opening text as people save it: compressed or not, in UTF-8, UTF-16, UTF-32 or Windows-1252."""
+"""Opening a file as people save it: compressed or not, and in any usual encoding."""
 
-import codecs
-import gzip
 import io
+import os
 import re
-from typing import BinaryIO, cast
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import BinaryIO
+
+import chardet
+from xopen import xopen
 
 from sft_app.errors import InputError
-from sft_app.notices import Notice
+from sft_app.notices import Notice, warning
 
-_BLOCK = 2**20
-_BYTE_ORDER_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),  # begins with UTF-16's mark, so it is tried first
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF8, "utf-8-sig"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
+_BLOCK = 2**18
+_ENCODINGS = (
+    *("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be"),
+    *("cp1250", "cp1251", "cp1252", "cp1253", "cp1254", "cp932", "cp949", "gb18030"),
 )
-_CONTROL_BYTE = re.compile(rb"[\x00-\x08\x0e-\x1a]")
-_UTF8_CHARACTER = re.compile("[^\x00-\x7f\udc80-\udcff]")
-# Western text has accents and typographic signs one or two at a time. Other alphabets come in runs.
-_NOT_WESTERN = re.compile(rb"[\xc0-\xff]{4}|[\x80-\xff]{6}|[\x81\x8d\x8f\x90\x9d]")
 
 
-def open_text(raw: BinaryIO, name: str, notices: list[Notice]) -> io.TextIOWrapper:
+@contextmanager
+def open_bytes(path: Path) -> Iterator[tuple[BinaryIO, BinaryIO]]:
+    """The file, and its content once decompressed. It is opened without its name, since suffixes are often wrong."""
+    with os.fdopen(os.open(path, os.O_RDONLY), "rb") as raw, xopen(raw, "rb", threads=0) as content:
+        yield raw, content
+
+
+def open_text(stream: BinaryIO, name: str, notices: list[Notice], encoding: str | None, key: str) -> io.TextIOWrapper:
     """Line ends are left as they are. Bytes that do not decode become lone surrogates, which fail their row."""
-    stream = raw
-    if _head(raw, 2) == b"\x1f\x8b":
-        stream = cast(BinaryIO, gzip.GzipFile(fileobj=raw, mode="rb"))
-    encoding = _encoding(stream, name)
-    if encoding == "cp1252":
-        notices.append(Notice("encoding", "not UTF-8, so read as Windows-1252"))
+    if encoding is None:
+        sample = _telling_block(stream)
+        encoding = chardet.detect(sample, max_bytes=_BLOCK, include_encodings=_ENCODINGS, no_match_encoding="utf-8")[
+            "encoding"
+        ]
+        if encoding is None:
+            raise InputError(
+                f"{name} is a binary file, such as an archive. Save it as JSONL, JSON, CSV, XLSX, Parquet or Arrow. "
+                f"If it is text, set {key}.encoding."
+            )
+        if not encoding.lower().startswith(("utf", "ascii")):
+            line = re.search(r".{0,40}[^\x00-\x7f].{0,60}", sample.decode(encoding, "replace"))
+            text = f"not Unicode, so read as {encoding}, which is a guess. If this looks wrong, set {key}.encoding"
+            notices.append(warning("encoding", text, line[0].strip() if line else ""))
     stream.seek(0)
-    errors = "surrogateescape" if encoding.startswith("utf-8") else "strict"
-    return io.TextIOWrapper(stream, encoding, errors, newline="")
+    return io.TextIOWrapper(stream, _without_mark(encoding), "surrogateescape", newline="")
 
 
-def _head(stream: BinaryIO, size: int) -> bytes:
-    head = stream.read(size)
-    stream.seek(0)
-    return head
+def _without_mark(encoding: str) -> str:
+    return "utf-8-sig" if encoding.lower().replace("_", "-") in ("ascii", "utf-8", "utf8") else encoding
 
 
-def _encoding(stream: BinaryIO, name: str) -> str:
-    head = _head(stream, 4096)
-    for mark, encoding in _BYTE_ORDER_MARKS:
-        if head.startswith(mark):
-            return encoding
-    even, odd = head[::2].count(0), head[1::2].count(0)
-    if max(even, odd) > 4 * min(even, odd) + 4 + len(head) // 32:
-        return "utf-16-be" if even > odd else "utf-16-le"
-    if len(_CONTROL_BYTE.findall(head)) > 8 + len(head) // 32 or head.startswith(
-        (b"PK\x03\x04", b"BZh9", b"\x28\xb5\x2f\xfd", b"%PDF")
-    ):
-        raise InputError(
-            f"{name} is a binary file, such as a workbook or an archive. "
-            "Save it as JSONL, JSON, CSV, Parquet or Arrow; of the compressed formats, gzip is read."
-        )
-
-    decoder = codecs.getincrementaldecoder("utf-8")("surrogateescape")
-    any_wide = foreign = False
-    while block := stream.read(_BLOCK):
-        if not block.isascii() and _UTF8_CHARACTER.search(decoder.decode(block)):
-            return "utf-8"
-        any_wide |= not block.isascii()
-        foreign = foreign or (any_wide and bool(_NOT_WESTERN.search(block)))
-    if foreign:
-        raise InputError(f"{name} is not UTF-8, and does not look like Windows-1252 either. Save it as UTF-8.")
-    return "cp1252" if any_wide else "utf-8"
+def _telling_block(stream: BinaryIO) -> bytes:
+    """The first that is not all ASCII. An accent may come late."""
+    first = block = stream.read(_BLOCK)
+    while block and block.isascii():
+        block = stream.read(_BLOCK)
+    return block or first

@@ -128,5 +128,11 @@ def joined(*texts: str) -> str:
     return "\n\n".join(text for text in texts if text.strip())
 
 
+def brief(value: Any, length: int = 60) -> str:
+    """As an example in a message."""
+    text = json.dumps(value[: length + 1] if isinstance(value, str | list) else value, ensure_ascii=False, default=str)
+    return text if len(text) <= length else text[:length] + "…"
+
+
 def normal_name(name: str) -> str:
     return name.strip().lower()

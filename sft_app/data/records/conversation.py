@@ -6,6 +6,9 @@ from typing import Any
 
 from sft_app.notices import Notice
 
+# Unicode noncharacters.
+MASK_START, MASK_END = "\ufdd1", "\ufdd2"
+
 
 class BadRow(Exception):
     """The record cannot be used. The message gives the cause."""
@@ -36,6 +39,8 @@ class Message:
     name: str | None = None
     masked: bool = False  # the row turns the loss off for this turn
     given: bool = False  # part of the prompt, such as a worked example
+    weight: float = 1.0  # of its loss
+    marked: "Message | None" = None  # if only a part is masked: the same, with that between MASK_START and MASK_END
 
     @property
     def is_answer(self) -> bool:
@@ -57,6 +62,7 @@ class Conversation:
 class RawText:
     prompt: str  # carries no loss; empty for plain text
     text: str
+    masked: tuple[tuple[int, int], ...] = ()  # spans of `text`
 
 
 @dataclass(slots=True)

@@ -1,11 +1,16 @@
 """Which columns of a record hold what. Decided from their names, once for each set of names."""
 
+import re
 import shlex
-from collections.abc import Sequence, Set
+from collections.abc import Mapping, Sequence, Set
 from dataclasses import asdict, dataclass
+from typing import Any
 
 from sft_app.config.data import ColumnsConfig
-from sft_app.data.readers.values import normal_name
+from sft_app.data.formats import COLUMNS, HARMLESS
+from sft_app.data.formats.interface import plain_key
+from sft_app.data.notices import unused_column
+from sft_app.data.readers.values import brief, normal_name
 from sft_app.data.records.conversation import BadRow
 from sft_app.data.records.token_rows import TOKEN_COLUMNS
 from sft_app.notices import Notice
@@ -26,7 +31,12 @@ _NAMES = {
 # Columns that say where a text is from. Any other column beside `text` might be its answer.
 _PROVENANCE = {"id", "idx", "index", "uuid", "source", "url", "meta", "metadata", "timestamp", "date", "license"}
 _OTHERS = {"text", "chosen", "rejected", "input_ids", "labels"}
-_READ_ANYWAY = {"id", "label", "rejected", "chat_template_kwargs", *TOKEN_COLUMNS}
+_READ_ANYWAY = {"id", "idx", "uuid"}
+VERDICTS = ("label", "kto_tag")
+_LIKELY = {"prompt": ("text", *_NAMES["prompt"]), "response": ("reply", "chosen", *_NAMES["response"][:7])}
+_UNLIKELY = re.compile(
+    r"(^|[\W_])(id|name|author|model|score|rating|lang|language|bad|wrong)($|[\W_])|reject|negative|non_pref"
+)
 
 
 @dataclass(frozen=True)
@@ -34,20 +44,21 @@ class Form:
     """For each role in `_NAMES`, and `text` and `input_ids`, the column that has it."""
 
     columns: dict[str, str]
-    notice: Notice  # for the summary
+    notices: tuple[Notice, ...]  # for the summary: which columns are read, and each that is not
 
 
 def known_columns(mapped: ColumnsConfig) -> frozenset[str]:
     given = {normal_name(name) for name in asdict(mapped).values() if name}
-    return frozenset(given.union(_OTHERS, *_NAMES.values()))
+    return frozenset(given.union(_OTHERS, COLUMNS - {"request", "body", "choices"}, *_NAMES.values()))
 
 
-def detect_form(names: Sequence[str], mapped: dict[str, str], unwanted: Set[str], key: str) -> Form:
-    """`names` are the record's columns that have a value. The user has `mapped` some roles, and turned some off."""
+def detect_form(row: Mapping[str, Any], mapped: dict[str, str], unwanted: Set[str], read: Set[str], key: str) -> Form:
+    """The user has `mapped` some roles, and turned some off. Expressions `read` further columns."""
+    names, used = list(row), {*mapped.values(), *read}
     for role in ("messages", "prompt", "text"):
         if role in mapped and mapped[role] not in names:
             raise BadRow(f"there is no column '{mapped[role]}' for {key}.columns.{role}. {_listing(names)}")
-    content = {role: name for role, name in mapped.items() if role not in ("domain", "id", "group")}
+    content = {role: name for role, name in mapped.items() if role not in ("domain", "id", "group", "weight")}
     free = [name for name in names if name not in content.values()]
     found = dict(content)
 
@@ -62,9 +73,11 @@ def detect_form(names: Sequence[str], mapped: dict[str, str], unwanted: Set[str]
         free.remove(candidates[0])
 
     if "text" in found:
-        return _form({"text": found["text"]}, names, mapped)
+        return _form({"text": found["text"]}, row, used)
+    if not content and isinstance(row.get("segments"), list):
+        return _form({"text": "segments"}, row, used)
     if not content and "input_ids" in names:
-        return _form({"input_ids": "input_ids"}, names, mapped)
+        return _form({"input_ids": "input_ids"}, row, used)
     if "response" not in found and "chosen" in free:
         found["response"] = "chosen"
     if "prompt" not in found:
@@ -85,12 +98,12 @@ def detect_form(names: Sequence[str], mapped: dict[str, str], unwanted: Set[str]
     find("tools")
 
     if found.get("response") == "chosen" and "response" not in mapped:
-        _check_chosen(names, {*found.values(), *mapped.values()}, key)
+        _check_chosen(names, {*found.values(), *used}, key)
     if found.keys() & {"messages", "prompt"} or found.get("response") == "chosen":
-        return _form(found, names, mapped)
-    if "text" in names and not content and set(names) <= {"text", *_PROVENANCE, *mapped.values()}:
-        return _form({"text": "text"}, names, mapped)
-    raise BadRow(f"the columns do not say which is the prompt and which the answer. {advice(names, found, key)}")
+        return _form(found, row, used)
+    if "text" in names and not content and set(names) <= {"text", *_PROVENANCE, *used}:
+        return _form({"text": "text"}, row, used)
+    raise BadRow(f"the columns do not say which is the prompt and which the answer. {advice(row, found, key)}")
 
 
 def _check_chosen(names: Sequence[str], used: Set[str], key: str) -> None:
@@ -103,20 +116,22 @@ def _check_chosen(names: Sequence[str], used: Set[str], key: str) -> None:
         )
 
 
-def advice(names: Sequence[str], found: dict[str, str], key: str) -> str:
-    """The columns, and the overrides that most likely fit them."""
-    spare = [name for name in names if name not in _PROVENANCE and not name.endswith("_id")]
-    spare = [name for name in spare if name not in found.values()]
-    if "text" in spare:
-        spare.insert(0, spare.pop(spare.index("text")))
-    missing = [role for role in ("prompt", "response") if found.get(role) not in names]
-    if missing == ["response"]:
-        spare.sort(key=lambda name: not any(word in name for word in _NAMES["response"]))
-    overrides = " ".join(
-        _override(key, role, name) for role, name in zip(missing, [*spare, "NAME", "NAME"], strict=False)
-    )
-    raw = f" For raw text, set {key}.columns.text=text." if "text" in names else ""
-    return f"{_listing(names)} Name them, as in: {overrides} (or {key}.columns.messages=NAME).{raw}"
+def advice(row: Mapping[str, Any], found: dict[str, str], key: str) -> str:
+    """The columns with a value each, and overrides. Only a likely column is offered, since people paste these."""
+    missing = [role for role in ("prompt", "response") if found.get(role) not in row]
+    spare = [name for name in row if name not in found.values() and name not in _PROVENANCE]
+    spare = [name for name in spare if not _UNLIKELY.search(name) and isinstance(row[name], str)]
+    offered = {}
+    for role in missing:
+        named = [name for name in spare if any(word in name for word in _LIKELY[role])]
+        if len(named) == 1:
+            offered[role] = spare.pop(spare.index(named[0]))
+    if len(rest := [role for role in missing if role not in offered]) == len(spare):
+        offered |= dict(zip(rest, spare, strict=True))
+    overrides = " ".join(_override(key, role, offered.get(role, "NAME")) for role in missing)
+    values = ", ".join(f"{name[:40]} ({brief(value, 30)})" for name, value in list(row.items())[:30])
+    raw = f" For raw text, set {key}.columns.text=text." if "text" in row else ""
+    return f"Columns: {values or 'none'}. Name them, as in: {overrides} (or {key}.columns.messages=NAME).{raw}"
 
 
 def _override(key: str, role: str, name: str) -> str:
@@ -127,8 +142,12 @@ def _listing(names: Sequence[str]) -> str:
     return f"Columns: {', '.join(name[:40] for name in names[:30]) or 'none'}."
 
 
-def _form(found: dict[str, str], names: Sequence[str], mapped: dict[str, str]) -> Form:
-    used = ", ".join(role if role == name else f"{name} as {role}" for role, name in sorted(found.items()))
-    unused = sorted(set(names) - set(found.values()) - set(mapped.values()) - _READ_ANYWAY)
-    text = f"read from {used}" + (f" (not used: {', '.join(unused)[:200]})" if unused else "")
-    return Form(found, Notice("columns", text))
+def _form(found: dict[str, str], row: Mapping[str, Any], used: Set[str]) -> Form:
+    roles = ", ".join(role if role == name else f"{name} as {role}" for role, name in sorted(found.items()))
+    read = {*found.values(), *used, *(name.partition(".")[0] for name in used), *_READ_ANYWAY}
+    if "input_ids" in found:
+        read |= {*TOKEN_COLUMNS, "position_ids", "seq_lengths"}
+    elif "text" not in found:
+        read |= {"chat_template_kwargs", *VERDICTS, *["rejected"] * (found.get("response") == "chosen")}
+    unused = [unused_column(name, row[name]) for name in row if name not in read and plain_key(name) not in HARMLESS]
+    return Form(found, (Notice("columns", f"read from {roles}"), *unused))

@@ -3,21 +3,31 @@
 import hashlib
 import json
 import re
+from collections.abc import Set
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from sft_app.config.data import SourceConfig
+from sft_app.data.formats import COLUMNS, FORMATS
+from sft_app.data.formats.interface import Fields
 from sft_app.data.notices import (
+    FILTERED,
     NO_ANSWER,
     PREFERRED_ONLY,
     REJECTED_ANSWER,
     TWO_SYSTEM_PROMPTS,
+    ZERO_WEIGHT,
+    has_column,
     missing_column,
+    unused_column,
+    unused_key,
 )
-from sft_app.data.readers.values import as_flag, as_record, as_text, joined, normal_name, structured
+from sft_app.data.readers.values import as_flag, as_record, as_text, brief, joined, normal_name, structured
 from sft_app.data.records.conversation import BadRow, Conversation, Example, Message, RawText, SkippedRow
-from sft_app.data.records.forms import Form, advice, detect_form
-from sft_app.data.records.messages import is_written_messages, read_messages, read_tools
+from sft_app.data.records.expressions import RowExpressions
+from sft_app.data.records.forms import VERDICTS, Form, advice, detect_form
+from sft_app.data.records.loss_flags import as_weight
+from sft_app.data.records.messages import ChatReader, is_written_messages, link_results, read_tools
 from sft_app.data.records.token_rows import read_tokenized
 from sft_app.notices import Notice, warning
 
@@ -34,6 +44,7 @@ class Record:
     domain: str | None
     user_id: str | None
     extras: str | None
+    weight: float
     notices: list[Notice]
 
 
@@ -41,42 +52,76 @@ class RecordReader:
     def __init__(self, options: SourceConfig, system: str | None, key: str) -> None:
         self.mapped = {role: normal_name(name) for role, name in asdict(options.columns).items() if name}
         self.raw, self.system, self.key = options.raw, system, key
+        self.expressions = RowExpressions(options, key)
         self._unwanted = {role for role, name in asdict(options.columns).items() if name == ""}
         self._optional = {name for role, name in self.mapped.items() if role != "response"}
-        self._forms: dict[tuple[str, ...], Form] = {}
+        self.mapped |= {role: f"format.{role}" for role in self.expressions.templates}
+        if "prompt" in self.expressions.templates:
+            self._unwanted.add("input")
+        # A column that the user has named means what they say, and not what a format says.
+        self._rewrites = COLUMNS - {name.partition(".")[0] for name in self.mapped.values()}
+        self._forms: dict[tuple[str, ...], Form | BadRow] = {}
 
-    def read(self, value: Any) -> Record:
-        row = self._columns(value)
+    def read(self, value: Any, notices: list[Notice] | None = None) -> Record:
+        """`notices` is added to, also for a row that is skipped."""
+        notices, record = [] if notices is None else notices, as_record(value)
+        row = self._columns(record)
+        if self.expressions:
+            nulls = [normal_name(name) for name, item in record.items() if item is None]
+            notices += (has_column(name) for name in (*row, *nulls))
+            if not self.expressions.apply(row, nulls):
+                raise SkippedRow(FILTERED)
+        extras = _extras(row)
+        if not self._rewrites.isdisjoint(row):
+            for own in FORMATS:
+                if own.row and not self._rewrites.intersection(own.columns).isdisjoint(row):
+                    own.row(row)
         if any(_is_media(row[name]) for name in _MEDIA_COLUMNS.intersection(row).difference(self.mapped.values())):
             raise BadRow("the row has an image, audio or video, and only text can be trained on")
-        names = tuple(row)
-        if names not in self._forms:
-            if len(self._forms) >= _CACHED_FORMS:
-                self._forms.clear()
-            self._forms[names] = detect_form(names, self.mapped, self._unwanted, self.key)
-        form = self._forms[names]
-        notices = [form.notice, *(missing_column(name) for name in self._optional if name not in row)]
-        example = self._example(row, form.columns, notices)
+        form = self._form(row)
+        told = [*form.notices, *(missing_column(name) for name in self._optional if name not in row)]
+        example, weight = self._example(row, form.columns, told), self._weight(row)
+        notices += told
         group = self._label(row, "group") or _group_text(example)
         return Record(
             example,
             group=int.from_bytes(hashlib.blake2b(group.encode(errors="replace"), digest_size=8).digest()),
             domain=self._label(row, "domain"),
             user_id=self._label(row, "id") if "id" in self.mapped else _short_text(row.get("id")),
-            extras=_extras(row),
+            extras=extras,
+            weight=weight,
             notices=notices,
         )
 
-    def _columns(self, value: Any) -> dict[str, Any]:
+    def _form(self, row: dict[str, Any]) -> Form:
+        if (names := tuple(row)) not in self._forms:
+            if len(self._forms) >= _CACHED_FORMS:
+                self._forms.clear()
+            try:
+                self._forms[names] = detect_form(row, self.mapped, self._unwanted, self.expressions.columns, self.key)
+            except BadRow as error:
+                self._forms[names] = error  # so that like rows get one message, with the first one's values
+        if isinstance(form := self._forms[names], BadRow):
+            raise BadRow(str(form))
+        return form
+
+    def _columns(self, record: dict[str, Any]) -> dict[str, Any]:
         """The values that are not null, by lower-case name."""
         row: dict[str, Any] = {}
-        for name, item in as_record(value).items():
+        for name, item in record.items():
             if item is not None and row.setdefault(normal_name(name), item) is not item:
                 raise BadRow(f"two columns are named '{normal_name(name)[:40]}', but for case or spaces")
         for path in self.mapped.values():
             if path not in row and (item := _nested(row, path)) is not None:
                 row[path] = item
         return row
+
+    def _weight(self, row: dict[str, Any]) -> float:
+        if (name := self.mapped.get("weight")) not in row:
+            return 1.0
+        if not (weight := as_weight(row[name], f"column '{name}'")):
+            raise SkippedRow(ZERO_WEIGHT)
+        return weight
 
     def _label(self, row: dict[str, Any], role: str) -> str | None:
         name = self.mapped.get(role)
@@ -91,11 +136,14 @@ class RecordReader:
         if "input_ids" in columns:
             return read_tokenized(row)
         if "text" in columns:
-            return RawText("", text("text"))
-        if _is_rejected(row, columns):
+            is_segmented = isinstance(row.get(columns["text"]), list) and columns["text"] == "segments"
+            return _segments(row["segments"], notices) if is_segmented else RawText("", text("text"))
+        if _is_rejected(row, columns, {*self.mapped.values(), *self.expressions.columns}, notices):
             raise SkippedRow(REJECTED_ANSWER)
         if "messages" not in columns and columns.get("response") not in row:
-            raise SkippedRow(replace(NO_ANSWER, text=f"{NO_ANSWER.text}. {advice(tuple(row), columns, self.key)}"))
+            raise SkippedRow(
+                replace(NO_ANSWER, text="skipped, with no answer column", example=advice(row, columns, self.key))
+            )
         if columns.get("response") == "chosen":
             notices.append(PREFERRED_ONLY)
         if self.raw:
@@ -104,41 +152,50 @@ class RecordReader:
             return RawText(joined(text("prompt"), text("input")), text("response"))
 
         _parse_written_messages(row, columns, notices)
-        messages = self._turns(row, columns, text("input"))
+        chat = ChatReader(notices)
+        messages = self._turns(row, columns, text("input"), chat)
         questions = [message.content for message in messages if message.role == "user"]
         if questions and not any(map(str.strip, questions)) and any(message.is_answer for message in messages):
             raise BadRow("the user's turn is empty, so the answer has no prompt")
         if messages and (reasoning := text("reasoning")):
             messages[-1].reasoning = reasoning
         own = messages.pop(0).content if messages and messages[0].role == "system" else None
-        if self.system and (own or text("system")):
+        in_column = chat.text(row.get(columns["system"]), columns["system"]) if "system" in columns else ""
+        if self.system and (own or in_column):
             notices.append(TWO_SYSTEM_PROMPTS)
-        system = joined(self.system or "", "" if text("system") == own else text("system"), own or "")
+        system = joined(self.system or "", "" if in_column == own else in_column, own or "")
         if system or own is not None:
             messages.insert(0, Message("system", system or own or ""))
-        tools = read_tools(row.get(columns["tools"]), columns["tools"]) if "tools" in columns else []
         arguments = structured(row.get("chat_template_kwargs"), "column 'chat_template_kwargs'") or {}
         if not isinstance(arguments, dict):
             raise BadRow("column 'chat_template_kwargs' is not an object")
+        tools = read_tools(row.get(columns["tools"]), columns["tools"]) if "tools" in columns else []
+        if arguments or chat.tools or chat.template_args:
+            arguments = chat.template_args | arguments
+            more = read_tools(arguments.pop("tools", None), "chat_template_kwargs") + read_tools(chat.tools, "messages")
+            tools += [tool for tool in more if tool not in tools]
         return Conversation(messages, tools, arguments)
 
-    def _turns(self, row: dict[str, Any], columns: dict[str, str], extra_input: str) -> list[Message]:
-        history = read_messages(row[columns["history"]], "history") if "history" in columns else []
+    def _turns(self, row: dict[str, Any], columns: dict[str, str], extra_input: str, chat: ChatReader) -> list[Message]:
+        history = chat.messages(row[columns["history"]], "history") if "history" in columns else []
         prompt_column, answer_column = columns.get("messages") or columns.get("prompt", ""), columns.get("response", "")
         prompt, answer = row.get(prompt_column), row.get(answer_column)
         if "messages" in columns or isinstance(prompt, list):
             if extra_input.strip():
                 raise BadRow(f"column '{columns['input']}' cannot be added to a prompt that is a list of messages")
-            context = read_messages(prompt, prompt_column)
+            context = chat.messages(prompt, prompt_column)
             is_complete = "messages" in columns and context and context[-1].role == "assistant"
-            if answer is None or (is_complete and answer_column != "chosen" and "response" not in self.mapped):
+            if answer is None:
+                return context
+            if is_complete and answer_column != "chosen" and "response" not in self.mapped:
+                chat.notices.append(unused_column(answer_column, answer))
                 return context
         else:
             content = joined(as_text(prompt, f"column '{prompt_column}'"), extra_input)
             context = [Message("user", content)] if content else []
 
         if isinstance(answer, list) or (isinstance(answer, dict) and answer.keys() & {"role", "from"}):
-            completion = read_messages(answer, answer_column)
+            completion = chat.messages(answer, answer_column)
         else:
             completion = [Message("assistant", as_text(answer, f"column '{answer_column}'"))]
         if completion and completion[0].role != "assistant" and answer_column == "chosen":
@@ -147,6 +204,7 @@ class RecordReader:
             context = []  # the answer column repeats the whole conversation
         elif not context and any(message.is_answer for message in completion):
             raise BadRow(f"the row has an answer and no prompt. For raw text, set {self.key}.columns.text=NAME")
+        link_results([*history, *context, *completion])
         for message in context:
             message.given = True
         return history + context + completion
@@ -167,7 +225,7 @@ def _parse_written_messages(row: dict[str, Any], columns: dict[str, str], notice
 
 def _split_at_choice(chosen: list[Message], rejected: Any) -> tuple[list[Message], list[Message]]:
     """A whole preferred conversation: the turns that it shares with the rejected one, and the rest."""
-    other = read_messages(rejected, "rejected") if isinstance(rejected, list) else chosen
+    other = ChatReader([]).messages(rejected, "rejected") if isinstance(rejected, list) else chosen
     pairs = enumerate(zip(chosen[:-1], other, strict=False))
     shared = next((index for index, (one, two) in pairs if one != two), min(len(chosen) - 1, len(other)))
     return chosen[:shared], chosen[shared:]
@@ -177,12 +235,34 @@ def _is_media(value: Any) -> bool:
     return bool(_MEDIA_FILE.search(value) if isinstance(value, str) else value)
 
 
-def _is_rejected(row: dict[str, Any], columns: dict[str, str]) -> bool:
-    if "label" not in row or "label" in columns.values():
-        return False
-    # Beside `completion` the label is a verdict. Elsewhere a 0 is more likely a class.
-    is_verdict = columns.get("response") == "completion" or str(row["label"]).strip().isalpha()
-    return is_verdict and as_flag(row["label"]) is False
+def _is_rejected(row: dict[str, Any], columns: dict[str, str], used: Set[str], notices: list[Notice]) -> bool:
+    for name in VERDICTS:
+        if name not in row or name in columns.values() or name in used:
+            continue
+        # Beside `completion` or messages, a label is a verdict. Elsewhere a 0 is more likely a class.
+        is_verdict = name != "label" or "messages" in columns or columns.get("response") == "completion"
+        flag = as_flag(row[name]) if is_verdict or str(row[name]).strip().isalpha() else None
+        if flag is None and name != "label":
+            raise BadRow(f"{name} is {brief(row[name])}, and can only be true or false")
+        if flag is None:
+            notices.append(unused_column(name, row[name]))
+        elif not flag:
+            return True
+    return False
+
+
+def _segments(segments: list[Any], notices: list[Notice]) -> RawText:
+    """Axolotl's text without a template: each segment has a `text`, and a `label` that says whether it is trained."""
+    text, masked = "", []
+    for value in segments:
+        segment = Fields(value, "a segment", [])
+        own, flag = segment.text("text"), as_flag(segment.take("label"))
+        if flag is None:
+            raise BadRow("a segment needs label: true or false")
+        notices += (unused_key(key, segment.what, item) for key, item in segment.unused().items())
+        masked += [] if flag else [(len(text), len(text) + len(own))]
+        text += own
+    return RawText("", text, tuple(masked))
 
 
 def _nested(value: Any, path: str) -> Any:

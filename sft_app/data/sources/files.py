@@ -2,20 +2,19 @@
 
 import glob
 import hashlib
-import json
 import os
 import re
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
-from itertools import pairwise
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from sft_app.config.data import ColumnsConfig, DataConfig, SourceConfig
 from sft_app.data.readers.python_files import find_python_files, standard_library
 from sft_app.data.readers.text_files import open_text
 from sft_app.data.sources.downloads import download
+from sft_app.data.sources.folders import VALIDATION_SPLITS, folder_files, format_suffix, without_results
 from sft_app.data.sources.hub import HubSplit, Resolution
 from sft_app.data.store.format import digest
 from sft_app.errors import InputError
@@ -24,10 +23,6 @@ from sft_app.storage.urls import is_url
 
 OWN_SOURCE = "data"
 VALIDATION_SOURCE = "validation"
-
-_DATA_FILE = re.compile(r"\.(jsonl|ndjson|json|csv|tsv|parquet|arrow)(\.gz)?$", re.IGNORECASE)
-_METADATA_FILES = {"dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json"}
-_VALIDATION_SPLITS = ("validation", "valid", "val", "dev", "eval", "test")
 
 
 class FileStamp(NamedTuple):
@@ -64,7 +59,7 @@ class Source:
     def revision(self) -> str | None:
         return self.resolution.commit if self.resolution else None
 
-    @property
+    @cached_property
     def file_names(self) -> tuple[str, ...]:
         return tuple(self.files)
 
@@ -87,7 +82,11 @@ class Source:
         """The files' content, and the options that say how to read it."""
         contents = self.hashes or self.hash_files()
         names = [self.relative_name(path) for path in self.files.values() if self.options.kind == "python"]
-        return digest(contents, names, self.options.kind, asdict(self.options.columns), self.options.raw, self.system)
+        options, columns = self.options, asdict(self.options.columns)
+        # Options that came after the first release count only when set, so that its runs keep their fingerprints.
+        later = {"weight": columns.pop("weight"), "encoding": options.encoding, "filter": options.filter}
+        later = {name: value for name, value in (later | asdict(options.format)).items() if value is not None}
+        return digest(contents, names, options.kind, columns, options.raw, self.system, *([later] if later else []))
 
 
 def find_sources(data: DataConfig, resolutions: Mapping[str, Resolution] | None = None) -> list[Source]:
@@ -95,8 +94,7 @@ def find_sources(data: DataConfig, resolutions: Mapping[str, Resolution] | None 
 
     def find(name: str, key: str, options: SourceConfig, *, validation: bool = False) -> Source:
         known = (resolutions or {}).get(name)
-        source = _source(name, key, options, cache_folder(data), known, validation=validation)
-        return replace(source, stamps=tuple(map(file_stamp, source.files.values())))
+        return find_source(name, key, options, data, known, validation=validation)
 
     if data.has_own_source:
         sources = [find(OWN_SOURCE, "data", data.own_source())]
@@ -117,9 +115,19 @@ def find_sources(data: DataConfig, resolutions: Mapping[str, Resolution] | None 
         options = replace(options, revision=sources[0].revision)
     elif options.path is not None:
         options = replace(options, config=None, revision=None)
-    options = replace(options, path=data.val_path, split=None, weight=None)
+    options = replace(options, path=data.val_path, split=None, weight=None, fraction=None, max_rows=None)
+    options = replace(options, columns=replace(options.columns, weight=None))
     options = replace(options, revision=data.val_revision or options.revision)
     return [*sources, find(VALIDATION_SOURCE, key, options, validation=True)]
+
+
+def find_source(
+    name: str, key: str, options: SourceConfig, data: DataConfig, known: Resolution | None, *, validation: bool
+) -> Source:
+    cache, others = cache_folder(data), [options.system, *([] if validation else [data.val_path, *data.decontaminate])]
+    ours = {cache.resolve(), *(Path(own).resolve() for own in others if own and _exists(Path(own)))}
+    source = _source(name, key, options, cache, known, ours, validation=validation)
+    return replace(source, stamps=tuple(map(file_stamp, source.files.values())))
 
 
 def cache_folder(options: DataConfig) -> Path:
@@ -128,21 +136,28 @@ def cache_folder(options: DataConfig) -> Path:
 
 
 def _source(
-    name: str, key: str, options: SourceConfig, cache: Path, known: Resolution | None, *, validation: bool
+    name: str,
+    key: str,
+    options: SourceConfig,
+    cache: Path,
+    known: Resolution | None,
+    ours: set[Path],
+    *,
+    validation: bool,
 ) -> Source:
     setting = f"data.val_path={options.path}" if validation else f"{key}.path={options.path}"
     if options.path is not None and not options.path.strip():
         raise InputError(f"{setting} is empty. Name a file, folder, glob or Hub id.")
     if options.path and is_url(options.path):
         local, root, folder = download(options.path, cache, setting)
-        found = _source(name, key, replace(options, path=str(local)), cache, known, validation=validation)
+        found = _source(name, key, replace(options, path=str(local)), cache, known, set(), validation=validation)
         named = {str(root / path.relative_to(folder).as_posix()): path for path in found.files.values()}
         told = (replace(own, text=own.text.replace(str(folder), str(root))) for own in found.notices)
         return replace(found, files=named, notices=tuple(told))
-    source = Source(name, key, options, {}, options.domain or name, _system_prompt(options.system, key))
-    splits = _VALIDATION_SPLITS if validation else (options.split or "train",)
-    path = Path(options.path).expanduser() if options.path else standard_library()
     notices: list[Notice] = []
+    source = Source(name, key, options, {}, options.domain or name, _system_prompt(options, key, notices))
+    splits = VALIDATION_SPLITS if validation else (options.split or "train",)
+    path = Path(options.path).expanduser() if options.path else standard_library()
 
     if options.kind == "python":
         files = find_python_files(path)
@@ -153,11 +168,11 @@ def _source(
             raise InputError(f"{setting} is a pipe or a device, and data is read twice. Save it to a file first.")
         files = [path]
     elif _exists(path):
-        files = _folder_files(path, splits, key, notices, insist=options.split is not None)
+        files = folder_files(path, splits, key, notices, insist=options.split is not None, ours=ours)
     elif re.search(r"[*?\[]", str(path)):
         matches = sorted(map(Path, glob.glob(str(path), recursive=True)))  # noqa: PTH207 (Path.glob wants a base)
-        files = [match for match in matches if match.is_file()]
-    elif re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", str(options.path)) and not _DATA_FILE.search(path.name):
+        files = without_results(matches, _before_wildcard(path), {cache.resolve()}, notices)
+    elif re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", str(options.path)) and not format_suffix(path.name):
         if path.parent.is_dir() and options.revision is None:
             revision = "data.val_revision" if validation else f"{key}.revision"
             raise InputError(f"{setting} does not exist. Check the path; for a Hub data set, add {revision}=main.")
@@ -176,9 +191,13 @@ def _source(
             f"{key}.split chooses within a folder or a Hub data set, which {setting} is not. Leave it out."
         )
     if not files:
-        wanted = ".py" if options.kind == "python" else "JSONL, JSON, CSV, TSV, Parquet or Arrow"
-        raise InputError(f"{setting} has no {wanted} files. Check the path.")
+        wanted = ".py" if options.kind == "python" else "JSONL, JSON, CSV, TSV, XLSX, Parquet, Arrow or text"
+        raise InputError(" ".join([f"{setting} has no {wanted} files. Check the path.", *(n.text for n in notices)]))
     return replace(source, files={str(file): file for file in files}, notices=tuple(notices))
+
+
+def _before_wildcard(pattern: Path) -> Path:
+    return next(folder for folder in pattern.parents if not re.search(r"[*?\[]", str(folder)))
 
 
 def _exists(path: Path) -> bool:
@@ -188,64 +207,18 @@ def _exists(path: Path) -> bool:
         return False
 
 
-def _folder_files(
-    folder: Path, splits: tuple[str, ...], key: str, notices: list[Notice], *, insist: bool
-) -> list[Path]:
-    if saved_splits := _listed(folder / "dataset_dict.json", "splits"):
-        split = next((name for name in splits if name in saved_splits), None)
-        if split is None:
-            raise InputError(f"{folder} has no split '{splits[0]}'. Set {key}.split to one of: {saved_splits}.")
-        folder /= split
-    if shards := _listed(folder / "state.json", "_data_files"):
-        if insist and splits[0] not in ("train", folder.name):
-            raise InputError(f"{folder} is one saved data set, with no split '{splits[0]}'. Leave {key}.split out.")
-        return [folder / shard["filename"] for shard in shards]
-
-    words = {
-        file: _words(file.relative_to(folder).as_posix())
-        for file in sorted(folder.rglob("*"))
-        if _DATA_FILE.search(file.name)
-        and file.is_file()
-        and file.name not in _METADATA_FILES
-        and not any(part.startswith((".", "__MACOSX")) for part in file.relative_to(folder).parts)
-    }
-    # Held-out files often lie beside the training files, and must not be trained on by accident.
-    held_out = [file for file in words if words[file] & set(_VALIDATION_SPLITS) and "train" not in words[file]]
-    if splits == ("train",):
-        chosen = [file for file in words if file not in held_out]
-    else:
-        by_split = ([file for file in words if words[file] >= _words(split)] for split in splits)
-        chosen = next(filter(None, by_split), [] if insist else list(words))
-    if words and not chosen:
-        raise InputError(f"{folder} has no files of the split '{splits[0]}'. Set {key}.split, or name the files.")
-    if left_out := [file for file in words if file not in chosen]:
-        text = f"{len(left_out)} files of other splits, such as {left_out[0]}, are left out. A glob takes all."
-        notices.append(Notice("other_splits", text))
-    return chosen
-
-
-def _words(name: str) -> set[str]:
-    """Runs of letters, and numbers with the word before them: shard numbers must not pass for `fold_1`."""
-    parts = re.findall(r"[^\W\d_]+|\d+", name.lower())
-    return {*parts, *(word + number for word, number in pairwise(parts) if number.isdecimal())}
-
-
-def _listed(path: Path, key: str) -> list[Any]:
-    """A list from one of the files that `save_to_disk` writes; empty if this is no such file."""
-    try:
-        return list(json.loads(path.read_text(encoding="utf-8"))[key])
-    except (OSError, ValueError, KeyError, TypeError):
-        return []
-
-
-def _system_prompt(value: str | None, key: str) -> str | None:
-    if not value:
+def _system_prompt(options: SourceConfig, key: str, notices: list[Notice]) -> str | None:
+    if not (value := options.system):
         return None
     path = Path(value).expanduser() if value.startswith("~/") else Path(value)
     if _exists(path) and path.is_file():
         try:
             with path.open("rb") as raw:
-                text = open_text(raw, value, []).read().replace("\r\n", "\n").rstrip("\n")
+                guesses: list[Notice] = []
+                text = open_text(raw, value, guesses, None, key).read().replace("\r\n", "\n").rstrip("\n")
+            for guess in guesses:
+                found = f"{value} is not Unicode. If this looks wrong, save it as UTF-8: {guess.example}"
+                notices.append(replace(guess, text=found))
         except (OSError, UnicodeError) as error:
             raise InputError(f"{key}.system={value} cannot be read ({error}). Save it as UTF-8 text.") from error
         if not text.strip():

@@ -1,5 +1,6 @@
 """The cache of tokenized sources. A store is built once, under a lock, and appears atomically."""
 
+import functools
 import hashlib
 import os
 import shutil
@@ -10,11 +11,11 @@ from pathlib import Path
 from filelock import FileLock
 
 from sft_app.config.data import DataConfig
-from sft_app.console import ProgressCallback
+from sft_app.console import ProgressCallback, warn
 from sft_app.data.chat.encoding import Encoder
-from sft_app.data.notices import SHOWN_REJECTIONS, bad_rows_error, check_rows
 from sft_app.data.readers.reading import Batch, read_batches
 from sft_app.data.records.reader import RecordReader
+from sft_app.data.row_summary import SHOWN_REJECTIONS, bad_rows_error, check_rows
 from sft_app.data.sources.files import Source, cache_folder, file_stamp
 from sft_app.data.store.format import FORMAT_VERSION, Chunk, Rejection, Store, digest, is_valid, write_store
 from sft_app.data.store.workers import Result, run_batches, tokenize_batch
@@ -22,16 +23,17 @@ from sft_app.data.transform import Transform, output_name
 from sft_app.errors import InputError
 
 
+def store_folder(source: Source, encoder: Encoder, version: int, *output: str) -> Path:
+    """`output` is the hash of the transform's rows, if there is a transform."""
+    inputs = (source.fingerprint, encoder.chat.tokenizer_hash, encoder.chat.template_hash, encoder.mask_options)
+    return cache_folder(encoder.options) / f"v{version}-{digest(*inputs, *output)}"
+
+
 def cached_store(
     source: Source, encoder: Encoder, options: DataConfig, transform: Transform, progress: ProgressCallback | None
 ) -> tuple[Store, str | None]:
     """The source's store, with rows that pass `data.bad_rows`, and the hash of the transform's output, if any."""
-    root, chat = cache_folder(options), encoder.chat
-    inputs = (source.fingerprint, chat.tokenizer_hash, chat.template_hash, encoder.mask_options)
-
-    def folder_for(*output: str) -> Path:
-        return root / f"v{FORMAT_VERSION}-{digest(*inputs, *output)}"
-
+    root, folder_for = cache_folder(options), functools.partial(store_folder, source, encoder, FORMAT_VERSION)
     output = None
     if transform:
         output = transform.recorded.get(output_name(source.name))
@@ -63,6 +65,8 @@ def cached_store(
             root.mkdir(parents=True, exist_ok=True)
             with FileLock(folder.with_suffix(".lock")):
                 if not is_valid(folder):
+                    if folder.exists():
+                        warn(f"The cache entry {folder} is not as it was written, and is made again.")
                     build()
         except OSError as error:
             cause = error.strerror or error

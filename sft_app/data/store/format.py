@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import zlib
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import asdict, dataclass, field
@@ -16,7 +17,9 @@ from sft_app.data.store.untyped_notices import kind_of
 from sft_app.notices import Notice
 
 # Raise this whenever the files change, or the same input would give other tokens or masks.
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+
+EXAMPLES = 4
 
 # Bits of a token's flags.
 LOSS = 1
@@ -34,6 +37,7 @@ _SCHEMA = pa.schema(
         "domain": pa.string(),
         "user_id": pa.string(),
         "extras": pa.string(),  # the row's other short values, as JSON
+        "weight": pa.float32(),  # of its loss. Format 1 has none
     }
 )
 _FILES = ("tokens.bin", "flags.bin", "samples.arrow", "rejected.jsonl")
@@ -68,10 +72,11 @@ class Chunk:
     samples: list[tuple[Any, ...]]  # rows of _SCHEMA
     rejections: list[Rejection]
     notices: RowNotices
+    examples: list[dict[str, Any]] = field(default_factory=list)  # see `Encoder.example`
 
 
 def write_store(folder: Path, chunks: Iterable[Chunk]) -> None:
-    notices, rejected_count = RowNotices(), 0
+    notices, rejected_count, examples = RowNotices(), 0, list[dict[str, Any]]()
     token_digest, flag_digest = hashlib.sha256(), hashlib.sha256()
     with (
         (folder / "tokens.bin").open("wb") as tokens,
@@ -87,6 +92,7 @@ def write_store(folder: Path, chunks: Iterable[Chunk]) -> None:
             if chunk.samples:
                 samples.write_batch(pa.record_batch(list(zip(*chunk.samples, strict=True)), schema=_SCHEMA))
             rejected.writelines(json.dumps(asdict(rejection)) + "\n" for rejection in chunk.rejections)
+            examples += chunk.examples[: EXAMPLES - len(examples)]
             rejected_count += len(chunk.rejections)
             for notice, count in chunk.notices.counts.items():
                 notices.add(notice, *chunk.notices.first[notice], count)
@@ -94,18 +100,31 @@ def write_store(folder: Path, chunks: Iterable[Chunk]) -> None:
         "version": FORMAT_VERSION,
         "fingerprint": digest(token_digest.hexdigest(), flag_digest.hexdigest()),
         "sizes": {name: (folder / name).stat().st_size for name in _FILES},
+        "checksums": {name: _checksum(folder / name) for name in _FILES},
+        "masks": flag_digest.hexdigest()[:32],
+        "chats": examples,
+        "examples": {notice.text: notice.example for notice in notices.counts if notice.example},
         "rejected": rejected_count,
         "remarks": [[notice.text, *notices.first[notice], count] for notice, count in notices.counts.items()],
         "kinds": {notice.text: [notice.kind, notice.is_warning] for notice in notices.counts},
     }
-    (folder / "store.json").write_text(json.dumps(summary), encoding="utf-8")
+    (folder / "store.json").write_text(json.dumps(summary, default=str), encoding="utf-8")
+
+
+def _checksum(path: Path) -> int:
+    return zlib.crc32(_mapped(path))
 
 
 def is_valid(folder: Path) -> bool:
+    """Reads all of it, which takes about a second for 500 million tokens."""
     try:
         summary = json.loads((folder / "store.json").read_text(encoding="utf-8"))
-        sizes = {name: (folder / name).stat().st_size for name in _FILES}
-        return bool(summary["version"] == FORMAT_VERSION and summary["sizes"] == sizes)
+        if summary["sizes"] != {name: (folder / name).stat().st_size for name in _FILES}:
+            return False
+        if summary["version"] == 1:
+            hashes = (hashlib.sha256(_mapped(folder / name)).hexdigest() for name in _FILES[:2])
+            return bool(summary["fingerprint"] == digest(*hashes))
+        return bool(summary["checksums"] == {name: _checksum(folder / name) for name in _FILES})
     except (OSError, ValueError, KeyError, TypeError):
         return False
 
@@ -128,11 +147,16 @@ class Store:
         summary = json.loads((folder / "store.json").read_text(encoding="utf-8"))
         self.folder = folder
         self.fingerprint: str = summary["fingerprint"]
+        self.version: int = summary["version"]
+        self.examples: list[dict[str, Any]] = summary.get("chats", [])
+        self.masks: str = summary.get("masks", "")
         self.rejected_count: int = summary["rejected"]
         self.notices = RowNotices()
         for text, *place_and_count in summary["remarks"]:
             kind, is_warning = summary["kinds"][text] if "kinds" in summary else kind_of(text)
-            self.notices.add(Notice(kind, text, is_warning), *place_and_count)
+            self.notices.add(
+                Notice(kind, text, is_warning, summary.get("examples", {}).get(text, "")), *place_and_count
+            )
         self.tokens: NDArray[np.int32] = np.frombuffer(_mapped(folder / "tokens.bin"), np.int32)
         self.flags: NDArray[np.uint8] = np.frombuffer(_mapped(folder / "flags.bin"), np.uint8)
         self.table = pa.ipc.open_file(_mapped(folder / "samples.arrow")).read_all()
@@ -148,6 +172,8 @@ class Store:
         return Store, (self.folder,)
 
     def numbers(self, column: str) -> NDArray[Any]:
+        if column == "weight" and self.version == 1:
+            return np.ones(len(self), np.float32)
         return np.asarray(self.table[column].to_numpy())
 
     def cell(self, column: str, row: int) -> Any:

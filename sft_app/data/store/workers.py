@@ -15,42 +15,55 @@ from concurrent.futures.process import BrokenProcessPool
 from typing import Any, TypeVar
 
 from sft_app.data.chat.encoding import Encoder, supervised_count
+from sft_app.data.notices import HAS_COLUMN
 from sft_app.data.readers.reading import BATCH_CHARS, Batch
 from sft_app.data.records.conversation import BadRow, SkippedRow
 from sft_app.data.records.reader import RecordReader
-from sft_app.data.store.format import Chunk, Rejection, RowNotices
+from sft_app.data.store.format import EXAMPLES, Chunk, Rejection, RowNotices
 from sft_app.errors import InputError, RunError
+from sft_app.notices import Notice
 
 _MAX_WORKERS = 32
+_TOLD_ANYWAY = (HAS_COLUMN, "unused_key", "unused_column")  # of a skipped row, for which they may be the cause
 Result = TypeVar("Result")
 
 
 def tokenize_batch(batch: Batch, reader: RecordReader, encoder: Encoder, file_names: Sequence[str]) -> Chunk:
     tokens, flags = array("i"), bytearray()
     samples, rejections, notices = [], [], RowNotices()
+    examples = []
     for notice in batch.notices:
         notices.add(notice, batch.file, 0)
     for number, (line, value, _) in enumerate(batch.rows, batch.first_record):
+        told: list[Notice] = []
+        weights: list[float] = []
         try:
-            record = reader.read(value)
-            encoded = encoder.encode(record.example, record.notices)
+            record = reader.read(value, told)
+            encoded = encoder.encode(record.example, told, weights)
         except BadRow as error:
             rejections.append(Rejection(number, batch.file, line, str(error)))
-            continue
+            encoded, told = [], [notice for notice in told if notice.kind == HAS_COLUMN]
         except SkippedRow as skipped:
-            notices.add(skipped.notice, batch.file, line)
-            continue
+            encoded, told = [], [skipped.notice, *(notice for notice in told if notice.kind in _TOLD_ANYWAY)]
         except InputError as error:
             raise InputError(f"{file_names[batch.file]}:{line}: {error}") from None
-        for notice in dict.fromkeys(record.notices):
+        for notice in dict.fromkeys(told):
             notices.add(notice, batch.file, line)
+        if encoded and number <= EXAMPLES and (example := encoder.example(record.example, encoded, told)):
+            examples.append(example)
         for part, (ids, sample_flags) in enumerate(encoded, int(len(encoded) > 1)):
             tokens.fromlist(ids)
             flags += sample_flags
             sizes = (len(ids), supervised_count(sample_flags))
-            labels = (record.group, record.domain, record.user_id, record.extras)
+            labels = (
+                record.group,
+                record.domain,
+                record.user_id,
+                record.extras,
+                record.weight * weights[max(part - 1, 0)],
+            )
             samples.append((number, part, batch.file, line, *sizes, *labels))
-    return Chunk(tokens.tobytes(), bytes(flags), samples, rejections, notices)
+    return Chunk(tokens.tobytes(), bytes(flags), samples, rejections, notices, examples)
 
 
 def run_batches(

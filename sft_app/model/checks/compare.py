@@ -4,7 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from sft_app.model.checks.isolation import check_isolation, position_errors
@@ -58,15 +60,15 @@ class Reference:
     routing: PinnedRouting
 
 
-def make_reference(model: PackedLM, samples: Sequence[Sample]) -> Reference:
+def make_reference(model: PackedLM, samples: Sequence[Sample], weights: NDArray[np.float32] | None = None) -> Reference:
     routing = PinnedRouting(model, [sample.tokens for sample in samples])
-    outputs = run_reference(model, samples, routing)
+    outputs = run_reference(model, samples, routing, weights)
     gradients = take_gradients(model)
     reference = Reference(samples, outputs, gradients, norm(gradients), Tolerances(), routing)
     if model.dtype == torch.float32:
         return reference
     with rounding_nudged(model):
-        again = run_reference(model, samples, routing)
+        again = run_reference(model, samples, routing, weights)
     factor = ROUNDING_FACTOR if routing.is_fixed else UNPINNED_ROUNDING_FACTOR
     # A sample's mean loss may come out equal by luck, so its tolerance is the error of a single token's.
     token_error = _root_mean_square(torch.cat(again.token_losses) - torch.cat(outputs.token_losses))
@@ -102,7 +104,8 @@ def judge(model: PackedLM, packs: Sequence[PackArrays], reference: Reference, ti
     targets = max(1, sum(len(losses) for losses in wanted.token_losses))
     ours, expected = found.total / targets, wanted.total / targets
     cause = "the model's own loss is not next-token cross-entropy plus a known auxiliary loss"
-    allowed = tolerances.loss * _steepness(model, wanted)
+    heaviest = max(1.0 if pack.sample_weights is None else float(pack.sample_weights.max(initial=1)) for pack in packs)
+    allowed = tolerances.loss * _steepness(model, wanted) * heaviest
     checks.append(_within("total loss", f"{ours:.6f}, reference {expected:.6f}", abs(ours - expected), allowed, cause))
     if wanted.aux_loss or found.aux_loss:
         ours, expected = found.aux_loss / targets, wanted.aux_loss / targets

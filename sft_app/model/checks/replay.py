@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -74,12 +74,17 @@ def run_packs(model: PackedLM, packs: Sequence[PackArrays], routing: PinnedRouti
     return Outputs(logits, token_losses, total, aux_loss, calls)
 
 
-def run_reference(model: PackedLM, samples: Sequence[Sample], routing: PinnedRouting) -> Outputs:
+def run_reference(
+    model: PackedLM, samples: Sequence[Sample], routing: PinnedRouting, weights: NDArray[np.float32] | None = None
+) -> Outputs:
     """Long samples are for a model that has passed the probe, in the mode that it passed in."""
     is_short = max(len(sample.tokens) for sample in samples) <= SHORT_SAMPLE
     own_code = model.using(ForwardPath(EAGER, "model")) if is_short else _within_training_memory(model)
+    packs = [pack_samples([sample]) for sample in samples]
+    if weights is not None:
+        packs = [replace(pack, sample_weights=own) for pack, own in zip(packs, weights[:, None], strict=True)]
     with own_code:
-        return run_packs(model, [pack_samples([sample]) for sample in samples], routing)
+        return run_packs(model, packs, routing)
 
 
 @contextmanager

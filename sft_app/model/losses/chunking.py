@@ -1,5 +1,6 @@
 """From hidden states to the targets' losses, with only a chunk of the logits in memory at a time."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -27,9 +28,12 @@ class TokenLosses(NamedTuple):
     correct: Tensor | None  # (): how many targets are the likeliest token
 
 
-def from_logits(logits: Tensor, targets: Tensor, token_loss: TokenLoss | None, accuracy: bool) -> TokenLosses:
+def from_logits(
+    logits: Tensor, targets: Tensor, token_loss: TokenLoss | None, accuracy: bool, weights: Tensor | None = None
+) -> TokenLosses:
     each = functional.cross_entropy(logits.float(), targets, reduction="none")
-    total = (token_loss(-each) if token_loss and len(each) else each).sum()
+    objective = token_loss(-each) if token_loss and len(each) else each
+    total = (objective if weights is None else objective * weights).sum()
     return TokenLosses(total, each.detach(), (logits.argmax(-1) == targets).sum() if accuracy else None)
 
 
@@ -49,6 +53,7 @@ def fused(
     casts: WeightCasts,
     token_loss: TokenLoss | None,
     accuracy: bool,
+    weights: Tensor | None = None,
     *,
     chunk_logits: int | None = None,
     compiled: bool = False,
@@ -62,6 +67,7 @@ def fused(
         token_loss if len(targets) else None,
         accuracy,
         torch.is_grad_enabled(),
+        weights,
     )
     with torch.autocast(hidden.device.type, enabled=False):
         total, each, correct = _LinearCrossEntropy.apply(  # type: ignore[no-untyped-call]
@@ -77,14 +83,15 @@ def chunked(
     targets: Tensor,
     token_loss: TokenLoss | None,
     accuracy: bool,
+    weights: Tensor | None = None,
 ) -> TokenLosses:
     """For any head, such as one with an adapter. It runs its own code, and runs it again in the backward pass."""
     chunks = _chunk_count(hidden, head)
 
-    def run(rows: Tensor, wanted: Tensor) -> TokenLosses:
-        return from_logits(transform(head(rows).float()), wanted, token_loss, accuracy)
+    def run(rows: Tensor, wanted: Tensor, own: Tensor | None) -> TokenLosses:
+        return from_logits(transform(head(rows).float()), wanted, token_loss, accuracy, own)
 
-    pairs = zip(hidden.tensor_split(chunks), targets.tensor_split(chunks), strict=True)
+    pairs = zip(hidden.tensor_split(chunks), targets.tensor_split(chunks), _split(weights, chunks), strict=True)
     totals, eaches, corrects = zip(*(checkpoint(run, *pair, use_reentrant=False) for pair in pairs), strict=True)
     return TokenLosses(torch.stack(totals).sum(), torch.cat(eaches), torch.stack(corrects).sum() if accuracy else None)
 
@@ -106,13 +113,15 @@ class _LinearCrossEntropy(torch.autograd.Function):
         token_loss: TokenLoss | None,
         accuracy: bool,
         training: bool,
+        weights: Tensor | None,
     ) -> tuple[Tensor, Tensor, Tensor]:
         wants_hidden, wants_weight, wants_bias = (training and needed for needed in ctx.needs_input_grad[:3])
         ctx.weight = weight
         hidden, weight, bias = hidden.to(casts.dtype), casts.of(weight), None if bias is None else casts.of(bias)
         losses, objectives, grad_rows, correct = [], [], [], targets.new_zeros(())
         grad_weight = grad_bias = None
-        for rows, wanted in zip(hidden.tensor_split(chunks), targets[:, None].tensor_split(chunks), strict=True):
+        parts = hidden.tensor_split(chunks), targets[:, None].tensor_split(chunks), _split(weights, chunks)
+        for rows, wanted, own_weights in zip(*parts, strict=True):
             logits, softcap_gradient = functional.linear(rows, weight, bias), None
             if transform.scale != 1:
                 logits.mul_(transform.scale)
@@ -137,6 +146,8 @@ class _LinearCrossEntropy(torch.autograd.Function):
                 objective, gradient = losses_and_gradient(token_loss, -losses[-1])
                 objectives.append(objective)
                 factors = -gradient[:, None]
+            if own_weights is not None:
+                factors = own_weights[:, None] * (1 if factors is None else factors)
             grad = logits  # by now
             if softcap_gradient is not None:
                 grad.mul_(softcap_gradient)
@@ -153,7 +164,8 @@ class _LinearCrossEntropy(torch.autograd.Function):
         ctx.scale = transform.scale
         each = torch.cat(losses)
         ctx.mark_non_differentiable(each, correct)
-        return (torch.cat(objectives) if token_loss else each).sum(), each, correct
+        minimised = torch.cat(objectives) if token_loss else each
+        return (minimised if weights is None else minimised * weights).sum(), each, correct
 
     @staticmethod
     def backward(ctx: Any, grad_total: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
@@ -166,7 +178,11 @@ class _LinearCrossEntropy(torch.autograd.Function):
         elif grad_weight is not None:
             grad_weight = grad_weight * scale
         grad_hidden, grad_bias = (None if grad is None else grad.mul_(scale) for grad in (grad_hidden, grad_bias))
-        return grad_hidden, grad_weight, grad_bias, *[None] * 8
+        return grad_hidden, grad_weight, grad_bias, *[None] * 9
+
+
+def _split(weights: Tensor | None, chunks: int) -> Sequence[Tensor | None]:
+    return [None] * chunks if weights is None else weights.tensor_split(chunks)
 
 
 def _add_to_gradient(weight: Tensor, unscaled: Tensor, scale: Tensor) -> None:

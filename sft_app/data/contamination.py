@@ -1,0 +1,152 @@
+"""Which samples share a long run of words with test files. Case, spacing and punctuation do not count."""
+
+import re
+import unicodedata
+import uuid
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from sft_app.config.data import DataConfig, SourceConfig
+from sft_app.console import ProgressCallback
+from sft_app.data.readers.reading import read_batches
+from sft_app.data.readers.values import as_record, normal_name, structured
+from sft_app.data.records.conversation import BadRow
+from sft_app.data.records.messages import is_written_messages
+from sft_app.data.sources.files import find_source
+from sft_app.data.store.format import Store, digest
+from sft_app.errors import InputError
+from sft_app.notices import Notice, warning
+
+KEY = "data.decontaminate"
+RUN_WORDS = 13
+FEWEST_WORDS = 8  # a shorter text than RUN_WORDS has to occur whole
+_CJK = "\u3040-\u30ff\u3400-\u9fff"  # written without spaces, so each character is a word
+_WORD = re.compile(f"[{_CJK}]|[^\\W_{_CJK}]+")
+_NO_TEST_TEXT = re.compile(r"system.*|instructions|preamble|tools|functions|toolconfig|chat_template_kwargs")
+_BATCH_TOKENS, _SURVEYED_ROWS = 2**18, 1000
+_FACTOR = np.uint64(0x9E3779B97F4A7C15)
+
+Hashes = NDArray[np.uint64]
+
+
+class HeldOutTexts:
+    def __init__(self, options: DataConfig) -> None:
+        self._sources = []
+        for path in options.decontaminate:
+            try:
+                self._sources.append(find_source(KEY, "data", SourceConfig(path=path), options, None, validation=True))
+            except InputError as error:
+                raise InputError(str(error).replace("data.val_path=", f"{KEY}=")) from None
+        self.fingerprint = digest(sorted(source.fingerprint for source in self._sources))
+
+    @property
+    def notices(self) -> list[Notice]:
+        return self._index[1]
+
+    def found_in(self, store: Store, tokenizer: Any, progress: ProgressCallback | None) -> NDArray[np.bool_]:
+        """[samples]. The answer is kept beside the store."""
+        path = store.folder.with_name(f"{store.folder.name}.overlap-{digest(store.fingerprint, self.fingerprint)}.npy")
+        with suppress(OSError, ValueError, EOFError):
+            if (known := np.load(path)).shape == (len(store),):
+                return np.asarray(known)
+        runs, found = self._without_common(store, tokenizer), np.zeros(len(store), bool)
+        for rows in np.split(np.arange(len(store)), np.flatnonzero(np.diff(store.offsets // _BATCH_TOKENS)) + 1):
+            for _, owners, _ in _matches(_decoded(store, rows, tokenizer), runs):
+                found[rows[owners]] = True
+            if progress:
+                progress("Decontaminating", int(rows[-1]) + 1, len(store))
+        with suppress(OSError):  # a full cache may be read-only
+            np.save(partial := path.with_name(f".{uuid.uuid4().hex}.npy"), found)
+            partial.replace(path)
+        return found
+
+    @cached_property
+    def _index(self) -> tuple[dict[int, Hashes], list[Notice]]:
+        """The sorted hashes of the runs, by their length. What a tenth of the rows have is an instruction."""
+        counts: dict[int, Counter[int]] = {}
+        rows = too_short = 0
+        for source in self._sources:
+            for batch in read_batches(source, any_column=True):
+                for row in batch.rows:
+                    try:
+                        texts = [
+                            own for text in _texts(as_record(row.value)) if len(own := _hashes(text)) >= FEWEST_WORDS
+                        ]
+                    except BadRow as error:
+                        raise InputError(f"{KEY}: {source.file_names[batch.file]}:{row.line}: {error}") from None
+                    rows, too_short = rows + 1, too_short + (not texts)
+                    for length in {min(len(words), RUN_WORDS) for words in texts}:
+                        runs = (_runs(words, length) for words in texts if min(len(words), RUN_WORDS) == length)
+                        counts.setdefault(length, Counter()).update({int(run) for own in runs for run in own})
+        if too_short == rows:
+            raise InputError(f"{KEY} has no text of {FEWEST_WORDS} words or more, so nothing could be found. Check it.")
+        most = max(5, rows // 10)
+        index = {
+            length: np.sort(np.array([run for run, count in own.items() if count <= most], np.uint64))
+            for length, own in counts.items()
+        }
+        text = f"{too_short:,} of the {rows:,} rows of {KEY} have under {FEWEST_WORDS} words, and are not looked for."
+        return index, [warning("short_test_rows", text)] * bool(too_short)
+
+    def _without_common(self, store: Store, tokenizer: Any) -> dict[int, Hashes]:
+        """What most of a source's rows have is its system prompt."""
+        runs = dict(self._index[0])
+        rows = np.unique(np.linspace(0, len(store) - 1, _SURVEYED_ROWS).astype(np.int64))
+        counts: Counter[tuple[int, int]] = Counter()
+        for part in np.array_split(rows, -(-len(rows) // 50)):
+            for length, owners, hashes in _matches(_decoded(store, part, tokenizer), runs):
+                counts.update((length, run) for _, run in set(zip(owners.tolist(), hashes.tolist(), strict=True)))
+        common = [key for key, count in counts.items() if count > max(5, len(rows) // 2)]
+        return {
+            n: np.setdiff1d(own, np.array([run for k, run in common if k == n], np.uint64)) for n, own in runs.items()
+        }
+
+
+def _texts(value: Any) -> Iterator[str]:
+    """Of any columns, so that a benchmark can be named as it is published."""
+    if is_written_messages(value):
+        value = structured(value, "a list of messages")
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, list):
+        yield from (text for item in value for text in _texts(item))
+    elif isinstance(value, dict):
+        columns = {normal_name(key): item for key, item in value.items()}
+        if normal_name(str(columns.get("role") or columns.get("from"))) not in ("system", "developer"):
+            yield from _texts([item for key, item in columns.items() if not _NO_TEST_TEXT.fullmatch(key)])
+
+
+def _decoded(store: Store, rows: NDArray[np.int64], tokenizer: Any) -> list[str]:
+    samples = [store.tokens[store.offsets[row] :][: store.lengths[row]].tolist() for row in rows]
+    return list(tokenizer.backend_tokenizer.decode_batch(samples, skip_special_tokens=False))
+
+
+def _hashes(text: str) -> Hashes:
+    """Of its words. They mean nothing outside this process."""
+    words = _WORD.findall(unicodedata.normalize("NFKC", text).upper().casefold())
+    return np.fromiter(map(hash, words), np.int64, len(words)).view(np.uint64)
+
+
+def _runs(words: Hashes, length: int) -> Hashes:
+    runs = np.zeros(max(0, len(words) - length + 1), np.uint64)
+    for offset in range(length):
+        runs = runs * _FACTOR + words[offset : offset + len(runs)]
+    return runs
+
+
+def _matches(texts: Sequence[str], wanted: dict[int, Hashes]) -> Iterator[tuple[int, NDArray[np.int64], Hashes]]:
+    """For each length of run: the index of the text of each match, and its hash."""
+    each = [_hashes(text) for text in texts]
+    words, owners = np.concatenate(each), np.repeat(np.arange(len(each)), [len(own) for own in each])
+    for length, known in wanted.items():
+        if len(known):
+            runs = _runs(words, length)
+            found = known[np.searchsorted(known, runs).clip(max=len(known) - 1)] == runs
+            found &= owners[: len(runs)] == owners[length - 1 :]
+            yield length, owners[: len(runs)][found], runs[found]

@@ -1,0 +1,58 @@
+"""Anthropic's Messages API, and its transcripts of `Human:` and `Assistant:`."""
+
+import re
+from typing import Any
+
+from sft_app.data.formats.interface import Columns, Fields, Format, Turn
+
+_SPEAKER = re.compile(r"(?:^|\n\n)(Human|Assistant): ?")
+
+
+def _row(row: Columns) -> None:
+    if any(row.get(name) for name in ("prompt", "instruction", "question", "messages")):
+        return
+    for name in ("chosen", "rejected"):
+        text = row.get(name)
+        if isinstance(text, str) and (pieces := _SPEAKER.split(text.lstrip()))[:2] == ["", "Human"] and pieces[3:]:
+            row[name] = [{"role": role, "content": said} for role, said in zip(pieces[1::2], pieces[2::2], strict=True)]
+
+
+def _tool_use(block: Fields, turn: Turn) -> None:
+    """Bedrock has the same block, one level down."""
+    own = block if "name" in block else block.inner(block.take("tool_use"), "a part")
+    turn.add_call(own.take("name"), own.take("input"), own.take("id", "tool_use_id"))
+
+
+def _tool_result(block: Fields, turn: Turn) -> None:
+    own = block.inner(block.take("tool_result"), "a part") if "tool_result" in block else block
+    if not own.peek("is_error"):  # otherwise it is reported, since no template has a place for it
+        own.take("is_error")
+    turn.add_result(own.take("content"), own.take("tool_use_id"))
+
+
+def _thinking(block: Fields, turn: Turn) -> None:
+    inner = Turn("assistant", turn.read_content)
+    turn.read_content(block.take("thinking", "reasoning", "text", "value"), inner)
+    turn.thoughts += inner.texts
+
+
+def _tool(tool: dict[str, Any]) -> list[dict[str, Any]] | None:
+    if "input_schema" not in tool:
+        return None
+    kept = {key: value for key, value in tool.items() if key not in ("type", "cache_control")}
+    return [{"parameters" if key == "input_schema" else key: value for key, value in kept.items()}]
+
+
+FORMAT = Format(
+    columns=("chosen",),
+    row=_row,
+    parts={
+        "tool_use": _tool_use,
+        "tool_result": _tool_result,
+        "thinking": _thinking,
+        "reasoning": _thinking,
+        "redacted_thinking": lambda block, turn: None,  # its `data` is reported
+    },
+    tool=_tool,
+    harmless=("cache_control", "signature", "citations", "stop_reason", "stop_sequence", "usage"),
+)

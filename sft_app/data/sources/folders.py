@@ -1,0 +1,131 @@
+"""Which files of a folder are data. Whatever else it holds is named."""
+
+import json
+import os
+import re
+from collections.abc import Iterator
+from functools import cache
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+
+from sft_app.errors import InputError
+from sft_app.notices import Notice
+
+VALIDATION_SPLITS = ("validation", "valid", "val", "dev", "eval", "test")
+_DATA_FILE = re.compile(r"\.(jsonl|ndjson|json|csv|tsv|parquet|arrow|txt|xlsx)(\.(gz|bz2|xz|zstd?))?$", re.IGNORECASE)
+_METADATA_FILES = {"dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json"}
+_ABOUT_THE_DATA = re.compile(r"(readme|licen[cs]e|copying|notice|changelog|citation|requirements|~\$).*", re.IGNORECASE)
+_OUR_RESULTS = re.compile(r"(preview|rejected)\.jsonl|(profile|verify|evaluation|compare|trace-.*)\.json")
+_OF_A_RUN = {
+    *("run.json", "metrics.jsonl", "samples.jsonl", "spikes.jsonl", "changes.jsonl"),
+    *("checkpoints", "export", "wandb", "csv", "tensorboard"),
+}
+_SHOWN_FILES = 10
+
+
+def format_suffix(name: str) -> str | None:
+    return match[1].lower() if (match := _DATA_FILE.search(name)) else None
+
+
+def folder_files(
+    folder: Path, splits: tuple[str, ...], key: str, notices: list[Notice], *, insist: bool, ours: set[Path]
+) -> list[Path]:
+    """`ours` are the cache, and files that the config names for another purpose."""
+    if saved_splits := _listed(folder / "dataset_dict.json", "splits"):
+        split = next((name for name in splits if name in saved_splits), None)
+        if split is None:
+            raise InputError(f"{folder} has no split '{splits[0]}'. Set {key}.split to one of: {saved_splits}.")
+        folder /= split
+    if shards := _listed(folder / "state.json", "_data_files"):
+        if insist and splits[0] not in ("train", folder.name):
+            raise InputError(f"{folder} is one saved data set, with no split '{splits[0]}'. Leave {key}.split out.")
+        return [folder / shard["filename"] for shard in shards]
+
+    found = without_results(sorted(_walk(folder, notices)), folder, ours, notices)
+    readable = [file for file in found if format_suffix(file.name) and not _ABOUT_THE_DATA.fullmatch(file.name)]
+    _report(sorted({*found} - {*readable}), "of other kinds", notices)
+    words = {file: _words(file.relative_to(folder).as_posix()) for file in readable}
+    # Held-out files often lie beside the training files, and must not be trained on by accident.
+    if splits == ("train",):
+        chosen = [file for file in words if "train" in words[file] or words[file].isdisjoint(VALIDATION_SPLITS)]
+    else:
+        by_split = ([file for file in words if words[file] >= _words(split)] for split in splits)
+        chosen = next(filter(None, by_split), [] if insist else list(words))
+    if words and not chosen:
+        raise InputError(f"{folder} has no files of the split '{splits[0]}'. Set {key}.split, or name the files.")
+    if left_out := sorted(words.keys() - set(chosen)):
+        text = f"{len(left_out)} files of other splits, such as {left_out[0]}, are left out. A glob takes all."
+        notices.append(Notice("other_splits", text))
+    return chosen
+
+
+def without_results(paths: list[Path], root: Path, ours: set[Path], notices: list[Notice]) -> list[Path]:
+    """The files among `paths`, less run folders, caches and previews, which hold held-out rows too."""
+
+    @cache
+    def is_ours(folder: Path) -> bool:
+        if folder in (root, folder.parent):
+            return False
+        is_store = (folder / "store.json").is_file() and (folder / "tokens.bin").is_file()
+        in_run = is_run(folder) or (folder.name in _OF_A_RUN and is_run(folder.parent))
+        return is_store or in_run or folder.resolve() in ours or is_ours(folder.parent)
+
+    @cache
+    def is_run(folder: Path) -> bool:
+        return (folder / "run.json").is_file() and (folder / "config.yaml").is_file()
+
+    files, names = [path for path in paths if path.is_file()], {path.name for path in ours}
+    _report([path for path in paths if path.is_symlink() and not path.exists()], "whose links lead nowhere", notices)
+    results = {
+        file
+        for file in files
+        if is_ours(file.parent)
+        or _OUR_RESULTS.fullmatch(file.name)
+        or (file.name in _OF_A_RUN and is_run(file.parent))
+        or (file.name in names and file.resolve() in ours)
+    }
+    _report(sorted(results), "that are results, caches or settings of sft-app", notices, is_warning=False)
+    return [file for file in files if file not in results]
+
+
+def _walk(root: Path, notices: list[Notice]) -> Iterator[Path]:
+    """Through links too, each folder once. Hidden files are no data."""
+    seen = set()
+
+    def refuse(error: OSError) -> None:
+        raise InputError(f"{error.filename} cannot be read ({error.strerror}). Check its permissions.")
+
+    for folder, subfolders, names in os.walk(root, onerror=refuse, followlinks=True):
+        if (real := Path(folder).resolve()) in seen:
+            notices.append(Notice("left_out", f"{folder} is left out, as it is a folder that is read already."))
+            subfolders.clear()
+            continue
+        seen.add(real)
+        shown = (name for name in subfolders if not name.startswith((".", "__MACOSX")))
+        subfolders[:] = sorted(shown, key=lambda name: (Path(folder, name).is_symlink(), name))
+        yield from (Path(folder, name) for name in names if name[0] != "." and name not in _METADATA_FILES)
+
+
+def _report(files: list[Path], what: str, notices: list[Notice], *, is_warning: bool = True) -> None:
+    if files:
+        examples = (
+            list({file.suffix: file for file in reversed(files)}.values()) if len(files) > _SHOWN_FILES else files
+        )
+        listing = ", ".join(map(str, examples)) + ", …" * (len(examples) < len(files))
+        is_warning &= not all(_ABOUT_THE_DATA.fullmatch(file.name) for file in files)
+        notices.append(Notice("left_out", f"{len(files):,} file(s) {what} are left out: {listing}", is_warning))
+
+
+def _words(name: str) -> set[str]:
+    """Runs of letters, and numbers with the word before them: shard numbers must not pass for `fold_1`."""
+    parts = re.findall(r"[^\W\d_]+|\d+", name.lower())
+    return {*parts, *(word + number for word, number in pairwise(parts) if number.isdecimal())}
+
+
+def _listed(path: Path, key: str) -> list[Any]:
+    """A list from one of the files that `save_to_disk` writes; empty if this is no such file."""
+    try:
+        return list(json.loads(path.read_text(encoding="utf-8"))[key])
+    except (OSError, ValueError, KeyError, TypeError):
+        return []
