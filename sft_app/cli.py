@@ -20,8 +20,9 @@ COMMANDS = {
     "profile": "lengths, waste and the plan, before any GPU is rented",
     "verify": "compare packed with unpacked, on your model and data",
     "trace": "list the samples of a step (run_dir=D step=N), or the steps of a sample (sample=ID)",
-    "evaluate": "held-out loss and generations",
-    "export": "turn a checkpoint into a Hugging Face folder",
+    "evaluate": "held-out loss, and metrics of generated answers",
+    "compare": "runs side by side: compare RUN RUN ..., or a sweep's folder",
+    "export": "turn a checkpoint into a Hugging Face folder, and check it",
     "dashboard": "create the W&B workspace",
 }
 
@@ -47,6 +48,7 @@ def _parser() -> argparse.ArgumentParser:
     add("-cd", "--config-dir", metavar="DIR", help="a folder of your own recipes, such as DIR/experiment/x.yaml")
     add("-cp", "--config-path", metavar="DIR", help="the folder of --config-name; its groups go before the shipped")
     add("-cn", "--config-name", metavar="NAME", help="start from NAME.yaml (default with --config-path: config)")
+    add("-o", "--output", metavar="FILE", help="with compare: the page to write (default: compare.html)")
     return parser
 
 
@@ -88,6 +90,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     args.show_config = args.show_config or args.cfg is not None
     if (args.package or args.resolve) and not args.show_config:
         parser.error("--package and --resolve go with --cfg job")
+    if args.output and args.command != "compare":
+        parser.error("--output goes with compare; other commands write into run_dir")
     with _preserving_state():
         _quiet_libraries()
         use_expandable_segments()
@@ -117,6 +121,10 @@ def _exit_code(work: Callable[[], int]) -> int:
 
 
 def _dispatch(args: argparse.Namespace) -> int:
+    if args.command == "compare":  # it takes folders, and no config
+        importlib.import_module("sft_app.commands.compare").run(args.overrides, args.output)
+        return 0
+
     from sft_app.commands.sweep import plan_sweep, run_sweep
     from sft_app.config.compose import search_path
 

@@ -16,12 +16,12 @@ from sft_app.data.sources.files import VALIDATION_SOURCE
 from sft_app.errors import InputError
 from sft_app.hub.models import fetch_model
 from sft_app.packing.plan import Plan
-from sft_app.storage.urls import is_url
+from sft_app.storage.urls import is_url, location, spelled
 
 _WEIGHT_FILES = ("*.safetensors", "pytorch_model*.bin")
 _PROBES, _PROBE_BYTES = 256, 4096
 # Those after the first two are in an identity only when they are set.
-MODEL_KEYS = ("model", "lora", "model.quantize", "model.freeze", "model.config", "lora.options")
+MODEL_KEYS = ("model", "lora", "model.quantize", "model.freeze", "model.config", "lora.options", "model.adapter")
 # What a run had, if its checkpoint is older than the setting.
 SETTINGS_BEFORE_THEY_EXISTED: dict[str, Any] = {
     "optimizer._target_": "torch.optim.AdamW",
@@ -34,7 +34,14 @@ SETTINGS_BEFORE_THEY_EXISTED: dict[str, Any] = {
 def model_identity(config: Config) -> dict[str, str]:
     lora = config.lora
     adapter = f"rank {lora.rank}, alpha {lora.alpha}, targets {sorted(lora.target_modules or ['all'])}"
-    values = config.model.quantize, sorted(config.model.freeze), config.model.config, lora.enabled and lora.options
+    start = config.model.adapter and _probed(hashlib.sha256(), Path(config.model.adapter).expanduser())
+    values = (
+        config.model.quantize,
+        sorted(config.model.freeze),
+        config.model.config,
+        lora.enabled and lora.options,
+        start,
+    )
     changes = {
         key: json.dumps(value, sort_keys=True) for key, value in zip(MODEL_KEYS[2:], values, strict=True) if value
     }
@@ -100,6 +107,8 @@ def portable(config: Config, data: PreparedData) -> Config:
     config.run_dir = config.run_dir if is_url(config.run_dir) else str(Path(config.run_dir).absolute())
     config.model.name = _absolute(config.model.name) or config.model.name
     config.model.chat_template = _absolute(config.model.chat_template)
+    config.model.adapter = _absolute(config.model.adapter)
+    config.export.path = config.export.path and spelled(location(config.export.path).resolve())
     config.checkpoint.resume_from = _absolute(config.checkpoint.resume_from)
     config.data.cache_dir, config.data.val_path = _absolute(config.data.cache_dir), _absolute(config.data.val_path)
     config.data.decontaminate = [_absolute(path) or path for path in config.data.decontaminate]
@@ -139,8 +148,12 @@ def _model_fingerprint(model: ModelConfig) -> str:
     folder = Path(model.name).expanduser()
     if not folder.is_dir():
         return f"{model.name}@{model.revision}"
-    digest = hashlib.sha256(json.dumps(json.loads((folder / "config.json").read_bytes()), sort_keys=True).encode())
-    # Reading all of a large model would take minutes. Training changes every matrix, so spread-out probes tell.
+    settings = json.dumps(json.loads((folder / "config.json").read_bytes()), sort_keys=True)
+    return _probed(hashlib.sha256(settings.encode()), folder)
+
+
+def _probed(digest: "hashlib._Hash", folder: Path) -> str:
+    """Reading all of a large model would take minutes. Training changes every matrix, so spread-out probes tell."""
     for path in sorted(path for pattern in _WEIGHT_FILES for path in folder.glob(pattern)):
         size = path.stat().st_size
         digest.update(str(size).encode())

@@ -51,6 +51,8 @@ class Resumption:
         self._settings = changeable_settings(config, plan)
         self.record = ranks.on_rank_zero(lambda: _claim(self._run_dir, self._identity, branch_from))
 
+        self.record = replace(self.record, validation=data.validation.fingerprint)
+
         self._corrupt: dict[Location, str] = {}
         folders = ranks.on_rank_zero(lambda: checkpoint_folders(self._run_dir))
         self.checkpoint = newest_valid(folders, self._corrupt.__setitem__, ranks)

@@ -30,6 +30,7 @@ class RunRecord:
     identity: dict[str, str]
     branched_from: str | None = None
     finished_step: int | None = None  # set once that step is exported
+    validation: str | None = None  # the fingerprint of the validation samples, in newer runs
 
 
 def read_record(run_dir: Location) -> RunRecord | None:

@@ -11,7 +11,7 @@ from sft_app.data.prepare import prepare_data
 from sft_app.errors import InputError
 from sft_app.profiling.profile import profile_run
 from sft_app.report.data_summary import show_data_summary
-from sft_app.report.profile import show_profile, write_profile_page
+from sft_app.report.profile.page import show_profile, write_profile_page
 
 
 def run(config: Config, argv: Sequence[str]) -> None:

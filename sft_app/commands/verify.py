@@ -16,6 +16,7 @@ from sft_app.storage import write_atomically
 from sft_app.training.inputs import prepare_inputs
 from sft_app.training.job import start_job
 from sft_app.training.spec import RunSpec, build_model, choose_precision, prepare_run
+from sft_app.training.vocabulary import with_trained_rows
 
 
 def run(config: Config, argv: Sequence[str]) -> None:
@@ -27,6 +28,7 @@ def run(config: Config, argv: Sequence[str]) -> None:
             open_group_of_one(ranks.placement.world_size, ranks.device)
         spec, _ = prepare_run(*prepare_inputs(config, ranks), ranks, strategy=strategy, precision=precision)
         ranks.on_rank_zero(lambda: require_writable(config.run_folder))
+        spec, _ = with_trained_rows(spec)
         model = build_model(spec)
         ranks.on_all_ranks(lambda: _verify_and_report(spec, model))
 

@@ -67,6 +67,8 @@ class Config:
     def problems(self) -> Iterator[str]:
         if self.model.quantize and not self.lora.enabled:
             yield "model.quantize freezes the weights, so only adapters can be trained. Use lora=qlora."
+        if self.model.adapter and not self.lora.enabled:
+            yield "model.adapter needs the adapter's own LoRA settings. Name its folder as model.name instead."
         for key, slots in (("callbacks", self.callbacks), ("loggers", self.loggers)):
             for name in (name for name, slot in slots.items() if not isinstance(slot, dict)):
                 yield f"{key}.{name} is not a section. Set {key}.{name}._target_=CLASS, with its arguments beside it."

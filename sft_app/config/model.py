@@ -10,6 +10,7 @@ from sft_app.config.fields import Auto, option
 class ModelConfig:
     name: str = option("HuggingFaceTB/SmolLM2-135M-Instruct", "Hub id or folder.")
     revision: str | None = option(None, "Hub branch, tag or commit. A run saves the commit it used.")
+    adapter: str | None = option(None, "A LoRA adapter's folder to go on from. Set by naming that as `model.name`.")
     trust_remote_code: bool = option(False, "Allow the model's repository to run its own Python code.")
     chat_template: str | None = option(None, "A Jinja file, or `chatml`. Default: the tokenizer's.")
     template_args: dict[str, Any] = option({}, "Arguments for the template, such as `enable_thinking`.")

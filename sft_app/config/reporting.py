@@ -1,9 +1,12 @@
 """Where metrics go, and how a model is judged."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 from sft_app.config.fields import option
+
+METRICS = ("exact_match", "final_number", "valid_json", "tool_call", "pass_at_k")
 
 
 @dataclass
@@ -29,3 +32,24 @@ class EvaluateConfig:
     max_samples: int | None = option(None, "Judge a random sample of this size, fixed by `seed`.", at_least=1)
     max_new_tokens: int = option(128, "The longest generation; 0 measures only the loss.", at_least=0)
     batch_size: int = option(32, "How many answers are generated at once.", at_least=1)
+    metrics: list[Any] = option(
+        ["exact_match"], f"Of {', '.join(f'`{name}`' for name in METRICS)}, or entries with a `_target_`."
+    )
+    temperature: float = option(
+        0.0, "0 takes the likeliest token. Above it, answers are sampled.", at_least=0, below=100
+    )
+    top_p: float = option(1.0, "Sample among the likeliest tokens that make up this share.", above=0)
+    num_answers: int = option(1, "Answers to each question. A metric is their mean.", at_least=1, below=10**4)
+    k: list[int] = option([1], "The values of k for `pass_at_k`.")
+    allow_code_execution: bool = option(False, "Consent to run the code that the model writes, for `pass_at_k`.")
+    timeout_seconds: float = option(10.0, "The time limit of one such program.", above=0, below=10**5)
+    memory_mib: int = option(2048, "Its memory limit.", at_least=64, below=2**30)
+
+    def problems(self) -> Iterator[str]:
+        for metric in self.metrics:
+            if not (isinstance(metric, dict) or metric in METRICS):
+                yield f"evaluate.metrics has {metric}, which is not known. Use: {', '.join(METRICS)}, or a _target_."
+        if not all(1 <= k <= self.num_answers for k in self.k or [0]):
+            yield f"evaluate.k={self.k} needs numbers from 1 to evaluate.num_answers, which is {self.num_answers}."
+        if self.num_answers > 1 and not self.temperature:
+            yield "evaluate.num_answers would repeat one greedy answer. Set evaluate.temperature too, such as to 0.8."

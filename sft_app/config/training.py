@@ -104,4 +104,8 @@ class ExportConfig:
     dtype: str | None = option(
         None, "The exported weights' type. Default: the base model's.", choices=("float32", "bfloat16", "float16")
     )
+    path: str | None = option(None, "A folder or URL to write to. Default: `export` in `run_dir`.")
+    hub_id: str | None = option(None, "A Hub repository, such as `me/my-model`, to upload the export to.")
+    hub_private: bool = option(True, "Whether that repository has to be private.")
+    check: bool = option(True, "Load the export with plain transformers, and compare it with the trained model.")
     merge_lora: bool = option(True, "Merge LoRA into the weights. `false` exports the adapter alone.")

@@ -48,6 +48,7 @@ class PreparedData:
     truncated_token_ratio: float
     notices: list[Notice]
     identity: dict[str, str]  # named fingerprints, so that a resume can say what differs
+    sources: list[Source]
     revisions: dict[str, str]  # the commit of each Hub data set, by source
 
 
@@ -144,6 +145,7 @@ def prepare_data(
             "data.overflow": options.overflow,
             "validation split": digest(options.val_path is not None or options.val_fraction, options.val_max_samples),
         },
+        sources=sources,
         revisions={source.name: source.revision for source in sources if source.revision is not None},
     )
 

@@ -13,7 +13,7 @@ from sft_app.config.model import ModelConfig
 from sft_app.data.corpus import Corpus
 from sft_app.data.prepare import PreparedData
 from sft_app.errors import InputError
-from sft_app.evaluation.generate import generate
+from sft_app.evaluation.generate import Sampler, generate
 from sft_app.model.weights.loading import load_model
 from sft_app.model.weights.trainable import start_added_tokens
 
@@ -65,8 +65,13 @@ class SavedModel:
 
 def before_and_after(base: ModelConfig, export_dir: Path) -> dict[str, SavedModel]:
     is_adapter = (export_dir / "adapter_config.json").is_file()
-    full_model = SavedModel(replace(base, name=str(export_dir), revision=None, quantize=None, add_tokens=[], config={}))
-    return {"base": SavedModel(base), "tuned": SavedModel(base, export_dir) if is_adapter else full_model}
+    full_model = SavedModel(
+        replace(base, name=str(export_dir), revision=None, quantize=None, add_tokens=[], config={}, adapter=None)
+    )
+    return {
+        "base": SavedModel(base, Path(base.adapter) if base.adapter else None),
+        "tuned": SavedModel(base, export_dir) if is_adapter else full_model,
+    }
 
 
 def draw(corpus: Corpus, count: int | None, seed: int) -> list[int]:
@@ -74,17 +79,22 @@ def draw(corpus: Corpus, count: int | None, seed: int) -> list[int]:
     return sorted(np.random.default_rng(seed).permutation(len(corpus))[:count].tolist())
 
 
-def questions_in(corpus: Corpus, indices: Sequence[int], stop_ids: Collection[int]) -> list[Question]:
-    """The last supervised run of each sample, after all that precedes it. Raw text has no prompt, and is left out."""
+def questions_in(
+    corpus: Corpus, indices: Sequence[int], stop_ids: Collection[int], *, earlier: bool = False
+) -> list[Question]:
+    """Each sample's last answer, or its `earlier` ones, after all that precedes it. Raw text has no prompt."""
     questions = []
     for index in indices:
         tokens, mask = corpus.tokens(index).tolist(), corpus.loss_mask(index)
-        end = int(np.flatnonzero(mask)[-1]) + 1
-        start = int(np.flatnonzero(~mask[:end])[-1]) + 1
-        if start > 1:
-            reference = tokens[start : end - (tokens[end - 1] in stop_ids)]
-            domain = corpus.domains[corpus.domain_ids[index]]
-            questions.append(Question(corpus.sample_id(index), domain, tokens[:start], reference))
+        runs = np.flatnonzero(np.diff(mask, prepend=False, append=False)).reshape(-1, 2).tolist()
+        for number, (start, end) in enumerate(runs[:-1] if earlier else runs[-1:], 1):
+            if start > 1:
+                reference = tokens[start : end - (tokens[end - 1] in stop_ids)]
+                name, domain = (
+                    corpus.sample_id(index) + f"#{number}" * earlier,
+                    corpus.domains[corpus.domain_ids[index]],
+                )
+                questions.append(Question(name, domain, tokens[:start], reference))
     return questions
 
 
@@ -100,10 +110,17 @@ def ask(
     max_new_tokens: int,
     batch_size: int,
     progress: Callable[[int], None] = lambda done: None,
+    samplers: Sequence[Sampler | None] = (),
 ) -> list[Answer]:
     prompts = [question.prompt for question in questions]
     generations = generate(
-        model, prompts, stop_ids=data.stop_ids, max_new_tokens=max_new_tokens, batch_size=batch_size, progress=progress
+        model,
+        prompts,
+        stop_ids=data.stop_ids,
+        max_new_tokens=max_new_tokens,
+        batch_size=batch_size,
+        progress=progress,
+        samplers=samplers,
     )
     answers = []
     for question, generation in zip(questions, generations, strict=True):

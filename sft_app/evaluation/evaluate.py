@@ -1,9 +1,10 @@
-"""Held-out loss and greedy generations, overall and per domain, for one model or for two side by side."""
+"""Held-out loss and the metrics of generated answers, overall and per domain, for one model or for two side by side."""
 
 import gc
-import math
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import asdict, dataclass, replace
+import zlib
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,13 @@ from sft_app.config import Config
 from sft_app.console import ProgressCallback
 from sft_app.data.corpus import Corpus
 from sft_app.data.prepare import PreparedData
-from sft_app.evaluation.answers import Answer, Question, SavedModel, ask, draw, questions_in, text_of
+from sft_app.distributed.ranks import Ranks
+from sft_app.evaluation.answers import Question, SavedModel, ask, questions_in, text_of
+from sft_app.evaluation.generate import Sampler
+from sft_app.evaluation.inputs import Rows, original_rows
+from sft_app.evaluation.matching import tool_calls
+from sft_app.evaluation.metrics import TOOL_CALL, Attempt, Metrics
+from sft_app.evaluation.results import AnsweredQuestion, Evaluation, Judged
 from sft_app.model.batch import PackedBatch
 from sft_app.model.checks.execution import choose_execution
 from sft_app.model.memory import keep_freed_memory
@@ -21,83 +28,42 @@ from sft_app.model.packed_lm import PackedLM
 from sft_app.model.precision import compute_dtype, resolve_precision
 from sft_app.model.traits import hidden_size
 from sft_app.model.weights.configs import check_before_loading, load_model_config
-from sft_app.notices import Notice, texts, warning
+from sft_app.notices import warning
 from sft_app.packing.assemble import assemble
 from sft_app.packing.layout import lay_out
 from sft_app.packing.planning import layout_options, validation_steps
-from sft_app.storage import finite
 
 # Prefixes are shared within a step, and with no optimizer a step may be large.
 _TOKENS_PER_STEP = 2**18
 
 
-@dataclass(frozen=True)
-class Scores:
-    samples: int
-    supervised_tokens: int
-    loss: float | None  # None if it is not finite
-    perplexity: float | None
-    token_accuracy: float
-    generations: int
-    exact_match: float | None  # None without generations
-    stop_rate: float | None
-
-
-@dataclass(frozen=True)
-class ModelResult:
-    name: str
-    overall: Scores
-    domains: dict[str, Scores]
-
-
-@dataclass(frozen=True)
-class AnsweredQuestion:
-    id: str
-    domain: str
-    reference: str
-    answers: dict[str, Answer]  # by model
-
-
-@dataclass(frozen=True)
-class Evaluation:
-    data: str
-    seed: int
-    precision: str
-    max_new_tokens: int
-    models: dict[str, ModelResult]
-    notices: list[Notice]
-    generations: list[AnsweredQuestion]
-
-    def to_json(self) -> dict[str, Any]:
-        content = asdict(self)
-        del content["notices"]
-        return content | {"notes": texts(self.notices, warnings=False), "warnings": texts(self.notices, warnings=True)}
-
-
-@dataclass
-class _Totals:
-    samples: int
-    targets: int = 0
-    loss: float = 0.0
-    correct: int = 0
-
-
 def evaluate(
     config: Config,
-    data: PreparedData,
-    corpus: Corpus,
+    rows: Rows,
     models: Mapping[str, SavedModel],
-    title: str,
+    metrics: Metrics,
+    ranks: Ranks,
     progress: ProgressCallback,
 ) -> Evaluation:
-    options, device = config.evaluate, torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    """All ranks have to call this. Each takes its share of the rows, and gets the whole result."""
+    options, device, data = config.evaluate, ranks.device, rows.data
     precision = resolve_precision(config.trainer.precision, device.type)
-    corpus = corpus.where(np.isin(np.arange(len(corpus)), draw(corpus, options.max_samples, config.seed)))
-    questions = questions_in(corpus, range(len(corpus)), data.stop_ids) if options.max_new_tokens else []
+    corpus = rows.corpus
+    questions = _questions(corpus, data, metrics) if options.max_new_tokens else []
+    columns = original_rows(corpus, data) if metrics.needs_rows else {}
+
+    def attempt(question: Question, answer: str, stopped: bool) -> Attempt:
+        texts = {name: text_of(data.tokenizer, getattr(question, name)) for name in ("prompt", "reference")}
+        place = {"id": question.id, "domain": question.domain, "row": columns.get(question.id.partition("#")[0], {})}
+        return place | texts | {"answer": answer, "stopped": stopped}
+
+    references = [attempt(question, "", True) for question in questions]
+    metrics.require_applicable(references)
     base = next(iter(models.values())).options
     config = _for_scoring(replace(config, model=base))
     longest = min(int(corpus.lengths.max()), config.data.max_length)
-    notices = data.notices + check_before_loading(
+    notices = [*data.notices, *rows.notices]
+    notices += check_before_loading(
         config.model, load_model_config(base), longest=longest, device_type=device.type, precision=precision
     )
     if lost := sum(loss.dropped_samples + loss.truncated_samples for loss in data.losses.values()):
@@ -112,34 +78,64 @@ def evaluate(
     if device.type == "cpu":
         keep_freed_memory()
 
-    def judge(label: str, saved: SavedModel) -> tuple[ModelResult, list[Answer]]:
+    def judge(label: str, saved: SavedModel) -> Judged:
         gc.collect()  # lean layers tie a model into cycles, so the one before may still be on the device
-        model = saved.load(data, compute_dtype(precision), device)
+        model, count = saved.load(data, compute_dtype(precision), device), options.num_answers
+        own = questions[ranks.rank :: ranks.world_size]
         # Generation comes first, since PackedLM replaces the model's attention.
         answers = ask(
             model,
-            questions,
+            [question for question in own for _ in range(count)],
             data,
             max_new_tokens=options.max_new_tokens,
             batch_size=options.batch_size,
-            progress=lambda done: progress(f"Generating ({label})", done, len(questions)),
+            progress=lambda done: progress(f"Generating ({label})", done, count * len(own)),
+            samplers=[_sampler(config, question, number) for question in own for number in range(count)],
         )
         packed = PackedLM(model, config.model, precision=precision, device_type=device.type).eval()
-        totals = _losses(config, packed, corpus, data, lambda done: progress(f"Loss ({label})", done, len(corpus)))
-        return _result(str(saved.adapter or saved.options.name), totals, questions, answers), answers
+        judged = _losses(config, packed, corpus, data, ranks, lambda *counts: progress(f"Loss ({label})", *counts))
+        judged.answers = {question.id: answers[n * count : (n + 1) * count] for n, question in enumerate(own)}
+        attempts = [
+            [attempt(question, one.text, one.stopped) for one in judged.answers[question.id]] for question in own
+        ]
+        for name in metrics.functions:
+            judged.scores |= metrics.score(
+                name, [one for one in attempts if name == TOOL_CALL or "#" not in one[0]["id"]]
+            )
+        return judged
 
-    judged = {label: judge(label, saved) for label, saved in models.items()}
+    judged = {
+        label: Judged.joined(ranks.gather(ranks.on_all_ranks(partial(judge, label, saved)), long_timeout=True))
+        for label, saved in models.items()
+    }
     generations = [
         AnsweredQuestion(
-            question.id,
-            question.domain,
-            text_of(data.tokenizer, question.reference),
-            {label: answers[index] for label, (_, answers) in judged.items()},
+            own["id"],
+            own["domain"],
+            own["reference"],
+            {label: result.answers[own["id"]][0] for label, result in judged.items()},
+            own["prompt"],
         )
-        for index, question in enumerate(questions)
+        for own in references
     ]
-    results = {label: result for label, (result, _) in judged.items()}
-    return Evaluation(title, config.seed, precision, options.max_new_tokens, results, notices, generations)
+    domains = {corpus.sample_id(n): corpus.domains[corpus.domain_ids[n]] for n in range(len(corpus))}
+    names = {label: str(saved.adapter or saved.options.name) for label, saved in models.items()}
+    results = {label: result.summed_up(names[label], domains) for label, result in judged.items()}
+    settings = {key: getattr(options, key) for key in ("temperature", "top_p", "num_answers")}
+    facts = rows.title, config.seed, precision, options.max_new_tokens, settings, corpus.fingerprint
+    return Evaluation(*facts, results, notices, generations)
+
+
+def _questions(corpus: Corpus, data: PreparedData, metrics: Metrics) -> list[Question]:
+    """A chat's calls come before its last answer."""
+    last = questions_in(corpus, range(len(corpus)), data.stop_ids)
+    earlier = questions_in(corpus, range(len(corpus) * (TOOL_CALL in metrics.functions)), data.stop_ids, earlier=True)
+    return last + [question for question in earlier if tool_calls(text_of(data.tokenizer, question.reference))]
+
+
+def _sampler(config: Config, question: Question, number: int) -> Sampler | None:
+    options, rng = config.evaluate, np.random.default_rng([config.seed, zlib.crc32(question.id.encode()), number])
+    return Sampler(options.temperature, options.top_p, rng) if options.temperature else None
 
 
 def _for_scoring(config: Config) -> Config:
@@ -160,8 +156,13 @@ def _for_scoring(config: Config) -> Config:
 
 @torch.no_grad()
 def _losses(
-    config: Config, model: PackedLM, corpus: Corpus, data: PreparedData, progress: Callable[[int], None]
-) -> dict[str, _Totals]:
+    config: Config,
+    model: PackedLM,
+    corpus: Corpus,
+    data: PreparedData,
+    ranks: Ranks,
+    progress: Callable[[int, int], None],
+) -> Judged:
     execution = choose_execution(
         model,
         np.concatenate([corpus.tokens(index) for index in range(min(8, len(corpus)))]),
@@ -172,48 +173,23 @@ def _losses(
     options = layout_options(
         config.planning,
         hidden_size=hidden_size(model.model.config),
-        world_size=1,
+        world_size=ranks.world_size,
         mode=execution.mode,
         share_prefixes=execution.can_share,
     )
     model.eval()
-    totals, done = {}, 0
+    judged, done = Judged(), 0
     for domain in np.unique(corpus.domain_ids):
         part = corpus.where(corpus.domain_ids == domain)
-        total = totals[corpus.domains[domain]] = _Totals(len(part))
         for step in validation_steps(config.planning, part):
-            for micro_batch in lay_out(step, part, options).micro_batches:
+            for micro_batch in lay_out(step, part, options).ranks[ranks.rank]:
                 arrays = assemble(micro_batch, step, part, data.tokenizer.pad_token_id)
-                result: Any = model(PackedBatch.from_arrays(arrays).to(model.model.device), accuracy=True)
-                total.targets += len(arrays.target_ids)
-                total.loss += float(result.sample_losses.sum())
-                total.correct += int(result.correct)
-                done += int((step.starts[micro_batch.pieces] == 0).sum())
-                progress(done)
-    return totals
-
-
-def _result(name: str, totals: dict[str, _Totals], questions: list[Question], answers: list[Answer]) -> ModelResult:
-    by_domain: dict[str, list[Answer]] = {domain: [] for domain in totals}
-    for question, answer in zip(questions, answers, strict=True):
-        by_domain[question.domain].append(answer)
-    domains = {domain: _scores([total], by_domain[domain]) for domain, total in totals.items()}
-    return ModelResult(name, _scores(list(totals.values()), answers), domains)
-
-
-def _scores(totals: list[_Totals], answers: list[Answer]) -> Scores:
-    def share(flags: Iterable[bool]) -> float | None:
-        return sum(flags) / len(answers) if answers else None
-
-    targets = sum(total.targets for total in totals)
-    loss = sum(total.loss for total in totals) / targets
-    return Scores(
-        samples=sum(total.samples for total in totals),
-        supervised_tokens=targets,
-        loss=finite(loss),
-        perplexity=math.exp(loss) if loss < math.log(np.finfo(float).max) else None,
-        token_accuracy=sum(total.correct for total in totals) / targets,
-        generations=len(answers),
-        exact_match=share(answer.exact for answer in answers),
-        stop_rate=share(answer.stopped for answer in answers),
-    )
+                result: Any = model(PackedBatch.from_arrays(arrays).to(ranks.device), accuracy=True)
+                counts = np.bincount(arrays.target_samples, minlength=len(arrays.sample_ids)).tolist()
+                for name, loss, count in zip(arrays.sample_ids, result.sample_losses.tolist(), counts, strict=True):
+                    judged.losses[name] += loss
+                    judged.targets[name] += count
+                judged.correct[corpus.domains[domain]] += int(result.correct)
+                progress(min(len(corpus) - 1, (done := done + len(counts)) * ranks.world_size), len(corpus))
+    progress(len(corpus), len(corpus))
+    return judged

@@ -1,4 +1,4 @@
-"""Batched greedy generation that computes a common prefix once.
+"""Batched generation that computes a common prefix once.
 
 No row is ever padded. The rows of a batch move through the same positions together, and a row whose prompt is
 longer than the others' is fed the rest of it while they generate. So each row sees the positions, window and cache
@@ -12,6 +12,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from transformers import GenerationConfig
 from transformers.cache_utils import Cache, DynamicLayer, DynamicSlidingWindowLayer
@@ -33,6 +34,23 @@ class Generation:
     stopped: bool
 
 
+@dataclass(frozen=True)
+class Sampler:
+    """For one answer. It has random numbers of its own, so neither its batch nor its device changes it."""
+
+    temperature: float
+    top_p: float
+    rng: np.random.Generator
+
+    def __call__(self, logits: torch.Tensor) -> int:
+        probabilities = (logits.double() / self.temperature).softmax(-1)
+        if self.top_p < 1:
+            ordered, order = probabilities.sort(descending=True)
+            probabilities[order[ordered.cumsum(0) - ordered >= self.top_p]] = 0
+        total = probabilities.cumsum(0)
+        return min(int(torch.searchsorted(total, total[-1] * self.rng.random(), right=True)), len(total) - 1)
+
+
 @torch.no_grad()
 def generate(
     model: Any,
@@ -42,8 +60,10 @@ def generate(
     max_new_tokens: int,
     batch_size: int,
     progress: Callable[[int], None] = lambda done: None,
+    samplers: Sequence[Sampler | None] = (),
 ) -> list[Generation]:
-    """What the reference model, in eval mode, writes greedily for each prompt alone."""
+    """What the reference model, in eval mode, writes for each prompt alone: greedily, or with the prompt's sampler."""
+    samplers = samplers or [None] * len(prompts)
     context = getattr(model.config.get_text_config(), "max_position_embeddings", None)
     limits = [
         min(max_new_tokens, context - len(prompt)) if context and len(prompt) < context else max_new_tokens
@@ -56,12 +76,13 @@ def generate(
             prefix = _forward(model, [prompts[family[0]][:shared]], None)[1] if shared else None
             for batch in _batches(family, prompts, batch_size, max_new_tokens):
                 suffixes = [prompts[index][shared:] for index in batch]
-                rows = _decode(model, copy.deepcopy(prefix), suffixes, [limits[index] for index in batch], stop_ids)
+                own = [limits[index] for index in batch], [samplers[index] for index in batch]
+                rows = _decode(model, copy.deepcopy(prefix), suffixes, *own, stop_ids)
                 written.update(zip(batch, rows, strict=True))
                 progress(len(written))
     else:
         for index, prompt in enumerate(prompts):
-            written[index] = _generate_alone(model, prompt, limits[index], stop_ids)
+            written[index] = _generate_alone(model, prompt, limits[index], samplers[index], stop_ids)
             progress(len(written))
     return [
         Generation(tuple(tokens[:-1]), True) if tokens[-1] in stop_ids else Generation(tuple(tokens), False)
@@ -130,7 +151,12 @@ def _batches(family: list[int], prompts: Sequence[Tokens], size: int, max_new_to
 
 
 def _decode(
-    model: Any, cache: Cache | None, prompts: Sequence[Tokens], limits: Sequence[int], stop_ids: Collection[int]
+    model: Any,
+    cache: Cache | None,
+    prompts: Sequence[Tokens],
+    limits: Sequence[int],
+    samplers: Sequence[Sampler | None],
+    stop_ids: Collection[int],
 ) -> list[list[int]]:
     if cache is not None:
         _select_rows(cache, [0] * len(prompts), model.device)
@@ -145,7 +171,7 @@ def _decode(
             if position < len(prompts[row]):
                 token = prompts[row][position]
             else:
-                token = choice
+                token = sample(logits[slot]) if (sample := samplers[row]) else choice
                 written[row].append(token)
                 if token in stop_ids or len(written[row]) == limits[row]:
                     continue
@@ -159,7 +185,13 @@ def _decode(
         position += 1
 
 
-def _generate_alone(model: Any, prompt: Tokens, limit: int, stop_ids: Collection[int]) -> list[int]:
+def _generate_alone(
+    model: Any, prompt: Tokens, limit: int, sample: Sampler | None, stop_ids: Collection[int]
+) -> list[int]:
+    def draw(_: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+        assert sample
+        return torch.nn.functional.one_hot(torch.tensor([sample(scores[0])]), scores.shape[1]).to(scores)
+
     input_ids = torch.tensor([prompt], device=model.device)
     # The model's own settings would be merged into any that are passed, and may hold a repetition penalty.
     own_settings = model.generation_config
@@ -167,7 +199,9 @@ def _generate_alone(model: Any, prompt: Tokens, limit: int, stop_ids: Collection
         do_sample=False, max_new_tokens=limit, eos_token_id=list(stop_ids) or None, pad_token_id=0
     )
     try:
-        output = model.generate(input_ids, attention_mask=torch.ones_like(input_ids))
+        output = model.generate(
+            input_ids, attention_mask=torch.ones_like(input_ids), logits_processor=[draw] * bool(sample)
+        )
     finally:
         model.generation_config = own_settings
     return [int(token) for token in output[0, len(prompt) :]]

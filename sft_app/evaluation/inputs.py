@@ -1,20 +1,30 @@
 """Which models and which rows `evaluate` judges. `typed` holds the keys that were given on the command line."""
 
+import hashlib
 from collections.abc import Collection
-from dataclasses import fields, replace
+from dataclasses import dataclass, fields, replace
 from typing import Any
 
-from sft_app.checkpoint.run_folder import EXPORT
+import numpy as np
+
+from sft_app.checkpoint.run_folder import SAMPLES_FILE
 from sft_app.config import Config
+from sft_app.config.compose import compose_config
 from sft_app.config.data import ColumnsConfig, DataConfig, FormatConfig, ReadingConfig
-from sft_app.config.saved import CONFIG_FILE
-from sft_app.console import ProgressCallback
+from sft_app.config.fields import literal
+from sft_app.config.saved import CONFIG_FILE, read_saved
+from sft_app.console import ProgressCallback, masked
 from sft_app.data.corpus import Corpus
 from sft_app.data.prepare import PreparedData, prepare_data
+from sft_app.data.readers.reading import read_batches
+from sft_app.data.readers.values import as_record
 from sft_app.data.transform import Transform
-from sft_app.errors import InputError
-from sft_app.evaluation.answers import SavedModel, before_and_after
-from sft_app.export.export import is_export
+from sft_app.errors import CommandError, InputError
+from sft_app.evaluation.answers import SavedModel, before_and_after, draw
+from sft_app.evaluation.saved_transform import allowed_transform
+from sft_app.export.destinations import export_location, is_export
+from sft_app.notices import Notice, warning
+from sft_app.storage import read_lines
 from sft_app.storage.mirror import on_disk
 from sft_app.storage.urls import location
 from sft_app.training.inputs import begun_identity
@@ -23,12 +33,32 @@ from sft_app.training.inputs import begun_identity
 _PLACE_KEYS = ("kind", "config", "split", "revision", "domain", "encoding", "filter", "fraction", "max_rows")
 
 
+@dataclass(frozen=True)
+class Rows:
+    data: PreparedData
+    corpus: Corpus  # those to judge
+    title: str
+    notices: list[Notice]
+
+
+def for_this_command(config: Config, typed: Collection[str]) -> Config:
+    """A run's saved config neither consents to running code, nor says which machines there are now."""
+    options = config.evaluate
+    if "evaluate.allow_code_execution" not in typed:
+        options = replace(options, allow_code_execution=False)
+    saved = ((read_saved(location(config.run_dir)) or {}).get("evaluate") or {}).get("metrics") or ()
+    if "evaluate.metrics" not in typed and any(isinstance(entry, dict) for entry in saved):
+        raise InputError("The run's saved evaluate.metrics name code. To run it, give evaluate.metrics again.")
+    devices = {key: None for key in ("devices", "num_nodes", "shard_size") if f"trainer.{key}" not in typed}
+    return replace(config, evaluate=options, trainer=replace(config.trainer, **devices))  # type: ignore[arg-type]
+
+
 def choose_models(config: Config, typed: Collection[str]) -> dict[str, SavedModel]:
     run_dir = location(config.run_dir)
     if (run_dir / CONFIG_FILE).is_file():
-        if not is_export(run_dir / EXPORT):
+        if not is_export(export := export_location(config)):
             raise InputError(f"{run_dir} has no exported model yet. Make one with: sft-app export run_dir={run_dir}")
-        return before_and_after(config.model, on_disk(run_dir / EXPORT))
+        return before_and_after(config.model, on_disk(export))
     if "run_dir" in typed and "model.name" not in typed:
         raise InputError(
             f"{run_dir} holds no run: it has no {CONFIG_FILE}. Name a run's folder, or a model with model.name=."
@@ -36,10 +66,8 @@ def choose_models(config: Config, typed: Collection[str]) -> dict[str, SavedMode
     return {"model": SavedModel.find(config.model)}
 
 
-def choose_rows(
-    config: Config, typed: Collection[str], transform: Transform, progress: ProgressCallback
-) -> tuple[PreparedData, Corpus, str]:
-    """All of a `data.path` that was typed, and otherwise the validation split. Last comes a name for the rows."""
+def choose_rows(config: Config, typed: Collection[str], transform: Transform, progress: ProgressCallback) -> Rows:
+    """All of a `data.path` that was typed, and otherwise the validation split."""
     is_whole_file = "data.path" in typed and config.data.path is not None
     options = _for_another_file(config.data, typed) if is_whole_file else config.data
     if options.train_on == "all":  # prompt and answer cannot be told apart under this mask
@@ -52,11 +80,57 @@ def choose_rows(
         transform=transform,
         begun_as={} if is_whole_file else begun_identity(config),
     )
-    if is_whole_file:
-        return data, data.train, str(options.path)
-    if not len(data.validation):
+    if not (is_whole_file or len(data.validation)):
         raise InputError("There is no validation split to evaluate on. Name a file with data.path=FILE.")
-    return data, data.validation, options.val_path or "the validation split"
+    corpus = data.train if is_whole_file else data.validation
+    corpus = corpus.where(np.isin(np.arange(len(corpus)), draw(corpus, config.evaluate.max_samples, config.seed)))
+    title = options.path if is_whole_file else options.val_path or "the validation split"
+    is_own_split = not any(key.startswith("data.") for key in typed) and options.val_path is None
+    return Rows(data, corpus, masked(str(title)), [] if is_own_split else _trained_on(config, corpus, progress))
+
+
+def original_rows(corpus: Corpus, data: PreparedData) -> dict[str, dict[str, Any]]:
+    """Each sample's columns as its file has them, by id."""
+    ids = [corpus.sample_id(index) for index in range(len(corpus))]
+    rows: dict[str, dict[str, Any]] = {}
+    for number in np.unique(corpus.source_ids):
+        wanted = set(corpus.numbers("record")[corpus.source_ids == number].tolist())
+        for batch in read_batches(source := data.sources[number]):
+            own = ((record, row) for record, row in enumerate(batch.rows, batch.first_record) if record in wanted)
+            rows |= {f"{source.name}:{record}": as_record(row.value) for record, row in own}
+    return {name: rows[name.partition(".")[0]] for name in ids}
+
+
+def _trained_on(config: Config, corpus: Corpus, progress: ProgressCallback) -> list[Notice]:
+    """By their prompts, or else their tokens."""
+    log = config.run_folder / SAMPLES_FILE
+    if not log.is_file():
+        return []
+    try:
+        saved = compose_config([f"run_dir={literal(config.run_dir)}"], from_saved=True)
+        saved.data.cache_dir = config.data.cache_dir
+        options: dict[str, Any] = {"transform": allowed_transform(saved, []), "begun_as": begun_identity(saved)}
+        train = prepare_data(
+            saved.data, config.model, keep_long=saved.packing.cuts_samples, progress=progress, **options
+        ).train
+    except CommandError as error:
+        text = f"Whether the run trained on these rows is not known, as its data cannot be read: {error}"
+        return [warning("trained_on", text)]
+    names = {name for line in read_lines(log) for name in line["samples"]["id"]}
+    train = train.where(np.array([train.sample_id(index) in names for index in range(len(train))], bool))
+
+    def contents(own: Corpus) -> list[bytes]:
+        return [hashlib.blake2b(own.tokens(index).data, digest_size=16).digest() for index in range(len(own))]
+
+    seen = set(contents(train.where(np.isin(train.lengths, corpus.lengths))))
+    known = np.isin(corpus.numbers("group"), train.numbers("group")) | [own in seen for own in contents(corpus)]
+    if not known.any():
+        return []
+    text = (
+        f"The run trained on {known.sum():,} of these {len(corpus):,} samples, or on their prompts, so it scores too "
+        "well. Evaluate on other rows, or train with data.decontaminate."
+    )
+    return [warning("trained_on", text)]
 
 
 def _for_another_file(options: DataConfig, typed: Collection[str]) -> DataConfig:

@@ -1,17 +1,18 @@
 """Which checkpoint is exported, and the files of its export."""
 
+import json
 import shutil
 import tempfile
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import torch
 from filelock import FileLock
 from safetensors import SafetensorError
 from torch import nn
-from transformers import AutoTokenizer, GenerationConfig, PreTrainedModel, PreTrainedTokenizerBase
-from transformers.utils.hub import cached_file
+from transformers import AutoTokenizer
 
 from sft_app.checkpoint.checkpoints import (
     TOKENIZER_FOLDER,
@@ -19,33 +20,29 @@ from sft_app.checkpoint.checkpoints import (
     CorruptCheckpointError,
     checkpoint_folders,
     newest_valid,
+    read_checkpoint,
     save_checkpoint,
     valid_checkpoint,
 )
-from sft_app.checkpoint.identity import MODEL_KEYS, changeable_settings, differences, model_identity, run_identity
+from sft_app.checkpoint.identity import MODEL_KEYS, differences, model_identity
 from sft_app.checkpoint.run_folder import CHECKPOINTS, EXPORT
-from sft_app.checkpoint.state import TrainingState
 from sft_app.checkpoint.tensor_files import model_tensors
 from sft_app.config import Config
-from sft_app.data.prepare import PreparedData
+from sft_app.console import show
 from sft_app.distributed.ranks import Ranks
 from sft_app.errors import InputError
-from sft_app.export.model_card import model_card
+from sft_app.export.check import Evidence, check_export, read_evidence
+from sft_app.export.destinations import MARKER, check_destinations, export_location, upload
+from sft_app.export.model_card import loss_warnings, model_card
+from sft_app.export.settings_files import generation_config, rewrite_model_config, rewrite_tokenizer_config
 from sft_app.export.weights import TrainedWeights
-from sft_app.hub.models import cached_arguments
+from sft_app.hub.models import model_folder
 from sft_app.model.weights.configs import base_dtype, load_model_config
 from sft_app.model.weights.loading import load_hollow_model, no_progress_bars
-from sft_app.packing.plan import Plan
+from sft_app.notices import Notice, warning
 from sft_app.storage import discard, publish, writing
-from sft_app.storage.mirror import on_disk
+from sft_app.storage.mirror import on_disk, working_folder
 from sft_app.storage.urls import Location, Url, location
-
-MARKER = "tokenizer_config.json"  # in a bucket it comes last, and no server starts without it
-_PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
-
-
-def is_export(folder: Location) -> bool:
-    return (folder / MARKER).is_file()
 
 
 def choose_checkpoint(run_dir: Location, choice: str | None, warn: Callable[[str], None]) -> Checkpoint:
@@ -73,7 +70,7 @@ def choose_checkpoint(run_dir: Location, choice: str | None, warn: Callable[[str
         raise InputError(f"{folder} is not a valid checkpoint: {error}. The run has: {names}.") from error
 
 
-def export_checkpoint(config: Config, checkpoint: Checkpoint) -> Location:
+def export_checkpoint(config: Config, checkpoint: Checkpoint, notify: Callable[[Notice], None]) -> Location:
     if Path(config.model.name).is_absolute() and not Path(config.model.name).is_dir():
         raise InputError(
             f"The base model's folder {config.model.name} is missing, and a checkpoint holds only what was trained. "
@@ -85,30 +82,42 @@ def export_checkpoint(config: Config, checkpoint: Checkpoint) -> Location:
             f"{checkpoint.folder} was not trained from this model ({'; '.join(changed)}). "
             "Set run_dir to the checkpoint's own run, and model.name to its base model if that has moved."
         )
-    folder, temporary = location(config.run_dir) / EXPORT, config.run_folder / f".{EXPORT}.partial"
+    if config.export.path:
+        check_destinations(replace(config, export=replace(config.export, hub_id=None)))
+    folder, evidence = export_location(config), read_evidence(checkpoint)
+    beside = folder.resolve().parent if isinstance(folder, Path) else working_folder(folder)
+    temporary, own = beside / f".{folder.name}.partial", on_disk(checkpoint.folder / TOKENIZER_FOLDER)
     # Not the run's lock: `export` may run beside the job that trains.
-    own = on_disk(checkpoint.folder / TOKENIZER_FOLDER)
     with writing(folder), FileLock(temporary.with_suffix(".lock")):
         tokenizer = AutoTokenizer.from_pretrained(own, trust_remote_code=config.model.trust_remote_code)
         shutil.rmtree(temporary, ignore_errors=True)
         try:
-            _save_model(config, checkpoint, tokenizer, temporary)
+            endings = evidence["ending_ids"] if evidence else checkpoint.stop_ids[: bool(config.model.chat_template)]
+            eos_id = endings[0] if endings and tokenizer.eos_token_id not in endings else None
+            _save_model(config, checkpoint, tokenizer, temporary, endings)
             shutil.copytree(own, temporary, dirs_exist_ok=True)
-            (temporary / "README.md").write_text(model_card(config, checkpoint), encoding="utf-8")
+            rewrite_tokenizer_config(temporary, model_folder(config.model), tokenizer, eos_id)
+            notices = [_checked(temporary, config, checkpoint, evidence, tokenizer), *loss_warnings(config, checkpoint)]
+            (temporary / "README.md").write_text(model_card(config, checkpoint, notices), encoding="utf-8")
             if isinstance(folder, Url):
                 discard(folder, MARKER)
-            publish(temporary, folder, MARKER)
+            publish(temporary, folder.resolve(), MARKER)
         except SafetensorError as error:
             raise OSError(str(error)) from error
         finally:
             shutil.rmtree(temporary, ignore_errors=True)
+    for notice in notices:
+        notify(notice)
+    if config.export.hub_id:
+        notify(Notice("uploaded", f"Uploaded to {upload(on_disk(folder), config.export)}"))
     return folder
 
 
 def export_weights(
-    config: Config, data: PreparedData, plan: Plan, state: TrainingState, model: nn.Module, ranks: Ranks, folder: Path
+    config: Config, checkpoint: Checkpoint, model: nn.Module, tokenizer: Any, files: dict[str, bytes], ranks: Ranks
 ) -> None:
-    """For a run with no folder of its own, by way of a checkpoint that is thrown away. All ranks have to call this."""
+    """Into `checkpoint.folder`, for a run with no folder of its own. The checkpoint itself is thrown away."""
+    folder = Path(str(checkpoint.folder))
 
     def make_room() -> Path:
         if folder.exists():
@@ -117,68 +126,47 @@ def export_weights(
             folder.parent.mkdir(parents=True, exist_ok=True)
             return Path(tempfile.mkdtemp(prefix=f".{folder.name}.", dir=folder.parent))
 
+    def export() -> None:
+        own = replace(config, run_dir=str(run_dir), export=replace(config.export, path=None))
+        export_checkpoint(own, read_checkpoint(run_dir / "weights"), show)
+        (run_dir / EXPORT).rename(folder)
+
     run_dir = ranks.on_rank_zero(make_room)
     try:
-        facts = run_identity(config, data, plan), changeable_settings(config, plan)
-        checkpoint = Checkpoint(run_dir / "weights", *facts, list(data.stop_ids), list(data.new_token_ids), state)
-        save_checkpoint(checkpoint, model_tensors(model), data.tokenizer, {}, ranks)
-        ranks.on_rank_zero(lambda: export_checkpoint(replace(config, run_dir=str(run_dir)), checkpoint))
-        ranks.on_rank_zero(lambda: (run_dir / EXPORT).rename(folder))
+        save_checkpoint(replace(checkpoint, folder=run_dir / "weights"), model_tensors(model), tokenizer, files, ranks)
+        ranks.on_rank_zero(export)
     finally:
         if ranks.rank == 0:
             shutil.rmtree(run_dir, ignore_errors=True)
 
 
+def _checked(folder: Path, config: Config, checkpoint: Checkpoint, evidence: Evidence, tokenizer: Any) -> Notice:
+    if not config.export.check:
+        return warning("export_check", "export.check=false: nothing has compared the export with the trained model.")
+    return Notice("export_check", f"Export checked. {check_export(folder, config, checkpoint, evidence, tokenizer)}")
+
+
 @no_progress_bars()
-def _save_model(config: Config, checkpoint: Checkpoint, tokenizer: PreTrainedTokenizerBase, folder: Path) -> None:
-    base_config = load_model_config(config.model)
+def _save_model(config: Config, checkpoint: Checkpoint, tokenizer: Any, folder: Path, endings: list[int]) -> None:
+    base_config = load_model_config(replace(config.model, config={}))
     dtype = getattr(torch, config.export.dtype) if config.export.dtype else base_dtype(base_config)
     options = replace(config.model, dropout=None)  # a setting of this training, which the export must not inherit
     model = load_hollow_model(options, dtype=dtype, vocab_size=len(tokenizer))
     weights = TrainedWeights(model, replace(config, model=options), checkpoint)
-    adapted = weights.adapted
-    model.generation_config = _generation_config(model, checkpoint.stop_ids, tokenizer.pad_token_id)
+    adapted, stop_ids = weights.adapted, list(dict.fromkeys([*endings, *checkpoint.stop_ids]))
+    model.generation_config = generation_config(model, stop_ids, tokenizer.pad_token_id)
 
     if adapted is not None and not config.export.merge_lora:
         adapted.peft_config["default"].revision = config.model.revision
         adapted.save_pretrained(str(folder), save_embedding_layers=False)
         model.generation_config.save_pretrained(folder)
         return
-    if stop_ids := checkpoint.stop_ids:
+    if stop_ids:
         # Some servers read only config.json, where not every architecture takes a list.
         text_config = model.config.get_text_config()
-        own = getattr(text_config, "eos_token_id", None)
-        text_config.eos_token_id = model.generation_config.eos_token_id if isinstance(own, list) else stop_ids[0]
+        text_config.eos_token_id = (
+            stop_ids if isinstance(getattr(text_config, "eos_token_id", None), list) else stop_ids[0]
+        )
     weights.write(folder, dtype)
-    if base_config.get_text_config() is not base_config:
-        _copy_processor_settings(config, folder)
-
-
-def _copy_processor_settings(config: Config, folder: Path) -> None:
-    """A server cannot load a multimodal model without them."""
-    cached = cached_arguments(config.model)
-    for name in _PROCESSOR_FILES:
-        try:
-            found = cached_file(config.model.name, name, **cached)
-        except OSError:  # few models have them all
-            continue
-        if found:
-            shutil.copyfile(found, folder / name)
-
-
-def _generation_config(model: PreTrainedModel, stop_ids: list[int], pad_id: int | None) -> GenerationConfig:
-    """The base model's own, with every id that ends a turn in the training data."""
-    generation = model.generation_config
-    own = generation.eos_token_id
-    own_ids = [] if own is None else [own] if isinstance(own, int) else own
-    generation.eos_token_id = list(dict.fromkeys([*stop_ids, *own_ids])) or None
-    if pad_id is not None:
-        generation.pad_token_id = pad_id
-    generation._from_model_config = False
-    try:
-        generation.validate(strict=True)
-    except ValueError:
-        # Many models ship sampling settings without do_sample. They load, but transformers refuses to save them.
-        ids = {name: getattr(generation, name) for name in ("bos_token_id", "eos_token_id", "pad_token_id")}
-        return GenerationConfig(**ids)
-    return generation
+    values = (json.loads(own.to_json_string(use_diff=False)) for own in (base_config, model.config))
+    rewrite_model_config(folder, model_folder(config.model), *values)

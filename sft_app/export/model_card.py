@@ -1,7 +1,7 @@
 """The README of an export. Exports get published, so local files appear by name, without their folders."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import yaml
@@ -13,10 +13,21 @@ from sft_app.checkpoint.run_folder import METRICS_FILE
 from sft_app.config import Config
 from sft_app.console import masked, printable
 from sft_app.data.selection import describe_stages
+from sft_app.export.destinations import SIGNATURE
+from sft_app.notices import Notice, warning
 from sft_app.storage import read_lines
 
 
-def model_card(config: Config, checkpoint: Checkpoint) -> str:
+def loss_warnings(config: Config, checkpoint: Checkpoint) -> list[Notice]:
+    lines = read_lines(config.run_folder / METRICS_FILE)
+    losses = [line["val/loss"] for line in lines if "val/loss" in line and line["step"] <= checkpoint.state.step]
+    if len(losses) < 2 or losses[-1] <= losses[0]:
+        return []
+    text = f"The validation loss rose from {losses[0]:.4f} to {losses[-1]:.4f}: on held-out data, this model is worse."
+    return [warning("loss_rose", f"{text} Try a lower optimizer.lr or fewer steps, or export.checkpoint=best.")]
+
+
+def model_card(config: Config, checkpoint: Checkpoint, notices: Sequence[Notice]) -> str:
     progress, is_adapter = checkpoint.state, config.lora.enabled and not config.export.merge_lora
     header: dict[str, object] = {
         "library_name": "peft" if is_adapter else "transformers",
@@ -34,6 +45,7 @@ def model_card(config: Config, checkpoint: Checkpoint) -> str:
         "seed": config.seed,
         "lora": checkpoint.identity["lora"],
         **{key: checkpoint.identity[key] for key in MODEL_KEYS[2:] if key in checkpoint.identity},
+        **({"model.template_args": config.model.template_args} if config.model.template_args else {}),
         "data.max_length": config.data.max_length,
         "data.train_on": config.data.train_on,
         "batch.tokens_per_step": config.batch.tokens_per_step,
@@ -45,8 +57,9 @@ def model_card(config: Config, checkpoint: Checkpoint) -> str:
     parts = [
         f"---\n{yaml.safe_dump(header)}---",
         f"# {_text(config.name)}",
-        f"{_text(_named(config.model.name, config.model.revision))}, fine-tuned with sft-app {__version__} "
+        f"{_text(_named(config.model.name, config.model.revision))}, {SIGNATURE} {__version__} "
         f"for {progress.step:,} steps and {progress.tokens:,} tokens.",
+        *("**Warning:** " * notice.is_warning + _text(notice.text) for notice in notices),
         "## Data",
         _table(("Source", "From"), described),
         *([f"Rows: {describe_stages(checkpoint.rows)}."] if checkpoint.rows else []),

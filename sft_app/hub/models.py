@@ -37,6 +37,13 @@ def fetch_model(model: ModelConfig, *, weights: bool = False) -> str | None:
     return folder.name
 
 
+def model_folder(model: ModelConfig, *, weights: bool = False) -> Path:
+    """Where its files are, once fetched."""
+    if (commit := fetch_model(model, weights=weights)) is None:
+        return Path(model.name).expanduser()
+    return _snapshot(model, commit, ["config.json"])
+
+
 def cached_arguments(model: ModelConfig, *, weights: bool = False) -> dict[str, Any]:
     """Fetch the model, and return the keywords with which transformers finds it."""
     if (commit := fetch_model(model, weights=weights)) is None:

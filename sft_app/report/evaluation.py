@@ -1,7 +1,8 @@
 """The result of `evaluate`, in the terminal."""
 
 from sft_app.console import say, show_table, warn
-from sft_app.evaluation.evaluate import Evaluation
+from sft_app.evaluation.results import Evaluation
+from sft_app.evaluation.statistics import Figure, is_share
 from sft_app.notices import texts
 
 _HEADER = ("domain", "model", "samples", "loss", "perplexity", "token accuracy", "exact match", "stopped")
@@ -27,9 +28,23 @@ def show_evaluation(evaluation: Evaluation) -> None:
                 ]
             )
     show_table(f"Evaluation on {evaluation.data}", _HEADER, rows)
+    figures = [
+        ["(all)" if domain is None else domain, name, f"{figure.count:,}"]
+        + [
+            _text(name, (own.overall if domain is None else own.domains[domain]).metrics)
+            for own in evaluation.models.values()
+        ]
+        for domain in [None, *domains[:_MAX_DOMAINS]]
+        for name, figure in (first.overall if domain is None else first.domains[domain]).metrics.items()
+    ]
+    show_table("With 95% intervals", ["domain", "metric", "rows", *evaluation.models], figures)
     if len(domains) > _MAX_DOMAINS:
         say(f"and {len(domains) - _MAX_DOMAINS:,} smaller domains, which are in the file.")
     for note in texts(evaluation.notices, warnings=False):
         say(note, style="dim")
     for warning in texts(evaluation.notices, warnings=True):
         warn(warning)
+
+
+def _text(name: str, figures: dict[str, Figure]) -> str:
+    return figures[name].text(percent=is_share(name)) if name in figures else "-"

@@ -3,6 +3,7 @@
 import io
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from itertools import cycle
 from typing import Any
 
 import matplotlib
@@ -33,7 +34,14 @@ _STYLE: dict[Any, Any] = {
     "text.usetex": False,
 }
 _WIDTH, _HEIGHT = 5.4, 3.0
-_LONGEST_LABEL = 28
+_LONGEST_LABEL, _POINTS_PER_LINE = 28, 500
+
+
+def thinned(x: Sequence[float], y: Sequence[float]) -> tuple[ArrayLike, ArrayLike]:
+    """A long line as the means of equal runs of its points."""
+    starts = np.arange(0, len(x), -(-len(x) // _POINTS_PER_LINE))
+    sizes = np.diff(starts, append=len(x))
+    return np.add.reduceat(x, starts) / sizes, np.add.reduceat(y, starts) / sizes
 
 
 def line_plot(
@@ -44,12 +52,17 @@ def line_plot(
     log_y: bool = False,
     from_zero: bool = False,
     marks: Sequence[float] = (),
+    order: Sequence[str] = (),
 ) -> Markup:
-    """One line for each name, from its (x, y). `marks` are x values that get a vertical line."""
+    """One line for each name, from its (x, y). `marks` are x values that get a vertical line.
+
+    A name's place in `order` gives it the same colour in every plot.
+    """
+    styles = dict(zip(order or series, cycle(_STYLE["axes.prop_cycle"]), strict=False))
     with _axes(x_label, y_label) as axes:
         lines = [
-            axes.plot(x, y, linewidth=1.3, marker="o" if np.size(x) < 30 else "", markersize=3)[0]
-            for x, y in series.values()
+            axes.plot(x, y, linewidth=1.3, marker="o" if np.size(x) < 30 else "", markersize=3, **styles[name])[0]
+            for name, (x, y) in series.items()
         ]
         for mark in marks:
             axes.axvline(mark, color="#b42318", linewidth=0.8, linestyle=":")

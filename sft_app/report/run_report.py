@@ -1,6 +1,5 @@
 """report.html: whether a run was healthy, what it cost, and whether the model got better."""
 
-import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -18,7 +17,7 @@ from sft_app.evaluation.answers import text_of
 from sft_app.evaluation.samples import NEW_TOKENS, Comparison
 from sft_app.notices import texts
 from sft_app.report.html import write_page
-from sft_app.report.plots import COLORS, bar_plot, histogram_plot, line_plot
+from sft_app.report.plots import COLORS, bar_plot, histogram_plot, line_plot, thinned
 from sft_app.report.progress import duration
 from sft_app.storage import read_lines
 from sft_app.training.callbacks.checkpointing import Checkpointing
@@ -28,7 +27,6 @@ from sft_app.training.spec import RunSpec
 
 REPORT_FILE = "report.html"
 _FILL_EDGES = np.linspace(0, 1, 51)
-_POINTS_PER_LINE = 500
 _DOMAINS_IN_MIX = 20
 _SPIKES, _SAMPLES_PER_SPIKE, _TOKENS_PER_SAMPLE = 50, 3, 60
 _KINDS_IN_SPIKE_TABLE = ("spike", "non_finite")
@@ -77,6 +75,7 @@ class RunReport(RankZeroCallback):
             outcome=self.checkpointing.outcome,
             completed_steps=module.state.step,
             warnings=texts([*spec.data.notices, *spec.plan.notices, *notices], warnings=True),
+            export_check=texts([own for own in notices if own.kind == "export_check"], warnings=False),
             cards=_cards(history, len(spikes)),
             quality=_quality_plots(history, sorted(actual, key=lambda name: -actual[name]), spikes),
             speed=_speed_plots(history, self._fill_counts, self._resumed_after),
@@ -131,14 +130,9 @@ def _cards(history: History, spikes: int) -> dict[str, str]:
 
 
 def _lines(history: History, metrics: dict[str, str], y_label: str, **options: Any) -> Markup | None:
-    """Long lines are thinned to the means of equal runs of steps."""
-    series = {}
-    for label, name in metrics.items():
-        if points := list(history[name].items()):
-            size = math.ceil(len(points) / _POINTS_PER_LINE)
-            means = np.array([np.mean(points[at : at + size], axis=0) for at in range(0, len(points), size)])
-            series[label] = (means[:, 0], means[:, 1])
-    return line_plot(series, x_label="step", y_label=y_label, **options) if series else None
+    drawn = {label: history[name] for label, name in metrics.items() if history[name]}
+    series = {label: thinned(list(points), list(points.values())) for label, points in drawn.items()}
+    return line_plot(series, x_label="step", y_label=y_label, order=list(metrics), **options) if series else None
 
 
 def _drawn(plots: dict[str, Markup | None]) -> dict[str, Markup]:

@@ -13,7 +13,8 @@ import torch
 from lightning.pytorch import Callback, LightningModule
 from torch.distributed.tensor import DTensor
 
-from sft_app.checkpoint.identity import require_identity, run_identity
+from sft_app.checkpoint.checkpoints import Checkpoint
+from sft_app.checkpoint.identity import changeable_settings, require_identity, run_identity
 from sft_app.checkpoint.schedule import Schedule
 from sft_app.checkpoint.state import TrainingState
 from sft_app.config import Config
@@ -33,11 +34,13 @@ from sft_app.training.batches import StepBatch
 from sft_app.training.callbacks.compatibility import adopt_callbacks
 from sft_app.training.callbacks.standard import missing_callbacks
 from sft_app.training.datamodule import SftDataModule
+from sft_app.training.evidence import Evidence
 from sft_app.training.optim import check_optimizer, make_optimizer, set_lr, trained_parameters
 from sft_app.training.results import StepClock, StepResult, collect, total, validation_metrics
 from sft_app.training.spec import RunSpec, build_model, prepare_run
 from sft_app.training.startup import check_at_start
 from sft_app.training.trainer_settings import adopt_trainer, is_fast_dev_run, strategy_of, unused_settings
+from sft_app.training.vocabulary import with_trained_rows
 
 # A step that overflows is lost, so start below torch's 2**16. The scale grows when there is room.
 _FIRST_LOSS_SCALE = 2.0**12
@@ -85,8 +88,11 @@ class SftModule(LightningModule):
 
     def export(self, folder: str | Path) -> None:
         """Write the weights as they are now into a new folder, as `train` exports them. Call it on every rank."""
-        spec = self.spec
-        export_weights(spec.config, spec.data, spec.plan, self.state, self.model.model, self.ranks, Path(folder))
+        spec, evidence = self.spec, Evidence(self.spec).of(self.model)
+        facts = run_identity(spec.config, spec.data, spec.plan), changeable_settings(spec.config, spec.plan)
+        ids = list(spec.data.stop_ids), list(spec.vocabulary.new_ids)
+        checkpoint = Checkpoint(Path(folder), *facts, *ids, self.state, spec.data.rows)
+        export_weights(spec.config, checkpoint, self.model.model, spec.data.tokenizer, evidence, self.ranks)
 
     @property
     def ranks(self) -> Ranks:
@@ -137,7 +143,9 @@ class SftModule(LightningModule):
 
     def configure_model(self) -> None:
         if not hasattr(self, "model"):
-            self.model = build_model(self.prepare_run())  # a callback may call this ahead of `setup`
+            self.spec, notices = with_trained_rows(self.prepare_run())  # a callback may call this ahead of `setup`
+            self.notify(*notices)
+            self.model = build_model(self.spec)
             # The check sees the base weights on a resume too, so that it decides as it did the first time.
             check = partial(check_at_start, self.spec, self.model)
             self.spec, self.execution = self.ranks.on_all_ranks(check, long_timeout=False)

@@ -54,7 +54,11 @@ def run_dir(tmp_path_factory, tiny_model):
 
 def evaluate(out, *words):
     assert main(["evaluate", f"run_dir={out}", f"evaluate.max_new_tokens={NEW_TOKENS}", *words]) == 0
-    return json.loads((out / "evaluation.json").read_text())
+    result = json.loads((out / "evaluation.json").read_text())
+    for model in result["models"].values():
+        for scores in (model["overall"], *model["domains"].values()):
+            assert scores.pop("metrics")["loss"]["value"] == scores["loss"]
+    return result
 
 
 def as_model(name, path, tmp_path):

@@ -73,7 +73,7 @@ def test_the_report_tells_the_whole_run(watched_run):
     assert "\npets\n144\n1\n" in page.text  # samples, and how many were dropped
     spike = read_jsonl(watched_run.run_dir / "spikes.jsonl")[-1]["samples"][0]
     assert f"{spike['id']}\n{spike['file']} line {spike['line']}\ngarbled {watched_run.markup}" in page.text
-    assert page.texts.count("the cat sleeps") >= 2  # in the data, and after training
+    assert [text.strip() for text in page.texts].count("the cat sleeps") >= 2  # in the data, and after training
 
 
 def test_the_report_has_the_warnings_of_the_start_but_spikes_only_in_their_table(watched_run):

@@ -11,6 +11,7 @@ from typing import Any
 from omegaconf import DictConfig, OmegaConf
 
 from sft_app.config import Config
+from sft_app.config.compose.adapter import adopt_adapter
 from sft_app.config.compose.files import is_saved_config, read_file, saved_values
 from sft_app.config.compose.groups import compose_groups, conf_dir, default_choices, layered
 from sft_app.config.compose.overrides import for_hydra, is_file, typed_values
@@ -26,7 +27,14 @@ __all__ = ["READ_SAVED_CONFIG", "compose_command", "compose_config", "conf_dir",
 
 # These start from the config that the run in `run_dir` saved. So does `train`, when it is given no data.
 READ_SAVED_CONFIG = ("trace", "export", "evaluate")
-_PATH_KEYS = ("run_dir", "model.name", "model.chat_template", "checkpoint.resume_from", "export.checkpoint")
+_PATH_KEYS = (
+    "run_dir",
+    "model.name",
+    "model.chat_template",
+    "checkpoint.resume_from",
+    "export.checkpoint",
+    "export.path",
+)
 _PLUG_INS = ("hydra/sweeper", "hydra/launcher")
 
 Argument = str | os.PathLike[str]
@@ -99,6 +107,8 @@ def compose_command(
             notices.append(Notice("saved_config", f"Using the config saved in {run_dir / CONFIG_FILE}."))
     config = make_config(values)
     _settle_paths(config)
+    if command != "evaluate":  # which judges the adapter as it is
+        adopt_adapter(config, written)
     if new_run_dir and not config.run_dir:
         config.run_dir = str(_new_run_dir(config.name))
 

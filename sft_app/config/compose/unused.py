@@ -91,5 +91,12 @@ def _rules(config: Config, command: str) -> list[tuple[bool, str, str]]:
             "packing.allow_split",
             f"packing={config.packing.strategy} cuts no sample. Add packing=bfd_split.",
         ),
+        (config.export.hub_id is None, "export.hub_private", "nothing is uploaded. Set export.hub_id."),
+        (not config.evaluate.temperature, "evaluate.top_p", "answers are greedy. Set evaluate.temperature."),
+        (
+            "pass_at_k" not in config.evaluate.metrics,
+            "evaluate.k evaluate.allow_code_execution evaluate.timeout_seconds evaluate.memory_mib",
+            "only pass_at_k reads it. Add evaluate.metrics=[pass_at_k].",
+        ),
         (config.profile.gpu is None, "profile.price_per_hour", "no card is named. Set profile.gpu, such as H100."),
     ]

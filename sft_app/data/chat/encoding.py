@@ -80,11 +80,21 @@ class Encoder:
         template, index = self.chat.renderer(chat).template, max(self._answers(chat, []))
         if template.dialect.no_tools == "undefined" or len({message.weight for message in chat.messages}) > 1:
             return None
+        messages, ids = (
+            [template.as_dict(own) for own in chat.messages[:index]],
+            ids[: len(flags.rstrip(bytes([0, LOSS])))],
+        )
+        prompt = template.render(messages, prompt=True, tools=chat.tools, arguments=chat.template_args)
+        text = self.chat.tokenizer.backend_tokenizer.decode(ids, skip_special_tokens=False)
+        if not text.startswith(prompt) or self.backend.encode(text, 0)[2].ids != ids:
+            return None  # this tokenizer's decoding loses something
         return {
-            "messages": [template.as_dict(message) for message in chat.messages[:index]],
+            "messages": messages,
+            "prompt": prompt,
+            "answer": text.removeprefix(prompt),
             "arguments": chat.template_args | template.tools(chat.tools),
             "date": template.now.isoformat(),
-            "ids": ids[: len(flags.rstrip(bytes([0, LOSS])))],
+            "ids": ids,
         }
 
     def _inner_stop(self, number: int, is_spelled: bool) -> Notice:

@@ -44,5 +44,7 @@ def generation_stop_ids(model: ModelConfig) -> list[int]:
 
 
 def _location(model: ModelConfig) -> str:
+    if model.adapter and (Path(model.adapter).expanduser() / "tokenizer_config.json").is_file():
+        return str(Path(model.adapter).expanduser())
     folder = Path(model.name).expanduser()
     return str(folder) if folder.is_dir() else model.name

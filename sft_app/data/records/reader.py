@@ -58,8 +58,8 @@ class RecordReader:
         self.mapped |= {role: f"format.{role}" for role in self.expressions.templates}
         if "prompt" in self.expressions.templates:
             self._unwanted.add("input")
-        # A column that the user has named means what they say, and not what a format says.
-        self._rewrites = COLUMNS - {name.partition(".")[0] for name in self.mapped.values()}
+        # Columns that the user has named mean what they say, and not what a format says.
+        self._rewrites = frozenset() if self.mapped.keys() & {"messages", "prompt", "response", "text"} else COLUMNS
         self._forms: dict[tuple[str, ...], Form | BadRow] = {}
 
     def read(self, value: Any, notices: list[Notice] | None = None) -> Record:
@@ -74,7 +74,7 @@ class RecordReader:
         extras = _extras(row)
         if not self._rewrites.isdisjoint(row):
             for own in FORMATS:
-                if own.row and not self._rewrites.intersection(own.columns).isdisjoint(row):
+                if own.row and not row.keys().isdisjoint(own.columns):
                     own.row(row)
         if any(_is_media(row[name]) for name in _MEDIA_COLUMNS.intersection(row).difference(self.mapped.values())):
             raise BadRow("the row has an image, audio or video, and only text can be trained on")

@@ -11,6 +11,7 @@ from transformers import PreTrainedModel
 from sft_app.config import Config
 from sft_app.errors import InputError
 from sft_app.model.parts import base_layer, plain_name
+from sft_app.model.weights.adapter import SavedAdapter
 from sft_app.model.weights.loading import load_model
 from sft_app.model.weights.lora import add_lora
 from sft_app.model.weights.streaming import Take
@@ -47,7 +48,11 @@ def trainable_model(
 def choose_trained(model: Any, config: Config, new_ids: Sequence[int], saved: Collection[str] | None) -> Any:
     """Returns peft's wrapper, under LoRA. `saved` names the weights of a checkpoint that has to fit the model."""
     torch.manual_seed(config.seed)
-    adapted = add_lora(model, config.lora, new_ids, saved) if config.lora.enabled else None
+    start = SavedAdapter(config.model.adapter) if config.model.adapter else None
+    options = start.options_for(model, config.lora) if start else config.lora
+    adapted = add_lora(model, options, new_ids, start.names if start else saved) if options.enabled else None
+    if start and not any(weight.is_meta for weight in model.parameters()):
+        start.load_into(adapted)
     if config.model.freeze:
         _freeze(model, config.model.freeze)
         layers = filter(None, (model.get_input_embeddings(), model.get_output_embeddings()))

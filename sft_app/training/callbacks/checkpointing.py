@@ -22,13 +22,15 @@ from sft_app.checkpoint.tensor_files import load_training_state, saved_weights, 
 from sft_app.distributed.agreement import require_shared_run_dir
 from sft_app.distributed.ranks import Ranks, joined_ranks
 from sft_app.errors import CommandError, InputError, RunError, Stopped
-from sft_app.export.export import choose_checkpoint, export_checkpoint, is_export
+from sft_app.export.destinations import check_destinations, export_location, is_export
+from sft_app.export.export import choose_checkpoint, export_checkpoint
 from sft_app.notices import Notice, warning
 from sft_app.storage import writing
 from sft_app.storage.mirror import pull, push
 from sft_app.storage.urls import Location, location
 from sft_app.training.callbacks.base import StepCallback, sft_module
 from sft_app.training.callbacks.stopping import StopSignals
+from sft_app.training.evidence import Evidence
 from sft_app.training.results import StepResult
 
 if TYPE_CHECKING:
@@ -83,6 +85,8 @@ class Checkpointing(StepCallback):
         if self.resumption.is_finished:
             self._confirm_finished(module)
             raise _TunerExitException  # ends `fit` in good order, before any weights load
+        ranks.on_rank_zero(lambda: check_destinations(spec.config))
+        self._evidence = Evidence(spec)
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         module, resumption = sft_module(pl_module), self.resumption
@@ -160,7 +164,7 @@ class Checkpointing(StepCallback):
         checkpoint = self.resumption.describe(state, spec.vocabulary.new_ids)
         callback_states, problems = dump_states(_callbacks(module)) if ranks.rank == 0 else (None, [])
         module.notify(*(warning("callback_state", f"{problem} It is left out.") for problem in problems))
-        files = {CALLBACKS_FILE: callback_states} if callback_states else {}
+        files = self._evidence.of(module.model) | ({CALLBACKS_FILE: callback_states} if callback_states else {})
 
         def secure_logs() -> None:
             run_folder.sync_logs(config.run_folder)
@@ -193,7 +197,7 @@ class Checkpointing(StepCallback):
         checkpoint = read_checkpoint(checkpoint_folders(run_dir)[module.state.step])
         if choice := config.export.checkpoint:
             checkpoint = choose_checkpoint(run_dir, choice, lambda text: module.notify(warning("corrupt", text)))
-        export_dir = export_checkpoint(config, checkpoint)
+        export_dir = export_checkpoint(config, checkpoint, module.notify)
         run_folder.write_record(config.run_folder, replace(self.resumption.record, finished_step=module.state.step))
         push(run_dir)
         return export_dir
@@ -201,7 +205,7 @@ class Checkpointing(StepCallback):
     def _confirm_finished(self, module: "SftModule") -> None:
         """The job may have died between its last save and its export."""
         resumption, step, run_dir = self.resumption, module.state.step, location(module.spec.config.run_dir)
-        export_dir, is_exported = run_dir / run_folder.EXPORT, resumption.record.finished_step == step
+        export_dir, is_exported = export_location(module.spec.config), resumption.record.finished_step == step
         if resumption.checkpoint:
             self.export_dir = module.ranks.on_rank_zero(
                 lambda: export_dir if is_exported and is_export(export_dir) else self._export(module)

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from sft_app.profiling.profile import Group, Profile
 from sft_app.report.data_summary import MIX_HEADER, mix_table
 
+UNPACKED = ("pad", "bucket")
+
 
 @dataclass(frozen=True)
 class Table:
@@ -60,14 +62,15 @@ def strategy_table(profile: Profile) -> Table:
         [
             name,
             f"{row.steps:,}",
-            *map(percent, (row.token_utilization, row.fill_rate, row.fill_rate_p10, row.fill_rate_p50)),
+            percent(row.token_utilization),
+            *("---" if name in UNPACKED else map(percent, (row.fill_rate, row.fill_rate_p10, row.fill_rate_p50))),
             *(f"{n:,}" for n in (row.padded_tokens, row.truncated_tokens, row.dropped_tokens, row.cut_tokens)),
             f"{row.cut_samples:,}",
             *([percent(row.filler_share), f"{row.slowest_rank - 1:+.1%}"] if profile.ranks > 1 else []),
         ]
         for name, row in profile.strategies.items()
     ]
-    note = "Padded, truncated, dropped and cut are counted in tokens."
+    note = "The fill rate is that of packs. Padded, truncated, dropped and cut are counted in tokens."
     if any(row.steps_laid_out < row.steps for row in profile.strategies.values()):
         note += " Utilization, fill and padding are estimated from evenly spaced steps."
     return Table("Strategies", header, rows, note)

@@ -11,9 +11,9 @@ from markupsafe import Markup
 from sft_app.console import console, say, show, show_table
 from sft_app.notices import texts
 from sft_app.profiling.profile import Profile
-from sft_app.report import profile_tables as tables
 from sft_app.report.html import write_page
 from sft_app.report.plots import bar_plot, histogram_plot, line_plot
+from sft_app.report.profile import tables
 
 _TERMINAL_ROWS, _PAGE_ROWS, _PLOTTED_GROUPS = 20, 500, 7
 _COLUMN_GAP = 3
@@ -108,23 +108,23 @@ def _packing_plots(profile: Profile) -> dict[str, Markup]:
     rows = profile.strategies
     if not rows:
         return {}
-    shown: list[str] = [name for name in ("pad", "bucket", "bfd") if name in rows]
-    fills = {name: np.array(rows[name].fill_histogram) for name in shown or rows}
-    return {
+    plots = {
         "Token utilization": bar_plot(
             list(rows),
             {"utilization": [row.token_utilization or 0 for row in rows.values()]},
             x_label="effective ÷ computed tokens",
             percent=True,
-        ),
-        "Fill rate": histogram_plot(
+        )
+    }
+    if fills := {name: np.array(row.fill_histogram) for name, row in rows.items() if name not in tables.UNPACKED}:
+        plots["Fill rate"] = histogram_plot(
             profile.fill_edges,
             {name: 100 * counts / max(counts.sum(), 1) for name, counts in fills.items()},
-            x_label="fill of a pack, or of a padded row",
-            y_label="% of packs or rows",
+            x_label="fill of a pack",
+            y_label="% of packs",
             percent_x=True,
-        ),
-    }
+        )
+    return plots
 
 
 def _run_plots(profile: Profile) -> dict[str, Markup]:

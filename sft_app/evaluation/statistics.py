@@ -1,0 +1,65 @@
+"""Means with their 95% intervals, and whether two models differ on the same rows."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from sft_app.config.reporting import METRICS
+
+_Z = 1.959964
+_FLIPS = 10_000
+
+
+@dataclass(frozen=True)
+class Figure:
+    value: float
+    low: float | None  # None for too few rows
+    high: float | None
+    count: int
+
+    def text(self, *, percent: bool) -> str:
+        value, low, high = (format(own or 0, ".1%" if percent else ".4f") for own in (self.value, self.low, self.high))
+        return value if self.low is None else f"{value} ({low} to {high})"
+
+
+def is_share(metric: str) -> bool:
+    return metric in (*METRICS, "stop_rate") or metric.startswith("pass@")
+
+
+def mean_of(values: Sequence[float]) -> Figure:
+    """Wilson's interval for values from 0 to 1. For those in between it errs wide."""
+    count, mean = len(values), float(np.mean(values))
+    if min(values) < 0 or max(values) > 1:
+        return ratio_of(values, [1] * count)
+    centre, half = mean + _Z**2 / (2 * count), _Z * math.sqrt(mean * (1 - mean) / count + _Z**2 / (4 * count**2))
+    low, high = ((centre + sign * half) / (1 + _Z**2 / count) for sign in (-1, 1))
+    return Figure(mean, max(0.0, low), min(1.0, high), count)
+
+
+def ratio_of(sums: Sequence[float], sizes: Sequence[float]) -> Figure:
+    """Of a mean over tokens. What is drawn at random is the row, so rows count, and not tokens."""
+    count, value = len(sums), sum(sums) / sum(sizes)
+    if count < 2:
+        return Figure(value, None, None, count)
+    residuals = np.array(sums) - value * np.array(sizes)
+    student = _Z + (_Z**3 + _Z) / (4 * (count - 1)) + 3 / (count - 1) ** 2
+    half = student * float(residuals.std(ddof=1)) * math.sqrt(count) / sum(sizes)
+    return Figure(value, value - half, value + half, count)
+
+
+def pass_at_k(answers: int, passed: int, k: int) -> float:
+    """The unbiased estimator of Chen et al. (2021): the chance that k of the answers hold one that passes."""
+    return 1 - math.comb(answers - passed, k) / math.comb(answers, k)
+
+
+def paired_p_value(differences: Sequence[float]) -> float:
+    """Two-sided, by flipping the sign of each row's difference. For hits and misses it is McNemar's exact test."""
+    changed = np.array([own for own in differences if own])
+    if len(set(np.abs(changed))) <= 1:
+        fewer = min(int((changed > 0).sum()), int((changed < 0).sum()))
+        return min(1.0, 2 * sum(math.comb(len(changed), own) for own in range(fewer + 1)) / (1 << len(changed)))
+    rng, observed = np.random.default_rng(0), abs(changed.sum()) * (1 - 1e-9)
+    sums = (rng.choice([-1.0, 1.0], (100, len(changed))) @ changed for _ in range(_FLIPS // 100))
+    return (1 + sum(int((np.abs(own) >= observed).sum()) for own in sums)) / (1 + _FLIPS)

@@ -1,0 +1,1 @@
+"""What `profile` found, in the terminal and as a page."""
