@@ -1,5 +1,6 @@
 """A Hugging Face Hub on loopback that lists its calls, and the settings that point a process at it."""
 
+import base64
 import hashlib
 import json
 import re
@@ -18,7 +19,8 @@ class MockHub(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.repositories = {}  # (kind, name): {branch or commit: (commit, files)}
-        self.gated = set()
+        self.gated, self.private = set(), set()
+        self.role = "write"  # of every token; None refuses them
         self.calls = []  # (token, "GET /path")
         self.fault = lambda number, call: None  # the status with which to fail a call
         self.lock = threading.Lock()
@@ -43,6 +45,8 @@ class _Handler(BaseHTTPRequestHandler):
             status = hub.fault(len(hub.calls), hub.calls[-1][1])
         if status:
             return self.reply(status, {"error": "Try again"})
+        if (answer := self.upload(path, body)) is not None:
+            return self.reply(*answer)
         if not (route := _API.fullmatch(path) or _FILE.fullmatch(path)):
             return self.reply(404, {})
         kind, name, action, revision, inside = route.groups()
@@ -53,7 +57,8 @@ class _Handler(BaseHTTPRequestHandler):
         commit, files = revisions[revision or "main"]
         entries = _entries(files)
         if action in (None, "revision"):
-            return self.reply(200, {"id": name, "sha": commit, "siblings": [{"rfilename": file} for file in files]})
+            siblings = [{"rfilename": file} for file in files]
+            return self.reply(200, {"id": name, "sha": commit, "private": name in hub.private, "siblings": siblings})
         if action == "paths-info":
             return self.reply(200, [entries[file] for file in parse_qs(body.decode())["paths"] if file in entries])
         if action == "tree":
@@ -68,6 +73,34 @@ class _Handler(BaseHTTPRequestHandler):
         return self.reply(404, {}, error="EntryNotFound", commit=commit)
 
     do_HEAD = do_POST = do_GET
+
+    def upload(self, path, body):
+        """The status and content of the answer to a call that an upload makes."""
+        hub, name = self.server, "/".join(path.split("/")[3:5])
+        if path == "/api/whoami-v2":
+            return (200, {"name": "owner", "auth": {"accessToken": {"role": hub.role}}}) if hub.role else (401, {})
+        if path == "/api/validate-yaml":
+            return 200, {}
+        if path == "/api/repos/create":
+            asked = json.loads(body)
+            name = f"{asked['organization']}/{asked['name']}"
+            if not (exists := ("model", name) in hub.repositories):
+                hub.push("model", name, {".gitattributes": ""})
+                hub.private |= {name} if asked.get("private") or asked.get("visibility") == "private" else set()
+            return 409 if exists else 200, {"url": f"{hub.url}/{name}"}
+        if path.endswith("/preupload/main"):
+            mode = {"uploadMode": "regular", "shouldIgnore": False}
+            return 200, {"files": [{"path": file["path"], **mode} for file in json.loads(body)["files"]]}
+        if path.endswith("/commit/main"):
+            files = dict(hub.repositories["model", name]["main"][1])
+            for line in map(json.loads, body.splitlines()):
+                if line["key"] == "file":
+                    files[line["value"]["path"]] = base64.b64decode(line["value"]["content"])
+                elif line["key"] == "deletedFile":
+                    del files[line["value"]["path"]]
+            commit = hub.push("model", name, files)
+            return 200, {"commitOid": commit, "commitUrl": f"{hub.url}/{name}/commit/{commit}"}
+        return None
 
     def reply(self, status, content, *, error=None, commit=None, etag=None):
         body = content if isinstance(content, bytes) else json.dumps(content).encode()
@@ -112,6 +145,7 @@ class Client:
                 "HF_HUB_CACHE": str(self.home / "hub"),
                 "HF_TOKEN_PATH": str(self.home / "token"),
                 "HF_HUB_OFFLINE": self.offline,
+                "HF_HUB_DISABLE_XET": True,
                 "AGENT_HARNESSES_PATH": str(self.home / "agents.json"),
             },
         }

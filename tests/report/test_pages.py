@@ -1,63 +1,18 @@
 """report.html and profile.html, as a browser sees them."""
 
-import os
-import shutil
-import subprocess
-from html.parser import HTMLParser
-
 import pytest
-from matplotlib.image import imread
 
 from sft_app import main
 from tests.helpers import read_jsonl
-
-CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
-NO_NETWORK = [
-    "--host-resolver-rules=MAP * ~NOTFOUND",
-    "--disable-background-networking",
-    "--disable-component-update",
-    "--disable-sync",
-    "--disable-quic",
-    "--no-first-run",
-]
-
-
-class Page(HTMLParser):
-    def __init__(self, source):
-        super().__init__()
-        self.tags, self.attributes, self.texts = [], [], []
-        self.feed(source)
-        self.text = "\n".join(self.texts)
-
-    def handle_starttag(self, tag, attributes):
-        self.tags.append(tag)
-        self.attributes += attributes
-
-    def handle_data(self, data):
-        self.texts.append(data)
+from tests.report.browser import Page, drawn
 
 
 @pytest.mark.parametrize("name", ["report.html", "profile.html"])
 def test_a_page_draws_itself_with_no_network_and_shows_markup_as_text(watched_run, tmp_path, name):
-    if CHROMIUM is None:
-        pytest.skip("Chromium is not installed")
     if name == "profile.html":
         assert main(["profile", *watched_run.words[1:]]) == 0
-    picture = tmp_path / "page.png"
-    command = [CHROMIUM, "--headless", "--disable-gpu", f"--user-data-dir={tmp_path}", *NO_NETWORK]
-    command += ["--no-sandbox"] * (os.geteuid() == 0)  # Chromium does not start as root otherwise
-    command += ["--enable-logging=stderr", "--window-size=1200,4400", f"--screenshot={picture}", "--dump-dom"]
-    browser = subprocess.run(
-        [*command, (watched_run.run_dir / name).as_uri()], capture_output=True, text=True, timeout=120, check=True
-    )
-
-    page = Page(browser.stdout)
-    assert ":CONSOLE" not in browser.stderr  # where blocked loads and malformed SVG are reported
-    assert watched_run.markup in page.texts and not {"img", "script"} & set(page.tags)
-    assert all(value.startswith(("#", "data:")) for key, value in page.attributes if key.endswith(("href", "src")))
-    assert page.tags.count("svg") == page.tags.count("figure") >= 3
-    pixels = (imread(picture)[..., :3] * 255).round()
-    assert (pixels == [0x00, 0x72, 0xB2]).all(-1).sum() > 1000  # the plots' first colour
+    page = drawn(watched_run.run_dir / name, tmp_path)
+    assert watched_run.markup in page.texts and page.tags.count("svg") >= 3
 
 
 def test_the_report_tells_the_whole_run(watched_run):

@@ -1,0 +1,168 @@
+"""An export is the trained model, and one that is not is refused."""
+
+import json
+import shutil
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+import sft_app
+from sft_app.export import check, export
+from tests.helpers import CHAT_TEMPLATE, random_chats, read_jsonl, save_tiny_model, write_jsonl
+from tests.training.faults import before_step
+from tests.training.support import Run
+
+TUNED = ("optimizer.lr=2e-2", "trainer.max_steps=3")
+
+
+def export_again(run, *words):
+    return sft_app.main(["export", f"run_dir={run.folder}", *words])
+
+
+@torch.no_grad()
+def stock_loss(folder, path):
+    tokenizer, model = AutoTokenizer.from_pretrained(folder), AutoModelForCausalLM.from_pretrained(folder)
+    chats = [tokenizer.apply_chat_template(row["messages"], return_tensors="pt").input_ids for row in read_jsonl(path)]
+    total = sum(model(ids, labels=ids).loss.item() * (ids.numel() - 1) for ids in chats)
+    return total / sum(ids.numel() - 1 for ids in chats)
+
+
+@pytest.fixture
+def held_out(tmp_path):
+    return write_jsonl(tmp_path / "held_out.jsonl", random_chats(4, seed=9))
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        (),
+        ("lora=default",),
+        ("lora=default", "lora.target_modules=[q_proj,lm_head]"),
+        ("lora=default", "lora.target_modules=[embed_tokens]"),
+        ("model.add_tokens=[cat dog]",),
+        ("lora=default", "model.add_tokens=[cat dog]"),
+        ("trainer=fsdp",),
+    ],
+    ids=lambda words: " ".join(words) or "full",
+)
+def test_the_export_has_the_last_validation_loss(run, held_out, words):
+    run = run.at("run", *TUNED, f"data.val_path={held_out}", "data.train_on=all", *words)
+    assert run.train_on_ranks(2) == [0, 0] if "trainer=fsdp" in words else run.train() == 0
+    first, *_, last = run.series("val/loss")
+    assert abs(first - last) > 0.01
+    assert stock_loss(run.folder / "export", held_out) == pytest.approx(last, abs=1e-4)
+    assert "Export checked" in (run.folder / "export" / "README.md").read_text()
+
+
+@pytest.fixture(scope="module")
+def lora_run(base_words, tmp_path_factory):
+    run = Run(tmp_path_factory.mktemp("lora") / "run", (*base_words, *TUNED, "lora=default"))
+    assert run.train() == 0
+    return run
+
+
+def edit(path, old, new):
+    assert old in path.read_text()
+    path.write_text(path.read_text().replace(old, new))
+
+
+def unmerged_layer(folder, base):
+    name = "model.layers.1.self_attn.k_proj.weight"
+    weights = load_file(folder / "model.safetensors") | {name: load_file(base / "model.safetensors")[name]}
+    save_file(weights, folder / "model.safetensors", {"format": "pt"})
+
+
+def other_stop(folder, base):
+    path = folder / "generation_config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"eos_token_id": 0}))
+
+
+FAULTS = {
+    "merge": (unmerged_layer, "its loss on a few samples"),
+    "rope": (lambda folder, _: edit(folder / "config.json", "10000.0", "500.0"), "its loss on a few samples"),
+    "template": (lambda folder, _: edit(folder / "chat_template.jinja", "|>\n", "|>"), "its chat template writes"),
+    "stop": (other_stop, "its stop tokens are <|endoftext|>"),
+    "eos": (
+        lambda folder, _: edit(folder / "tokenizer_config.json", '"eos_token": "<|im_end', '"eos_token": "<|im_start'),
+        "its eos_token is <|im_start|>",
+    ),
+}
+
+
+@pytest.mark.parametrize("name", FAULTS)
+def test_a_planted_fault_is_caught_and_nothing_is_lost(lora_run, run, tiny_model, monkeypatch, capsys, name):
+    fault, cause = FAULTS[name]
+    shutil.copytree(lora_run.folder, run.folder)
+
+    def check_export(folder, *arguments):
+        fault(folder, tiny_model)
+        return check.check_export(folder, *arguments)
+
+    monkeypatch.setattr(export, "check_export", check_export)
+    assert export_again(run) == 1
+    assert cause in " ".join(capsys.readouterr().err.split())
+    assert run.checkpoints() == lora_run.checkpoints()
+    torch.testing.assert_close(run.weights(), lora_run.weights(), rtol=0, atol=0)
+
+
+def test_the_check_needs_no_data_and_can_leave_the_layers_on_the_disk(run, chat_file, tmp_path, monkeypatch, capsys):
+    data = shutil.copy(chat_file, tmp_path / "gone.jsonl")
+    assert run.train(f"data.path={data}", f"data.cache_dir={tmp_path / 'cache'}", *TUNED) == 0
+    data.unlink()
+    shutil.rmtree(tmp_path / "cache")
+    monkeypatch.setattr(check, "_IN_MEMORY_BYTES", 0)
+    capsys.readouterr()
+    assert export_again(run) == 0
+    assert "tokens of the training data" in " ".join(capsys.readouterr().out.split())
+
+
+def test_weights_that_are_not_finite_are_not_exported(run, monkeypatch, capsys):
+    def spoil(module, step):
+        module.model.model.get_input_embeddings().weight.data[-1] = torch.inf
+
+    untied = save_tiny_model(run.folder.with_name("base"), tie_word_embeddings=False)
+    before_step(monkeypatch, spoil)
+    assert run.train(f"model.name={untied}", "trainer.max_steps=1") == 1
+    assert "finite" in capsys.readouterr().err and not (run.folder / "export").exists()
+
+
+def test_a_model_that_got_worse_is_exported_with_a_warning(run, capsys):
+    assert run.train("optimizer.lr=3", "trainer.max_steps=2", "logger.report=true") == 0
+    pages = [(run.folder / name).read_text() for name in ("report.html", "export/README.md")]
+    assert all("The validation loss rose" in text for text in ("".join(capsys.readouterr()), *pages))
+
+
+def test_a_template_with_its_own_end_marker_sets_the_eos_token(run, tmp_path):
+    template = "{{ eos_token }}" + CHAT_TEMPLATE
+    base = save_tiny_model(tmp_path / "base", template=template, eos_token_id=0)
+    edit(base / "tokenizer_config.json", '"eos_token": "<|im_end|>"', '"eos_token": "<|endoftext|>"')
+    (base / "tokenizer.model").write_bytes(b"pieces")
+    assert run.train(f"model.name={base}", "trainer.max_steps=1") == 0
+    before, after = (AutoTokenizer.from_pretrained(folder) for folder in (base, run.folder / "export"))
+    chat = random_chats(1)[0]["messages"]
+    assert after.eos_token == "<|im_end|>"
+    assert after.apply_chat_template(chat).input_ids == before.apply_chat_template(chat).input_ids
+    assert (run.folder / "export" / "tokenizer.model").read_bytes() == b"pieces"
+
+
+def test_lora_trains_the_stop_token_that_a_base_model_never_learned(run, tmp_path, capsys):
+    base = save_tiny_model(tmp_path / "base")
+    weights = load_file(base / "model.safetensors")
+    rows = weights["model.embed_tokens.weight"]
+    rows[2] = rows[0]  # <|im_end|>, and a token that the data does not use
+    save_file(weights, base / "model.safetensors", {"format": "pt"})
+    assert run.train(f"model.name={base}", "lora=default", *TUNED) == 0
+    assert "The rows of <|im_end|> are trained too" in capsys.readouterr().out
+    assert (run.weights()["model.embed_tokens.weight"] != rows).any(1).nonzero().flatten().tolist() == [2]
+
+
+@pytest.mark.parametrize("more", [(), ("model.add_tokens=[cat dog]",)], ids=["plain", "added token"])
+def test_training_goes_on_from_an_adapter(run, more):
+    assert run.train("lora=default", "lora.rank=4", "export.merge_lora=false", *TUNED, *more) == 0
+    second = run.at("second", f"model.name={run.folder / 'export'}", "trainer.max_steps=3")
+    assert second.train("lora.rank=8") == 2
+    assert second.train() == 0
+    assert second.series("val/loss")[0] == pytest.approx(run.series("val/loss")[-1], rel=1e-5)
+    assert second.series("val/loss")[-1] < second.series("val/loss")[0]

@@ -1,0 +1,39 @@
+"""`export.hub_id`."""
+
+import pytest
+
+import sft_app
+
+
+def uploaded(hub):
+    return {name: data for name, data in hub.repositories["model", "owner/tuned"]["main"][1].items() if name[0] != "."}
+
+
+def test_the_export_is_uploaded_privately_and_replaced_whole(hub, run):
+    def exported():
+        return {path.name: path.read_bytes() for path in (run.folder / "export").iterdir()}
+
+    assert run.train("export.hub_id=owner/tuned", "lora=default", "trainer.max_steps=1") == 0
+    assert hub.private == {"owner/tuned"} and uploaded(hub) == exported()
+    assert sft_app.main(["export", f"run_dir={run.folder}", "export.merge_lora=false"]) == 0
+    assert "model.safetensors" not in uploaded(hub) and uploaded(hub) == exported()
+
+
+@pytest.mark.parametrize(
+    ("role", "name", "cause"),
+    [(None, "tuned", "HF_TOKEN"), ("read", "tuned", "only read"), ("write", "tiny", "public")],
+)
+def test_an_upload_that_cannot_work_is_refused_before_training(hub, run, capsys, role, name, cause):
+    hub.role = role
+    assert run.train(f"export.hub_id=owner/{name}") == 2
+    assert cause in " ".join(capsys.readouterr().err.split()) and not run.checkpoints()
+
+
+def test_a_failed_upload_keeps_the_export_and_the_same_command_tries_again(hub, run):
+    run = run.at("run", "export.hub_id=owner/tuned", "trainer.max_steps=1")
+    hub.fault = lambda _, call: 403 if "/commit/" in call else None
+    assert run.train() == 1
+    assert run.weights() and not uploaded(hub)
+    hub.fault = lambda *_: None
+    assert run.train() == 0
+    assert "model.safetensors" in uploaded(hub)
