@@ -1,6 +1,6 @@
-"""How fast data is prepared: against TRL, as the file grows, and for one very long chat.
+"""How fast data is prepared: against TRL, as rows and shards grow, and for very long records.
 
-python -m benchmarks.prepare DATA_DIR     # DATA_DIR holds gsm8k_train.jsonl
+python -m benchmarks.prepare DATA_DIR     # DATA_DIR holds gsm8k_train.jsonl and gsm8k_test.jsonl
 """
 
 import argparse
@@ -34,12 +34,14 @@ def as_chat(*texts):
     return {"messages": [{"role": ("user", "assistant")[n % 2], "content": text} for n, text in enumerate(texts)]}
 
 
-def ours(path, model, template=None):
+def ours(path, model, template=None, test_file=None):
     """Seconds from a cold cache, loading the tokenizer included; samples; supervised tokens."""
     with tempfile.TemporaryDirectory() as cache:
         config = Config(model=ModelConfig(name=model, chat_template=template))
         config.data.path, config.data.cache_dir = str(path), cache
         config.data.max_length, config.data.val_fraction = 2**20, 0
+        if test_file:
+            config.data.dedupe, config.data.decontaminate = True, [str(test_file)]
         start = time.perf_counter()
         corpus = prepare_data(config.data, config.model, keep_long=config.packing.cuts_samples).train
         return time.perf_counter() - start, len(corpus), int(corpus.supervised.sum())
@@ -113,45 +115,54 @@ def anonymous_bytes(pid):
     return total
 
 
+def measure(title, args, path, **options):
+    """In a fresh process."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        pid = pool.submit(os.getpid).result()
+        pool.submit(load_tokenizer, ModelConfig(name=args.model)).result()
+        peak = before = anonymous_bytes(pid)
+        future = pool.submit(ours, path, args.model, **options)
+        while not future.done():
+            peak = max(peak, anonymous_bytes(pid))
+            time.sleep(0.2)
+    seconds, samples, _ = future.result()
+    print(f"{title}: {seconds:.1f} s, {samples:,} samples, {(peak - before) / 2**30:.2f} GiB more", flush=True)
+
+
+def short_chats(count):
+    rng = random.Random(0)
+    for n in range(count):
+        yield as_chat(f"{n} " + " ".join(rng.choices(WORDS, k=8)), " ".join(rng.choices(WORDS, k=4)))
+
+
 def scale(args, folder):
-    print("Short synthetic chats, each size in a fresh process")
-    rng, times = random.Random(0), []
     for count in (args.scale_rows // 10, args.scale_rows):
-        rows = (
-            as_chat(f"{n} " + " ".join(rng.choices(WORDS, k=8)), " ".join(rng.choices(WORDS, k=4)))
-            for n in range(count)
-        )
-        path = write_rows(folder / "short.jsonl", rows)
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-            pid = pool.submit(os.getpid).result()
-            pool.submit(load_tokenizer, ModelConfig(name=args.model)).result()
-            future, peak = pool.submit(ours, path, args.model), anonymous_bytes(pid)
-            while not future.done():
-                peak = max(peak, anonymous_bytes(pid))
-                time.sleep(0.2)
-        seconds, samples, _ = future.result()
-        times.append(seconds)
-        print(
-            f"  {samples:9,} rows: {seconds:6.1f} s, at most {peak / 2**30:.2f} GiB not file-backed, imports included"
-        )
-    print(f"  ten times the rows took {times[1] / times[0]:.1f} times as long")
+        path, test_file = write_rows(folder / "short.jsonl", short_chats(count)), args.data_dir / "gsm8k_test.jsonl"
+        measure(f"{count:,} short chats, with dedupe and decontamination", args, path, test_file=test_file)
+
+
+def shards(args, folder):
+    for count in (1_000, 10_000):
+        (own := folder / str(count)).mkdir()
+        for number, row in enumerate(short_chats(count)):
+            write_rows(own / f"{number}.jsonl", [row])
+        measure(f"{count:,} shards of one chat", args, own)
 
 
 def long_chat(args, folder):
-    import trl
-
     rng = random.Random(0)
-    turns = (" ".join(rng.choices(WORDS, k=20)) for _ in range(args.turns))
-    path = write_rows(folder / "long.jsonl", [as_chat(*turns)])
-    print(f"One chat of {args.turns} turns, 20 words each")
-    qwen = str(Path(trl.__file__).parent / "chat_templates/qwen3.jinja")
-    for name, template in {"the model's template": None, "Qwen3's, which re-renders earlier turns": qwen}.items():
-        seconds, samples, _ = ours(path, args.model, template)
-        print(f"  {name}: {seconds:.1f} s, {samples} samples")
+    for count in (args.turns // 10, args.turns):
+        turns = (" ".join(rng.choices(WORDS, k=20)) for _ in range(count))
+        measure(f"One chat of {count:,} turns, 20 words each", args, write_rows(folder / "a.jsonl", [as_chat(*turns)]))
+
+
+def large_record(args, folder):
+    text = " ".join(random.Random(0).choices(["apples", "seventeen", "altogether"], k=850_000))
+    measure(f"One record of {len(text) / 1e6:.0f} MB", args, write_rows(folder / "b.jsonl", [as_chat(text, "Yes.")]))
 
 
 def main():
-    parts = {"trl": compare, "scale": scale, "chat": long_chat}
+    parts = {"trl": compare, "scale": scale, "shards": shards, "chat": long_chat, "record": large_record}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("data_dir", type=Path)
     parser.add_argument("--model", default=ModelConfig().name)
@@ -159,7 +170,7 @@ def main():
     parser.add_argument("--rows", type=int, default=10_000, help="for the comparison with TRL")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--scale-rows", type=int, default=1_000_000, help="the larger of the two sizes")
-    parser.add_argument("--turns", type=int, default=500)
+    parser.add_argument("--turns", type=int, default=5000, help="the longer of the two chats")
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         for name in args.parts:

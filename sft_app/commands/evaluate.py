@@ -14,6 +14,7 @@ from sft_app.evaluation.evaluate import evaluate
 from sft_app.evaluation.inputs import choose_models, choose_rows, for_this_command
 from sft_app.evaluation.metrics import Metrics
 from sft_app.evaluation.saved_transform import allowed_transform
+from sft_app.export.destinations import export_location, read_manifest
 from sft_app.report.evaluation import show_evaluation
 from sft_app.storage import write_atomically
 from sft_app.training.job import start_job
@@ -31,7 +32,8 @@ def run(config: Config, argv: Sequence[str]) -> None:
         ranks.on_rank_zero(lambda: require_writable(path.parent))
         evaluation = ranks.on_all_ranks(lambda: evaluate(config, rows, models, metrics, ranks, progress))
         if ranks.rank == 0:
-            write_atomically(path, json.dumps(evaluation.to_json(), indent=2) + "\n")
+            step = read_manifest(export_location(config)).get("step") if "tuned" in models else None
+            write_atomically(path, json.dumps({"step": step} | evaluation.to_json(), indent=2) + "\n")
     if ranks.rank == 0:
         show_evaluation(evaluation)
         say(f"Scores and generations are in {config.shown(path)}")

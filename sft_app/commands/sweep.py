@@ -21,7 +21,12 @@ from sft_app.storage.urls import location, spelled
 def plan_sweep(command: str, words: Sequence[str], folders: Sequence[Path]) -> tuple[list[list[str]], list[str]]:
     """Each job's words with its `run_dir`, and the words that resume the sweep. All are checked before one runs."""
     jobs = sweep_jobs(words, folders)
-    run_dirs = [compose_command(command, job, folders, new_run_dir=False)[0].run_dir for job in jobs.values()]
+    configs = [compose_command(command, job, folders, new_run_dir=False)[0] for job in jobs.values()]
+    run_dirs = [config.run_dir for config in configs]
+    for key in ("path", "hub_id") if command == "train" else ():
+        places = [place for config in configs if (place := getattr(config.export, key))]
+        if len(set(places)) < len(places):
+            raise InputError(f"The jobs would overwrite each other's export.{key}. Leave it out, and export the best.")
     if len(jobs) > 1 and all(run_dirs) and len(set(run_dirs)) == len(jobs):
         return list(jobs.values()), list(words)  # the user gave each job a folder
     if command in READ_SAVED_CONFIG and all(run_dir and holds_run(location(run_dir)) for run_dir in run_dirs):

@@ -67,6 +67,8 @@ class Config:
     def problems(self) -> Iterator[str]:
         if self.model.quantize and not self.lora.enabled:
             yield "model.quantize freezes the weights, so only adapters can be trained. Use lora=qlora."
+        if self.model.config and self.lora.enabled and not self.export.merge_lora:
+            yield "An adapter's folder cannot hold the changes of model.config. Use export.merge_lora=true."
         if self.model.adapter and not self.lora.enabled:
             yield "model.adapter needs the adapter's own LoRA settings. Name its folder as model.name instead."
         for key, slots in (("callbacks", self.callbacks), ("loggers", self.loggers)):

@@ -7,7 +7,7 @@ from sft_app.config import Config
 from sft_app.console import masked
 
 # Config keys whose values may be the user's own prose.
-_TEXT_KEYS = ("system", "template_args")
+_TEXT_KEYS = ("system", "template_args", "format", "filter")
 
 
 def logged_config(config: Config) -> dict[str, Any]:

@@ -11,7 +11,10 @@ from sft_app.config.fields import Auto, option
 class BatchConfig:
     tokens_per_step: int = option(16384, "Effective tokens per optimizer step, over all ranks.", at_least=2)
     tokens_per_micro_batch: int | Auto | None = option(
-        "auto", "Computed tokens per forward pass on each rank. `null` is `data.max_length`.", at_least=2, below=2**31
+        "auto",
+        "Computed tokens per forward pass on each rank. `null` is `data.max_length` ÷ `trainer.context_parallel`.",
+        at_least=2,
+        below=2**31,
     )
     length_buckets: Any = option(None, "Length limits such as `[128,512]`, `auto`, or `none`.")
     weight_by: str = option(

@@ -138,9 +138,10 @@ class Corpus:
     @cached_property
     def fingerprint(self) -> str:
         selection = hashlib.sha256()
-        for array in (self.source_ids, self.rows, self.lengths):
+        sources, renumbered = np.unique(self.source_ids, return_inverse=True)  # sources that are not used do not count
+        for array in (renumbered, self.rows, self.lengths):
             selection.update(array.tobytes())
-        used = [self.stored[source_id].store.fingerprint for source_id in np.unique(self.source_ids)]
+        used = [self.stored[source_id].store.fingerprint for source_id in sources]
         return digest(used, selection.hexdigest())
 
     def _rows_by_source(self) -> list[tuple[StoredSource, NDArray[np.int64]]]:

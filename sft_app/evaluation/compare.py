@@ -67,6 +67,8 @@ def compare(places: Sequence[str]) -> Comparison:
     judged = [run for run in runs if "by_row" in run.scores]
     if missing := [run.name for run in runs if run not in judged]:
         notes.append(f"For scores and answers, run `sft-app evaluate run_dir=...` on: {', '.join(missing)}.")
+    for run in (run for run in judged if run.evaluation.get("step") not in (None, run.record.finished_step)):
+        warnings.append(f"The scores of {run.name} are those of step {run.evaluation['step']}, which is not its last.")
     alike = [run for run in judged if _evaluated_on(run) == _evaluated_on(judged[0])]
     if len(alike) < len(judged):
         others = ", ".join(run.name for run in judged if run not in alike)

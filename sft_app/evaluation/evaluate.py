@@ -48,7 +48,7 @@ def evaluate(
     """All ranks have to call this. Each takes its share of the rows, and gets the whole result."""
     options, device, data = config.evaluate, ranks.device, rows.data
     precision = resolve_precision(config.trainer.precision, device.type)
-    corpus = rows.corpus
+    corpus, metrics.processes = rows.corpus, torch.get_num_threads()
     questions = _questions(corpus, data, metrics) if options.max_new_tokens else []
     columns = original_rows(corpus, data) if metrics.needs_rows else {}
 

@@ -22,7 +22,7 @@ from sft_app.data.transform import Transform
 from sft_app.errors import CommandError, InputError
 from sft_app.evaluation.answers import SavedModel, before_and_after, draw
 from sft_app.evaluation.saved_transform import allowed_transform
-from sft_app.export.destinations import export_location, is_export
+from sft_app.export.destinations import export_location, has_export
 from sft_app.notices import Notice, warning
 from sft_app.storage import read_lines
 from sft_app.storage.mirror import on_disk
@@ -56,9 +56,11 @@ def for_this_command(config: Config, typed: Collection[str]) -> Config:
 def choose_models(config: Config, typed: Collection[str]) -> dict[str, SavedModel]:
     run_dir = location(config.run_dir)
     if (run_dir / CONFIG_FILE).is_file():
-        if not is_export(export := export_location(config)):
-            raise InputError(f"{run_dir} has no exported model yet. Make one with: sft-app export run_dir={run_dir}")
-        return before_and_after(config.model, on_disk(export))
+        if not has_export(config):
+            raise InputError(
+                f"{run_dir} has no exported model of its own. Make one with: sft-app export run_dir={run_dir}"
+            )
+        return before_and_after(config.model, on_disk(export_location(config)))
     if "run_dir" in typed and "model.name" not in typed:
         raise InputError(
             f"{run_dir} holds no run: it has no {CONFIG_FILE}. Name a run's folder, or a model with model.name=."

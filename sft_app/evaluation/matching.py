@@ -6,7 +6,7 @@ from fractions import Fraction
 from typing import Any
 
 _NUMBER = re.compile(r"(?:(?<![\w)])-)?\$?(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+|(?=\.\d))(?:\.\d+|/[1-9]\d*)?")
-_MARKED = re.compile(r"####(.*)|\\boxed\{((?:[^{}]|\{[^{}]*\})*)\}")
+_MARKED = re.compile(r"####[ \t]*([-$.\d][^A-Za-z\n]*)$|\\boxed\{((?:[^{}]|\{[^{}]*\})*)\}", re.MULTILINE)
 _TAGGED_CALL = re.compile(
     r"<function=([\w.-]+)>(.*?)</function>|<tool_call>\s*([\w.-]+)\s*(<arg_key>.*?)</tool_call>", re.S
 )
@@ -21,7 +21,7 @@ Call = tuple[str, Any]
 
 def final_number(text: str) -> Fraction | None:
     """The one after #### or in \\boxed, and otherwise the last."""
-    text = _after_reasoning(text).replace("\N{MINUS SIGN}", "-")
+    text = _after_reasoning(text).replace("\N{MINUS SIGN}", "-").replace("{,}", ",")
     text = re.sub(r"\\[dt]?frac\{(\d+)\}\{(\d+)\}", r"\1/\2", text)
     marked = [found for groups in _MARKED.findall(text) for found in _NUMBER.findall("".join(groups))[:1]]
     numbers = marked or _NUMBER.findall(text)

@@ -1,7 +1,6 @@
 """`evaluate.metrics`: from a question's answers to its scores."""
 
 import math
-import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from statistics import fmean
@@ -43,6 +42,7 @@ def tool_call(attempt: Attempt) -> bool | None:
 class Metrics:
     def __init__(self, options: EvaluateConfig) -> None:
         self._options = options
+        self.processes = 1  # for programs. More than this rank has cores would make correct ones time out
         shipped = {own.__name__: own for own in (exact_match, final_number, valid_json, tool_call)}
         self.functions: dict[str, Metric] = {"exact_match": exact_match, "stop_rate": lambda own: own["stopped"]}
         for entry in options.metrics:
@@ -78,7 +78,7 @@ class Metrics:
     def score(self, name: str, questions: Sequence[Sequence[Attempt]]) -> dict[str, dict[str, float]]:
         """By figure, and then by question. A question's attempts are its answers."""
         attempts = [attempt for own in questions for attempt in own]
-        with ThreadPoolExecutor(min(32, os.cpu_count() or 1) if name == PASS_AT_K else 1) as pool:
+        with ThreadPoolExecutor(self.processes if name == PASS_AT_K else 1) as pool:
             results = iter(list(pool.map(lambda attempt: self._value(name, attempt), attempts)))
         values = {own[0]["id"]: [next(results) for _ in own] for own in questions}
         found = {key: known for key, own in values.items() if (known := [value for value in own if value is not None])}

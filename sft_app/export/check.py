@@ -4,7 +4,7 @@ import gc
 import json
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from datetime import datetime
 from pathlib import Path
 from typing import Any
@@ -52,9 +52,11 @@ def check_export(
         tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=config.model.trust_remote_code)
         has_samples = bool(evidence)
         evidence = evidence or _built_in(config, checkpoint, trained_tokenizer)
-        _check_tokenizer(tokenizer, trained_tokenizer, evidence["chats"], config.model.template_args)
+        examples = evidence["chats"] or _built_in_chats(config, trained_tokenizer)
+        _check_tokenizer(tokenizer, trained_tokenizer, examples, config.model.template_args)
         stops = _check_stops(folder, tokenizer, checkpoint.stop_ids, evidence)
-        error, tolerance, count = _check_losses(folder, config, len(tokenizer), evidence)
+        watched = [*checkpoint.stop_ids, *checkpoint.new_token_ids]
+        error, tolerance, count = _check_losses(folder, config, len(tokenizer), evidence, watched)
     except CommandError:
         raise
     except Exception as failure:
@@ -64,8 +66,9 @@ def check_export(
             "export.dtype=float32 rules out rounding, and export.check=false writes it unchecked."
         ) from failure
     source = "the training data" if has_samples else "built-in text, since this checkpoint holds no samples"
-    chats = f"its template and tokenizer give the trained ids on {len(evidence['chats'])} chats"
-    if not evidence["chats"]:
+    compared = f"{len(examples)} of the data's chats" if evidence["chats"] else "a built-in chat"
+    chats = f"its template and tokenizer give the trained ids on {compared}"
+    if not examples:
         chats = "its tokenizer is the trained one, and no chat was compared"
     return (
         f"Loaded with plain transformers, it has the trained model's losses on {count} tokens of {source} "
@@ -107,7 +110,10 @@ def _check_stops(folder: Path, tokenizer: Any, stop_ids: list[int], evidence: Ev
     return names(found)
 
 
-def _check_losses(folder: Path, config: Config, vocabulary: int, evidence: Evidence) -> tuple[float, float, int]:
+def _check_losses(
+    folder: Path, config: Config, vocabulary: int, evidence: Evidence, watched: list[int]
+) -> tuple[float, float, int]:
+    """`watched` tokens are few, and matter too much to be averaged away."""
     samples = evidence["samples"]
     with _loaded(folder, config, vocabulary) as (model, dtype):
         found = np.concatenate(_token_losses(model, [sample["ids"] for sample in samples]))
@@ -122,6 +128,9 @@ def _check_losses(folder: Path, config: Config, vocabulary: int, evidence: Evide
             f"its loss on a few samples is {found.mean():.4f}, and the trained model's {wanted.mean():.4f} "
             f"(token losses differ by {error:.1e}, and {tolerance:.1e} is allowed)"
         )
+    is_watched = np.isin(np.concatenate([sample["ids"][1:] for sample in samples]), watched)
+    if is_watched.any() and (rise := (found - wanted)[is_watched].mean()) > _NOISE_FACTOR * tolerance:
+        raise _Mismatch(f"its loss on the stop tokens and new tokens is {rise:.2f} above the trained model's")
     return error, tolerance, len(found)
 
 
@@ -186,14 +195,19 @@ def _built_in(config: Config, checkpoint: Checkpoint, tokenizer: Any) -> Evidenc
     model = trainable_model(config, vocabulary, torch.float32, saved=saved_weights(checkpoint.folder))
     load_tensors(model_tensors(model), checkpoint.folder, None)
     set_dropout(model, 0.0)
-    samples, chats = [tokenizer.encode(text) for text in _BUILT_IN], []
-    if tokenizer.chat_template:
-        messages, now = [{"role": "user", "content": _BUILT_IN[0]}], datetime.now()
-        arguments = {"strftime_now": now.strftime} | config.model.template_args
-        with suppress(TemplateError, TypeError):  # it may need parts, or tools
-            prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False, **arguments)
-            ids = tokenizer.encode(prompt, add_special_tokens=False)
-            chats.append({"messages": messages, "prompt": prompt, "answer": "", "ids": ids})
-            chats[0] |= {"arguments": {}, "date": now.isoformat()}
+    samples = [tokenizer.encode(text) for text in _BUILT_IN]
     scored = [{"ids": ids, "losses": own} for ids, own in zip(samples, _token_losses(model, samples), strict=True)]
-    return {"samples": scored, "dtype": "float32", "noise": 0.0, "ending_ids": [], "chats": chats}
+    return {"samples": scored, "dtype": "float32", "noise": 0.0, "ending_ids": [], "chats": []}
+
+
+def _built_in_chats(config: Config, tokenizer: Any) -> list[dict[str, Any]]:
+    messages, now = [{"role": "user", "content": _BUILT_IN[0]}], datetime.now()
+    arguments = {"strftime_now": now.strftime} | config.model.template_args
+    try:
+        prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False, **arguments)
+    except (TemplateError, TypeError, ValueError):  # it may have no template, or one that needs parts or tools
+        return []
+    ids = tokenizer.encode(prompt, add_special_tokens=False)
+    return [
+        {"messages": messages, "prompt": prompt, "answer": "", "ids": ids, "arguments": {}, "date": now.isoformat()}
+    ]

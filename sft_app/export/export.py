@@ -32,7 +32,7 @@ from sft_app.console import show
 from sft_app.distributed.ranks import Ranks
 from sft_app.errors import InputError
 from sft_app.export.check import Evidence, check_export, read_evidence
-from sft_app.export.destinations import MARKER, check_destinations, export_location, upload
+from sft_app.export.destinations import MARKER, check_destinations, export_location, upload, write_manifest
 from sft_app.export.model_card import loss_warnings, model_card
 from sft_app.export.settings_files import generation_config, rewrite_model_config, rewrite_tokenizer_config
 from sft_app.export.weights import TrainedWeights
@@ -99,6 +99,7 @@ def export_checkpoint(config: Config, checkpoint: Checkpoint, notify: Callable[[
             rewrite_tokenizer_config(temporary, model_folder(config.model), tokenizer, eos_id)
             notices = [_checked(temporary, config, checkpoint, evidence, tokenizer), *loss_warnings(config, checkpoint)]
             (temporary / "README.md").write_text(model_card(config, checkpoint, notices), encoding="utf-8")
+            write_manifest(temporary, config, checkpoint.state.step)
             if isinstance(folder, Url):
                 discard(folder, MARKER)
             publish(temporary, folder.resolve(), MARKER)

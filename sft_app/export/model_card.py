@@ -13,7 +13,6 @@ from sft_app.checkpoint.run_folder import METRICS_FILE
 from sft_app.config import Config
 from sft_app.console import masked, printable
 from sft_app.data.selection import describe_stages
-from sft_app.export.destinations import SIGNATURE
 from sft_app.notices import Notice, warning
 from sft_app.storage import read_lines
 
@@ -57,7 +56,7 @@ def model_card(config: Config, checkpoint: Checkpoint, notices: Sequence[Notice]
     parts = [
         f"---\n{yaml.safe_dump(header)}---",
         f"# {_text(config.name)}",
-        f"{_text(_named(config.model.name, config.model.revision))}, {SIGNATURE} {__version__} "
+        f"{_text(_named(config.model.name, config.model.revision))}, fine-tuned with sft-app {__version__} "
         f"for {progress.step:,} steps and {progress.tokens:,} tokens.",
         *("**Warning:** " * notice.is_warning + _text(notice.text) for notice in notices),
         "## Data",

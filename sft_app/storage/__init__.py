@@ -51,7 +51,7 @@ def publish(temporary: Path, folder: Location, marker: str) -> None:
     if isinstance(folder, Url):
         (folder / marker).unlink()
         names = [path.relative_to(temporary).as_posix() for path in temporary.rglob("*") if path.is_file()]
-        for name in sorted(names, key=lambda name: name == marker):
+        for name in sorted(names, key=lambda name: (name == marker, name)):
             (folder / name).upload(temporary / name)
         shutil.rmtree(temporary)
         return

@@ -112,7 +112,7 @@ class Url:
             self._call(lambda fs, path: fs.rm_file(path))
 
     def remove_folder(self) -> None:
-        for name in self.files():
+        for name in sorted(self.files(), reverse=True):  # the reverse of how a folder is published
             (self / name).unlink()
 
     def rename(self, folder: "Url") -> None:

@@ -41,7 +41,8 @@ def _rows_to_train(spec: RunSpec) -> list[int]:
     special = {*tokenizer.added_tokens_decoder, *range(len(tokenizer), size)}
     unlearned = untrained_rows(model_folder(options, weights=True), size, special & seen, special - seen)
     needed = {*data.new_token_ids, *range(size, len(tokenizer))}
-    if options.adapter and (own := SavedAdapter(options.adapter).token_ids):
+    if options.adapter:
+        own = SavedAdapter(options.adapter).token_ids
         if more := sorted(needed - set(own)):
             token = tokenizer.convert_ids_to_tokens(more[0])
             raise InputError(f"The adapter has no row for the new token {token}. Merge it, and name the result.")

@@ -28,6 +28,8 @@ MBPP = {"text": "Halve it.", "code": "def half(x):\r\n\treturn x / 2", "test_lis
         ("#### -12\nChecked 3 times", -12),
         ("\\boxed{\\frac{1}{4}} of 8", Fraction(1, 4)),
         ("pages 10-12", 12),
+        ("#### Step 1: add\n#### 2. Check\nIt is 18.", 18),
+        ("\\boxed{1{,}000}", 1000),
         ("<think>5</think>I do not know", None),
     ],
 )

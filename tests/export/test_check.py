@@ -118,6 +118,37 @@ def test_the_check_needs_no_data_and_can_leave_the_layers_on_the_disk(run, chat_
     assert "tokens of the training data" in " ".join(capsys.readouterr().out.split())
 
 
+@pytest.mark.parametrize("kind", ["chats", "raw text"])
+def test_the_template_is_checked_whichever_rows_are_kept(run, tmp_path, capsys, kind):
+    rows = random_chats(30) if kind == "chats" else [{"text": f"the cat {n}"} for n in range(30)]
+    path = write_jsonl(tmp_path / "rows.jsonl", [row | {"n": n} for n, row in enumerate(rows)])
+    assert run.train(f"data.path={path}", "data.filter='n > 9'", "trainer.max_steps=1") == 0
+    assert ("4 of the data's chats" if kind == "chats" else "a built-in chat") in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        ("lora.target_modules=[lm_head]", "model.add_tokens=[cat dog]"),
+        ("export.merge_lora=false", "model.config.rope_theta=500"),
+    ],
+)
+def test_what_no_export_could_hold_is_refused_before_training(run, words):
+    assert run.train("lora=default", *words) == 2 and not run.checkpoints()
+
+
+def test_a_few_wrong_stop_tokens_do_not_hide_in_half_precisions_tolerance(lora_run, run, monkeypatch, capsys):
+    def token_losses(model, samples):
+        pairs = zip(samples, own(model, samples), strict=True)
+        return [[*losses[:-1], losses[-1] + 1.5 * (ids[-1] == 2)] for ids, losses in pairs]
+
+    shutil.copytree(lora_run.folder, run.folder)
+    own = check._token_losses
+    monkeypatch.setattr(check, "_token_losses", token_losses)
+    assert export_again(run, "export.dtype=bfloat16") == 1
+    assert "its loss on the stop tokens" in " ".join(capsys.readouterr().err.split())
+
+
 def test_weights_that_are_not_finite_are_not_exported(run, monkeypatch, capsys):
     def spoil(module, step):
         module.model.model.get_input_embeddings().weight.data[-1] = torch.inf
@@ -155,6 +186,11 @@ def test_lora_trains_the_stop_token_that_a_base_model_never_learned(run, tmp_pat
     save_file(weights, base / "model.safetensors", {"format": "pt"})
     assert run.train(f"model.name={base}", "lora=default", *TUNED) == 0
     assert "The rows of <|im_end|> are trained too" in capsys.readouterr().out
+    older = run.at("older", f"model.name={base}", "lora=default", "export.merge_lora=false", "trainer.max_steps=1")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("sft_app.training.vocabulary.untrained_rows", lambda *_: [])
+        assert older.train() == 0
+    assert run.at("next").train(f"model.name={older.folder / 'export'}", "trainer.max_steps=1") == 0
     assert (run.weights()["model.embed_tokens.weight"] != rows).any(1).nonzero().flatten().tolist() == [2]
 
 

@@ -15,11 +15,11 @@ def test_an_export_goes_elsewhere_and_replaces_only_an_export(run, tiny_model, t
     assert sft_app.main(again) == 0
     assert {weight.dtype for weight in load_file(folder / "model.safetensors").values()} == {torch.bfloat16}
 
-    (folder / "notes.txt").write_text("mine")
-    for path in (folder, folder / "notes.txt", tiny_model, run.folder, tmp_path):
+    (folder / "handler.py").write_text("mine")
+    for path in (folder, folder / "handler.py", tiny_model, run.folder, tmp_path):
         assert sft_app.main([*again, f"export.path={path}"]) == 2
         assert "export.path=" in capsys.readouterr().err
-    assert (folder / "notes.txt").read_text() == "mine"
+    assert (folder / "handler.py").read_text() == "mine"
 
 
 @pytest.mark.parametrize("name", ["config.json", "thesis.tex"])
@@ -28,3 +28,13 @@ def test_a_folder_in_use_is_refused_before_training(run, tmp_path, name):
     (folder / name).write_text("{}")
     assert run.train(f"export.path={folder}") == 2
     assert not run.checkpoints() and [path.name for path in folder.iterdir()] == [name]
+
+
+def test_one_runs_export_is_not_taken_for_anothers(run, tmp_path, capsys):
+    first, second = (run.at(name, f"export.path={tmp_path / 'shared'}", "trainer.max_steps=1") for name in "ab")
+    assert first.at("sweep").train("-m", "seed=1,2") == 2
+    assert first.train() == second.train("seed=1") == 0
+    assert sft_app.main(["evaluate", f"run_dir={first.folder}"]) == 2
+    assert "no exported model of its own" in " ".join(capsys.readouterr().err.split())
+    assert second.train("seed=1", "export.dtype=float16") == 0
+    assert "For the new export.dtype" in " ".join(capsys.readouterr().err.split())

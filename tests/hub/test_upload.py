@@ -6,7 +6,9 @@ import sft_app
 
 
 def uploaded(hub):
-    return {name: data for name, data in hub.repositories["model", "owner/tuned"]["main"][1].items() if name[0] != "."}
+    return {
+        name: data for name, data in hub.repositories["model", "owner/tuned"]["main"][1].items() if ".git" not in name
+    }
 
 
 def test_the_export_is_uploaded_privately_and_replaced_whole(hub, run):
@@ -16,6 +18,10 @@ def test_the_export_is_uploaded_privately_and_replaced_whole(hub, run):
     assert run.train("export.hub_id=owner/tuned", "lora=default", "trainer.max_steps=1") == 0
     assert hub.private == {"owner/tuned"} and uploaded(hub) == exported()
     assert sft_app.main(["export", f"run_dir={run.folder}", "export.merge_lora=false"]) == 0
+    assert "model.safetensors" in uploaded(hub)  # a saved config does not upload
+    assert (
+        sft_app.main(["export", f"run_dir={run.folder}", "export.merge_lora=false", "export.hub_id=owner/tuned"]) == 0
+    )
     assert "model.safetensors" not in uploaded(hub) and uploaded(hub) == exported()
 
 
@@ -27,6 +33,11 @@ def test_an_upload_that_cannot_work_is_refused_before_training(hub, run, capsys,
     hub.role = role
     assert run.train(f"export.hub_id=owner/{name}") == 2
     assert cause in " ".join(capsys.readouterr().err.split()) and not run.checkpoints()
+
+
+def test_another_model_is_not_replaced(hub, run, capsys):
+    assert run.train("export.hub_id=owner/tiny", "export.hub_private=false") == 2
+    assert "is no export" in " ".join(capsys.readouterr().err.split())
 
 
 def test_a_failed_upload_keeps_the_export_and_the_same_command_tries_again(hub, run):

@@ -17,7 +17,7 @@ from sft_app.data.readers.reading import Batch, read_batches
 from sft_app.data.records.reader import RecordReader
 from sft_app.data.row_summary import SHOWN_REJECTIONS, bad_rows_error, check_rows
 from sft_app.data.sources.files import Source, cache_folder, file_stamp
-from sft_app.data.store.format import FORMAT_VERSION, Chunk, Rejection, Store, digest, is_valid, write_store
+from sft_app.data.store.format import EXAMPLES, FORMAT_VERSION, Chunk, Rejection, Store, digest, is_valid, write_store
 from sft_app.data.store.workers import Result, run_batches, tokenize_batch
 from sft_app.data.transform import Transform, output_name
 from sft_app.errors import InputError
@@ -101,9 +101,10 @@ def _chunks(
 ) -> Iterator[Chunk]:
     reader, names = RecordReader(source.options, source.system, source.key), source.file_names
     _ = encoder.backend  # built before the fork, too
+    examples_left = iter(range(EXAMPLES, 0, -1))
 
     def tokenize(batch: Batch, hashes: bytes) -> tuple[Chunk, bytes]:
-        return tokenize_batch(batch, reader, encoder, names), hashes
+        return tokenize_batch(batch, reader, encoder, names, examples_left), hashes
 
     rejections: list[Rejection] = []
     with closing(_results(source, transform, tokenize, f"Tokenizing {source.name}", progress)) as results:

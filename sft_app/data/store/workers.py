@@ -19,7 +19,7 @@ from sft_app.data.notices import HAS_COLUMN
 from sft_app.data.readers.reading import BATCH_CHARS, Batch
 from sft_app.data.records.conversation import BadRow, SkippedRow
 from sft_app.data.records.reader import RecordReader
-from sft_app.data.store.format import EXAMPLES, Chunk, Rejection, RowNotices
+from sft_app.data.store.format import Chunk, Rejection, RowNotices
 from sft_app.errors import InputError, RunError
 from sft_app.notices import Notice
 
@@ -28,7 +28,10 @@ _TOLD_ANYWAY = (HAS_COLUMN, "unused_key", "unused_column")  # of a skipped row, 
 Result = TypeVar("Result")
 
 
-def tokenize_batch(batch: Batch, reader: RecordReader, encoder: Encoder, file_names: Sequence[str]) -> Chunk:
+def tokenize_batch(
+    batch: Batch, reader: RecordReader, encoder: Encoder, file_names: Sequence[str], examples_left: Iterator[int]
+) -> Chunk:
+    """The first rows that a process keeps are tried as examples, for as long as `examples_left` lasts."""
     tokens, flags = array("i"), bytearray()
     samples, rejections, notices = [], [], RowNotices()
     examples = []
@@ -49,7 +52,7 @@ def tokenize_batch(batch: Batch, reader: RecordReader, encoder: Encoder, file_na
             raise InputError(f"{file_names[batch.file]}:{line}: {error}") from None
         for notice in dict.fromkeys(told):
             notices.add(notice, batch.file, line)
-        if encoded and number <= EXAMPLES and (example := encoder.example(record.example, encoded, told)):
+        if encoded and next(examples_left, 0) and (example := encoder.example(record.example, encoded, told)):
             examples.append(example)
         for part, (ids, sample_flags) in enumerate(encoded, int(len(encoded) > 1)):
             tokens.fromlist(ids)

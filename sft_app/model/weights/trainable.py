@@ -38,11 +38,24 @@ def trainable_model(
     """Trained weights are fp32. Under LoRA, the base gets no updates to round away, and is kept as it is computed."""
 
     def adapt(model: Any) -> None:
+        if vocabulary.pieces and config.lora.enabled:
+            _require_free_rows(model, config.lora.target_modules or ())
         start_added_tokens(model, vocabulary.pieces)
         choose_trained(model, config, vocabulary.new_ids, saved)
 
     dtype = compute_dtype if config.lora.enabled else torch.float32
     return load_model(config.model, dtype=dtype, vocab_size=vocabulary.size, empty=empty, take=take, adapt=adapt)
+
+
+def _require_free_rows(model: Any, targets: Collection[str]) -> None:
+    """peft cannot train rows of a layer that has an adapter, and rows that are not trained are not saved."""
+    ends = (model.get_input_embeddings(), model.get_output_embeddings())
+    for name in (name for name, module in model.named_modules() if module in ends):
+        if any(f".{name}".endswith(f".{own}") for own in targets):
+            raise InputError(
+                f"lora.target_modules has {name}, so the rows of model.add_tokens could not be trained there. "
+                "Take it out, or train that layer whole with lora.options.modules_to_save."
+            )
 
 
 def choose_trained(model: Any, config: Config, new_ids: Sequence[int], saved: Collection[str] | None) -> Any:

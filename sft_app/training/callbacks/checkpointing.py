@@ -4,7 +4,7 @@ import copy
 import math
 import time
 from contextlib import ExitStack, suppress
-from dataclasses import replace
+from dataclasses import asdict, replace
 from functools import partial
 from typing import TYPE_CHECKING, Literal
 
@@ -19,10 +19,13 @@ from sft_app.checkpoint.checkpoints import checkpoint_folders, prune, read_check
 from sft_app.checkpoint.identity import portable
 from sft_app.checkpoint.resume import Resumption
 from sft_app.checkpoint.tensor_files import load_training_state, saved_weights, training_tensors
+from sft_app.config import Config
+from sft_app.config.saved import read_saved
+from sft_app.config.training import ExportConfig
 from sft_app.distributed.agreement import require_shared_run_dir
 from sft_app.distributed.ranks import Ranks, joined_ranks
 from sft_app.errors import CommandError, InputError, RunError, Stopped
-from sft_app.export.destinations import check_destinations, export_location, is_export
+from sft_app.export.destinations import check_destinations, export_location, has_export
 from sft_app.export.export import choose_checkpoint, export_checkpoint
 from sft_app.notices import Notice, warning
 from sft_app.storage import writing
@@ -206,15 +209,24 @@ class Checkpointing(StepCallback):
         """The job may have died between its last save and its export."""
         resumption, step, run_dir = self.resumption, module.state.step, location(module.spec.config.run_dir)
         export_dir, is_exported = export_location(module.spec.config), resumption.record.finished_step == step
+        if is_exported:
+            module.notify(*module.ranks.on_rank_zero(lambda: _unused_export_settings(module.spec.config)))
         if resumption.checkpoint:
             self.export_dir = module.ranks.on_rank_zero(
-                lambda: export_dir if is_exported and is_export(export_dir) else self._export(module)
+                lambda: export_dir if is_exported and has_export(module.spec.config) else self._export(module)
             )
         self.outcome = "finished"
         fix = "A larger trainer.max_steps extends it; another run_dir starts a new one."
         module.notify(Notice("finished", f"The run in {run_dir} has finished, at step {step}. {fix}"))
         if unused := ", ".join(name for name in resumption.changes if name != "total steps"):
             module.notify(warning("no_effect", f"The new {unused} has no effect, since no step is left. {fix}"))
+
+
+def _unused_export_settings(config: Config) -> list[Notice]:
+    saved = asdict(ExportConfig()) | ((read_saved(config.run_folder) or {}).get("export") or {})
+    changed = [f"export.{key}" for key, value in asdict(config.export).items() if key != "path" and value != saved[key]]
+    text = f"The run is exported already. For the new {', '.join(changed)}, use: sft-app export run_dir=..."
+    return [warning("no_effect", text)] * bool(changed)
 
 
 def _go_on_after(trainer: Trainer, step: int) -> None:
