@@ -61,7 +61,7 @@ def check_export(
         raise
     except Exception as failure:
         cause = str(failure) if isinstance(failure, _Mismatch) else f"transformers cannot use it: {failure!r:.400}"
-        raise RunError(
+        raise (LossesDiffer if isinstance(failure, _LossMismatch) else RunError)(
             f"The export failed its check, and was not written: {cause}. {checkpoint.folder} is kept. "
             "export.dtype=float32 rules out rounding, and export.check=false writes it unchecked."
         ) from failure
@@ -76,7 +76,15 @@ def check_export(
     )
 
 
+class LossesDiffer(RunError):
+    """Rounding may be the cause."""
+
+
 class _Mismatch(Exception):
+    pass
+
+
+class _LossMismatch(_Mismatch):
     pass
 
 
@@ -124,13 +132,13 @@ def _check_losses(
     errors = np.sort(np.abs(found - wanted))[: len(found) - len(found) // 20 * (rounding > _TOLERANCES["float32"])]
     error = float(np.sqrt(np.mean(errors**2)))
     if not (error <= tolerance and abs(found.mean() - wanted.mean()) <= tolerance / 2):
-        raise _Mismatch(
+        raise _LossMismatch(
             f"its loss on a few samples is {found.mean():.4f}, and the trained model's {wanted.mean():.4f} "
             f"(token losses differ by {error:.1e}, and {tolerance:.1e} is allowed)"
         )
     is_watched = np.isin(np.concatenate([sample["ids"][1:] for sample in samples]), watched)
     if is_watched.any() and (rise := (found - wanted)[is_watched].mean()) > _NOISE_FACTOR * tolerance:
-        raise _Mismatch(f"its loss on the stop tokens and new tokens is {rise:.2f} above the trained model's")
+        raise _LossMismatch(f"its loss on the stop tokens and new tokens is {rise:.2f} above the trained model's")
     return error, tolerance, len(found)
 
 

@@ -31,7 +31,7 @@ from sft_app.config import Config
 from sft_app.console import show
 from sft_app.distributed.ranks import Ranks
 from sft_app.errors import InputError
-from sft_app.export.check import Evidence, check_export, read_evidence
+from sft_app.export.check import Evidence, LossesDiffer, check_export, read_evidence
 from sft_app.export.destinations import MARKER, check_destinations, export_location, upload, write_manifest
 from sft_app.export.model_card import loss_warnings, model_card
 from sft_app.export.settings_files import generation_config, rewrite_model_config, rewrite_tokenizer_config
@@ -84,6 +84,29 @@ def export_checkpoint(config: Config, checkpoint: Checkpoint, notify: Callable[[
         )
     if config.export.path:
         check_destinations(replace(config, export=replace(config.export, hub_id=None)))
+    try:
+        folder, notices = _write(config, checkpoint)
+    except LossesDiffer:
+        dtype, is_adapter = (
+            base_dtype(load_model_config(config.model)),
+            config.lora.enabled and not config.export.merge_lora,
+        )
+        if config.export.dtype or is_adapter or dtype == torch.float32:
+            raise
+        # Updates below the spacing of half-precision numbers are lost, as in a short run at a low rate.
+        folder, notices = _write(replace(config, export=replace(config.export, dtype="float32")), checkpoint)
+        text = (
+            "The export is in float32, since the base model's half precision would round away too much of the training."
+        )
+        notices.append(warning("export_dtype", text))
+    for notice in notices:
+        notify(notice)
+    if config.export.hub_id:
+        notify(Notice("uploaded", f"Uploaded to {upload(on_disk(folder), config.export)}"))
+    return folder
+
+
+def _write(config: Config, checkpoint: Checkpoint) -> tuple[Location, list[Notice]]:
     folder, evidence = export_location(config), read_evidence(checkpoint)
     beside = folder.resolve().parent if isinstance(folder, Path) else working_folder(folder)
     temporary, own = beside / f".{folder.name}.partial", on_disk(checkpoint.folder / TOKENIZER_FOLDER)
@@ -107,11 +130,7 @@ def export_checkpoint(config: Config, checkpoint: Checkpoint, notify: Callable[[
             raise OSError(str(error)) from error
         finally:
             shutil.rmtree(temporary, ignore_errors=True)
-    for notice in notices:
-        notify(notice)
-    if config.export.hub_id:
-        notify(Notice("uploaded", f"Uploaded to {upload(on_disk(folder), config.export)}"))
-    return folder
+    return folder, notices
 
 
 def export_weights(

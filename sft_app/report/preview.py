@@ -46,7 +46,7 @@ def write_samples(corpus: Corpus, indices: Sequence[int], path: Path) -> None:
 def show_samples(data: PreparedData, indices: Sequence[int]) -> None:
     out, corpus = console(), data.kept
     in_colour = out.color_system is not None and not out.no_color
-    legend = "green, and every other token is underlined" if in_colour else "between ⟦ and ⟧"
+    legend = "green, and every second token is underlined" if in_colour else "between ⟦ and ⟧"
     say(f"Tokens that carry loss are {legend}.\n")
     for index in indices:
         origin = corpus.origin(index)

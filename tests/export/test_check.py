@@ -140,13 +140,22 @@ def test_what_no_export_could_hold_is_refused_before_training(run, words):
 def test_a_few_wrong_stop_tokens_do_not_hide_in_half_precisions_tolerance(lora_run, run, monkeypatch, capsys):
     def token_losses(model, samples):
         pairs = zip(samples, own(model, samples), strict=True)
-        return [[*losses[:-1], losses[-1] + 1.5 * (ids[-1] == 2)] for ids, losses in pairs]
+        return [torch.tensor(losses) + 0.7 * (torch.tensor(ids[1:]) == 2) for ids, losses in pairs]
 
     shutil.copytree(lora_run.folder, run.folder)
     own = check._token_losses
     monkeypatch.setattr(check, "_token_losses", token_losses)
     assert export_again(run, "export.dtype=bfloat16") == 1
     assert "its loss on the stop tokens" in " ".join(capsys.readouterr().err.split())
+
+
+def test_training_that_half_precision_would_round_away_is_exported_in_fp32(run, tmp_path, monkeypatch, capsys):
+    base = save_tiny_model(tmp_path / "base", dtype="bfloat16")
+    monkeypatch.setitem(check._TOLERANCES, "bfloat16", 1.1e-3)  # a tiny model loses less than a real one
+    assert run.train(f"model.name={base}", "optimizer.lr=2e-5") == 0
+    assert "The export is in float32" in capsys.readouterr().err
+    assert export_again(run, "export.dtype=bfloat16") == 1
+    assert {weight.dtype for weight in run.weights().values()} == {torch.float32}
 
 
 def test_weights_that_are_not_finite_are_not_exported(run, monkeypatch, capsys):

@@ -52,7 +52,7 @@ def tokenize_batch(
             raise InputError(f"{file_names[batch.file]}:{line}: {error}") from None
         for notice in dict.fromkeys(told):
             notices.add(notice, batch.file, line)
-        if encoded and next(examples_left, 0) and (example := encoder.example(record.example, encoded, told)):
+        if encoded and next(examples_left, 0) > 0 and (example := encoder.example(record.example, encoded, told)):
             examples.append(example)
         for part, (ids, sample_flags) in enumerate(encoded, int(len(encoded) > 1)):
             tokens.fromlist(ids)

@@ -6,8 +6,9 @@ from pathlib import Path
 import torch
 from safetensors import SafetensorError, safe_open
 
-# Of a usual row's length. Rows that only ever got the same gradient, or none, are far closer than learned ones.
-_ALIKE = 0.2
+# Of a usual row's length. Rows that only ever got the same gradient, or none, are closer than learned ones:
+# SmolLM2's chat markers are within 0.07 of an unused row in its base models, and 0.14 or more away once tuned.
+_ALIKE = 0.1
 _SURVEYED_ROWS = 256
 
 
