@@ -140,10 +140,11 @@ def test_what_no_export_could_hold_is_refused_before_training(run, words):
 def test_a_few_wrong_stop_tokens_do_not_hide_in_half_precisions_tolerance(lora_run, run, monkeypatch, capsys):
     def token_losses(model, samples):
         pairs = zip(samples, own(model, samples), strict=True)
-        return [torch.tensor(losses) + 0.7 * (torch.tensor(ids[1:]) == 2) for ids, losses in pairs]
+        return [torch.tensor(losses) + 0.25 * (torch.tensor(ids[1:]) == 2) for ids, losses in pairs]
 
     shutil.copytree(lora_run.folder, run.folder)
     own = check._token_losses
+    monkeypatch.setattr(check, "_NOISE_FACTOR", 1)  # a tenth of these short chats are stop tokens
     monkeypatch.setattr(check, "_token_losses", token_losses)
     assert export_again(run, "export.dtype=bfloat16") == 1
     assert "its loss on the stop tokens" in " ".join(capsys.readouterr().err.split())

@@ -17,7 +17,7 @@ def shell(tmp_path):
         if "sft_app" not in path.name:
             (borrowed / path.name).symlink_to(path)
     (next(folder.glob("lib/*/site-packages")) / "borrowed.pth").write_text(str(borrowed))
-    environment = {key: value for key, value in os.environ.items() if key not in ("PYTHONPATH", "OMP_NUM_THREADS")}
+    environment = {key: value for key, value in os.environ.items() if key != "PYTHONPATH"}
     environment |= {"PATH": f"{folder / 'bin'}:{os.environ['PATH']}", "NO_PROXY": "127.0.0.1", "COLUMNS": "200"}
     # A borrowed library has no script here.
     (script := folder / "bin/transformers").write_text('#!/bin/sh\nexec python -m transformers.cli.transformers "$@"\n')
