@@ -45,6 +45,13 @@ def test_the_dropout_setting_reaches_the_model(tmp_path, rate, noisy):
     assert (training_step(model, packs)[0] != calm) == noisy
 
 
+def test_an_empty_model_allocates_no_weight(tmp_path):
+    """The embeddings alone are larger than any address space."""
+    tiny_config("llama", vocab_size=2**52).save_pretrained(tmp_path)
+    model = load_model(ModelConfig(str(tmp_path)), dtype=torch.float32, vocab_size=2**52 + 8, empty=True)
+    assert len(model.get_input_embeddings().weight) == 2**52 + 8
+
+
 def test_missing_weights_are_refused_and_not_made_up(tiny_model, tmp_path):
     folder = shutil.copytree(tiny_model, tmp_path / "model")
     weights = load_file(folder / "model.safetensors")

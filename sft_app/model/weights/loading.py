@@ -7,11 +7,11 @@ from typing import Any, cast
 
 import torch
 import transformers
-from accelerate import init_empty_weights
 from safetensors import SafetensorError
 from torch import Tensor
 from transformers import PreTrainedModel
 from transformers.dynamic_module_utils import get_class_from_dynamic_module
+from transformers.initialization import meta_device_safe_creation_ops
 
 from sft_app.config.model import ModelConfig
 from sft_app.errors import InputError
@@ -33,7 +33,7 @@ def load_model(
     take: Take | None = None,
     adapt: Callable[[Any], object] = lambda model: None,
 ) -> PreTrainedModel:
-    """On the CPU. With `empty`, the parameters are on the meta device and only the buffers are real.
+    """On the CPU. With `empty`, on the meta device, where a model of any size takes no memory.
 
     `take` gets each matrix of the decoder's layers as it is read, and the model keeps a hollow one in its place.
     `adapt` may add adapters. It sees quantized matrices as hollow ones too, which peft can wrap.
@@ -53,13 +53,10 @@ def load_model(
         return True
 
     if empty:
-        with init_empty_weights(include_buffers=False):
-            model = _from_config(options, config, dtype)
-            _grow_embeddings(model, vocab_size or 0)
-        model.tie_weights()
+        model = _empty_model(options, config, dtype)
     else:
         model = _read(options, config, dtype, take_in if take or options.quantize else None)
-        _grow_embeddings(model, vocab_size or 0)
+    _grow_embeddings(model, vocab_size or 0)
     if options.dropout is not None:
         set_dropout(model, options.dropout)
     _freeze_other_modalities(model)
@@ -89,8 +86,7 @@ def _read(options: ModelConfig, config: Any, dtype: torch.dtype, take_in: Callab
     with intercepted(None if is_stored_quantized else take_in), _building(options):
         model = _read_weights(options, config, read_as)
     if is_stored_quantized:
-        with init_empty_weights(include_buffers=False):
-            stored, model = model, _from_config(options, config, dtype)
+        stored, model = model, _empty_model(options, config, dtype)
         model.generation_config = stored.generation_config
         nf4.adopt_weights(model, stored)
     if take_in:
@@ -110,11 +106,12 @@ def _building(options: ModelConfig) -> Iterator[None]:
         ) from error
 
 
-def _from_config(options: ModelConfig, config: Any, dtype: torch.dtype) -> Any:
+def _empty_model(options: ModelConfig, config: Any, dtype: torch.dtype) -> Any:
+    """As `from_pretrained` builds it. accelerate's `init_empty_weights` would first allocate each weight on the CPU."""
     kind, config = auto_class(config), copy.deepcopy(config)
     vars(config).pop("quantization_config", None)
     own_class = (getattr(config, "auto_map", None) or {}).get(kind.__name__)
-    with _building(options):
+    with _building(options), torch.device("meta"), meta_device_safe_creation_ops():
         if options.trust_remote_code and own_class and (cached := cached_arguments(options)):
             # `from_config` takes no revision, and would run whatever code the Hub's main branch has now.
             remote: Any = get_class_from_dynamic_module(own_class, options.name, **cached)

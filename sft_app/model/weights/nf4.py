@@ -156,7 +156,7 @@ def in_floats(weight: Any) -> Tensor:
 
 def adopt_weights(model: Any, stored: Any) -> None:
     """Into an empty plain model, from one that transformers read with the layers of bitsandbytes."""
-    matrices, buffers = layer_matrices(model), dict(stored.named_buffers(remove_duplicate=False))
+    matrices = layer_matrices(model)
     for name, own in stored.named_parameters(remove_duplicate=False):
         owner, _, leaf = name.rpartition(".")
         is_coded = name in matrices and hasattr(own, "quant_state")
@@ -164,7 +164,9 @@ def adopt_weights(model: Any, stored: Any) -> None:
         if is_coded:
             weight.stored = own  # for `hand_over`
         setattr(model.get_submodule(owner), leaf, weight)
-    model.load_state_dict(buffers, strict=False)
+    for name in dict(model.named_buffers(remove_duplicate=False)):
+        owner, _, leaf = name.rpartition(".")
+        setattr(model.get_submodule(owner), leaf, stored.get_buffer(name))
     model.tie_weights()
 
 
