@@ -68,13 +68,14 @@ def test_a_run_resumes_under_another_limit(run, plain, capsys):
     assert_same_curve(run, plain)
 
 
-@pytest.mark.parametrize(("gib", "strategy"), [(1, "DDP"), (0.0045, "FSDP")])
+@pytest.mark.parametrize(("gib", "strategy"), [pytest.param(1, "DDP", marks=pytest.mark.slow), (0.0045, "FSDP")])
 def test_ranks_shard_only_if_they_have_to(run, plain, gib, strategy):
     assert run.train_on_ranks(2, limit(gib)) == [0, 0]
     assert picked(run.output()).split(", ")[-1].startswith(strategy)
     assert_same_curve(run, plain)
 
 
+@pytest.mark.slow
 def test_weights_that_stay_gathered_give_the_same_curve(run, plain):
     words = "trainer=fsdp", "batch.tokens_per_micro_batch=128", "verify.at_start=true", limit(1)
     assert run.train_on_ranks(2, *words) == [0, 0]

@@ -73,7 +73,7 @@ def save_base_model(folder, **settings):
     return folder
 
 
-@pytest.mark.parametrize("tied", [True, False], ids=["tied", "untied"])
+@pytest.mark.parametrize("tied", [pytest.param(True, marks=pytest.mark.slow), False], ids=["tied", "untied"])
 def test_lora_on_a_base_model_trains_the_new_tokens_and_exports_both_ways(run, tmp_path, tied):
     base = save_base_model(tmp_path / "base", tie_word_embeddings=tied)
     chat = random_chats(1, seed=3)

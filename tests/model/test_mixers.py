@@ -157,6 +157,7 @@ def test_every_default_adapter_gets_a_gradient(family):
     assert any(".experts." in name for name in adapters) == any("experts" in name for name, _ in model.named_modules())
 
 
+@pytest.mark.slow
 def test_a_hybrid_trains_with_lora_and_recomputation_under_fsdp(run, tmp_path):
     tiny_family_model("qwen3_5_text").save_pretrained(tmp_path / "model")
     tiny_tokenizer().save_pretrained(tmp_path / "model")

@@ -10,7 +10,8 @@ from sft_app.model.flops import peak_flops
 
 for name in (
     "pandas",
-    "peft",
+    "peft.tuners.lora.bnb",
+    "sft_app.commands.train",
     "sft_app.trainer",
     "sft_app.training.job",
     "sft_app.training.module",

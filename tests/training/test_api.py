@@ -82,6 +82,7 @@ def plain_trainer_in_place_of_the_command(patch):
     patch.setattr(sft_app, "main", main)
 
 
+@pytest.mark.slow
 def test_a_plain_trainer_on_two_ranks_gives_the_commands_losses(run, unbroken):
     assert run.train_on_ranks(2, fault=plain_trainer_in_place_of_the_command) == [0, 0]
     for rank in (0, 1):

@@ -169,6 +169,7 @@ def broken_back_ends(patch):
     offer(patch, backend("A", on_one_rank), backend("B", only_two_heads), backend("C", in_backward), FUSED)
 
 
+@pytest.mark.slow
 def test_back_ends_fall_back_under_fsdp(overrides, tmp_path):
     run = Run(tmp_path / "run", (*overrides, "trainer.max_steps=2", "optimizer.lr=1e-3"))
     assert run.train_on_ranks(2, "trainer=fsdp", fault=broken_back_ends) == [0, 0]

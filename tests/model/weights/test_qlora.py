@@ -112,7 +112,7 @@ def evaluated(run):
     ]
 
 
-@pytest.mark.parametrize("nested", [False, True])
+@pytest.mark.parametrize("nested", [pytest.param(False, marks=pytest.mark.slow), True])
 def test_a_checkpoint_that_is_quantized_already(run, tmp_path, nested, capsys):
     settings = BitsAndBytesConfig(
         load_in_4bit=True,
