@@ -4,6 +4,8 @@ Left to itself it calls the Hub at every load, and takes a file that it could no
 """
 
 import json
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -26,12 +28,11 @@ def fetch_model(model: ModelConfig, *, weights: bool = False) -> str | None:
         return None
     if model.name.startswith((".", "/", "~")) or model.name.count("/") > 1 or Path(model.name).exists():
         raise InputError(f"model.name={model.name} is not a folder. Name a model's folder, or a Hub id (owner/name).")
-    if is_offline():  # a cache that another program filled has only the files that transformers reads
-        folder = _snapshot(model, model.revision, ["config.json"])
-    else:
+    folder = _config_folder(model, model.revision)
+    if not is_offline():  # a cache that another program filled has only the files that transformers reads
         code = ["*.py"] if model.trust_remote_code else []
-        folder = _snapshot(model, model.revision, _SMALL_FILES + code, ignore=["*/*"])
-        _snapshot(model, folder.name, _MORE_TEMPLATES)
+        _fetch_files(model, folder.name, _SMALL_FILES + code, ignore=["*/*"])
+        _fetch_files(model, folder.name, _MORE_TEMPLATES)
     if weights:
         _fetch_weights(model, folder)
     return folder.name
@@ -41,7 +42,7 @@ def model_folder(model: ModelConfig, *, weights: bool = False) -> Path:
     """Where its files are, once fetched."""
     if (commit := fetch_model(model, weights=weights)) is None:
         return Path(model.name).expanduser()
-    return _snapshot(model, commit, ["config.json"])
+    return _config_folder(model, commit)
 
 
 def cached_arguments(model: ModelConfig, *, weights: bool = False) -> dict[str, Any]:
@@ -53,7 +54,7 @@ def cached_arguments(model: ModelConfig, *, weights: bool = False) -> dict[str, 
 
 def _borrows_code(model: ModelConfig, commit: str) -> bool:
     """`auto_map` may name `other/repository--module.Class`, which transformers has to fetch by itself."""
-    folder = _snapshot(model, commit, ["config.json"])
+    folder = _config_folder(model, commit)
     configs = (_read_json(folder / name) for name in ("config.json", "tokenizer_config.json"))
     return any("--" in str(config.get("auto_map")) for config in configs)
 
@@ -64,7 +65,7 @@ def _fetch_weights(model: ModelConfig, folder: Path) -> None:
     for single in [named.removesuffix(".index.json")] if named else _WEIGHT_FILES:
         names = sorted(set(_read_json(folder / f"{single}.index.json").get("weight_map", {}).values())) or [single]
         if not is_offline():
-            _snapshot(model, folder.name, names)
+            _fetch_files(model, folder.name, names)
         if all((folder / name).is_file() for name in names):
             return
     if is_offline():
@@ -72,20 +73,45 @@ def _fetch_weights(model: ModelConfig, folder: Path) -> None:
     raise InputError(f"{model.name} has no {' or '.join(_WEIGHT_FILES)}. Set model.name to a model with its weights.")
 
 
-def _snapshot(model: ModelConfig, revision: str | None, files: list[str], ignore: list[str] | None = None) -> Path:
-    from huggingface_hub import snapshot_download
-    from huggingface_hub.utils import disable_progress_bars  # type: ignore[attr-defined]
+def _config_folder(model: ModelConfig, revision: str | None) -> Path:
+    """It is named after the commit. As in transformers, the file decides: a mirror's API may name one that it lacks."""
+    from huggingface_hub import hf_hub_download
+
+    download = partial(hf_hub_download, model.name, "config.json", revision=revision, local_files_only=is_offline())
+    return Path(_download(model, download)).parent
+
+
+def _fetch_files(model: ModelConfig, commit: str, files: list[str], ignore: list[str] | None = None) -> None:
+    from huggingface_hub import get_cached_repo_tree, snapshot_download
+    from huggingface_hub.errors import CachedRepoTreeNotFoundError
 
     def download() -> str:
-        return snapshot_download(
-            model.name, revision=revision, allow_patterns=files, ignore_patterns=ignore, local_files_only=is_offline()
-        )
+        folder = snapshot_download(model.name, revision=commit, allow_patterns=files, ignore_patterns=ignore)
+        try:
+            get_cached_repo_tree(model.name, revision=commit)
+        except CachedRepoTreeNotFoundError:
+            # The listing failed, and the client returned what is cached. That will do if transformers filled it.
+            if [path.name for path in Path(folder).iterdir()] == ["config.json"]:
+                raise ConnectionError("its files could not be listed") from None
+        return folder
+
+    _download(model, download)
+
+
+def _download(model: ModelConfig, download: Callable[[], Any]) -> str:
+    from huggingface_hub.errors import RemoteEntryNotFoundError
+    from huggingface_hub.utils import disable_progress_bars  # type: ignore[attr-defined]
 
     try:
         with disable_progress_bars():
-            return Path(with_retries(download, model.name))
+            return str(with_retries(download, model.name))
     except CommandError:
         raise
+    except RemoteEntryNotFoundError as error:
+        raise InputError(
+            f"{model.name} lacks a file: {one_line(error)}\nSet model.name to a whole model in the format of "
+            "transformers, and not to GGUF files. For an adapter, download it and name its folder."
+        ) from error
     except (OSError, ValueError) as error:
         if is_offline():
             raise _not_cached(f"model.name={model.name} is not a folder, and is") from error

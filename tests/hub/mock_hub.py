@@ -20,6 +20,7 @@ class MockHub(ThreadingHTTPServer):
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.repositories = {}  # (kind, name): {branch or commit: (commit, files)}
         self.gated, self.private = set(), set()
+        self.claimed_commit = None  # what the API says in place of the true one, as an outdated mirror does
         self.role = "write"  # of every token; None refuses them
         self.calls = []  # (token, "GET /path")
         self.fault = lambda number, call: None  # the status with which to fail a call
@@ -57,7 +58,7 @@ class _Handler(BaseHTTPRequestHandler):
         commit, files = revisions[revision or "main"]
         entries = _entries(files)
         if action in (None, "revision"):
-            siblings = [{"rfilename": file} for file in files]
+            commit, siblings = hub.claimed_commit or commit, [{"rfilename": file} for file in files]
             return self.reply(200, {"id": name, "sha": commit, "private": name in hub.private, "siblings": siblings})
         if action == "paths-info":
             return self.reply(200, [entries[file] for file in parse_qs(body.decode())["paths"] if file in entries])

@@ -6,6 +6,7 @@ import socket
 
 import pytest
 import torch
+from huggingface_hub import hf_hub_download
 
 from sft_app import main
 from sft_app.config.data import DataConfig
@@ -94,6 +95,26 @@ def test_whichever_call_for_a_model_fails_once_it_is_whole(hub, tiny_model, tmp_
         assert fetch(failing) == expected
 
 
+def test_while_the_hub_is_down_a_cache_that_transformers_filled_is_used(hub, tiny_model):
+    commit = hub.push("model", "owner/cached", tiny_model)
+    for path in tiny_model.iterdir():
+        hf_hub_download("owner/cached", path.name)
+    hub.fault = lambda number, call: 503
+    assert fetch_model(ModelConfig("owner/cached"), weights=True) == commit
+
+
+def test_a_mirror_whose_api_names_a_commit_that_it_lacks_serves_its_files(hub, tiny_model):
+    commit, hub.claimed_commit = hub.push("model", "owner/mirrored", tiny_model), "1" * 40
+    assert fetch_model(ModelConfig("owner/mirrored"), weights=True) == commit
+
+
+@pytest.mark.parametrize("file", ["model-q4.gguf", "adapter_config.json"])
+def test_a_repository_that_is_no_whole_model_is_named_as_such(hub, file):
+    hub.push("model", "owner/part", {file: "{}"})
+    with pytest.raises(InputError, match=r"(?s)config\.json.*whole model"):
+        fetch_model(ModelConfig("owner/part"))
+
+
 def test_of_several_sets_of_weights_only_one_is_fetched(hub, tiny_model, tmp_path):
     whole = load_model(ModelConfig(str(tiny_model)), dtype=torch.float32)
     whole.save_pretrained(tmp_path / "sharded", max_shard_size="50KB")
@@ -135,6 +156,7 @@ FAILURES = {
     "down datasets/owner/chats": (1, "could not be reached for owner/chats"),
     "down train-00001": (1, "could not be reached for owner/chats"),
     "down models/owner/tiny": (1, "could not be reached for owner/tiny"),
+    "down config.json": (1, "could not be reached for owner/tiny"),
     "down chat_template.jinja": (1, "could not be reached for owner/tiny"),
     "down model.safetensors": (1, "could not be reached for owner/tiny"),
     "closed": (1, "could not be reached"),
