@@ -7,7 +7,9 @@ import torch
 
 from sft_app.config.compose import compose_config
 from sft_app.model.flops import peak_flops
+from sft_app.model.weights.bnb import import_bitsandbytes
 
+import_bitsandbytes()
 for name in (
     "pandas",
     "peft.tuners.lora.bnb",

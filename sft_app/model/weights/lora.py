@@ -12,6 +12,8 @@ from sft_app.config.model import LoraConfig
 from sft_app.errors import InputError
 from sft_app.model.traits import is_fused_experts
 from sft_app.model.weights import nf4
+from sft_app.model.weights.bnb import import_bitsandbytes
+from sft_app.notices import Notice, warning
 
 if TYPE_CHECKING:
     from peft import PeftModel
@@ -40,6 +42,7 @@ def add_lora(
     """
     import peft  # slow to import, and most runs do without
 
+    import_bitsandbytes()
     extra, targets = dict(options.options), options.target_modules or ()
     _check_options(extra, {spec.name for spec in dataclasses.fields(peft.LoraConfig)})
     whole = _as_list(extra.get("modules_to_save"))
@@ -67,6 +70,8 @@ def add_lora(
     try:
         wrapped = peft.get_peft_model(model, peft.LoraConfig(**arguments))
     except (ValueError, TypeError) as error:
+        if "ParamWrapper" in str(error) and (key := _not_for_experts(options)):
+            raise _experts_refuse(key) from error
         raise InputError(
             f"LoRA cannot be added to this model: {str(error).splitlines()[0]}\n"
             f"Choose lora.target_modules among [{','.join(sorted(names))}]{', check lora.options' * bool(extra)}, "
@@ -75,6 +80,9 @@ def add_lora(
     assert isinstance(wrapped, peft.PeftModel)
     tuner: Any = wrapped.base_model
     adapted = [*tuner.targeted_module_names, *tuner.targeted_parameter_names]
+    only_fused = (_UNFUSED.keys() & set(targets)) - {name.rpartition(".")[2] for name in adapted}
+    if only_fused and (key := _not_for_experts(options)) and any(map(is_fused_experts, model.modules())):
+        raise _experts_refuse(key)
     _refuse_unmatched("lora.target_modules", [own for own in targets if not (experts and own in _UNFUSED)], adapted)
     for parameter in model.parameters():
         if parameter.requires_grad:
@@ -109,8 +117,8 @@ def _expert_weights(model: PreTrainedModel, options: LoraConfig, saved: Collecti
     blocks = {name: module for name, module in model.named_modules() if is_fused_experts(module)}
     if saved is not None and not any(f"{block}.lora_" in name for block in list(blocks)[:1] for name in saved):
         return []
-    if options.dropout or options.options.keys() & {"use_dora", "lora_bias", "layers_to_transform"}:
-        return []  # peft has none of these for fused weights
+    if _not_for_experts(options):
+        return []
     wanted = {own for name in options.target_modules or () for own in (name, _UNFUSED.get(name))}
     found = {
         f"{block.rpartition('.')[2]}.{name}"
@@ -119,6 +127,33 @@ def _expert_weights(model: PreTrainedModel, options: LoraConfig, saved: Collecti
         if weight.ndim == 3 and weight.requires_grad and (name in wanted or not wanted)
     }
     return sorted(found)
+
+
+def _not_for_experts(options: LoraConfig) -> str | None:
+    """The key of a setting that peft lacks for fused weights."""
+    keys = ["lora.dropout"] * bool(options.dropout)
+    keys += [f"lora.options.{key}" for key in ("use_dora", "lora_bias") if options.options.get(key)]
+    keys += ["lora.options.layers_to_transform"] * (options.options.get("layers_to_transform") is not None)
+    return next(iter(keys), None)
+
+
+def _experts_refuse(key: str) -> InputError:
+    return InputError(
+        f"peft cannot apply {key} to this model's fused experts. Leave it out, or name only the attention's layers "
+        "in lora.target_modules."
+    )
+
+
+def frozen_expert_notices(model: torch.nn.Module, options: LoraConfig) -> list[Notice]:
+    """Experts hold most of a model's weights, so leaving them out of the targets must not go unsaid."""
+    key, targets = _not_for_experts(options), options.target_modules
+    if not (options.enabled and key) or (targets and not _UNFUSED.keys() & set(targets)):
+        return []
+    blocks = [name for name, module in model.named_modules() if is_fused_experts(module)]
+    if not blocks or any(name.endswith(".base_layer") for name in blocks):
+        return []
+    text = f"The experts get no adapter, since peft cannot apply {key} to fused weights. Leave it out to train them."
+    return [warning("frozen_experts", text)]
 
 
 def _left_out(model: PreTrainedModel, options: LoraConfig, saved: Collection[str] | None) -> list[str]:

@@ -7,7 +7,6 @@ and nothing repacks a weight between training and validation, as the layers of b
 import math
 import re
 from collections.abc import Sequence
-from importlib.util import find_spec
 from typing import Any
 
 import torch
@@ -17,6 +16,7 @@ from torch.nn import functional
 from sft_app.errors import InputError
 from sft_app.model.parts import ROUTER_NAMES
 from sft_app.model.traits import is_fused_experts
+from sft_app.model.weights.bnb import import_bitsandbytes
 from sft_app.model.weights.experts import compute_with, expert_blocks
 from sft_app.model.weights.streaming import hollow, layer_matrices
 
@@ -28,9 +28,8 @@ _QUANTIZED_AT_ONCE, _DEQUANTIZED_AT_ONCE = 2**22, 2**30
 
 
 def require_bitsandbytes() -> None:
-    if not find_spec("bitsandbytes"):
+    if not import_bitsandbytes():  # which registers its operators
         raise InputError("model.quantize=nf4 needs bitsandbytes. Install it with: pip install 'sft-app[qlora]'")
-    import bitsandbytes  # noqa: F401 (it registers its operators)
 
 
 def is_quantized(model: Any, name: str, skipped: Sequence[str]) -> bool:

@@ -1,6 +1,9 @@
 """lora.options, model.freeze, model.add_tokens and model.config, and experts under FSDP."""
 
 import json
+import sys
+from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -10,6 +13,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import sft_app
 from sft_app.config.model import ModelConfig
 from sft_app.export import weights
+from sft_app.model.weights.bnb import import_bitsandbytes
 from sft_app.model.weights.configs import load_model_config
 from sft_app.model.weights.trainable import Vocabulary, trainable_model
 from tests.families import tiny_config, tiny_family_model
@@ -63,6 +67,40 @@ def test_dora_starts_from_the_base_weights_under_fsdp(short):
     spread = alone.at("spread", "trainer=fsdp")
     assert (alone.train(), spread.train_on_ranks(2)) == (0, [0, 0])
     assert_same_curve(spread, alone)
+
+
+@pytest.mark.parametrize(
+    ("family", "words", "code", "said"),
+    [
+        ("gpt_oss", ["lora.dropout=0.1"], 0, "The experts get no adapter"),
+        ("gpt_oss", ["lora.options.use_dora=false"], 0, None),
+        ("gpt_oss", ["lora.dropout=0.1", "lora.target_modules=[q_proj,up_proj]"], 2, "cannot apply lora.dropout"),
+        ("qwen3_moe", ["lora.dropout=0.1"], 2, "cannot apply lora.dropout"),
+        ("qwen3_moe", ["lora.dropout=0.1", "lora.target_modules=[q_proj]"], 0, None),
+    ],
+)
+def test_a_setting_that_experts_cannot_take_is_named(short, tmp_path, capsys, family, words, code, said):
+    tiny_family_model(family, num_hidden_layers=1).save_pretrained(tmp_path / "moe")
+    tiny_tokenizer().save_pretrained(tmp_path / "moe")
+    assert short.train(f"model.name={tmp_path / 'moe'}", "lora=default", "trainer.max_steps=1", *words) == code
+    printed = " ".join("".join(capsys.readouterr()).split())
+    assert said in printed if said else "cannot apply" not in printed
+    if code == 0:
+        old, new = load_file(tmp_path / "moe" / "model.safetensors"), short.weights()
+        changed = [name for name in old if not torch.equal(old[name], new[name])]
+        assert any("experts" in name for name in changed) == ("lora.dropout=0.1" not in words)
+
+
+def test_bitsandbytes_cannot_fetch_a_kernel_as_it_loads(tmp_path, monkeypatch):
+    probe = "try:\n    from kernels import get_kernel\nexcept ImportError:\n    get_kernel = None\n"
+    (tmp_path / "bitsandbytes.py").write_text(probe)
+    monkeypatch.syspath_prepend(tmp_path)
+    fetcher = SimpleNamespace(get_kernel=print)
+    with mock.patch.dict(sys.modules, kernels=fetcher):
+        sys.modules.pop("bitsandbytes", None)
+        assert import_bitsandbytes()
+        assert sys.modules["bitsandbytes"].get_kernel is None
+        assert sys.modules["kernels"] is fetcher
 
 
 def test_frozen_weights_stay_and_cannot_change_on_a_resume(short, tiny_model, capsys):

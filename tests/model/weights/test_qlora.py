@@ -5,13 +5,13 @@ import json
 
 import pytest
 import torch
-from bitsandbytes.functional import dequantize_4bit, quantize_4bit
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
 import sft_app
 from sft_app.config import Config
 from sft_app.config.model import LoraConfig, ModelConfig
 from sft_app.model.weights import nf4
+from sft_app.model.weights.bnb import import_bitsandbytes
 from sft_app.model.weights.loading import load_model
 from sft_app.model.weights.trainable import Vocabulary, choose_trained, trainable_model
 from tests.families import tiny_family_model
@@ -19,6 +19,9 @@ from tests.helpers import tiny_tokenizer
 from tests.reference import packed_lm, packs_for, random_samples, reference_step, training_step
 from tests.training import faults
 from tests.training.support import assert_identical, assert_same_curve
+
+import_bitsandbytes()  # a plain import would call the Hub
+from bitsandbytes.functional import dequantize_4bit, quantize_4bit  # noqa: E402
 
 
 def saved(folder, family, **settings):
