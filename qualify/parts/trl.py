@@ -18,8 +18,8 @@ def run(context: Context) -> None:
     machine = context.machine
     shape, pack = (models.QWENS[-1], 4096) if machine.cards else (models.TOY, 256)
     with context.check(f"full: {shape.name}, {_PACKS * pack:,} tokens a step") as check:
-        if not find_spec("trl"):
-            raise NotRun("trl is not installed")
+        if not all(map(find_spec, ("trl", "datasets"))):
+            raise NotRun("needs trl and datasets")
         model, results = context.scratch / shape.name, context.scratch / "rates.json"
         context.call(models.save_config, model, shape)
         context.call(models.save_weights, model, shape, "cpu")

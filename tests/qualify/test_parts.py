@@ -137,5 +137,6 @@ def test_the_whole_command_passes_without_the_optional_libraries(tmp_path):
     environment = os.environ | {"PYTHONPATH": str(tmp_path), "CUDA_VISIBLE_DEVICES": ""}
     done = subprocess.run([sys.executable, "-m", "qualify", "--out", tmp_path / "out"], cwd=ROOT, env=environment)
     record = json.loads((tmp_path / "out" / "results.json").read_text())
-    assert {part["name"]: part["status"] for part in record["parts"]} == dict.fromkeys(PART, "passed")
+    wanted = dict.fromkeys(PART, "passed") | {"trl": "not run"}
+    assert {part["name"]: part["status"] for part in record["parts"]} == wanted
     assert done.returncode == 0
