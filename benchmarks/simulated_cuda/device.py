@@ -32,6 +32,7 @@ _PROPERTIES = SimpleNamespace(
     warp_size=32,
     gcnArchName=card.NAME,
 )
+_KERNELS = torch.library.Library("aten", "IMPL")  # type: ignore[no-untyped-call]
 
 
 class _Idle:
@@ -66,6 +67,10 @@ def patch_torch() -> None:
     cuda.default_generators = (torch.Generator(),)
     # The backward pass has to stay in this thread, where the dispatch modes are.
     torch.autograd.set_multithreading_enabled(False)
+    # CUDA has one kernel for each. A CPU build would take them apart, and count a temporary for every piece.
+    for name in ("silu_backward", "mish_backward"):
+        if not torch._C._dispatch_has_kernel_for_dispatch_key(f"aten::{name}", "CUDA"):
+            _KERNELS.impl(name, lambda grad, inputs: torch.empty_like(inputs), "CUDA")
     # The result must not depend on whether these are installed.
     sys.modules.update(dict.fromkeys(("flash_attn", "flash_attn_interface")))  # type: ignore[arg-type]
 

@@ -50,7 +50,9 @@ def _moments(job: Job, settings: Settings, is_sharded: bool) -> list[tuple[float
 
     per_layer = _kept_by_a_layer(job, settings, stream)
     kept = tokens * ((shape.layers - recomputed) * per_layer + recomputed * shape.hidden * stream)
-    backward = tokens * (per_layer * (recomputed == shape.layers) + (3 * shape.inner + 4 * shape.hidden) * width)
+    # The compiler makes the adapters' sums again in the backward pass, and holds them all at once.
+    wide = 7 if settings.compile and job.config.lora.enabled else 3
+    backward = tokens * (per_layer * (recomputed == shape.layers) + (wide * shape.inner + 4 * shape.hidden) * width)
     # A layer's experts are dequantized, or added to their adapters, all at once. Other matrices go one at a time.
     if shape.has_experts and job.config.lora.enabled:
         kept += 0 if layer.quantized else (shape.layers - recomputed) * layer.total * width

@@ -14,6 +14,7 @@ from sft_app.config import Config
 from sft_app.data.prepare import PreparedData, prepare_data
 from sft_app.data.transform import Transform
 from sft_app.errors import InputError
+from sft_app.model.mixers.finding import find_mixers
 from sft_app.model.packability import first_open_mode, ruled_out_modes
 from sft_app.model.traits import hidden_size, setting
 from sft_app.model.weights.trainable import trainable_model
@@ -91,6 +92,13 @@ def profile_run(config: Config, data: PreparedData) -> Profile:
     except NoSamples as error:
         plan = None
         notices.append(warning("no_samples", str(error)))
+
+    if find_mixers(model):
+        text = (
+            "The estimates count this hybrid's layers as attention. Without their CUDA kernels (the extra `hybrid`), "
+            "they take several times the activation memory, and are slower. `train` tries its settings first."
+        )
+        notices.append(warning("hybrid_estimate", text))
 
     job, asked = _job(config, data, plan, model), config.batch
     settings = choose_settings(job)

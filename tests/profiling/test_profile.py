@@ -12,6 +12,7 @@ from sft_app.config.compose import compose_config
 from sft_app.data.prepare import prepare_data
 from sft_app.profiling import layouts as profile_layouts
 from sft_app.profiling.profile import SHARING, profile_run
+from tests.families import tiny_family_model
 from tests.helpers import WORDS, random_chats, tiny_tokenizer, write_jsonl
 from tests.training.support import Run
 
@@ -157,3 +158,10 @@ def test_long_plain_text_is_advised_to_be_split_at_the_model_s_context(overrides
     advice = profile_of(overrides, f"data.path={path}").recommendation.overrides
     assert advice[:3] == ["data.max_length=4096", "packing=bfd_split", "packing.allow_split=true"]
     assert profile_of(overrides, f"data.path={path}", *advice).run.dropped_tokens == 0
+
+
+def test_only_a_hybrid_gets_a_warning_about_its_estimates(overrides, tmp_path):
+    tiny_family_model("lfm2").save_pretrained(tmp_path / "hybrid")
+    tiny_tokenizer().save_pretrained(tmp_path / "hybrid")
+    for words, is_hybrid in (([f"model.name={tmp_path / 'hybrid'}"], True), ([], False)):
+        assert any(own.kind == "hybrid_estimate" for own in profile_of(overrides, *words).notices) == is_hybrid

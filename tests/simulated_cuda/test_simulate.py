@@ -51,6 +51,8 @@ def test_compiling_leaves_the_products_and_fuses_the_rest(run_simulated):
         "qwen7b --ranks=8 --auto=262144",
         "qwen7b --lora --auto=32768",
         "llama70b --layers=8 --ranks=8 --tokens=8192 --checkpointing=6",
+        "qwen7b --layers=3 --ranks=8 --context-parallel=8 --tokens=65536 --sample-tokens=524288 --checkpointing",
+        "qwen7b --layers=3 --lora --tokens=65536 --checkpointing --compile",
     ],
 )
 def test_the_memory_estimate_is_near_the_simulated_peak(run_simulated, words):
