@@ -3,6 +3,7 @@
 Left to itself it calls the Hub at every load, and takes a file that it could not fetch for one that does not exist.
 """
 
+import fnmatch
 import json
 from collections.abc import Callable
 from functools import partial
@@ -14,7 +15,7 @@ from sft_app.errors import CommandError, InputError
 from sft_app.hub.calls import is_offline, one_line, with_retries
 
 _SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken", "tokenizer.model.*"]
-_MORE_TEMPLATES = ["additional_chat_templates/*.jinja"]
+_MORE_TEMPLATES = "additional_chat_templates/*.jinja"
 _WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")  # in transformers' order of preference
 
 
@@ -32,7 +33,8 @@ def fetch_model(model: ModelConfig, *, weights: bool = False) -> str | None:
     if not is_offline():  # a cache that another program filled has only the files that transformers reads
         code = ["*.py"] if model.trust_remote_code else []
         _fetch_files(model, folder.name, _SMALL_FILES + code, ignore=["*/*"])
-        _fetch_files(model, folder.name, _MORE_TEMPLATES)
+        if templates := fnmatch.filter(_listed_files(model, folder.name), _MORE_TEMPLATES):
+            _fetch_files(model, folder.name, templates)
     if weights:
         _fetch_weights(model, folder)
     return folder.name
@@ -82,20 +84,27 @@ def _config_folder(model: ModelConfig, revision: str | None) -> Path:
 
 
 def _fetch_files(model: ModelConfig, commit: str, files: list[str], ignore: list[str] | None = None) -> None:
-    from huggingface_hub import get_cached_repo_tree, snapshot_download
-    from huggingface_hub.errors import CachedRepoTreeNotFoundError
+    from huggingface_hub import snapshot_download
 
     def download() -> str:
         folder = snapshot_download(model.name, revision=commit, allow_patterns=files, ignore_patterns=ignore)
-        try:
-            get_cached_repo_tree(model.name, revision=commit)
-        except CachedRepoTreeNotFoundError:
-            # The listing failed, and the client returned what is cached. That will do if transformers filled it.
-            if [path.name for path in Path(folder).iterdir()] == ["config.json"]:
-                raise ConnectionError("its files could not be listed") from None
+        # If the listing fails, the client returns what is cached. That will do only if transformers filled it.
+        if [path.name for path in Path(folder).iterdir()] == ["config.json"] and not _listed_files(model, commit):
+            raise ConnectionError("its files could not be listed")
         return folder
 
     _download(model, download)
+
+
+def _listed_files(model: ModelConfig, commit: str) -> list[str]:
+    """From the listing that a download leaves in the cache."""
+    from huggingface_hub import get_cached_repo_tree
+    from huggingface_hub.errors import CachedRepoTreeNotFoundError
+
+    try:
+        return [file.path for file in get_cached_repo_tree(model.name, revision=commit)]
+    except CachedRepoTreeNotFoundError:
+        return []
 
 
 def _download(model: ModelConfig, download: Callable[[], Any]) -> str:

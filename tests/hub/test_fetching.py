@@ -1,6 +1,7 @@
 """Models and data sets from a mock Hub, in one process."""
 
 import json
+import logging
 import shutil
 import socket
 
@@ -15,7 +16,7 @@ from sft_app.data.prepare import prepare_data
 from sft_app.data.sources.files import find_sources
 from sft_app.errors import InputError, NetworkError
 from sft_app.hub import calls
-from sft_app.hub.models import fetch_model
+from sft_app.hub.models import fetch_model, model_folder
 from sft_app.model.weights.loading import load_model
 from sft_app.notices import texts
 from tests.data.views import END, supervised
@@ -101,6 +102,16 @@ def test_while_the_hub_is_down_a_cache_that_transformers_filled_is_used(hub, tin
         hf_hub_download("owner/cached", path.name)
     hub.fault = lambda number, call: 503
     assert fetch_model(ModelConfig("owner/cached"), weights=True) == commit
+
+
+@pytest.mark.parametrize("more", [{}, {"additional_chat_templates/tool_use.jinja": b"{{ tools }}"}])
+def test_further_templates_are_fetched_and_their_absence_is_not_reported(hub, tiny_model, more, caplog, monkeypatch):
+    monkeypatch.setattr(logging.getLogger("huggingface_hub"), "propagate", True)
+    files = {path.name: path.read_bytes() for path in tiny_model.iterdir()}
+    hub.push("model", "owner/tools", files | more | {"onnx/config.json": "{}"})
+    folder = model_folder(ModelConfig("owner/tools"))
+    assert {str(path.relative_to(folder)): path.read_bytes() for path in folder.glob("*/*")} == more
+    assert "No files matched" not in caplog.text
 
 
 def test_a_mirror_whose_api_names_a_commit_that_it_lacks_serves_its_files(hub, tiny_model):
