@@ -51,7 +51,8 @@ class _Output:
         return getattr(self._stream, name)
 
     def write(self, text: str) -> int:
-        self._guarded(self._stream.write, text)
+        encoding = getattr(self._stream, "encoding", None) or "utf-8"  # a cluster's locale may lack most characters
+        self._guarded(self._stream.write, text.encode(encoding, "backslashreplace").decode(encoding))
         return len(text)
 
     def flush(self) -> None:

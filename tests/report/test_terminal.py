@@ -1,3 +1,4 @@
+import io
 import os
 import pty
 import re
@@ -104,3 +105,11 @@ def test_failed_generations_and_a_failed_report_leave_the_run_finished(overrides
     monkeypatch.setattr(run_report, "_cards", fail)
     assert main(["train", *overrides, "trainer.max_steps=1", "logger.report=true", "logger.generations=1"]) == 0
     assert capsys.readouterr().err.count("planted") == 2
+
+
+@pytest.mark.parametrize("encoding", ["ascii", "latin-1"])
+def test_what_the_terminal_cannot_encode_is_shown_escaped(overrides, monkeypatch, encoding):
+    terminal = io.TextIOWrapper(io.BytesIO(), encoding=encoding)
+    monkeypatch.setattr(sys, "stdout", terminal)
+    assert main(["preview", *overrides, "data.system=筷"]) == 0
+    assert rb"\u7b77" in terminal.buffer.getvalue()
