@@ -6,27 +6,33 @@ turn. Answers share one text wherever that leaves each with exactly its own prom
 
 import json
 import re
-from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
-from itertools import count, pairwise
+from itertools import pairwise
 from typing import Any, NamedTuple
 
+from sft_app.data.chat.content import (
+    KINDS,
+    WORD,
+    Dropped,
+    pieces_of_answer,
+    pieces_of_prompt,
+    require_pieces,
+    with_placeholders,
+    words_in_order,
+)
 from sft_app.data.chat.endings import Endings, common_prefix
-from sft_app.data.chat.template import ANSWER, QUESTION, USE_CHATML, Template, probe_tool
+from sft_app.data.chat.template import ANSWER, QUESTION, USE_CHATML, Template
 from sft_app.data.notices import unused_key
-from sft_app.data.records.conversation import MASK_END, MASK_START, BadRow, Conversation, Message, ToolCall
+from sft_app.data.records.conversation import MASK_END, MASK_START, BadRow, Conversation, Message
 from sft_app.errors import InputError
 from sft_app.notices import Notice, warning
 
 _ANCHOR = "QzxAnchor"
 _UNIT = re.compile(r"<[^<>\s]{1,40}>|\w+|\S")
-_TAG = re.compile(r"</?\w+>")
-_WORD = re.compile(r"[^\W_]+")
 _MARKS = re.compile(f"[{MASK_START}{MASK_END}]")
 _OPENED_THOUGHT = re.compile(r"<([\w:]*(?:think|reason)\w*)>(\s*)$")
-_FEW_ANSWERS, _NEARBY = 24, 2000
+_FEW_ANSWERS = 24
 _CACHED_SHAPES = 10_000
-_KINDS = {"system": "the system prompt", "user": "a user's turn", "tool": "tool results"}
 
 
 class Span(NamedTuple):
@@ -39,12 +45,6 @@ class Rendered:
     text: str
     answers: list[Span]
     masked: list[Span] = field(default_factory=list)  # within answers
-
-
-class _Dropped(BadRow):
-    def __init__(self, kind: str, template: str) -> None:
-        super().__init__(f"the chat template {template} drops or changes part of {kind} (another way: {USE_CHATML})")
-        self.kind = kind
 
 
 class TurnRenderer:
@@ -74,7 +74,7 @@ class TurnRenderer:
                     sample.answers = sorted(earlier.answers + sample.answers)
                     sample.masked += earlier.masked
             samples.append(sample)
-        self._require(_pieces_of_prompt(chat, answers[-1]), prompt)
+        require_pieces(pieces_of_prompt(chat, answers[-1]), prompt, self.template.name)
         return samples
 
     def _by_windows(
@@ -107,7 +107,7 @@ class TurnRenderer:
                 prompt, exact = self._turn(chat, entries, index, told)
                 if exact.answers != whole.answers[-1:] or exact.text[:length] != "".join(texts):
                     return None
-        self._require(_pieces_of_prompt(chat, answers[-1]), prompt)
+        require_pieces(pieces_of_prompt(chat, answers[-1]), prompt, self.template.name)
         notices += told
         return replace(whole, text=exact.text)
 
@@ -126,7 +126,7 @@ class TurnRenderer:
             places = [found.start() - number for number, found in enumerate(_MARKS.finditer(marked))]
             masked = [Span(*pair) for pair in zip(places[::2], places[1::2], strict=True)]
         answer, trailer = self._end_with_stop(answer, message)
-        self._require(_pieces_of_answer(message), answer)
+        require_pieces(pieces_of_answer(message), answer, self.template.name)
         return prompt, Rendered(prompt + answer + trailer, [Span(len(prompt), len(prompt) + len(answer))], masked)
 
     def _answer(
@@ -159,11 +159,11 @@ class TurnRenderer:
         reasoning = message.reasoning or (inline.strip().removeprefix(f"<{tag}>").strip() if closed else "")
         if (
             not reasoning
-            or (_words_in_order(reasoning, answer) and f"</{tag}>" in answer)
+            or (words_in_order(reasoning, answer) and f"</{tag}>" in answer)
             or served.rstrip().endswith(f"</{tag}>")
         ):
             return None
-        if message.reasoning and (self.template.renders_reasoning and _words_in_order(reasoning, answer)):
+        if message.reasoning and (self.template.renders_reasoning and words_in_order(reasoning, answer)):
             return None
         space = opened[2] if opened else "\n"
         rest = re.sub(rf"^\s*(<{tag}>)?\s*(</{tag}>)?\s*", "", answer)
@@ -199,7 +199,7 @@ class TurnRenderer:
         _, found, prompt_tail = self._run(chat, marked, prompt=True).rpartition(_ANCHOR)
         _, also_found, turn_tail = self._run(chat, [*marked, entries[index]], prompt=False).rpartition(_ANCHOR)
         if not (found and also_found):
-            raise _Dropped(_KINDS.get(previous.role, "an answer"), self.template.name)
+            raise Dropped(KINDS.get(previous.role, "an answer"), self.template.name)
         prompt_end, answer_start = _common_start(prompt_tail, turn_tail)
         unmet, answer = prompt_tail[prompt_end:], turn_tail[answer_start:]
         if not (prompt.endswith(prompt_tail) and finished.endswith(answer)):
@@ -237,24 +237,14 @@ class TurnRenderer:
                 return answer + ending.addition, ""
             if answer.endswith(ending.stop + ending.trailer):
                 return answer[: len(answer) - len(ending.trailer)], ending.trailer
-        self._require(_pieces_of_answer(message), answer)
+        require_pieces(pieces_of_answer(message), answer, self.template.name)
         body, stop, trailer = answer.rpartition(self.endings.plain.stop)
-        if not stop or _WORD.search(_UNIT.sub(lambda unit: "" if unit[0][0] == "<" else unit[0], trailer)):
+        if not stop or WORD.search(_UNIT.sub(lambda unit: "" if unit[0][0] == "<" else unit[0], trailer)):
             raise BadRow(
                 f"the chat template {self.template.name} ends an answer without its stop token "
                 f"{self.endings.plain.stop} (another way: {USE_CHATML})"
             )
         return body + stop, trailer
-
-    def _require(self, pieces: Iterator[tuple[str, str]], text: str) -> None:
-        position = 0  # pieces mostly come in their order, and a search from the start would be quadratic
-        for kind, piece in pieces:
-            if (found := text.find(piece.strip(), position, position + len(piece) + _NEARBY)) < 0:
-                found = text.find(piece.strip())
-            if found >= 0:
-                position = found + len(piece.strip())
-            elif not _words_in_order(piece, text):
-                raise _Dropped(kind, self.template.name)
 
     def _check_shape(self, chat: Conversation, answers: list[int]) -> None:
         """Refuse a template that has no place for some kind of content.
@@ -273,8 +263,8 @@ class TurnRenderer:
         # Of answers that look alike, and follow turns that look alike, the last stands for all.
         distinct = {turns[max(index - 2, 0) : index + 1]: index for index in answers}
         try:
-            self._render(_with_placeholders(chat), sorted(distinct.values()), [])
-        except _Dropped as dropped:
+            self._render(with_placeholders(chat), sorted(distinct.values()), [])
+        except Dropped as dropped:
             raise InputError(
                 f"the chat template {self.template.name} does not render {dropped.kind}, so that part of the row "
                 f"would be lost. Set {USE_CHATML}, or use a model whose template renders it."
@@ -290,7 +280,7 @@ def _closing_header(unmet: str, answer: str) -> str:
     """The markers that end the prompt, if the answer begins with them, and the prompt has words before them."""
     for unit in _UNIT.finditer(unmet):
         header = unmet[unit.start() :]
-        is_markers = not _WORD.search(_UNIT.sub(lambda own: "" if own[0][0] == "<" else own[0], header))
+        is_markers = not WORD.search(_UNIT.sub(lambda own: "" if own[0][0] == "<" else own[0], header))
         if unit[0][0] == "<" and is_markers and answer.lstrip().startswith(header) and unit.start():
             return header
     return ""
@@ -321,50 +311,3 @@ def _common_start(prompt: str, turn: str) -> tuple[int, int]:
     same = common_prefix(prompt[in_prompt:], turn[in_turn:])
     blank = len(same) - len(same.lstrip())
     return in_prompt + blank, in_turn + blank
-
-
-def _pieces_of_answer(message: Message) -> Iterator[tuple[str, str]]:
-    for call in message.tool_calls:
-        yield "tool calls", call.name
-        yield from (("tool calls", value) for value in call.arguments.values() if isinstance(value, str))
-    yield "reasoning", message.reasoning
-    yield "the text beside a tool call" if message.tool_calls else "an answer", message.content
-
-
-def _pieces_of_prompt(chat: Conversation, end: int) -> Iterator[tuple[str, str]]:
-    for tool in chat.tools:
-        yield "tool definitions", tool["function"]["name"]
-    for message in chat.messages[:end]:
-        if message.role in _KINDS:
-            yield _KINDS[message.role], message.content
-        elif not message.tool_calls:
-            # Templates drop earlier reasoning on purpose, also where the content holds it between tags.
-            yield "an earlier answer", _TAG.split(message.content)[-1]
-        for call in message.tool_calls:
-            yield "tool calls", call.name
-
-
-def _words_in_order(piece: str, text: str) -> bool:
-    """Allows for a template that trims the text, quotes it, or lays out its tags anew."""
-    position = 0
-    for word in _WORD.findall(_TAG.sub(" ", piece)):
-        found = text.find(word, position)
-        if found < 0:
-            return False
-        position = found + len(word)
-    return True
-
-
-def _with_placeholders(chat: Conversation) -> Conversation:
-    words = (f"qzx{number}q" for number in count())
-    messages = [
-        replace(
-            message,
-            content=message.content and next(words),
-            marked=None,
-            reasoning=message.reasoning and next(words),
-            tool_calls=tuple(ToolCall(next(words), {"qzx_key": next(words)}, call.id) for call in message.tool_calls),
-        )
-        for message in chat.messages
-    ]
-    return Conversation(messages, [probe_tool(next(words)) for _ in chat.tools], chat.template_args)
