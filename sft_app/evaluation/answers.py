@@ -14,7 +14,7 @@ from sft_app.data.corpus import Corpus
 from sft_app.data.prepare import PreparedData
 from sft_app.errors import InputError
 from sft_app.evaluation.generate import Sampler, generate
-from sft_app.model.weights.bnb import import_bitsandbytes
+from sft_app.model.weights.adapter import attach_adapter
 from sft_app.model.weights.loading import load_model
 from sft_app.model.weights.trainable import start_added_tokens
 
@@ -56,10 +56,7 @@ class SavedModel:
         def adapt(model: Any) -> None:
             start_added_tokens(model, data.token_pieces if self.options.add_tokens else {})
             if self.adapter is not None:
-                from peft import PeftModel  # slow to import
-
-                import_bitsandbytes()
-                PeftModel.from_pretrained(model, str(self.adapter), torch_device="cpu")
+                attach_adapter(model, self.adapter)
 
         model: Any = load_model(self.options, dtype=dtype, vocab_size=len(data.tokenizer), adapt=adapt)
         return model.to(device).eval()

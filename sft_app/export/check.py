@@ -6,6 +6,7 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import datetime
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +23,7 @@ from sft_app.errors import CommandError, RunError
 from sft_app.hub.models import cached_arguments
 from sft_app.model.dropout import set_dropout
 from sft_app.model.traits import setting
-from sft_app.model.weights.bnb import import_bitsandbytes
+from sft_app.model.weights.adapter import attach_adapter
 from sft_app.model.weights.configs import auto_class, base_dtype, load_model_config
 from sft_app.model.weights.loading import load_model, no_progress_bars
 from sft_app.model.weights.trainable import Vocabulary, trainable_model
@@ -178,13 +179,7 @@ def _loaded(folder: Path, config: Config, vocabulary: int) -> Iterator[tuple[Any
 
 
 def _with_adapter(folder: Path, config: Config, settings: Any, vocabulary: int, options: dict[str, Any]) -> Any:
-    from peft import PeftModel
-
-    import_bitsandbytes()
-
-    def adapt(model: Any) -> None:
-        PeftModel.from_pretrained(model, str(folder), torch_device="cpu")
-
+    adapt = partial(attach_adapter, folder=folder)
     if config.model.quantize:  # transformers cannot quantize fused experts
         return load_model(config.model, dtype=torch.float32, vocab_size=vocabulary, adapt=adapt), torch.float32
     # In its own type the base stays mapped from its files, and takes no memory that the system cannot take back.

@@ -1,4 +1,4 @@
-"""Going on from a saved LoRA adapter."""
+"""Saved LoRA adapters: running one, and going on from one."""
 
 import re
 from dataclasses import replace
@@ -11,6 +11,15 @@ from sft_app.config.compose.adapter import adapter_settings
 from sft_app.config.model import LoraConfig
 from sft_app.errors import InputError
 from sft_app.model.traits import is_fused_experts
+from sft_app.model.weights.bnb import import_bitsandbytes
+
+
+def attach_adapter(model: Any, folder: Path) -> None:
+    """In place, as a user of peft would."""
+    from peft import PeftModel  # slow to import
+
+    import_bitsandbytes()
+    PeftModel.from_pretrained(model, str(folder), torch_device="cpu")
 
 
 class SavedAdapter:

@@ -13,6 +13,7 @@ from sft_app.errors import InputError
 from sft_app.model.traits import is_fused_experts
 from sft_app.model.weights import nf4
 from sft_app.model.weights.bnb import import_bitsandbytes
+from sft_app.model.weights.experts import expert_blocks
 from sft_app.notices import Notice, warning
 
 if TYPE_CHECKING:
@@ -81,7 +82,7 @@ def add_lora(
     tuner: Any = wrapped.base_model
     adapted = [*tuner.targeted_module_names, *tuner.targeted_parameter_names]
     only_fused = (_UNFUSED.keys() & set(targets)) - {name.rpartition(".")[2] for name in adapted}
-    if only_fused and (key := _not_for_experts(options)) and any(map(is_fused_experts, model.modules())):
+    if only_fused and (key := _not_for_experts(options)) and any(expert_blocks(model)):
         raise _experts_refuse(key)
     _refuse_unmatched("lora.target_modules", [own for own in targets if not (experts and own in _UNFUSED)], adapted)
     for parameter in model.parameters():
@@ -149,8 +150,8 @@ def frozen_expert_notices(model: torch.nn.Module, options: LoraConfig) -> list[N
     key, targets = _not_for_experts(options), options.target_modules
     if not (options.enabled and key) or (targets and not _UNFUSED.keys() & set(targets)):
         return []
-    blocks = [name for name, module in model.named_modules() if is_fused_experts(module)]
-    if not blocks or any(name.endswith(".base_layer") for name in blocks):
+    blocks = list(expert_blocks(model))
+    if not blocks or any(called is not experts for called, experts in blocks):  # an adapter is called in their place
         return []
     text = f"The experts get no adapter, since peft cannot apply {key} to fused weights. Leave it out to train them."
     return [warning("frozen_experts", text)]
