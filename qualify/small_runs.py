@@ -109,7 +109,7 @@ def compare_curves(check: CheckResult, run: Run, wanted: Curves, precision: str)
     check.detail = f"loss within {loss:.1e} (limit {loss_limit:.0e}), gradient norm {norm:.1e} ({norm_limit:.0e})"
     require(loss <= loss_limit and norm <= norm_limit, check.detail)
     before, *_, after = run.series("val/loss")
-    require(after < 0.99 * before, f"nothing was learned: the held-out loss went from {before:.3f} to {after:.3f}")
+    require(after < 0.98 * before, f"nothing was learned: the held-out loss went from {before:.3f} to {after:.3f}")
 
 
 def train_kill_and_resume(run: Run) -> Run:

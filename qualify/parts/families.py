@@ -12,6 +12,7 @@ from qualify.results import CheckResult
 from qualify.small_runs import PRECISION_NAMES, Inputs, compare_curves, curves, make_inputs, small_shape
 
 _KERNELS = {"qwen3_5_text": ("fla", "causal_conv1d"), "bamba": ("mamba_ssm", "causal_conv1d")}
+_LEARNING_RATE = "optimizer.lr=1e-3"  # at the usual one, adapters and delta nets learn too little in so few steps
 
 
 def run(context: Context) -> None:
@@ -51,11 +52,11 @@ def run(context: Context) -> None:
         with context.check(f"QLoRA, {name}, {half}") as check:
             if not find_spec("bitsandbytes"):
                 raise NotRun("needs bitsandbytes")
-            _verify_and_train(context, check, own, f"qlora-{name}", "lora=qlora", "optimizer.lr=1e-3")
+            _verify_and_train(context, check, own, f"qlora-{name}", "lora=qlora")
 
 
 def _verify_and_train(context: Context, check: CheckResult, inputs: Inputs, name: str, *overrides: str) -> None:
-    half, words = context.machine.half_precision, [*inputs.overrides, *overrides]
+    half, words = context.machine.half_precision, [*inputs.overrides, _LEARNING_RATE, *overrides]
     trained = Run(context, name, [*words, f"trainer.precision={half}", "verify.packs=1"])
     report = json.loads((trained.command("verify").folder / "verify.json").read_text(encoding="utf-8"))
     require(report["share_prefixes"] and report["mode"] == "packed", "it was not packed with shared prefixes")
