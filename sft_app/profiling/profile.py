@@ -93,7 +93,7 @@ def profile_run(config: Config, data: PreparedData) -> Profile:
         plan = None
         notices.append(warning("no_samples", str(error)))
 
-    if find_mixers(model):
+    if any(not mixer.is_attention for mixer in find_mixers(model)):
         text = (
             "The estimates count this hybrid's layers as attention. Without their CUDA kernels (the extra `hybrid`), "
             "they take several times the activation memory, and are slower. `train` tries its settings first."

@@ -160,8 +160,9 @@ def test_long_plain_text_is_advised_to_be_split_at_the_model_s_context(overrides
     assert profile_of(overrides, f"data.path={path}", *advice).run.dropped_tokens == 0
 
 
-def test_only_a_hybrid_gets_a_warning_about_its_estimates(overrides, tmp_path):
-    tiny_family_model("lfm2").save_pretrained(tmp_path / "hybrid")
-    tiny_tokenizer().save_pretrained(tmp_path / "hybrid")
-    for words, is_hybrid in (([f"model.name={tmp_path / 'hybrid'}"], True), ([], False)):
-        assert any(own.kind == "hybrid_estimate" for own in profile_of(overrides, *words).notices) == is_hybrid
+@pytest.mark.parametrize(("family", "is_hybrid"), [("lfm2", True), ("llama", False), ("deepseek_v32", False)])
+def test_only_a_hybrid_gets_a_warning_about_its_estimates(overrides, tmp_path, family, is_hybrid):
+    tiny_family_model(family).save_pretrained(tmp_path / family)
+    tiny_tokenizer().save_pretrained(tmp_path / family)
+    notices = profile_of(overrides, f"model.name={tmp_path / family}").notices
+    assert any(own.kind == "hybrid_estimate" for own in notices) == is_hybrid
