@@ -10,7 +10,7 @@ from sft_app.data.notices import ESCAPED, HAS_COLUMN, missing_column
 from sft_app.data.readers.values import normal_name
 from sft_app.data.records.expressions import RowExpressions
 from sft_app.data.sources.files import Source
-from sft_app.data.store.format import Rejection, Store
+from sft_app.data.store.format import Rejection, RowNotices, Store
 from sft_app.errors import InputError
 from sft_app.notices import Notice, warning
 
@@ -18,7 +18,10 @@ SHOWN_REJECTIONS = 20
 _SHOWN_NOTICES, _SHOWN_FORMS = 40, 3
 
 
-def bad_rows_error(rejections: Iterable[Rejection], files: Sequence[str], *, can_skip: bool = True) -> InputError:
+def bad_rows_error(
+    rejections: Iterable[Rejection], files: Sequence[str], notices: Iterable[RowNotices], *, can_skip: bool = True
+) -> InputError:
+    """Also says how their files were read: the wrong sheet, header or encoding is often the cause."""
     first = list(islice(rejections, SHOWN_REJECTIONS))
     lines = [f"Bad rows (the first {len(first)}):" if len(first) == SHOWN_REJECTIONS else "Bad rows:"]
     if len(first) > 1 and len({(row.file, row.cause) for row in first}) == 1 and len(first[0].cause) > 120:
@@ -26,6 +29,11 @@ def bad_rows_error(rejections: Iterable[Rejection], files: Sequence[str], *, can
         lines += [f"  {files[first[0].file]}:{first[0].line}: {first[0].cause}", f"  The same on lines {others}."]
     else:
         lines += [f"  {files[row.file]}:{row.line}: {row.cause}" for row in first]
+    bad_files = {row.file for row in first}
+    for found in notices:
+        for notice, (file, line) in found.first.items():
+            if not line and file in bad_files:
+                lines.append(f"{files[file]}: {_with_example(notice)}")
     way_out = "Fix them, or set data.bad_rows=skip to go on without them." if can_skip else "No usable row is left."
     return InputError("\n".join([*lines, way_out]))
 
@@ -38,7 +46,7 @@ def check_rows(source: Source, store: Store, bad_rows: str) -> None:
             f"reads. Columns: {', '.join(present)[:600]}."
         )
     if store.rejected_count and (bad_rows == "error" or not len(store)):
-        raise bad_rows_error(store.rejections(), source.file_names, can_skip=bool(len(store)))
+        raise bad_rows_error(store.rejections(), source.file_names, [store.notices], can_skip=bool(len(store)))
     if not len(store):
         reasons = [_located(source, store, notice).text for notice in store.notices.counts if notice.kind != HAS_COLUMN]
         wanted = "documented functions" if source.options.kind == "python" else "rows"
@@ -80,9 +88,13 @@ def _shown(source: Source, store: Store, notices: list[Notice]) -> list[Notice]:
 def _located(source: Source, store: Store, notice: Notice) -> Notice:
     """The notice as a whole sentence, with its count and its first place."""
     count, (file, line) = store.notices.counts[notice], store.notices.first[notice]
-    name, example = source.file_names[file], f" Example: {notice.example}" if notice.example else ""
+    name, text = source.file_names[file], _with_example(notice)
     if not line:  # about a whole file
-        return replace(notice, text=f"{name}{f' and {count - 1} more' if count > 1 else ''}: {notice.text}.{example}")
+        return replace(notice, text=f"{name}{f' and {count - 1} more' if count > 1 else ''}: {text}")
     where = "" if notice.kind == "columns" else f" (first at {name}:{line})"
     rows = f"{count:,} row{'' if count == 1 else 's'}"
-    return replace(notice, text=f"{source.name}: {rows}{where} {notice.text.removesuffix('.')}.{example}")
+    return replace(notice, text=f"{source.name}: {rows}{where} {text}")
+
+
+def _with_example(notice: Notice) -> str:
+    return f"{notice.text.removesuffix('.')}." + (f" Example: {notice.example}" if notice.example else "")

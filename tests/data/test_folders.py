@@ -87,6 +87,18 @@ def test_a_code_page_is_guessed_aloud_and_can_be_named(prepare, tmp_path, encodi
         prepare(path, encoding="utf-8")
 
 
+@pytest.mark.parametrize(("count", "bad_rows"), [(1, "error"), (1, "skip"), (1500, "error")])
+def test_bad_rows_name_the_sheet_that_was_read(prepare, tmp_path, count, bad_rows):
+    book = openpyxl.Workbook()
+    book.active.title = "Notes"
+    for text in ["About this file", *["a remark"] * count]:
+        book.active.append([text])
+    book.create_sheet("Rows").append(["question", "answer"])
+    book.save(tmp_path / "rows.xlsx")
+    with pytest.raises(InputError, match=r"(?s)Bad rows.*rows.xlsx: only the sheet 'Notes' is read.*Rows"):
+        prepare(tmp_path / "rows.xlsx", bad_rows=bad_rows)
+
+
 @pytest.mark.parametrize("name", ["tokens.bin", "flags.bin", "samples.arrow"])
 def test_a_changed_byte_in_the_cache_is_noticed_and_rebuilt(prepare, tmp_path, name, capsys):
     path = write_jsonl(tmp_path / "rows.jsonl", [chat("q", "a")])

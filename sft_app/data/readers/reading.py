@@ -54,7 +54,8 @@ def read_batches(source: Source, *, any_column: bool = False) -> Iterator[Batch]
                     batch.append(row)
                     size += row.size
                     if size >= BATCH_CHARS or len(batch) >= _BATCH_ROWS:
-                        yield Batch(number, record, batch, [], bytes_before + raw.tell())
+                        yield Batch(number, record, batch, notices.copy(), bytes_before + raw.tell())
+                        notices.clear()
                         record, batch, size = record + len(batch), [], 0
             bytes_before += path.stat().st_size
         except CommandError:

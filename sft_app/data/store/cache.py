@@ -17,7 +17,17 @@ from sft_app.data.readers.reading import Batch, read_batches
 from sft_app.data.records.reader import RecordReader
 from sft_app.data.row_summary import SHOWN_REJECTIONS, bad_rows_error, check_rows
 from sft_app.data.sources.files import Source, cache_folder, file_stamp
-from sft_app.data.store.format import EXAMPLES, FORMAT_VERSION, Chunk, Rejection, Store, digest, is_valid, write_store
+from sft_app.data.store.format import (
+    EXAMPLES,
+    FORMAT_VERSION,
+    Chunk,
+    Rejection,
+    RowNotices,
+    Store,
+    digest,
+    is_valid,
+    write_store,
+)
 from sft_app.data.store.workers import Result, run_batches, tokenize_batch
 from sft_app.data.transform import Transform, output_name
 from sft_app.errors import InputError
@@ -107,16 +117,18 @@ def _chunks(
         return tokenize_batch(batch, reader, encoder, names, examples_left), hashes
 
     rejections: list[Rejection] = []
+    notices: list[RowNotices] = []
     with closing(_results(source, transform, tokenize, f"Tokenizing {source.name}", progress)) as results:
         for chunk, hashes in results:
             if bad_rows == "error":
                 rejections += chunk.rejections
+                notices.append(chunk.notices)
                 if len(rejections) >= SHOWN_REJECTIONS:
                     break
             on_row_hashes(hashes)
             yield chunk
     if rejections:
-        raise bad_rows_error(rejections, names)
+        raise bad_rows_error(rejections, names, notices)
 
 
 def _results(
