@@ -10,7 +10,7 @@ from sft_app.data.notices import ESCAPED, HAS_COLUMN, missing_column
 from sft_app.data.readers.values import normal_name
 from sft_app.data.records.expressions import RowExpressions
 from sft_app.data.sources.files import Source
-from sft_app.data.store.format import Rejection, RowNotices, Store
+from sft_app.data.store.format import Rejection, Store
 from sft_app.errors import InputError
 from sft_app.notices import Notice, warning
 
@@ -19,7 +19,11 @@ _SHOWN_NOTICES, _SHOWN_FORMS = 40, 3
 
 
 def bad_rows_error(
-    rejections: Iterable[Rejection], files: Sequence[str], notices: Iterable[RowNotices], *, can_skip: bool = True
+    rejections: Iterable[Rejection],
+    files: Sequence[str],
+    about_files: Iterable[tuple[int, Notice]],
+    *,
+    can_skip: bool = True,
 ) -> InputError:
     """Also says how their files were read: the wrong sheet, header or encoding is often the cause."""
     first = list(islice(rejections, SHOWN_REJECTIONS))
@@ -30,10 +34,7 @@ def bad_rows_error(
     else:
         lines += [f"  {files[row.file]}:{row.line}: {row.cause}" for row in first]
     bad_files = {row.file for row in first}
-    for found in notices:
-        for notice, (file, line) in found.first.items():
-            if not line and file in bad_files:
-                lines.append(f"{files[file]}: {_with_example(notice)}")
+    lines += [f"{files[file]}: {_with_example(notice)}" for file, notice in about_files if file in bad_files]
     way_out = "Fix them, or set data.bad_rows=skip to go on without them." if can_skip else "No usable row is left."
     return InputError("\n".join([*lines, way_out]))
 
@@ -46,7 +47,9 @@ def check_rows(source: Source, store: Store, bad_rows: str) -> None:
             f"reads. Columns: {', '.join(present)[:600]}."
         )
     if store.rejected_count and (bad_rows == "error" or not len(store)):
-        raise bad_rows_error(store.rejections(), source.file_names, [store.notices], can_skip=bool(len(store)))
+        raise bad_rows_error(
+            store.rejections(), source.file_names, store.notices.about_files(), can_skip=bool(len(store))
+        )
     if not len(store):
         reasons = [_located(source, store, notice).text for notice in store.notices.counts if notice.kind != HAS_COLUMN]
         wanted = "documented functions" if source.options.kind == "python" else "rows"

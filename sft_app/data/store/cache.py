@@ -17,20 +17,11 @@ from sft_app.data.readers.reading import Batch, read_batches
 from sft_app.data.records.reader import RecordReader
 from sft_app.data.row_summary import SHOWN_REJECTIONS, bad_rows_error, check_rows
 from sft_app.data.sources.files import Source, cache_folder, file_stamp
-from sft_app.data.store.format import (
-    EXAMPLES,
-    FORMAT_VERSION,
-    Chunk,
-    Rejection,
-    RowNotices,
-    Store,
-    digest,
-    is_valid,
-    write_store,
-)
+from sft_app.data.store.format import EXAMPLES, FORMAT_VERSION, Chunk, Rejection, Store, digest, is_valid, write_store
 from sft_app.data.store.workers import Result, run_batches, tokenize_batch
 from sft_app.data.transform import Transform, output_name
 from sft_app.errors import InputError
+from sft_app.notices import Notice
 
 
 def store_folder(source: Source, encoder: Encoder, version: int, *output: str) -> Path:
@@ -117,18 +108,18 @@ def _chunks(
         return tokenize_batch(batch, reader, encoder, names, examples_left), hashes
 
     rejections: list[Rejection] = []
-    notices: list[RowNotices] = []
+    about_files: list[tuple[int, Notice]] = []
     with closing(_results(source, transform, tokenize, f"Tokenizing {source.name}", progress)) as results:
         for chunk, hashes in results:
             if bad_rows == "error":
                 rejections += chunk.rejections
-                notices.append(chunk.notices)
+                about_files += chunk.notices.about_files()
                 if len(rejections) >= SHOWN_REJECTIONS:
                     break
             on_row_hashes(hashes)
             yield chunk
     if rejections:
-        raise bad_rows_error(rejections, names, notices)
+        raise bad_rows_error(rejections, names, about_files)
 
 
 def _results(

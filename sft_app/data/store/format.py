@@ -62,6 +62,10 @@ class RowNotices:
         self.counts[notice] += count
         self.first.setdefault(notice, (file, line))
 
+    def about_files(self) -> list[tuple[int, Notice]]:
+        """The notices that are about a whole file, each with its first file."""
+        return [(file, notice) for notice, (file, line) in self.first.items() if not line]
+
 
 @dataclass
 class Chunk:
