@@ -15,7 +15,7 @@ from sft_app.model.checks.probe import preserving_state
 from sft_app.model.forward_path import LEAN_LAYERS
 from sft_app.model.packed_lm import PackedLM
 from sft_app.packing.arrays import Ints, PackArrays
-from sft_app.packing.assemble import pack_samples
+from sft_app.packing.assemble import assemble, pack_samples
 from sft_app.packing.layout import LayoutOptions, lay_out
 from sft_app.packing.planning import longest_piece
 from sft_app.training.optim import state_bytes
@@ -30,6 +30,8 @@ def run_memory_trial(spec: RunSpec, model: PackedLM, tokens: Ints, *, share_pref
     """The peak in bytes, or 0 on a CPU with no limit. `tokens` are any real ones."""
     options = spec.layout_options(model.mode, share_prefixes=share_prefixes)
     packs, device = list(_largest_micro_batches(spec, model.mode, options, tokens)), spec.ranks.device
+    if model.mixers.found:  # a recurrence keeps a state for each sample, so many short ones can need the most
+        packs.append(_most_samples(spec, options))
     if device.type == "cuda":
         torch.cuda.reset_peak_memory_stats(device)
         _run(spec, model, options, packs)
@@ -106,6 +108,14 @@ def _largest_micro_batches(spec: RunSpec, mode: str, options: LayoutOptions, tok
 
 def _sample(tokens: Ints) -> tuple[str, Ints, np.typing.NDArray[np.bool_]]:
     return "largest", tokens, np.ones(len(tokens), dtype=bool)
+
+
+def _most_samples(spec: RunSpec, options: LayoutOptions) -> PackArrays:
+    """A real micro-batch, of any rank, so that all ranks pick the same."""
+    corpus, steps = spec.data.train, spec.plan.spread_steps(_SURVEYED_STEPS)
+    found = ((part, step) for step in steps for part in lay_out(step, corpus, options).micro_batches)
+    part, step = max(found, key=lambda own: len(own[0].pieces))
+    return assemble(part, step, corpus, spec.data.tokenizer.pad_token_id or 0)
 
 
 def _most_targets(spec: RunSpec, options: LayoutOptions) -> int:

@@ -15,7 +15,7 @@ from sft_app.model.weights.lora import add_lora
 from sft_app.packing.assemble import pack_samples
 from tests import large_scores
 from tests.families import tiny_family_model
-from tests.helpers import save_tiny_model, write_jsonl
+from tests.helpers import WORDS, save_tiny_model, tiny_tokenizer, write_jsonl
 from tests.live_memory import RecordPeaks
 from tests.reference import packed_lm, random_samples
 from tests.training.support import Run
@@ -54,6 +54,18 @@ def test_the_trial_covers_a_shared_prefix_that_is_supervised(overrides, tmp_path
     run = Run(tmp_path / "run", (*overrides, *words, "packing.share_prefixes=true"))
     trial, steps = peaks(run, 1, "trainer.max_steps=2", fault=WithFusedKernel)
     assert min(run.series("packing/token_utilization")) > 5
+    assert 0.8 < steps / trial < 1.01
+
+
+def test_the_trial_covers_the_states_that_a_hybrid_keeps_for_many_short_samples(overrides, tmp_path):
+    model = tiny_family_model("qwen3_5_text", linear_key_head_dim=64, linear_value_head_dim=64)
+    for part in (model, tiny_tokenizer()):
+        part.save_pretrained(tmp_path / "hybrid")
+    rows = [{"text": f"{first} {second}"} for first in WORDS[:12] for second in WORDS[:12]]
+    path = write_jsonl(tmp_path / "short.jsonl", [*rows, {"text": " ".join(WORDS * 9)[:400]}])
+    words = (f"model.name={tmp_path / 'hybrid'}", f"data.path={path}", "packing.share_prefixes=false")
+    run = Run(tmp_path / "run", (*overrides, *words, "batch.tokens_per_step=256", "data.max_length=256"))
+    trial, steps = peaks(run, 1, "trainer.max_steps=2")
     assert 0.8 < steps / trial < 1.01
 
 
