@@ -1,6 +1,6 @@
 """What the estimates know of a run, and the settings among which `auto` picks."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from sft_app.autotune.cards import CPU, Card
+from sft_app.autotune.mixer_memory import MixerMemory, mixer_memory
 from sft_app.config import Config
 from sft_app.data.corpus import Corpus
 from sft_app.model.attention.context import heads_per_rank
@@ -67,6 +68,7 @@ class ModelShape:
     inner: int  # of the MLP, or of the experts that one token uses
     vocabulary: int
     has_experts: bool
+    _mixers: dict[tuple[int, bool], MixerMemory] = field(default_factory=dict, compare=False, repr=False)
 
     @classmethod
     def of(cls, model: Any) -> "ModelShape":
@@ -89,6 +91,13 @@ class ModelShape:
             vocabulary=vocabulary,
             has_experts=bool(experts),
         )
+
+    def mixers(self, width: int, *, on_gpu: bool) -> MixerMemory:
+        """Counted once and on demand, since it can take seconds."""
+        if (width, on_gpu) not in self._mixers:
+            dtype = torch.float32 if width == 4 else torch.bfloat16
+            self._mixers[width, on_gpu] = mixer_memory(self.model, self.hidden, dtype, on_gpu=on_gpu)
+        return self._mixers[width, on_gpu]
 
 
 @dataclass(frozen=True)
@@ -143,6 +152,10 @@ class Job:
     def width(self) -> int:
         """Bytes in a number of the compute precision."""
         return 4 if self.precision == "32-true" else 2
+
+    @property
+    def mixers(self) -> MixerMemory:
+        return self.shape.mixers(self.width, on_gpu=self.card is not CPU)
 
     @property
     def chunk_logits(self) -> int | None:

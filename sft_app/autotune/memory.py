@@ -49,10 +49,15 @@ def _moments(job: Job, settings: Settings, is_sharded: bool) -> list[tuple[float
     stream = width if is_sharded or job.config.lora.enabled else _FP32  # the residual stream has the weights' type
 
     per_layer = _kept_by_a_layer(job, settings, stream)
-    kept = tokens * ((shape.layers - recomputed) * per_layer + recomputed * shape.hidden * stream)
+    kept: float = tokens * ((shape.layers - recomputed) * per_layer + recomputed * shape.hidden * stream)
     # The compiler makes the adapters' sums again in the backward pass, and holds them all at once.
     wide = 7 if settings.compile and job.config.lora.enabled else 3
-    backward = tokens * (per_layer * (recomputed == shape.layers) + (wide * shape.inner + 4 * shape.hidden) * width)
+    gradients = (wide * shape.inner + 4 * shape.hidden) * width
+    backward: float = tokens * (per_layer * (recomputed == shape.layers) + gradients)
+    if (mixers := job.mixers).counted:
+        beyond_attention = max(0, mixers.kept - job.attention_width * width)
+        kept += tokens * beyond_attention * mixers.counted * (1 - recomputed / shape.layers)
+        backward += tokens * (beyond_attention * (recomputed == shape.layers) + mixers.peak - mixers.kept)
     # A layer's experts are dequantized, or added to their adapters, all at once. Other matrices go one at a time.
     if shape.has_experts and job.config.lora.enabled:
         kept += 0 if layer.quantized else (shape.layers - recomputed) * layer.total * width

@@ -13,6 +13,7 @@ from sft_app.config import Config
 from sft_app.distributed.mesh import ParallelDims
 from sft_app.distributed.placement import Placement
 from sft_app.errors import InputError
+from sft_app.notices import Notice, warning
 
 # A real step over the estimated one, in which every kernel runs well.
 SLOWDOWN = (1.1, 1.7)
@@ -42,6 +43,23 @@ def job_on_paper(config: Config, model: Any, workload: Workload) -> Job:
     ParallelDims.of(trainer, trainer.strategy, Placement("self", ranks_per_node=per_node, nodes=nodes))
     strategies = open_strategies(trainer, ranks_per_node=per_node, nodes=nodes, precision=precision)
     return Job(config, ModelShape.of(model), workload, precision, card, limit_gib, per_node, nodes, strategies)
+
+
+def estimate_notices(job: Job) -> list[Notice]:
+    """Of the layers for which the estimates are less sure."""
+    if job.mixers.uncounted:
+        text = (
+            "The estimates take some of this model's layers for plain attention, which they are not. "
+            "Memory and time can be several times higher."
+        )
+    elif job.mixers.counted:
+        text = (
+            "The memory estimate is for this hybrid in plain PyTorch; the kernels of the extra `hybrid` need less. "
+            "Without them, a step can take twice the estimated time, and very short samples twice the memory."
+        )
+    else:
+        return []
+    return [warning("hybrid_estimate", f"{text} `train` tries its settings first.")]
 
 
 def forecast(job: Job, settings: Settings, *, computed_tokens: int) -> Forecast:

@@ -14,7 +14,6 @@ from sft_app.config import Config
 from sft_app.data.prepare import PreparedData, prepare_data
 from sft_app.data.transform import Transform
 from sft_app.errors import InputError
-from sft_app.model.mixers.finding import find_mixers
 from sft_app.model.packability import first_open_mode, ruled_out_modes
 from sft_app.model.traits import hidden_size, setting
 from sft_app.model.weights.trainable import trainable_model
@@ -30,7 +29,7 @@ from sft_app.packing.planning import (
     sharing_gain,
 )
 from sft_app.profiling.advice import Recommendation, recommend
-from sft_app.profiling.forecast import Forecast, forecast, job_on_paper
+from sft_app.profiling.forecast import Forecast, estimate_notices, forecast, job_on_paper
 from sft_app.profiling.layouts import FILL_EDGES, Simulation, StrategyProfile
 from sft_app.profiling.lengths import Group, LengthSurvey, groups_by, length_table
 from sft_app.training.spec import require_splittable, vocabulary_of, workload_of
@@ -93,14 +92,8 @@ def profile_run(config: Config, data: PreparedData) -> Profile:
         plan = None
         notices.append(warning("no_samples", str(error)))
 
-    if any(not mixer.is_attention for mixer in find_mixers(model)):
-        text = (
-            "The estimates count this hybrid's layers as attention. Without their CUDA kernels (the extra `hybrid`), "
-            "they take several times the activation memory, and are slower. `train` tries its settings first."
-        )
-        notices.append(warning("hybrid_estimate", text))
-
     job, asked = _job(config, data, plan, model), config.batch
+    notices += estimate_notices(job)
     settings = choose_settings(job)
     config = replace(config, batch=replace(asked, tokens_per_micro_batch=settings.tokens_per_micro_batch))
 

@@ -13,6 +13,7 @@ from benchmarks.simulated_cuda.shapes import SHAPES
 from sft_app import main
 from sft_app.autotune.cards import CARDS, named_card
 from sft_app.autotune.job import Settings, Workload
+from sft_app.autotune.live_memory import LiveMemory
 from sft_app.autotune.memory import estimate_memory
 from sft_app.autotune.remedies import remedies
 from sft_app.autotune.search import choose_settings, gib
@@ -20,13 +21,17 @@ from sft_app.config.compose import compose_config
 from sft_app.config.model import ModelConfig
 from sft_app.errors import InputError
 from sft_app.model.attention import portable
+from sft_app.model.batch import PackedBatch
 from sft_app.model.flops import card_peak
+from sft_app.model.mixers import kernels
 from sft_app.model.weights.loading import load_model
 from sft_app.model.weights.lora import add_lora
 from sft_app.model.weights.trainable import Vocabulary, trainable_model
+from sft_app.packing.assemble import pack_samples
 from sft_app.profiling.forecast import job_on_paper
+from tests.families import tiny_family_model
 from tests.helpers import tiny_tokenizer
-from tests.reference import activation_bytes, packed_lm
+from tests.reference import activation_bytes, packed_lm, random_samples
 
 
 @cache
@@ -121,6 +126,27 @@ def test_the_memory_estimate_is_near_what_autograd_keeps(tiny_model, monkeypatch
     assert parts("fsdp")["optimizer state"] == 2 * weights / 8
     assert parts("hsdp")["optimizer state"] == 2 * weights / 2
     assert parts("ddp", 2)["activations"] < 0.7 * whole["activations"]
+
+
+@pytest.mark.parametrize("family", ["qwen3_5_text", "bamba", "jamba"])
+def test_the_memory_estimate_of_a_hybrid_is_near_its_real_peak(monkeypatch, family):
+    monkeypatch.setattr(portable, "KEPT_WEIGHTS", 0)
+    model = tiny_family_model(family)
+    job = job_on_paper(compose_config(["trainer.precision=32-true"]), model, Workload(1, 512, 128))
+    parts = estimate_memory(job, Settings("ddp", 512)).parts_gib
+    estimated = (sum(parts.values()) - parts["weights"] - parts["optimizer state"]) * 2**30
+    packed = packed_lm(model, "32-true")
+    with LiveMemory("cpu") as memory:
+        packed(PackedBatch.from_arrays(pack_samples(random_samples([128] * 4)))).total.backward()
+    assert 0.85 < estimated / memory.peak_bytes < 1.5
+
+
+def test_a_hybrid_without_its_kernels_gets_leaner_settings(monkeypatch):
+    words = "+experiment=code_hybrid profile.gpu=H100 trainer.devices=8 batch.tokens_per_micro_batch=8192"
+    monkeypatch.setattr(kernels, "installed_kernel", lambda name: None)
+    assert choose_settings(job_of("hybrid4b", words)).recomputed_layers > 0
+    monkeypatch.setattr(kernels, "installed_kernel", lambda name: print)
+    assert choose_settings(job_of("hybrid4b", words)).recomputed_layers == 0
 
 
 def test_a_card_has_one_peak_rate_for_estimates_and_for_mfu():

@@ -160,9 +160,11 @@ def test_long_plain_text_is_advised_to_be_split_at_the_model_s_context(overrides
     assert profile_of(overrides, f"data.path={path}", *advice).run.dropped_tokens == 0
 
 
-@pytest.mark.parametrize(("family", "is_hybrid"), [("lfm2", True), ("llama", False), ("deepseek_v32", False)])
-def test_only_a_hybrid_gets_a_warning_about_its_estimates(overrides, tmp_path, family, is_hybrid):
+@pytest.mark.parametrize(
+    ("family", "words"), [("lfm2", "in plain PyTorch"), ("llama", None), ("deepseek_v32", "for plain attention")]
+)
+def test_layers_that_are_not_plain_attention_get_a_warning_about_the_estimates(overrides, tmp_path, family, words):
     tiny_family_model(family).save_pretrained(tmp_path / family)
     tiny_tokenizer().save_pretrained(tmp_path / family)
     notices = profile_of(overrides, f"model.name={tmp_path / family}").notices
-    assert any(own.kind == "hybrid_estimate" for own in notices) == is_hybrid
+    assert [words in own.text for own in notices if own.kind == "hybrid_estimate"] == [True] * bool(words)

@@ -4,6 +4,7 @@ import json
 import sys
 
 import pytest
+from transformers import AutoConfig
 
 from benchmarks import simulate
 
@@ -53,11 +54,22 @@ def test_compiling_leaves_the_products_and_fuses_the_rest(run_simulated):
         "llama70b --layers=8 --ranks=8 --tokens=8192 --checkpointing=6",
         "qwen7b --layers=3 --ranks=8 --context-parallel=8 --tokens=65536 --sample-tokens=524288 --checkpointing",
         "qwen7b --layers=3 --lora --tokens=65536 --checkpointing --compile",
+        "hybrid4b --layers=8 --ranks=8",
     ],
 )
 def test_the_memory_estimate_is_near_the_simulated_peak(run_simulated, words):
     result = json.loads(run_simulated("benchmarks.simulate", *words.split(), "--json"))
     assert result["estimated_gib"] == pytest.approx(result["peak_gib"], rel=0.1)
+
+
+@pytest.mark.slow
+def test_short_samples_are_not_padded_to_mamba_s_whole_chunks(run_simulated, tmp_path):
+    AutoConfig.for_model("bamba", num_hidden_layers=2, attn_layer_indices=[1]).save_pretrained(tmp_path)
+    long, short = (
+        json.loads(run_simulated("benchmarks.simulate", str(tmp_path), "--lora", f"--sample-tokens={size}", "--json"))
+        for size in (512, 64)
+    )
+    assert short["peak_gib"] < 1.1 * long["peak_gib"]
 
 
 @pytest.mark.parametrize(

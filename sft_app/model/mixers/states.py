@@ -16,7 +16,7 @@ from torch.nn import functional
 
 from sft_app.model.attention.segments import Segments
 
-_DELTA_CHUNK = 64
+_DELTA_CHUNK = _LEAST_KERNEL_CHUNK = 64
 # Segments are padded to share a call if their lengths are within this factor. On a GPU, calls cost more than padding.
 _SIMILAR = {"cpu": 1.2, "cuda": 2.0}
 _SHORT = 16
@@ -124,7 +124,7 @@ def mamba2(
 ) -> Tensor:
     def scan(call: Call, parts: list[Tensor], first: Tensor | None) -> Any:
         states = {"initial_states": first, "return_final_states": call.keeps_states}
-        chunk = {} if x.is_cuda else {"chunk_size": _even_chunk(call, kwargs["chunk_size"])}
+        chunk = {"chunk_size": (_kernel_chunk if x.is_cuda else _even_chunk)(call, kwargs["chunk_size"])}
         result = own(*parts[:2], a, *parts[2:], **kwargs | states | chunk)
         return result if call.keeps_states else (result, None)
 
@@ -135,3 +135,9 @@ def _even_chunk(call: Call, most: int) -> int:
     """The PyTorch versions pad to whole chunks, and take any size."""
     width = call.tokens // call.rows
     return -(-width // -(-width // most))
+
+
+def _kernel_chunk(call: Call, most: int) -> int:
+    """On a GPU the model's function may be mamba-ssm's, whose chunks are powers of two. Short rows get short ones."""
+    width = call.tokens // call.rows
+    return min(most, max(_LEAST_KERNEL_CHUNK, 1 << (width - 1).bit_length()))

@@ -1,0 +1,63 @@
+"""The activations of a hybrid's convolutions and recurrences, counted while they run on tensors with no values."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import nn
+from torch._subclasses import FakeTensorMode
+
+from sft_app.autotune.live_memory import LiveMemory
+from sft_app.model.mixers import kernels
+from sft_app.model.mixers.finding import CONVOLUTION, STATEFUL, Mixer, find_mixers
+
+_ROWS = 2**14  # so many that what does not grow with the tokens vanishes
+
+
+@dataclass(frozen=True)
+class MixerMemory:
+    """In plain PyTorch, a scan keeps many times what attention does. Sizes are bytes for each token."""
+
+    counted: int = 0  # mixers
+    uncounted: int = 0  # the estimates take these for attention
+    kept: float = 0  # by one, for the backward pass
+    peak: float = 0  # of one, forward or backward
+
+
+def mixer_memory(model: nn.Module, hidden: int, dtype: torch.dtype, *, on_gpu: bool) -> MixerMemory:
+    """The first mixer that can be counted stands for the others. `model` is left as it is."""
+    mixers = find_mixers(model)
+    plain = [mixer for mixer in mixers if _takes_hidden_state(mixer) and not (on_gpu and _has_kernel(mixer))]
+    if plain and (sizes := _count(plain[0], hidden, dtype)):
+        return MixerMemory(len(plain), len(mixers) - len(plain), *sizes)
+    return MixerMemory(uncounted=len(mixers))
+
+
+def _takes_hidden_state(mixer: Mixer) -> bool:
+    """And nothing else. A convolution with no projections around it sits within attention, and has another width."""
+    return not mixer.is_attention and any(isinstance(part, nn.Linear) for part in mixer.module.modules())
+
+
+def _has_kernel(mixer: Mixer) -> bool:
+    """For its recurrence, which takes nearly all of the memory."""
+    return any(kernels.installed_kernel(name) for name in mixer.functions or STATEFUL if name != CONVOLUTION)
+
+
+def _count(mixer: Mixer, hidden: int, dtype: torch.dtype) -> tuple[float, float] | None:
+    module, memory = mixer.module, LiveMemory("cpu")
+    # Whole chunks of any scan. One that has no chunks loops over the tokens, and is slow to count.
+    length = 512 if mixer.functions or hasattr(module, "chunk_size") else 64
+    with FakeTensorMode(), torch.enable_grad():
+        weights = {
+            name: torch.empty(own.shape, dtype=own.dtype, requires_grad=own.requires_grad)
+            for name, own in (*module.named_parameters(), *module.named_buffers())
+        }
+        inputs = torch.empty(_ROWS, length, hidden, dtype=dtype, requires_grad=True)
+        try:
+            with memory:
+                with torch.autocast("cpu", torch.bfloat16, enabled=dtype != torch.float32):
+                    output = torch.func.functional_call(module, weights, (inputs,))
+                kept = memory.live_bytes
+                torch.autograd.grad(output.sum(), inputs)
+        except Exception:  # a model's own code may want further arguments, or values
+            return None
+    return kept / (_ROWS * length), memory.peak_bytes / (_ROWS * length)
