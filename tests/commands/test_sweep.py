@@ -79,6 +79,16 @@ def test_each_jobs_argv_names_that_job_alone(jobs):
         assert jobs[-1] == (config, argv)
 
 
+def test_a_sweep_over_a_key_that_has_a_value_already_runs_every_job(jobs):
+    assert main(["train", "-m", "seed=1", "seed=1,2,3", "run_dir=sweep"]) == 0
+    assert [(config.seed, config.run_dir) for config, _ in jobs] == [(n, f"sweep/seed={n}") for n in (1, 2, 3)]
+
+
+def test_a_swept_urls_password_is_not_in_a_folders_name(jobs):
+    assert main(["train", "-m", "data.path=https://me:hunter1@localhost/a,https://me:hunter2@localhost/a"]) == 0
+    assert len({config.run_dir for config, _ in jobs if "hunter" not in config.run_dir}) == 2
+
+
 def test_folders_that_differ_already_are_kept(jobs):
     assert main(["train", "-m", "seed=choice(1,2)", "run_dir=s${seed}"]) == 0
     assert [config.run_dir for config, _ in jobs] == ["s1", "s2"]
@@ -105,9 +115,15 @@ def test_a_stop_ends_the_sweep_with_the_command_that_resumes_it(jobs, capsys, na
         ("seed=interval(1,2)", "range()"),
         ("seed=range(0)", "no job"),
         ("seed=1,2", "launcher"),
+        ("seed=1,2,3 seed=4", "seed=4 would replace seed=1,2,3"),
+        ("seed=1,2 ++seed=3,4", "seed twice"),
+        ("seed=1,2 seed=1,2", "seed twice"),
+        ("seed=1 seed=2 seed=3", "seed=A,B,C"),
+        ("seed=1,2,1", "seed=1 twice"),
+        ("seed=shuffle(range(1000000000000))", "limit of 10,000 jobs"),
     ],
 )
 def test_a_bad_sweep_runs_no_job(jobs, capsys, monkeypatch, word, advice):
     monkeypatch.setenv("WORLD_SIZE", "2")
-    assert (main(["train", "-m", word]), jobs) == (2, [])
+    assert (main(["train", "-m", *word.split()]), jobs) == (2, [])
     assert advice in capsys.readouterr().err

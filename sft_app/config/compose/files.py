@@ -1,6 +1,9 @@
 """A user's YAML file, as plain values and the `defaults` entries that are left for Hydra."""
 
+import itertools
 import re
+from collections import Counter
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +12,7 @@ import yaml
 from sft_app.config.compose.text import storable
 from sft_app.config.compose.values import Values, merged, type_of
 from sft_app.config.fields import literal
+from sft_app.config.limits import check_includes, check_key, read_yaml_text
 from sft_app.config.saved import CONFIG_FILE, holds_run, read_saved
 from sft_app.errors import InputError
 from sft_app.storage.urls import Location, spelled
@@ -38,12 +42,17 @@ def saved_values(run_dir: Location) -> Values:
     return {name: value for name, value in values.items() if name not in ("defaults", "hydra")}
 
 
-def read_file(path: Path, including: tuple[Path, ...] = ()) -> Values:
+def read_file(path: Path) -> Values:
     """Files beside it that its `defaults` list names are merged in."""
+    return _with_includes(path, (), itertools.count())
+
+
+def _with_includes(path: Path, including: tuple[Path, ...], counter: Iterator[int]) -> Values:
+    check_includes(next(counter), len(including), including[0] if including else path)
     if path.resolve() in including:
         raise InputError(f"{path} includes itself through `defaults`. Remove that entry.")
-    own = _parse(path)
-    entries = own.pop("defaults", None) or []
+    written = _parse(path)
+    entries = written.pop("defaults", None) or []
     if not isinstance(entries, list):
         raise InputError(f"`defaults` in {path} is not a list. Write one entry per line, such as `- trainer: fsdp`.")
     values: Values = {}
@@ -51,10 +60,10 @@ def read_file(path: Path, including: tuple[Path, ...] = ()) -> Values:
     for entry in entries if "_self_" in entries else [*entries, "_self_"]:
         beside = path.parent / f"{str(entry).removesuffix('.yaml')}.yaml"
         if entry == "_self_":
-            values = merged(values, own)
+            values = merged(values, written)
             left.append(entry)
         elif isinstance(entry, str) and "/" not in entry and beside.is_file() and beside != path:
-            included = read_file(beside, (*including, path.resolve()))
+            included = _with_includes(beside, (*including, path.resolve()), counter)
             left += [other for other in included.pop("defaults") if other != "_self_"]
             values = merged(values, included)
         elif entry not in _IMPLIED:
@@ -64,7 +73,7 @@ def read_file(path: Path, including: tuple[Path, ...] = ()) -> Values:
 
 def _parse(path: Path) -> Values:
     try:
-        loader = _Loader(path.read_text(encoding="utf-8-sig"))
+        loader = _Loader(read_yaml_text(path))
         root = loader.get_single_node()
         if root is None:
             return {}
@@ -74,7 +83,7 @@ def _parse(path: Path) -> Values:
         document = loader.construct_document(root)
     except OSError as error:
         raise InputError(f"{path} cannot be read: {error.strerror}. Check the path.") from error
-    except (yaml.YAMLError, UnicodeDecodeError, RecursionError) as error:
+    except (yaml.YAMLError, ValueError) as error:
         raise InputError(f"{path} is not valid YAML in UTF-8: {error}") from error
     return _nested(document)
 
@@ -82,13 +91,14 @@ def _parse(path: Path) -> Values:
 def _keep_text(node: yaml.Node, key: str, path: Path) -> None:
     """Where the schema wants text, `1.10` and `no` are text. A repeated key would silently replace the first."""
     if isinstance(node, yaml.MappingNode):
-        names = [str(name.value) for name, _ in node.value]
-        if repeated := next((name for name in names if names.count(name) > 1), None):
+        names = Counter(str(name.value) for name, _ in node.value)
+        if repeated := next((name for name, count in names.items() if count > 1), None):
             raise InputError(
                 f"{path} has the key {f'{key}.{repeated}'.lstrip('.')} twice. Join the two. "
                 "Beside a choice such as `trainer: fsdp`, write a setting as `trainer.max_steps: 100`."
             )
         for name, value in node.value:
+            check_key(f"{key}.{name.value}".lstrip("."), path)
             _keep_text(value, f"{key}.{name.value}".lstrip("."), path)
     elif isinstance(node, yaml.SequenceNode):
         for index, value in enumerate(node.value):

@@ -21,6 +21,7 @@ from omegaconf.errors import OmegaConfBaseException
 from sft_app.config import Config
 from sft_app.config.compose.overrides import key_of, quoted, typed_values
 from sft_app.config.compose.values import Values, merged, type_of, unknown_key
+from sft_app.config.limits import MAX_FILE_BYTES
 from sft_app.errors import InputError
 
 # The key in which a group's choice shows.
@@ -39,7 +40,7 @@ def default_choices() -> Values:
 
 
 @contextmanager
-def own_hydra(folder: Path) -> Iterator[None]:
+def isolated_hydra(folder: Path) -> Iterator[None]:
     """Hydra keeps its state in singletons, and the caller may be a Hydra application too."""
     kinds: tuple[type, ...] = (GlobalHydra, VersionBase, JobRuntime)
     callers = {kind: Singleton._instances.pop(kind) for kind in kinds if kind in Singleton._instances}
@@ -71,7 +72,7 @@ def compose_groups(words: Sequence[str], file: Values, folders: Sequence[Path]) 
     try:
         ConfigStore.instance().store(name="sft_app_schema", node=asdict(Config()))
         ConfigStore.instance().store(name="sft_app_command", node=primary)
-        with own_hydra(folders[0]):
+        with isolated_hydra(folders[0]):
             path = f"hydra.searchpath=[{','.join(map(quoted, search))}]"
             return compose("sft_app_command", [*words, path], return_hydra_config=True)
     except (HydraException, OmegaConfBaseException, yaml.YAMLError, ValueError) as error:
@@ -95,10 +96,10 @@ def _primary(file: Values, words: list[str], typed: Values) -> tuple[Values, lis
     if included != ["_self_"]:  # the file's choices go before those of the recipes that it includes
         words = [f"{group}={_written(choice)}" for group, choice in choices.items() if choice] + words
     # A shipped choice repeats the defaults, so the file goes over it. One of the user's own goes over the file.
-    own = [group for group, choice in chosen.items() if not _is_shipped(group, choice)]
+    custom = [group for group, choice in chosen.items() if not _is_shipped(group, choice)]
     entries = {group: {group: choice} for group, choice in (shipped | choices).items()}
-    before = [entry for group, entry in entries.items() if group not in own]
-    return file | {"defaults": ["sft_app_schema", *before, *included, *(entries[group] for group in own)]}, words
+    before = [entry for group, entry in entries.items() if group not in custom]
+    return file | {"defaults": ["sft_app_schema", *before, *included, *(entries[group] for group in custom)]}, words
 
 
 def _split_defaults(entries: Sequence[Any], shipped: Values) -> tuple[Values, list[Any]]:
@@ -160,11 +161,16 @@ def _require_package_lines(choices: Values, folders: Sequence[Path]) -> None:
         if type_of(str(group)) is None and isinstance(choice, str) and len(choice) < 200:
             paths = (folder / str(group) / f"{choice.removesuffix('.yaml')}.yaml" for folder in folders)
             path = next((path for path in paths if path.is_file()), None)
-            if path and b"@package" not in path.read_bytes():
+            if path and not _has_package_line(path):
                 raise InputError(
                     f"The recipe {path} has no @package line. Make `# @package _global_` its first line, "
                     f"or give it as a plain file in place of +{group}={choice}."
                 )
+
+
+def _has_package_line(path: Path) -> bool:
+    with path.open("rb") as file:
+        return b"@package" in file.read(MAX_FILE_BYTES)
 
 
 def _explain(error: Exception, words: Sequence[str]) -> str:

@@ -11,6 +11,7 @@ from hydra.errors import HydraException
 
 from sft_app.config.compose.text import storable
 from sft_app.config.compose.values import type_of
+from sft_app.config.limits import MAX_DEPTH, bracket_depth, check_override
 from sft_app.errors import InputError
 
 
@@ -33,19 +34,22 @@ def quoted(text: str) -> str:
 
 
 def parse(word: str) -> Override | None:
+    if bracket_depth(word) > MAX_DEPTH:  # the parser would run out of stack
+        return None
     try:
         return OverridesParser.create().parse_override(word)
-    except HydraException:
+    except (HydraException, RecursionError):
         return None
 
 
 def for_hydra(word: str, groups: Iterable[str]) -> str:
     key, equals, value = word.partition("=")
+    name, kind = key_of(word), type_of(key_of(word))
+    check_override(key, value, is_text=kind is str)
     if not equals:
         if word.startswith("~") and parse(word):
             return word
         raise InputError(f"'{word}' is not an override. Write key=value, such as data.path={word}")
-    name, kind = key_of(word), type_of(key_of(word))
     if not name or not parse(f"{key}=0"):
         raise InputError(f"'{key}' is not a config key. Write key=value, such as optimizer.lr=1e-5")
     if name in groups and not value.startswith("{"):
