@@ -18,6 +18,7 @@ from sft_app.config.compose.overrides import for_hydra, is_file, typed_values
 from sft_app.config.compose.text import resolved
 from sft_app.config.compose.unused import unused_settings
 from sft_app.config.compose.values import Values, leaves, make_config
+from sft_app.config.limits import check_values, limited_hydra
 from sft_app.config.saved import CONFIG_FILE, holds_run, read_saved
 from sft_app.errors import InputError
 from sft_app.notices import Notice
@@ -105,6 +106,7 @@ def compose_command(
         values, notices, from_hydra = _compose(words, layered(saved, file), folders)
         if command == "train":
             notices.append(Notice("saved_config", f"Using the config saved in {run_dir / CONFIG_FILE}."))
+    check_values(values, "The config")
     config = make_config(values)
     _settle_paths(config)
     if command != "evaluate":  # which judges the adapter as it is
@@ -126,6 +128,7 @@ def compose_command(
     return config, [*notices, *unused_settings(config, given - {"hydra.searchpath"}, command)]
 
 
+@limited_hydra()
 def _compose(words: Sequence[str], file: Values, folders: Sequence[Path]) -> tuple[Values, list[Notice], set[str]]:
     notices: list[Notice] = []
     composed = compose_groups(words, file, folders)

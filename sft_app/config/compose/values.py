@@ -26,6 +26,7 @@ _SCALARS = {
 }
 # What torch's AdamW takes beside the schema's keys. Listed, so that a misspelt key is caught without importing torch.
 _ADAMW_ARGUMENTS = ("amsgrad", "maximize", "foreach", "capturable", "differentiable", "fused")
+_MAX_UNKNOWN_KEYS = 20  # the search for a close key is slow
 
 
 def leaves(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -104,7 +105,7 @@ def _convert(value: Any, declared: Any, key: str, problems: list[str]) -> Any:
     prefix = f"{key}." if key else ""
     if is_dataclass(kind) and isinstance(value, dict):
         types = {spec.name: spec.type for spec in fields(kind)}
-        for name in (name for name in value if name not in types):
+        for name in (name for name in value if name not in types and len(problems) < _MAX_UNKNOWN_KEYS):
             problems.append(unknown_key(next(leaves({name: value[name]}, prefix), (f"{prefix}{name}",))[0]))
         known = (name for name in value if name in types)
         return cast(type, kind)(**{name: _convert(value[name], types[name], prefix + name, problems) for name in known})
