@@ -1,5 +1,5 @@
 _target_: torch.optim.AdamW
-lr: 2.0e-5
+lr: auto
 weight_decay: 0.0
 beta1: 0.9
 beta2: 0.999

@@ -1,6 +1,6 @@
 # AdamW with its two moments in 8 bits. Needs the `8bit` extra.
 _target_: torchao.optim.AdamW8bit
-lr: 2.0e-5
+lr: auto
 weight_decay: 0.0
 beta1: 0.9
 beta2: 0.999

@@ -140,6 +140,12 @@ class Job:
         return self.config.trainer.context_parallel
 
     @property
+    def pack_length(self) -> int:
+        """Of the planned packs, or what stands for them where no plan has been made."""
+        lengths = (self.config.packing.pack_length, self.config.data.max_length)
+        return min((length for length in lengths if length != "auto"), default=self.workload.longest)
+
+    @property
     def attention_width(self) -> int:
         """Queries, keys, values and results for each token, with the heads that context parallelism adds."""
         shape = self.shape

@@ -95,7 +95,7 @@ def _micro_batch_sizes(job: Job) -> list[int]:
     config, longest = job.config, max(2, -(-job.workload.longest // job.context))
     if config.batch.tokens_per_micro_batch != "auto":
         return [config.tokens_per_micro_batch]
-    pack, share = -(-config.data.max_length // job.context), -(-job.workload.tokens_per_step // job.ranks)
+    pack, share = -(-job.pack_length // job.context), -(-job.workload.tokens_per_step // job.ranks)
     sizes = {longest, max(longest, pack)}
     for rounds in _ROUNDS:
         tokens = -(-share // rounds)

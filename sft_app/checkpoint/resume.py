@@ -132,7 +132,7 @@ class Resumption:
     def _check_export_choice(self) -> None:
         """`export.checkpoint` is used only after the last step, which is too late to find it wrong."""
         choice, options = self._config.export.checkpoint, self._config.checkpoint
-        if choice is None or self.is_finished:
+        if choice in (None, "auto", "last") or self.is_finished:
             return
         if choice == "best":
             if not (options.keep_best and len(self._data.validation)) and self.state.best_step is None:

@@ -2,9 +2,10 @@
 
 from collections.abc import Sequence
 
+from sft_app.autotune.hyperparameters import prepare_for
 from sft_app.config import Config
 from sft_app.console import say, tokenizing_progress
-from sft_app.data.prepare import prepare_data, write_rejected
+from sft_app.data.prepare import write_rejected
 from sft_app.data.sources.files import cache_folder
 from sft_app.hub.models import fetch_model, is_on_hub
 from sft_app.report.data_summary import show_data_summary
@@ -12,7 +13,7 @@ from sft_app.report.data_summary import show_data_summary
 
 def run(config: Config, argv: Sequence[str]) -> None:
     with tokenizing_progress() as progress:
-        data = prepare_data(config.data, config.model, keep_long=config.packing.cuts_samples, progress=progress)
+        data = prepare_for(config, progress=progress)
     rejected = write_rejected(data, config.run_folder)
     show_data_summary(data)
     say(f"Cache: {cache_folder(config.data)}")

@@ -1,10 +1,12 @@
 """`preview`: the samples as the model will see them."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 
+from sft_app.autotune.hyperparameters import context_length, prepare_for
 from sft_app.config import Config
 from sft_app.console import say, tokenizing_progress
-from sft_app.data.prepare import prepare_data, write_rejected
+from sft_app.data.prepare import write_rejected
 from sft_app.errors import InputError
 from sft_app.notices import texts
 from sft_app.report.data_summary import show_data_summary
@@ -12,10 +14,11 @@ from sft_app.report.preview import choose_samples, show_samples, write_samples
 
 
 def run(config: Config, argv: Sequence[str]) -> None:
+    context = None
+    with suppress(InputError):  # a tokenizer is all that this needs
+        context = context_length(config.model)
     with tokenizing_progress() as progress:
-        data = prepare_data(
-            config.data, config.model, keep_long=config.packing.cuts_samples, progress=progress, enforce_limits=False
-        )
+        data = prepare_for(config, context=context, progress=progress, enforce_limits=False)
     if not len(data.kept):
         raise InputError("\n".join(["No sample is left to show.", *texts(data.notices, warnings=True)]))
     chosen = choose_samples(data.kept, config.preview.samples)

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from sft_app.autotune.cards import named_card
+from sft_app.autotune.hyperparameters import prepare_for
 from sft_app.config import Config
 from sft_app.console import say, tokenizing_progress
-from sft_app.data.prepare import prepare_data
 from sft_app.errors import InputError
 from sft_app.profiling.profile import profile_run
 from sft_app.report.data_summary import show_data_summary
@@ -18,9 +18,7 @@ def run(config: Config, argv: Sequence[str]) -> None:
     if config.profile.gpu:
         named_card(config.profile.gpu)  # a wrong name is refused before the data is read
     with tokenizing_progress() as progress:
-        data = prepare_data(
-            config.data, config.model, keep_long=config.packing.cuts_samples, progress=progress, enforce_limits=False
-        )
+        data = prepare_for(config, progress=progress, enforce_limits=False)
     show_data_summary(data)
     profile = profile_run(config, data)
     show_profile(profile)

@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from sft_app.config.data import DataConfig, PrepareConfig, PreviewConfig
-from sft_app.config.fields import option
+from sft_app.config.fields import option, picked
 from sft_app.config.model import LoraConfig, ModelConfig, VerifyConfig
-from sft_app.config.packing import BatchConfig, PackingConfig, PlanningConfig, ProfileConfig
+from sft_app.config.packing import BatchConfig, PackingConfig, PlanningConfig, ProfileConfig, micro_batch_tokens
 from sft_app.config.reporting import EvaluateConfig, LoggerConfig
 from sft_app.config.training import CheckpointConfig, ExportConfig, OptimizerConfig, SchedulerConfig, TrainerConfig
 from sft_app.storage.mirror import working_folder
@@ -48,7 +48,7 @@ class Config:
 
     @property
     def tokens_per_micro_batch(self) -> int:
-        return self.planning.tokens_per_micro_batch
+        return micro_batch_tokens(self.batch, picked(self.data.max_length), self.trainer.context_parallel)
 
     @property
     def run_folder(self) -> Path:
@@ -61,8 +61,21 @@ class Config:
 
     @property
     def planning(self) -> PlanningConfig:
-        length = (self.trainer.max_steps, self.trainer.max_tokens, self.trainer.epochs, self.trainer.context_parallel)
-        return PlanningConfig(self.seed, self.batch, self.packing, self.data.max_length, self.data.exclude, *length)
+        """Only once `with_hyperparameters` has replaced each `auto`."""
+        trainer, max_length = self.trainer, picked(self.data.max_length)
+        return PlanningConfig(
+            seed=self.seed,
+            batch=self.batch,
+            packing=self.packing,
+            tokens_per_step=picked(self.batch.tokens_per_step),
+            pack_length=min(picked(self.packing.pack_length), max_length),
+            max_length=max_length,
+            exclude=self.data.exclude,
+            max_steps=trainer.max_steps,
+            max_tokens=trainer.max_tokens,
+            epochs=picked(trainer.epochs),
+            context_parallel=trainer.context_parallel,
+        )
 
     def problems(self) -> Iterator[str]:
         if self.model.quantize and not self.lora.enabled:

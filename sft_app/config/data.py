@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, fields
 from typing import Any
 
-from sft_app.config.fields import option
+from sft_app.config.fields import Auto, option
 
 
 @dataclass
@@ -86,12 +86,16 @@ class DataConfig(ReadingConfig):
     )
     dedupe: bool = option(False, "Drop rows whose tokens and loss mask are those of an earlier row.")
     decontaminate: list[str] = option([], "Test files. Rows that share a long run of words with one are dropped.")
-    max_length: int = option(2048, "The longest sample, and the size of a pack, in tokens.", at_least=2, below=2**31)
+    max_length: int | Auto = option(
+        "auto", "The longest sample, in tokens. `auto` keeps all that fit the model's context.", at_least=2, below=2**31
+    )
     overflow: str = option(
         "drop", "What happens to a sample over `max_length`.", choices=("drop", "trim_turns", "truncate", "error")
     )
     max_dropped_fraction: float = option(
-        0.2, "Stop if a source loses more of its samples to `max_length`; 1 allows any loss.", at_least=0
+        0.2,
+        "Stop if a source loses more of its samples to `max_length`, or for being in `val_path`; 1 allows any loss.",
+        at_least=0,
     )
     bad_rows: str = option(
         "error", "Stop at rows that cannot be read, or list them in `rejected.jsonl`.", choices=("error", "skip")
@@ -104,7 +108,9 @@ class DataConfig(ReadingConfig):
         choices=("escape", "parse", "error"),
     )
     cache_dir: str | None = option(None, "Where tokenized corpora are kept. Default: `~/.cache/sft_app`.")
-    val_fraction: float = option(0.02, "Share held out for validation; 0 turns validation off.", at_least=0, below=1)
+    val_fraction: float | Auto = option(
+        "auto", "Share held out for validation: a larger one for a small file. 0 turns it off.", at_least=0, below=1
+    )
     val_path: str | None = option(None, "Validation data, in place of `val_fraction`.")
     val_revision: str | None = option(
         None, "The branch, tag or commit of a Hub `val_path`. A run saves the commit it used."

@@ -4,12 +4,19 @@ import copy
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import field, fields, is_dataclass
-from typing import Any, Literal, get_args
+from typing import Any, Literal, TypeVar, get_args
 
 # Far above any real budget, and low enough that sums of such numbers fit NumPy's 64 bits.
 _LARGEST = 10**15
 
 Auto = Literal["auto"]
+T = TypeVar("T")
+
+
+def picked(value: T | Auto) -> T:
+    """The value of a setting whose `auto` has been replaced by now."""
+    assert not isinstance(value, str), "read before `auto` was resolved"
+    return value
 
 
 def option(

@@ -9,7 +9,12 @@ from sft_app.config.fields import Auto, option
 
 @dataclass
 class BatchConfig:
-    tokens_per_step: int = option(16384, "Effective tokens per optimizer step, over all ranks.", at_least=2)
+    tokens_per_step: int | Auto = option(
+        "auto", "Effective tokens per optimizer step, over all ranks. A longer sample is a step by itself.", at_least=2
+    )
+    samples_per_step: int | None = option(
+        None, "A step's mean size in samples, over all ranks. It sets `batch.tokens_per_step`.", at_least=1, below=10**7
+    )
     tokens_per_micro_batch: int | Auto | None = option(
         "auto",
         "Computed tokens per forward pass on each rank. `null` is `data.max_length` ÷ `trainer.context_parallel`.",
@@ -31,6 +36,12 @@ class BatchConfig:
 @dataclass
 class PackingConfig:
     strategy: str = option("bfd", "Set by `packing=`.", choices=("bfd", "pad", "bucket", "bfd_split", "wrapped"))
+    pack_length: int | Auto = option(
+        "auto",
+        "The size of the packs that steps are drawn from. With a typed step and `data.max_length`, it is the latter.",
+        at_least=2,
+        below=2**31,
+    )
     allow_split: bool = option(False, "Consent to cutting samples, which `bfd_split` and `wrapped` do.")
     share_prefixes: Any = option("auto", "Compute equal prefixes once: `auto`, `true` or `false`.")
     require: bool = option(False, "Stop if the model cannot be packed exactly, instead of falling back.")
@@ -54,6 +65,12 @@ class PackingConfig:
             )
 
 
+def micro_batch_tokens(batch: BatchConfig, max_length: int, context_parallel: int) -> int:
+    """On each rank. This is what `auto` stands for on a CPU with no memory limit."""
+    given = batch.tokens_per_micro_batch
+    return given if isinstance(given, int) else max(2, -(-max_length // context_parallel))
+
+
 @dataclass(frozen=True)
 class PlanningConfig:
     """`Config.planning`: the keys of several sections that decide a run's steps and their layout."""
@@ -61,6 +78,8 @@ class PlanningConfig:
     seed: int
     batch: BatchConfig
     packing: PackingConfig
+    tokens_per_step: int  # these two are from those sections, as numbers
+    pack_length: int
     max_length: int  # these two are from `data`
     exclude: list[str]
     max_steps: int | None  # the rest is from `trainer`
@@ -70,9 +89,7 @@ class PlanningConfig:
 
     @property
     def tokens_per_micro_batch(self) -> int:
-        """On each rank. This is what `auto` stands for on a CPU with no memory limit."""
-        given = self.batch.tokens_per_micro_batch
-        return given if isinstance(given, int) else max(2, -(-self.max_length // self.context_parallel))
+        return micro_batch_tokens(self.batch, self.max_length, self.context_parallel)
 
     @property
     def tokens_per_whole_micro_batch(self) -> int:

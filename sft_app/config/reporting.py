@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from sft_app.config.fields import option
+from sft_app.config.fields import Auto, option
 
 METRICS = ("exact_match", "final_number", "valid_json", "tool_call", "pass_at_k")
 
@@ -16,7 +16,7 @@ class LoggerConfig:
     )
     project: str | None = option(None, "The W&B project. Default: `WANDB_PROJECT`, or `sft-app`.")
     entity: str | None = option(None, "The W&B team. Default: `WANDB_ENTITY`, or your account's.")
-    send_text: bool = option(True, "Give the logger sample generations, system prompts and the command line.")
+    send_text: bool = option(False, "Give the logger sample generations and system prompts too.")
     report: bool = option(True, "Write `report.html` when the run ends or stops.")
     generations: int = option(4, "How many prompts are answered before and after training; 0 for none.", at_least=0)
 
@@ -30,7 +30,9 @@ class LoggerConfig:
 @dataclass
 class EvaluateConfig:
     max_samples: int | None = option(None, "Judge a random sample of this size, fixed by `seed`.", at_least=1)
-    max_new_tokens: int = option(128, "The longest generation; 0 measures only the loss.", at_least=0)
+    max_new_tokens: int | Auto = option(
+        "auto", "The longest generation. `auto` has room for the data's answers; 0 measures only the loss.", at_least=0
+    )
     batch_size: int = option(32, "How many answers are generated at once.", at_least=1)
     metrics: list[Any] = option(
         ["exact_match"], f"Of {', '.join(f'`{name}`' for name in METRICS)}, or entries with a `_target_`."

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from sft_app.config.fields import option
+from sft_app.config.fields import Auto, option
 
 
 @dataclass
@@ -34,9 +34,13 @@ class TrainerConfig:
     deterministic: bool = option(False, "Use only deterministic kernels.")
     max_steps: int | None = option(None, "Run length in optimizer steps.", at_least=1)
     max_tokens: int | None = option(None, "Run length in effective tokens.", at_least=1)
-    epochs: float | None = option(None, "Run length in epochs. With no length given, a run lasts one.", above=0)
-    val_every_steps: int | None = option(
-        100, "Validate every so many steps, as well as before the first and after the last.", at_least=1
+    epochs: float | Auto | None = option(
+        "auto", "Run length in epochs. `auto` applies where no other length is given: one to four.", above=0
+    )
+    val_every_steps: int | Auto | None = option(
+        "auto",
+        "Validate every so many steps, before the first and after the last. `auto` is 100, or an automatic epoch.",
+        at_least=1,
     )
     profiler: str | None = option(
         None, "One of Lightning's profilers. It writes into `run_dir`.", choices=("simple", "advanced", "pytorch")
@@ -64,7 +68,9 @@ class TrainerConfig:
 @dataclass
 class OptimizerConfig:
     _target_: str = option("torch.optim.AdamW", "Any torch optimizer. Its own arguments are further keys.")
-    lr: float = option(2e-5, "Peak learning rate.", above=0, below=float("inf"))
+    lr: float | Auto = option(
+        "auto", "Peak learning rate. `auto` follows the model's width and the method.", above=0, below=float("inf")
+    )
     weight_decay: float = option(0.0, "AdamW's decay; norms and biases have none.", at_least=0)
     max_grad_norm: float | None = option(1.0, "Clip the global gradient norm to this.", above=0)
     beta1: float = option(0.9, "AdamW's decay of the mean gradient.", at_least=0, below=1)
@@ -100,12 +106,16 @@ class CheckpointConfig:
 
 @dataclass
 class ExportConfig:
-    checkpoint: str | None = option(None, "A checkpoint of the run, or `best`. Default: the newest.")
+    checkpoint: str | None = option(
+        "auto",
+        "`last`, `best` or a checkpoint's name. `auto` is the best after early stopping or an automatic length.",
+    )
     dtype: str | None = option(
         None, "The exported weights' type. Default: the base model's.", choices=("float32", "bfloat16", "float16")
     )
     path: str | None = option(None, "A folder or URL to write to. Default: `export` in `run_dir`.")
     hub_id: str | None = option(None, "A Hub repository, such as `me/my-model`, to upload the export to.")
+    overwrite: bool = option(False, "Consent to replace another run's export, in a folder or on the Hub.")
     hub_private: bool = option(True, "Whether that repository has to be private.")
     check: bool = option(True, "Load the export with plain transformers, and compare it with the trained model.")
     merge_lora: bool = option(True, "Merge LoRA into the weights. `false` exports the adapter alone.")

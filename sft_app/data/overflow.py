@@ -13,6 +13,8 @@ from sft_app.errors import InputError
 from sft_app.notices import Notice, warning
 
 _SHOWN = 20
+# `auto` is no shorter than this, since it is also the micro-batch where memory is not measured.
+_SHORTEST_AUTO, _AUTO_UNIT = 2048, 256
 
 
 @dataclass(frozen=True)
@@ -23,6 +25,14 @@ class DroppedTokens:
     dropped_tokens: int
     truncated_samples: int
     truncated_tokens: int
+
+
+def choose_max_length(rendered: Corpus, options: DataConfig, context: int | None) -> int:
+    """`auto` holds the longest sample, as far as the model's `context` does."""
+    if options.max_length != "auto":
+        return options.max_length
+    wanted = max(_SHORTEST_AUTO, -(-int(rendered.lengths.max()) // _AUTO_UNIT) * _AUTO_UNIT)
+    return min(wanted, context or wanted)
 
 
 def apply_max_length(rendered: Corpus, max_length: int, overflow: str) -> Corpus:
@@ -54,34 +64,51 @@ def count_dropped(rendered: Corpus, limited: Corpus) -> dict[str, DroppedTokens]
     return {domain: DroppedTokens(*counts) for domain, *counts in rows}
 
 
-def overflow_problems(rendered: Corpus, limited: Corpus, options: DataConfig) -> list[str]:
+def _problems(rendered: Corpus, limited: Corpus, options: DataConfig, context: int | None) -> list[str]:
     """Reasons not to train with this `max_length`."""
-    over = np.flatnonzero(rendered.lengths > limited.lengths)
-    if options.overflow == "error" and len(over):
+    over, max_length = np.flatnonzero(rendered.lengths > limited.lengths), choose_max_length(rendered, options, context)
+    # Only the user can say that rows may be lost.
+    is_unasked = options.max_length == "auto" and options.overflow == "drop"
+    if len(over) and (options.overflow == "error" or is_unasked):
         origins = [(rendered.origin(index), rendered.lengths[index]) for index in over[:_SHOWN].tolist()]
-        return [
-            f"{len(over):,} samples are longer than data.max_length={options.max_length}:",
-            *(f"  {origin.file}:{origin.line}: {length:,} tokens" for origin, length in origins),
-            f"Set data.max_length={rendered.lengths.max()}, or data.overflow=drop, trim_turns or truncate.",
-        ]
+        limit, longest = f"data.max_length={max_length}", int(rendered.lengths.max())
+        fix = f"Set data.max_length={longest}, or data.overflow=drop, trim_turns or truncate."
+        if context and longest > context:
+            limit = f"the model's context of {context:,} tokens" if max_length == context else limit
+            fix = (
+                f"To train without them, set data.max_length={context}{' data.overflow=drop' * (not is_unasked)}. "
+                "To train on their start, set data.overflow=trim_turns or truncate. Or use a longer-context model."
+            )
+        places = (f"  {origin.file}:{origin.line}: {length:,} tokens" for origin, length in origins)
+        return [f"{len(over):,} samples are longer than {limit}:", *places, fix]
     problems = []
     for source_id, name in enumerate(rendered.sources):
-        own = rendered.source_ids == source_id
-        count, dropped = int(own.sum()), int((limited.lengths[own] == 0).sum())
+        members = rendered.source_ids == source_id
+        count, dropped = int(members.sum()), int((limited.lengths[members] == 0).sum())
         if dropped == count or dropped > options.max_dropped_fraction * count:
-            enough = np.sort(rendered.lengths[own])[math.ceil(0.99 * count) - 1]
+            enough = np.sort(rendered.lengths[members])[math.ceil(0.99 * count) - 1]
+            advice = (
+                f"data.max_length={enough} keeps 99% of them. Samples too long for one card can be split over several, "
+                "with trainer.context_parallel."
+            )
+            if context and enough > context:
+                advice = (
+                    f"The model's context of {context:,} tokens does not hold them all either: "
+                    "set data.overflow=trim_turns or truncate, or use a longer-context model."
+                )
             accept = "" if dropped == count else " To train on the rest, set data.max_dropped_fraction=1."
             problems.append(
                 f"Source '{name}' would lose {dropped:,} of its {count:,} samples ({dropped / count:.0%}) to "
-                f"data.max_length={options.max_length}. data.max_length={enough} keeps 99% of them.{accept}"
-                " Samples too long for one card can be split over several, with trainer.context_parallel."
+                f"data.max_length={max_length}. {advice}{accept}"
             )
     return problems
 
 
-def check_overflow(rendered: Corpus, limited: Corpus, options: DataConfig, *, enforce: bool) -> list[Notice]:
+def check_overflow(
+    rendered: Corpus, limited: Corpus, options: DataConfig, context: int | None, *, enforce: bool
+) -> list[Notice]:
     """Raise the problems, or return them as warnings."""
-    problems = "\n".join(overflow_problems(rendered, limited, options))
+    problems = "\n".join(_problems(rendered, limited, options, context))
     if problems and enforce:
         raise InputError(problems)
     return [warning("too_many_dropped", problems)] if problems else []

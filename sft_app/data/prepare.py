@@ -13,7 +13,7 @@ from sft_app.console import ProgressCallback
 from sft_app.data.chat.chat_format import load_chat_format, without_stops
 from sft_app.data.chat.encoding import INNER_STOP, Encoder
 from sft_app.data.corpus import Corpus, StoredSource
-from sft_app.data.overflow import DroppedTokens, apply_max_length, check_overflow, count_dropped
+from sft_app.data.overflow import DroppedTokens, apply_max_length, check_overflow, choose_max_length, count_dropped
 from sft_app.data.records.expressions import RowExpressions
 from sft_app.data.row_summary import describe_rows
 from sft_app.data.selection import Selection
@@ -26,6 +26,8 @@ from sft_app.data.transform import Transform, output_name
 from sft_app.errors import InputError
 from sft_app.notices import Notice, warning
 
+TOKEN_IDS = "token ids"  # an entry of a run's identity. Runs of version 0.1 lack it
+
 
 @dataclass(frozen=True)
 class PreparedData:
@@ -35,6 +37,8 @@ class PreparedData:
     validation: Corpus  # may be empty
     rendered: Corpus  # every sample of both splits, before any is dropped or cut
     kept: Corpus  # the same after `data.overflow`
+    max_length: int  # these two are the config's, as numbers
+    val_fraction: float
     tokenizer: Any  # with the template in use, the tokens added for it, and a pad token
     stop_ids: tuple[int, ...]
     new_token_ids: tuple[int, ...]  # tokens that the model has never been trained on
@@ -63,6 +67,7 @@ def prepare_data(
     options: DataConfig,
     model: ModelConfig,
     *,
+    context: int | None = None,
     keep_long: bool = False,
     progress: ProgressCallback | None = None,
     enforce_limits: bool = True,
@@ -72,9 +77,10 @@ def prepare_data(
 ) -> PreparedData:
     """Tokenize what the cache lacks, apply `data.max_length`, and split. Many processes may call this at once.
 
-    With `keep_long`, long samples stay whole, for a packing strategy that cuts them. Without `enforce_limits`, losing
-    too many samples to `data.max_length` is a warning. `sources` and `transform` are those of `options`, if more is
-    known about them already. `begun_as` is the identity of the run that this goes on with.
+    `context` is the model's, in tokens. With `keep_long`, long samples stay whole, for a packing strategy that cuts
+    them. Without `enforce_limits`, losing too many samples to `data.max_length` is a warning. `sources` and
+    `transform` are those of `options`, if more is known about them already. `begun_as` is the identity of the run that
+    this goes on with.
     """
     given = sources or find_sources(options)
     transform = Transform(options.transform) if transform is None else transform
@@ -107,20 +113,24 @@ def prepare_data(
 
     rendered = limited = selection.apply(Corpus.of(stored), sources)
     notices += selection.notices
+    max_length = choose_max_length(rendered, options, context)
     if not keep_long:
-        limited = apply_max_length(rendered, options.max_length, options.overflow)
-    notices += check_overflow(rendered, limited, options, enforce=enforce_limits)
+        limited = apply_max_length(rendered, max_length, options.overflow)
+    notices += check_overflow(rendered, limited, options, context, enforce=enforce_limits)
     kept = limited.where(limited.supervised > 0)
     selection.count_too_long(rendered, kept)
-    train, validation, split_notices = split_samples(kept, options)
+    split = split_samples(kept, options, keep_overlap=bool(begun_as) and TOKEN_IDS not in begun_as)
     losses = count_dropped(rendered, limited)
     tokens = sum(loss.tokens for loss in losses.values())
     weights = {source.name: source.options.weight for source in sources if source.options.weight is not None}
+    token_ids = digest([one.store.fingerprint for one in found])
     return PreparedData(
-        train=train,
-        validation=validation,
+        train=split.train,
+        validation=split.validation,
         rendered=rendered,
         kept=kept,
+        max_length=max_length,
+        val_fraction=split.fraction,
         tokenizer=chat.tokenizer,
         stop_ids=chat.stop_ids,
         new_token_ids=chat.new_token_ids,
@@ -132,7 +142,7 @@ def prepare_data(
         chat_examples=[example for one in found for example in one.store.examples][:EXAMPLES],
         dropped_token_ratio=sum(loss.dropped_tokens for loss in losses.values()) / tokens,
         truncated_token_ratio=sum(loss.truncated_tokens for loss in losses.values()) / tokens,
-        notices=notices + split_notices,
+        notices=notices + split.notices,
         identity={
             **{source_key(source.name): source.fingerprint for source in sources},
             **({} if keeps_first_format else {MASKS: digest([one.store.masks for one in found])}),
@@ -143,7 +153,9 @@ def prepare_data(
             "chat template": chat.template_hash,
             **{f"data.{key}": str(value) for key, value in encoder.mask_options.items()},
             "data.overflow": options.overflow,
-            "validation split": digest(options.val_path is not None or options.val_fraction, options.val_max_samples),
+            "validation split": digest(options.val_path is not None or split.fraction, options.val_max_samples),
+            # A tokenizer may keep its vocabulary, and still give a text other ids.
+            **({TOKEN_IDS: token_ids} if TOKEN_IDS in begun_as or not begun_as else {}),
         },
         sources=sources,
         revisions={source.name: source.revision for source in sources if source.revision is not None},

@@ -2,7 +2,7 @@
 
 import gc
 import zlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -30,11 +30,12 @@ from sft_app.model.traits import hidden_size
 from sft_app.model.weights.configs import check_before_loading, load_model_config
 from sft_app.notices import warning
 from sft_app.packing.assemble import assemble
-from sft_app.packing.layout import lay_out
+from sft_app.packing.layout import PADDED, lay_out
 from sft_app.packing.planning import layout_options, validation_steps
 
 # Prefixes are shared within a step, and with no optimizer a step may be large.
 _TOKENS_PER_STEP = 2**18
+_SPARE_TOKENS, _FREE_ANSWER_TOKENS = 16, 512
 
 
 def evaluate(
@@ -50,6 +51,7 @@ def evaluate(
     precision = resolve_precision(config.trainer.precision, device.type)
     corpus, metrics.processes = rows.corpus, torch.get_num_threads()
     questions = _questions(corpus, data, metrics) if options.max_new_tokens else []
+    max_new_tokens = _room_for(questions, metrics) if options.max_new_tokens == "auto" else options.max_new_tokens
     columns = original_rows(corpus, data) if metrics.needs_rows else {}
 
     def attempt(question: Question, answer: str, stopped: bool) -> Attempt:
@@ -60,8 +62,8 @@ def evaluate(
     references = [attempt(question, "", True) for question in questions]
     metrics.require_applicable(references)
     base = next(iter(models.values())).options
-    config = _for_scoring(replace(config, model=base))
-    longest = min(int(corpus.lengths.max()), config.data.max_length)
+    config = _for_scoring(replace(config, model=base), data.max_length)
+    longest = min(int(corpus.lengths.max()), data.max_length)
     notices = [*data.notices, *rows.notices]
     notices += check_before_loading(
         config.model, load_model_config(base), longest=longest, device_type=device.type, precision=precision
@@ -69,10 +71,10 @@ def evaluate(
     if lost := sum(loss.dropped_samples + loss.truncated_samples for loss in data.losses.values()):
         text = f"{lost:,} samples of the data are over data.max_length, and were left out or cut."
         notices.append(warning("over_max_length", text))
-    if too_long := sum(len(question.reference) >= options.max_new_tokens for question in questions):
+    if too_long := sum(len(question.reference) >= max_new_tokens for question in questions):
         text = (
             f"{too_long:,} of the {len(questions):,} answers in the data cannot be matched within "
-            f"evaluate.max_new_tokens={options.max_new_tokens}."
+            f"evaluate.max_new_tokens={max_new_tokens}."
         )
         notices.append(warning("long_answers", text))
     if device.type == "cpu":
@@ -87,7 +89,7 @@ def evaluate(
             model,
             [question for question in own for _ in range(count)],
             data,
-            max_new_tokens=options.max_new_tokens,
+            max_new_tokens=max_new_tokens,
             batch_size=options.batch_size,
             progress=lambda done: progress(f"Generating ({label})", done, count * len(own)),
             samplers=[_sampler(config, question, number) for question in own for number in range(count)],
@@ -122,7 +124,7 @@ def evaluate(
     names = {label: str(saved.adapter or saved.options.name) for label, saved in models.items()}
     results = {label: result.summed_up(names[label], domains) for label, result in judged.items()}
     settings = {key: getattr(options, key) for key in ("temperature", "top_p", "num_answers")}
-    facts = rows.title, config.seed, precision, options.max_new_tokens, settings, corpus.fingerprint
+    facts = rows.title, config.seed, precision, max_new_tokens, settings, corpus.fingerprint
     return Evaluation(*facts, results, notices, generations)
 
 
@@ -133,19 +135,26 @@ def _questions(corpus: Corpus, data: PreparedData, metrics: Metrics) -> list[Que
     return last + [question for question in earlier if tool_calls(text_of(data.tokenizer, question.reference))]
 
 
+def _room_for(questions: Sequence[Question], metrics: Metrics) -> int:
+    """Where a metric reads a number or code out of an answer, a right one may be far longer than the data's."""
+    longest = max((len(question.reference) for question in questions), default=0)
+    is_exact = metrics.functions.keys() <= {"exact_match", "stop_rate"}
+    return longest + _SPARE_TOKENS if is_exact else max(2 * longest, _FREE_ANSWER_TOKENS)
+
+
 def _sampler(config: Config, question: Question, number: int) -> Sampler | None:
     options, rng = config.evaluate, np.random.default_rng([config.seed, zlib.crc32(question.id.encode()), number])
     return Sampler(options.temperature, options.top_p, rng) if options.temperature else None
 
 
-def _for_scoring(config: Config) -> Config:
+def _for_scoring(config: Config, length: int) -> Config:
     """How a run was laid out and sped up does not change a loss, and may not suit this machine."""
-    strategy, length = config.packing.strategy, config.data.max_length
+    strategy, config = config.packing.strategy, replace(config, data=replace(config.data, max_length=length))
     return replace(
         config,
         model=replace(config.model, attention="auto", gradient_checkpointing=False, compile=False),
-        packing=replace(config.packing, strategy="bfd" if strategy in ("pad", "bucket") else strategy),
-        trainer=replace(config.trainer, context_parallel=1),
+        packing=replace(config.packing, strategy="bfd" if strategy in PADDED else strategy, pack_length=length),
+        trainer=replace(config.trainer, context_parallel=1, epochs=None),
         batch=replace(
             config.batch,
             tokens_per_step=max(_TOKENS_PER_STEP, length),
@@ -166,7 +175,7 @@ def _losses(
     execution = choose_execution(
         model,
         np.concatenate([corpus.tokens(index) for index in range(min(8, len(corpus)))]),
-        longest=min(int(corpus.lengths.max()), config.data.max_length),
+        longest=min(int(corpus.lengths.max()), data.max_length),
         pack_length=config.tokens_per_micro_batch,
         share=config.packing.share_prefixes not in (False, "false"),
     )

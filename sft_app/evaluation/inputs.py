@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from sft_app.autotune.hyperparameters import prepare_for
 from sft_app.checkpoint.run_folder import SAMPLES_FILE
 from sft_app.config import Config
 from sft_app.config.compose import compose_config
@@ -15,7 +16,7 @@ from sft_app.config.fields import literal
 from sft_app.config.saved import CONFIG_FILE, read_saved
 from sft_app.console import ProgressCallback, masked
 from sft_app.data.corpus import Corpus
-from sft_app.data.prepare import PreparedData, prepare_data
+from sft_app.data.prepare import PreparedData
 from sft_app.data.readers.reading import read_batches
 from sft_app.data.readers.values import as_record
 from sft_app.data.transform import Transform
@@ -74,10 +75,8 @@ def choose_rows(config: Config, typed: Collection[str], transform: Transform, pr
     options = _for_another_file(config.data, typed) if is_whole_file else config.data
     if options.train_on == "all":  # prompt and answer cannot be told apart under this mask
         options = replace(options, train_on="assistant")
-    data = prepare_data(
-        options,
-        config.model,
-        keep_long=config.packing.cuts_samples,
+    data = prepare_for(
+        replace(config, data=options),
         progress=progress,
         transform=transform,
         begun_as={} if is_whole_file else begun_identity(config),
@@ -112,9 +111,7 @@ def _trained_on(config: Config, corpus: Corpus, progress: ProgressCallback) -> l
         saved = compose_config([f"run_dir={literal(config.run_dir)}"], from_saved=True)
         saved.data.cache_dir = config.data.cache_dir
         options: dict[str, Any] = {"transform": allowed_transform(saved, []), "begun_as": begun_identity(saved)}
-        train = prepare_data(
-            saved.data, config.model, keep_long=saved.packing.cuts_samples, progress=progress, **options
-        ).train
+        train = prepare_for(replace(saved, model=config.model), progress=progress, **options).train
     except CommandError as error:
         text = f"Whether the run trained on these rows is not known, as its data cannot be read: {error}"
         return [warning("trained_on", text)]
@@ -156,5 +153,7 @@ def _for_another_file(options: DataConfig, typed: Collection[str]) -> DataConfig
     changes["columns"] = replace(options.columns, **columns | {"weight": None})
     if sources and options.format == FormatConfig() and all(own.format == sources[0].format for own in sources):
         changes["format"] = sources[0].format
-    changes |= {key: getattr(DataConfig(), key) for key in ("dedupe", "decontaminate") if f"data.{key}" not in typed}
+    # What kept rows out of training must not keep them from being judged.
+    dropping = ("dedupe", "decontaminate", "max_length", "overflow")
+    changes |= {key: getattr(DataConfig(), key) for key in dropping if f"data.{key}" not in typed}
     return replace(options, **changes, sources={}, val_fraction=0.0, val_path=None, val_max_samples=None, exclude=[])

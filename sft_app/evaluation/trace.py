@@ -6,10 +6,11 @@ from typing import Any
 
 import numpy as np
 
+from sft_app.autotune.hyperparameters import prepare_for, with_hyperparameters
 from sft_app.checkpoint.identity import data_identity
 from sft_app.checkpoint.run_folder import SAMPLES_FILE, require_record
 from sft_app.config import Config
-from sft_app.data.prepare import PreparedData, prepare_data
+from sft_app.data.prepare import PreparedData
 from sft_app.data.transform import Transform
 from sft_app.errors import InputError
 from sft_app.notices import Notice, texts, warning
@@ -62,15 +63,8 @@ class Tracer:
         self._plan: Plan | None = None
         self._notices: list[Notice] = []
         try:
-            data = prepare_data(
-                config.data,
-                config.model,
-                keep_long=config.packing.cuts_samples,
-                progress=progress,
-                transform=transform,
-                begun_as=identity,
-            )
-            plan = plan_run(config.planning, data)
+            data = prepare_for(config, progress=progress, transform=transform, begun_as=identity)
+            plan = plan_run(with_hyperparameters(config, data).planning, data)
             changed = [name for name, value in data_identity(data, plan).items() if identity.get(name) != value]
             if changed:
                 raise InputError(f"Changed since the run began: {', '.join(changed)}.")

@@ -48,6 +48,7 @@ from sft_app.storage.urls import Location, Url, location
 def choose_checkpoint(run_dir: Location, choice: str | None, warn: Callable[[str], None]) -> Checkpoint:
     """`choice` is a value of `export.checkpoint`."""
     folders = checkpoint_folders(run_dir)
+    choice = None if choice in ("auto", "last") else choice
     if choice in (None, "best"):
         newest = newest_valid(folders, lambda _, warning: warn(warning))
         if newest is None:

@@ -41,7 +41,7 @@ class LayoutOptions:
     strategy: str  # a packing.strategy, or "single": one sample in each micro-batch
     world_size: int  # the ranks that share a micro-batch count as one
     tokens_per_micro_batch: int
-    max_length: int
+    pack_length: int
     share_prefixes: bool
     attention_cost: float = attention_cost(2048)
 

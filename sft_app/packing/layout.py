@@ -69,7 +69,7 @@ def lay_out(step: Step, samples: Samples, options: LayoutOptions) -> StepLayout:
         fill_rates = np.concatenate([lengths / lengths.max(initial=1) for lengths in rows])
     else:
         pack_tokens = np.bincount(step.packs, step.lengths)
-        fill_rates = pack_tokens[pack_tokens > 0] / options.max_length
+        fill_rates = np.minimum(pack_tokens[pack_tokens > 0] / options.pack_length, 1)
     return StepLayout(
         ranks=ranks,
         effective_tokens=int(step.lengths.sum()),

@@ -31,14 +31,15 @@ class PlanOptions:
     bucket_limits: tuple[int, ...] = ()
     cutting: Cutting = "none"
     weights: Weights | None = None
+    pack_length: int | None = None  # default: `max_length`. A longer sample is a pack by itself
 
     @property
     def packs_per_step(self) -> int:
-        return -(-self.tokens_per_step // self.max_length)
+        return -(-self.tokens_per_step // (self.pack_length or self.max_length))
 
     @property
     def rules(self) -> PackRules:
-        """Where `max_length` does not divide the budget, packs shrink until they do, so that steps stay full."""
+        """Where the packs' length does not divide the budget, packs shrink until they do, so that steps stay full."""
         return PackRules(self.max_length, self.tokens_per_step // self.packs_per_step, self.bucket_limits, self.cutting)
 
     @property
@@ -119,7 +120,7 @@ class Plan:
             "source weights": weights,
             "packing (cutting of samples)": options.cutting,
             "planner version": str(PLANNER_VERSION),
-        }
+        } | ({"packing.pack_length": str(options.pack_length)} if options.pack_length else {})
 
     @property
     def notices(self) -> list[Notice]:
@@ -159,18 +160,17 @@ def make_plan(
     longest = int(corpus.lengths.max())
     if longest > options.max_length and options.cutting == "none":
         raise ValueError(f"A sample of {longest} tokens does not fit a pack of {options.max_length}.")
-    if min(longest, options.longest_piece) > options.tokens_per_step:
-        raise ValueError(f"A sample of {longest} tokens does not fit a step of {options.tokens_per_step}.")
+    largest_step = max(options.tokens_per_step, min(longest, options.longest_piece))
     if max_tokens is None:
-        max_tokens = int(corpus.lengths.sum()) if max_steps is None else max_steps * options.tokens_per_step
+        max_tokens = int(corpus.lengths.sum()) if max_steps is None else max_steps * largest_step
     elif max_steps is not None:
-        max_tokens = min(max_tokens, max_steps * options.tokens_per_step)
+        max_tokens = min(max_tokens, max_steps * largest_step)
 
     if options.weights is None:
         packs, step_ends = _epochs(corpus, options, max_steps, max_tokens)
     else:
         # Two steps more than the run needs, so that the end of the stream cannot shorten its last step.
-        tokens = max_tokens + 2 * options.tokens_per_step
+        tokens = max_tokens + 2 * largest_step
         packs = mixed_packs(corpus, options.weights, options.rules, options.seed, tokens)
         step_ends = _step_ends(packs, options)
     reached = np.cumsum(packs.totals(packs.lengths))[step_ends - 1]
@@ -194,10 +194,11 @@ def _epochs(corpus: Lengths, options: PlanOptions, max_steps: int | None, max_to
 
 
 def _step_ends(packs: Packs, options: PlanOptions) -> Ints:
-    """Each step takes whole packs while they fit its budget. Returns the number of packs used after each step."""
+    """Each step takes whole packs while they fit its budget, and one at least. Returns the packs used after each."""
     before = np.concatenate([[0], np.cumsum(packs.totals(packs.lengths))])
     count = len(packs.sizes)
     ends = np.searchsorted(before, before[:-1] + options.tokens_per_step, side="right") - 1
+    ends = np.maximum(ends, np.arange(count) + 1)
     # A step that is as good as full takes no further pack: that one would cost every rank another micro-batch.
     usual = np.minimum(np.arange(count) + options.packs_per_step, ends)
     ends = np.where(before[usual] - before[:-1] >= _FULL_STEP * options.tokens_per_step, usual, ends)

@@ -42,8 +42,9 @@ def plan_run(config: PlanningConfig, data: PreparedData) -> Plan:
         limits.append(math.ceil(Fraction(str(config.epochs)) * corpus_tokens))
     tokens = min(limits, default=math.inf if config.epochs or config.max_steps else corpus_tokens)
     if config.max_steps is not None:
-        # A step holds no more than its budget, nor, without weights, more than an epoch.
-        step_tokens = options.tokens_per_step if options.weights else min(options.tokens_per_step, corpus_tokens)
+        # A step holds no more than its budget or one sample, nor, without weights, more than an epoch.
+        step_tokens = max(options.tokens_per_step, longest_piece(data, options))
+        step_tokens = step_tokens if options.weights else min(step_tokens, corpus_tokens)
         tokens = min(tokens, config.max_steps * step_tokens)
     if tokens > _MOST_PLANNED_SAMPLES * corpus_tokens // len(corpus):
         raise InputError(
@@ -67,7 +68,8 @@ def _plan_options(config: PlanningConfig, data: PreparedData) -> PlanOptions:
             )
         weights = Weights(data.source_weights, supervised=config.batch.weight_by == "supervised")
     cutting = CUTTING.get(config.packing.strategy, "none")
-    return PlanOptions(config.seed, config.max_length, config.batch.tokens_per_step, limits, cutting, weights)
+    pack_length = None if config.pack_length == config.max_length or cutting == "wrapped" else config.pack_length
+    return PlanOptions(config.seed, config.max_length, config.tokens_per_step, limits, cutting, weights, pack_length)
 
 
 def longest_piece(data: PreparedData, options: PlanOptions) -> int:
@@ -78,21 +80,14 @@ def longest_piece(data: PreparedData, options: PlanOptions) -> int:
 
 def _check_budgets(config: PlanningConfig, data: PreparedData, options: PlanOptions) -> None:
     longest = longest_piece(data, options)
-    problem, problems = f"is below the longest sample, which has {longest} tokens.", []
-    if (step := options.tokens_per_step) < longest:
-        problems.append(
-            f"batch.tokens_per_step={step} {problem} "
-            f"Set batch.tokens_per_step={longest} or more, or data.max_length={step}."
-        )
     if (whole := config.tokens_per_whole_micro_batch) < longest:
-        own, ranks = config.tokens_per_micro_batch, config.context_parallel
-        problems.append(
-            f"batch.tokens_per_micro_batch={own}{f' on each of {ranks} ranks' * (ranks > 1)} {problem} "
+        tokens, ranks = config.tokens_per_micro_batch, config.context_parallel
+        raise InputError(
+            f"batch.tokens_per_micro_batch={tokens}{f' on each of {ranks} ranks' * (ranks > 1)} is below the longest "
+            f"sample, which has {longest} tokens. "
             f"Set batch.tokens_per_micro_batch={-(-longest // ranks)} or more, or data.max_length={whole}. "
-            f"Or split each micro-batch over more ranks, with trainer.context_parallel={-(-longest // own)}."
+            f"Or split each micro-batch over more ranks, with trainer.context_parallel={-(-longest // tokens)}."
         )
-    if problems:
-        raise InputError("\n".join(problems))
 
 
 def _excluded(config: PlanningConfig, data: PreparedData) -> list[int]:
@@ -118,8 +113,8 @@ def validation_steps(config: PlanningConfig, corpus: Corpus) -> list[Step]:
     if len(corpus) == 0:
         return []
     cutting = CUTTING.get(config.packing.strategy, "none")
-    options = PlanOptions(0, config.max_length, config.batch.tokens_per_step, cutting=cutting)
-    plan = make_plan(corpus, replace(options, max_length=options.longest_piece, cutting="split"))
+    longest = PlanOptions(0, config.max_length, config.tokens_per_step, cutting=cutting).longest_piece
+    plan = make_plan(corpus, PlanOptions(0, longest, max(config.tokens_per_step, longest), cutting="split"))
     return plan.spread_steps(plan.total_steps)
 
 
@@ -139,7 +134,7 @@ def layout_options(
         strategy=strategy,
         world_size=max(1, world_size // config.context_parallel),
         tokens_per_micro_batch=config.tokens_per_whole_micro_batch,
-        max_length=config.max_length,
+        pack_length=config.max_length if strategy == "wrapped" else config.pack_length,
         share_prefixes=share_prefixes,
         attention_cost=attention_cost(hidden_size) if hidden_size else LayoutOptions.attention_cost,
     )
@@ -166,7 +161,7 @@ def filler_advice(corpus: Corpus, plan: Plan, options: LayoutOptions) -> Notice 
     if share <= _FILLER_LIMIT or options.world_size == 1:
         return None
     problem = f"On {options.world_size} ranks, {share:.0%} of the micro-batches would be fillers, which train nothing."
-    one_round = options.world_size * plan.options.max_length
+    one_round = options.world_size * (plan.options.pack_length or plan.options.max_length)
     first = plan.options.tokens_per_step // one_round + 1
     for rounds in (first, first + 1, 2 * first + 1, 4 * first + 2):
         budget = rounds * one_round

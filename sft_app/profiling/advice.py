@@ -1,7 +1,9 @@
 """A `max_length` and a strategy that suit the data and the model."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 
+from sft_app.config.fields import picked
 from sft_app.config.packing import BatchConfig
 from sft_app.data.corpus import Corpus
 from sft_app.profiling.lengths import groups_by, percentiles
@@ -18,13 +20,20 @@ class Recommendation:
     reasons: list[str]
 
 
-def recommend(batch: BatchConfig, rendered: Corpus, context: int | None) -> Recommendation:
-    """The smallest power of two that keeps 99% of every source, or twice that if it then keeps all."""
+def recommend(batch: BatchConfig, automatic: Collection[str], rendered: Corpus, context: int | None) -> Recommendation:
+    """The smallest power of two that keeps 99% of every source, or twice that if it then keeps all.
+
+    `automatic` are the keys that the user has left to `auto`.
+    """
     needed = max(percentiles(rendered.lengths[members])[-1] for members in groups_by(rendered, "source").values())
     longest = int(rendered.lengths.max())
     max_length = max(_SHORTEST_PACK, 1 << (needed - 1).bit_length())
     if max_length < longest <= 2 * max_length:
         max_length *= 2
+    if "data.max_length" in automatic and max_length >= longest and longest <= (context or longest):
+        return Recommendation(
+            longest, "bfd", ["packing=bfd"], ["Every sample is kept. bfd pads nothing and cuts none."]
+        )
     max_length = min(max_length, context or max_length)
     over = rendered.lengths > max_length
     kept = f"{len(over) - int(over.sum()):,} of the {len(over):,} samples" if over.any() else "every sample"
@@ -40,8 +49,8 @@ def recommend(batch: BatchConfig, rendered: Corpus, context: int | None) -> Reco
         reasons.append("bfd pads nothing and cuts no sample.")
         if needed > max_length:
             reasons.append("To keep more, use a model with a longer context, or data.overflow=trim_turns or truncate.")
-    if batch.tokens_per_step % max_length:
-        extra.append(f"batch.tokens_per_step={max(1, round(batch.tokens_per_step / max_length)) * max_length}")
+    if "batch.tokens_per_step" not in automatic and (step := picked(batch.tokens_per_step)) % max_length:
+        extra.append(f"batch.tokens_per_step={max(1, round(step / max_length)) * max_length}")
         reasons.append("A step of whole packs keeps the packs full.")
     if isinstance(batch.tokens_per_micro_batch, int) and batch.tokens_per_micro_batch < min(longest, max_length):
         extra.append(f"batch.tokens_per_micro_batch={max_length}")

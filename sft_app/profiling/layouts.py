@@ -119,7 +119,7 @@ class Simulation:
                 padding[batch.pieces] = lengths[batch.pieces].max() - lengths[batch.pieces]
         fill = lengths / (lengths + padding)
         if self._options.packs:
-            fill = np.bincount(step.packs, lengths)[step.packs] / self._options.max_length
+            fill = np.minimum(np.bincount(step.packs, lengths)[step.packs] / self._options.pack_length, 1)
         owners = _rendered_indices(self._data, self._data.train, step.samples)
         return np.stack([owners, lengths, lengths + padding - shared, padding, fill, lengths * (step.starts > 0)])
 

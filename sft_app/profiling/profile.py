@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from sft_app.autotune.hyperparameters import automatic_keys, context_length, describe_choices, with_hyperparameters
 from sft_app.autotune.job import Job, Workload
 from sft_app.autotune.memory import MemoryEstimate, estimate_memory
 from sft_app.autotune.search import choose_settings
@@ -15,7 +16,7 @@ from sft_app.data.prepare import PreparedData, prepare_data
 from sft_app.data.transform import Transform
 from sft_app.errors import InputError
 from sft_app.model.packability import first_open_mode, ruled_out_modes
-from sft_app.model.traits import hidden_size, setting
+from sft_app.model.traits import hidden_size
 from sft_app.model.weights.trainable import trainable_model
 from sft_app.notices import Notice, texts, warning
 from sft_app.packing.plan import MixRow, Plan
@@ -62,6 +63,7 @@ class Profile:
     tokens_per_step: int
     tokens_per_micro_batch: int
     ranks: int
+    picked: str  # what `auto` stands for, in words
     rows: dict[str, int]  # those read, and those that each stage dropped
     groups: dict[str, dict[str, Group]]  # by "overall", "domain", "source" and "column:<name>", then by value
     length_edges: list[int]  # of each group's histogram
@@ -83,6 +85,8 @@ def profile_run(config: Config, data: PreparedData) -> Profile:
     for name in config.profile.group_by:
         if not any(data.rendered.column(name)):
             raise InputError(f"profile.group_by names '{name}', but no row has a short value in such a column.")
+    automatic, config = automatic_keys(config), with_hyperparameters(config, data)
+    planning = config.planning
     world_size = math.prod(config.trainer.shape_on_paper)
     model = trainable_model(config, vocabulary_of(data), torch.float32, empty=True)
     notices: list[Notice] = []
@@ -99,7 +103,7 @@ def profile_run(config: Config, data: PreparedData) -> Profile:
 
     keys = ["overall", "domain", "source", *(f"column:{name}" for name in config.profile.group_by)]
     members = {key: groups_by(data.rendered, key) for key in keys}
-    survey = LengthSurvey(data.rendered, config.data.max_length)
+    survey = LengthSurvey(data.rendered, planning.max_length)
     groups = {
         key: {name: survey.describe(samples) for name, samples in by_name.items()} for key, by_name in members.items()
     }
@@ -114,14 +118,14 @@ def profile_run(config: Config, data: PreparedData) -> Profile:
     if plan is not None:
         gain = strategies["bfd"].computed_tokens / strategies[SHARING].computed_tokens if SHARING in strategies else 1.0
         run = _as_configured(config, data, plan, model, world_size, gain, notices)
-    context = setting(model.config.get_text_config(), "max_position_embeddings", "max_seq_len", default=0)
     return Profile(
         format_version=FORMAT_VERSION,
         model=config.model.name,
-        max_length=config.data.max_length,
-        tokens_per_step=config.batch.tokens_per_step,
+        max_length=planning.max_length,
+        tokens_per_step=planning.tokens_per_step,
         tokens_per_micro_batch=config.tokens_per_micro_batch,
         ranks=world_size,
+        picked=describe_choices(automatic, config, data, plan) if plan else "",
         rows=data.rows,
         groups=groups,
         length_edges=survey.histogram_edges.tolist(),
@@ -130,14 +134,14 @@ def profile_run(config: Config, data: PreparedData) -> Profile:
         run=run,
         memory=estimate_memory(job, settings),
         forecast=forecast(job, settings, computed_tokens=run.computed_tokens) if run and config.profile.gpu else None,
-        recommendation=recommend(asked, data.rendered, context if context > 0 else None),
+        recommendation=recommend(asked, automatic, data.rendered, context_length(config.model)),
         notices=notices,
     )
 
 
 def _job(config: Config, data: PreparedData, plan: Plan | None, model: Any) -> Job:
     if plan is None:
-        return job_on_paper(config, model, Workload(1, config.batch.tokens_per_step, config.data.max_length))
+        return job_on_paper(config, model, Workload(1, config.planning.tokens_per_step, data.max_length))
     job = job_on_paper(config, model, workload_of(config, data, plan))
     if job.limit_gib is None or not job.is_packed(job.workload.longest):
         return job

@@ -2,6 +2,7 @@
 
 from lightning.pytorch import LightningModule, Trainer
 
+from sft_app.autotune.hyperparameters import describe_choices
 from sft_app.console import say
 from sft_app.report.data_summary import show_data_summary, show_mix
 from sft_app.storage.mirror import push
@@ -52,8 +53,10 @@ def _show_plan(module: SftModule) -> None:
         "Model": config.model.name + (f", LoRA of rank {config.lora.rank}" if config.lora.enabled else ""),
         "Plan": f"{plan.total_tokens:,} tokens in {plan.total_steps:,} steps"
         f" of up to {config.batch.tokens_per_step:,}{resumed}",
+        "Picked": describe_choices(spec.automatic, config, spec.data, plan),
         "Running": f"{ranks}, {spec.precision}, {attention} attention, packing={config.packing.strategy}",
         "Folder": config.run_dir,
     }
     for label, text in lines.items():
-        say(f"{label:<12}{text}")
+        if text:
+            say(f"{label:<12}{text}")

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias, cast
 import torch
 from lightning.pytorch import LightningDataModule
 
+from sft_app.autotune.hyperparameters import automatic_keys, with_learning_rate
 from sft_app.config import Config
 from sft_app.data.prepare import PreparedData
 from sft_app.data.sources.in_memory import with_rows
@@ -19,7 +20,7 @@ from sft_app.packing.layout import LayoutOptions
 from sft_app.packing.plan import Plan
 from sft_app.packing.planning import filler_advice, validation_steps
 from sft_app.training.batches import StepBatch, StepLoader, build_batch
-from sft_app.training.inputs import prepare_inputs
+from sft_app.training.inputs import as_begun, prepare_inputs
 from sft_app.training.trainer_settings import with_run_length
 
 if TYPE_CHECKING:
@@ -47,6 +48,7 @@ class SftDataModule(LightningDataModule):
 
     data: PreparedData
     plan: Plan
+    automatic: tuple[str, ...]  # the keys that were left to `auto`
 
     def __init__(self, config: Config, train: "Rows | None" = None, validation: "Rows | None" = None) -> None:
         super().__init__()
@@ -65,20 +67,25 @@ class SftDataModule(LightningDataModule):
             self._prepare()
         self._is_prepared = False
 
-    def resolve(self, config: Config) -> Config:
-        """A module's `config`, with the files, Hub commits and run length that `setup` settled."""
+    def resolve(self, config: Config, ranks: Ranks) -> Config:
+        """A module's `config`, with the files, Hub commits and numbers that `setup` settled."""
         if differing := [key for key in _DATA_SETTINGS if attrgetter(key)(config) != attrgetter(key)(self.config)]:
             raise InputError(f"SftModule and SftDataModule differ in {', '.join(differing)}. Give them one config.")
-        own = self._resolved
-        assert own is not None
-        length = {key: getattr(own.trainer, key) for key in ("max_steps", "epochs")}
-        return replace(
+        settled = self._resolved
+        assert settled is not None
+        keys = ["max_steps", "max_tokens", "epochs", *["val_every_steps"] * (config.trainer.val_every_steps == "auto")]
+        resolved = replace(
             config,
-            run_dir=own.run_dir if config.run_dir == self.config.run_dir else config.run_dir,
-            data=own.data,
-            model=replace(config.model, revision=own.model.revision),
-            trainer=replace(config.trainer, **length),
+            run_dir=settled.run_dir if config.run_dir == self.config.run_dir else config.run_dir,
+            data=settled.data,
+            batch=settled.batch,
+            packing=settled.packing,
+            model=replace(config.model, revision=settled.model.revision),
+            trainer=replace(config.trainer, **{key: getattr(settled.trainer, key) for key in keys}),
         )
+        # The module may have another method than this config, and so another rate.
+        optimizer = ranks.on_rank_zero(lambda: with_learning_rate(as_begun(resolved)).optimizer)
+        return replace(resolved, optimizer=optimizer)
 
     def train_dataloader(self) -> StepLoader:
         """The whole run is one Lightning epoch, which goes on after `global_step`."""
@@ -107,6 +114,7 @@ class SftDataModule(LightningDataModule):
             config = with_run_length(config, trainer)
         if any(rows is not None for rows in self._rows):
             config = replace(config, data=ranks.in_turn(lambda: with_rows(self.config.data, *self._rows)))
+        self.automatic = automatic_keys(config)
         self._resolved, self.data, self.plan = prepare_inputs(config, ranks)
 
     @property

@@ -3,12 +3,13 @@
 from dataclasses import replace
 from typing import Any
 
+from sft_app.autotune.hyperparameters import context_length, prepare_for, with_hyperparameters, with_saved_choices
 from sft_app.checkpoint.identity import run_identity, with_pinned_revisions
 from sft_app.checkpoint.run_folder import METRICS_FILE, read_record
 from sft_app.config import Config
 from sft_app.config.saved import read_saved
 from sft_app.console import tokenizing_progress
-from sft_app.data.prepare import PreparedData, prepare_data
+from sft_app.data.prepare import PreparedData
 from sft_app.data.sources.files import Source, find_sources
 from sft_app.data.store.format import digest
 from sft_app.data.transform import Transform
@@ -16,18 +17,17 @@ from sft_app.distributed.agreement import require_same, require_same_config
 from sft_app.distributed.ranks import Ranks
 from sft_app.hub.calls import turn_off_telemetry
 from sft_app.hub.models import fetch_model
-from sft_app.model.weights.configs import load_model_config
 from sft_app.packing.plan import Plan
 from sft_app.packing.planning import plan_run
 from sft_app.storage.urls import Location, location
 
 
 def prepare_inputs(config: Config, ranks: Ranks) -> tuple[Config, PreparedData, Plan]:
-    """The config with its Hub commits pinned, the corpus and the plan. All ranks have to call this, and to agree."""
+    """The config with its Hub commits and its numbers, the corpus and the plan. All ranks have to call this."""
     if ranks.rank > 0:
         turn_off_telemetry()
     require_same_config(config, ranks)
-    pinned = ranks.on_rank_zero(lambda: with_pinned_revisions(config, _earlier_config(config)))
+    pinned = ranks.on_rank_zero(lambda: with_pinned_revisions(as_begun(config), _earlier_config(config)))
     sources = _hashed(_find_sources(pinned, ranks), ranks)
     require_same(
         ranks,
@@ -36,8 +36,9 @@ def prepare_inputs(config: Config, ranks: Ranks) -> tuple[Config, PreparedData, 
         fix="Put the data and any system prompt file on a disk that all nodes share, or copy them to each node again.",
     )
 
-    ranks.on_all_ranks(lambda: load_model_config(pinned.model))  # a wrong model is named before any tokenizing
-    data = _prepared(pinned, sources, ranks)
+    context = ranks.on_all_ranks(lambda: context_length(pinned.model))  # a wrong model is named before any tokenizing
+    data = _prepared(pinned, sources, context, ranks)
+    pinned = ranks.on_all_ranks(lambda: with_hyperparameters(pinned, data))
     plan = ranks.on_all_ranks(lambda: plan_run(pinned.planning, data))
     if ranks.world_size > 1:
         require_same(
@@ -49,13 +50,12 @@ def prepare_inputs(config: Config, ranks: Ranks) -> tuple[Config, PreparedData, 
     return pinned, data, plan
 
 
-def _prepared(config: Config, sources: list[Source], ranks: Ranks) -> PreparedData:
+def _prepared(config: Config, sources: list[Source], context: int | None, ranks: Ranks) -> PreparedData:
     def prepare(transform: Transform) -> PreparedData:
         with tokenizing_progress() as progress:
-            return prepare_data(
-                config.data,
-                config.model,
-                keep_long=config.packing.cuts_samples,
+            return prepare_for(
+                config,
+                context=context,
                 progress=progress if ranks.rank == 0 else None,
                 sources=sources,
                 transform=transform,
@@ -73,6 +73,11 @@ def _prepared(config: Config, sources: list[Source], ranks: Ranks) -> PreparedDa
 
 def _earlier_config(config: Config) -> dict[str, Any] | None:
     return read_saved(folder) if (folder := _earlier_run(config)) else None
+
+
+def as_begun(config: Config) -> Config:
+    """With the numbers that `auto` stood for in the run that this one goes on with, if there is one."""
+    return with_saved_choices(config, _earlier_config(config)) if begun_identity(config) else config
 
 
 def begun_identity(config: Config) -> dict[str, str]:

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 import torch
 
 from sft_app.config import Config
+from sft_app.config.fields import picked
 from sft_app.distributed.local_ranks import default_environment
 from sft_app.distributed.ranks import Ranks, join_ranks
 from sft_app.errors import RunError
@@ -43,9 +44,14 @@ def _remedies(config: Config) -> Iterator[str]:
     if config.trainer.memory_limit_gib or torch.cuda.is_initialized():
         yield "a lower trainer.memory_limit_gib, for the settings that are `auto`: the same steps"
     split = config.trainer.context_parallel
-    budget, longest = config.tokens_per_micro_batch, -(-config.data.max_length // split)
+    is_known = config.data.max_length != "auto"
+    budget, longest = (
+        (config.tokens_per_micro_batch, -(-picked(config.data.max_length) // split)) if is_known else (0, 0)
+    )
     if budget > longest:
         yield f"batch.tokens_per_micro_batch={max(longest, budget // 2)}: the same steps, in smaller pieces"
+    elif not is_known:
+        yield "a lower batch.tokens_per_micro_batch, down to the longest sample: the same steps, in smaller pieces"
     if config.model.gradient_checkpointing is not True:
         yield "model.gradient_checkpointing=true: the same steps, a little slower"
     if config.trainer.strategy != "fsdp":
@@ -57,6 +63,9 @@ def _remedies(config: Config) -> Iterator[str]:
         yield "lora=default: trains adapters only (a new run)"
     if not config.model.quantize:
         yield "lora=qlora: trains adapters on 4-bit weights (a new run)"
+    if not is_known:
+        yield "a data.max_length below the longest sample, which `profile` shows: loses the longer samples (a new run)"
+        return
     shorter = max(2, min(longest, budget) // 2)
     whole = shorter * split
     yield f"data.max_length={whole} batch.tokens_per_micro_batch={shorter}: loses the longer samples (a new run)"

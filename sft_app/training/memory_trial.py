@@ -55,7 +55,7 @@ def run_memory_trial(spec: RunSpec, model: PackedLM, tokens: Ints, *, share_pref
 def _run(spec: RunSpec, model: PackedLM, options: LayoutOptions, packs: list[PackArrays]) -> None:
     """Under DDP the gradients are its buckets, so they stand for those too."""
     config, budget = spec.config, options.tokens_per_micro_batch
-    has_one_pass = spec.ranks.world_size == 1 and options.packs and config.batch.tokens_per_step <= budget
+    has_one_pass = spec.ranks.world_size == 1 and options.packs and spec.plan.options.tokens_per_step <= budget
     reshard(model)
     trained = [weight for weight in model.parameters() if weight.requires_grad]
     with preserving_state(model):
@@ -84,7 +84,7 @@ def _as_an_early_micro_batch(model: PackedLM, keep_gathered: bool) -> Iterator[N
 def _largest_micro_batches(spec: RunSpec, mode: str, options: LayoutOptions, tokens: Ints) -> Iterator[PackArrays]:
     """The longest samples, all supervised; and, if prefixes are shared, as many tokens in one tree."""
     longest = longest_piece(spec.data, spec.plan.options)
-    budgets = options.tokens_per_micro_batch, spec.config.batch.tokens_per_step, spec.plan.total_tokens
+    budgets = options.tokens_per_micro_batch, spec.plan.options.tokens_per_step, spec.plan.total_tokens
     budget = max(min(budgets), longest)
     whole, rest = divmod(budget, longest)
     lengths = [longest] * (1 if mode == "single" else whole) + [rest] * (mode == "packed" and rest > 1)

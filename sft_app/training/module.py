@@ -18,6 +18,7 @@ from sft_app.checkpoint.identity import changeable_settings, require_identity, r
 from sft_app.checkpoint.schedule import Schedule
 from sft_app.checkpoint.state import TrainingState
 from sft_app.config import Config
+from sft_app.config.fields import picked
 from sft_app.config.logged import logged_config
 from sft_app.console import show
 from sft_app.distributed.hardware import hardware_notices
@@ -39,7 +40,13 @@ from sft_app.training.optim import check_optimizer, make_optimizer, set_lr, trai
 from sft_app.training.results import StepClock, StepResult, collect, total, validation_metrics
 from sft_app.training.spec import RunSpec, build_model, prepare_run
 from sft_app.training.startup import check_at_start
-from sft_app.training.trainer_settings import adopt_trainer, is_fast_dev_run, strategy_of, unused_settings
+from sft_app.training.trainer_settings import (
+    adopt_trainer,
+    adopt_validation_interval,
+    is_fast_dev_run,
+    strategy_of,
+    unused_settings,
+)
 from sft_app.training.vocabulary import with_trained_rows
 
 # A step that overflows is lost, so start below torch's 2**16. The scale grows when there is room.
@@ -67,7 +74,7 @@ class SftModule(LightningModule):
         self.automatic_optimization = False
         self.config = config
         self.save_hyperparameters(logged_config(config))
-        check_optimizer(config.optimizer)
+        check_optimizer(replace(config.optimizer, lr=1.0) if config.optimizer.lr == "auto" else config.optimizer)
         build_token_loss(config.loss)  # a bad target is named before any data is read
         self.notices: list[Notice] = []
         self.clock = StepClock()
@@ -118,11 +125,13 @@ class SftModule(LightningModule):
             return self.spec
         if hasattr(self, "model") and trainer.state.fn == "fit":
             raise InputError("This SftModule has been used. Make a new one, and a new Trainer, for each fit.")
-        config, strategy, precision = data.resolve(self.config), strategy_of(trainer), str(trainer.precision)
+        ranks, strategy, precision = ranks_of(trainer), strategy_of(trainer), str(trainer.precision)
+        config = data.resolve(self.config, ranks)
         if hasattr(self, "model") and strategy == "auto":
             strategy = self.spec.strategy
-        ranks = ranks_of(trainer)
         self.spec, notices = prepare_run(config, data.data, data.plan, ranks, strategy=strategy, precision=precision)
+        self.spec = replace(self.spec, automatic=data.automatic)
+        adopt_validation_interval(trainer, config.trainer)
         if strategy == "auto" and self.spec.is_sharded:
             switch_to_sharding(trainer, self.spec.strategy)
         # With a GPU at hand, the CPU was asked for: by the config, or by a plain Trainer.
@@ -156,7 +165,7 @@ class SftModule(LightningModule):
             self._fill_missing_gradients()
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
-        self.optimizer = make_optimizer(self.model, self.config.optimizer)
+        self.optimizer = make_optimizer(self.model, self.spec.config.optimizer)
         is_fp16 = self.spec.precision == "16-mixed"
         self.scaler = torch.amp.GradScaler(self.ranks.device.type, init_scale=_FIRST_LOSS_SCALE, enabled=is_fp16)
         return self.optimizer
@@ -277,7 +286,7 @@ class SftModule(LightningModule):
 
     def _set_next_lr(self) -> None:
         """Ahead of the step, so that callbacks see the rate that it will use."""
-        set_lr(self.optimizer, self.config.optimizer.lr * self.state.schedule.factor(self.state.step + 1))
+        set_lr(self.optimizer, picked(self.spec.config.optimizer.lr) * self.state.schedule.factor(self.state.step + 1))
 
     def _agree_on_stopping(self) -> None:
         """A callback may set `should_stop` on one rank only, and the others would wait for it."""

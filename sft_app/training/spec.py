@@ -47,6 +47,7 @@ class RunSpec:
     settings: Settings  # the trial before step 1 may replace them, all but the strategy
     vocabulary: Vocabulary = field(default_factory=Vocabulary)
     saved_weights: frozenset[str] | None = None  # the names in the checkpoint that the run goes on from
+    automatic: tuple[str, ...] = ()  # the keys of `config` whose numbers `auto` picked
 
     @property
     def strategy(self) -> str:
@@ -126,7 +127,7 @@ def require_splittable(config: Config, model: PreTrainedModel, longest: int) -> 
 
 
 def workload_of(config: Config, data: PreparedData, plan: Plan) -> Workload:
-    tokens, longest = min(config.batch.tokens_per_step, plan.total_tokens), longest_piece(data, plan.options)
+    tokens, longest = min(plan.options.tokens_per_step, plan.total_tokens), longest_piece(data, plan.options)
     return Workload.of(data.train, steps=plan.total_steps, tokens_per_step=tokens, longest=longest)
 
 

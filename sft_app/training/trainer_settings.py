@@ -10,6 +10,7 @@ from lightning.pytorch.plugins.precision import MixedPrecision, Precision
 from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy
 
 from sft_app.config import Config
+from sft_app.config.fields import picked
 from sft_app.config.training import TrainerConfig
 from sft_app.distributed.parallel import SHARDED
 from sft_app.distributed.strategies import DDP_OPTIONS, AutoStrategy, ModelPrecision, ShardedStrategy
@@ -32,8 +33,11 @@ def adopt_trainer(trainer: Trainer, options: TrainerConfig) -> None:
         trainer.strategy._ddp_kwargs = DDP_OPTIONS | trainer.strategy._ddp_kwargs
     if not is_fast_dev_run(trainer):
         trainer.check_val_every_n_epoch = None  # an interval then counts steps, and may exceed the run
-        if not _has_own_interval(trainer):
-            trainer.val_check_interval = options.val_every_steps or 1.0
+
+
+def adopt_validation_interval(trainer: Trainer, options: TrainerConfig) -> None:
+    if not (is_fast_dev_run(trainer) or _has_own_interval(trainer)):
+        trainer.val_check_interval = picked(options.val_every_steps) or 1.0
 
 
 def is_fast_dev_run(trainer: Trainer) -> bool:
@@ -59,7 +63,7 @@ def with_run_length(config: Config, trainer: Trainer) -> Config:
     for argument, given, key in (("max_steps", steps, "max_steps"), ("max_epochs", epochs, "epochs")):
         if given is None:
             continue
-        if given < 1 or getattr(options, key) not in (None, given):
+        if given < 1 or getattr(options, key) not in (None, "auto", given):
             raise InputError(
                 f"Trainer({argument}={given}) cannot be planned with trainer.{key}={getattr(options, key)}. "
                 "Give the run's length, of 1 or more, in one of the two places."

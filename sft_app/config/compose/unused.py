@@ -38,7 +38,7 @@ def _rules(config: Config, command: str) -> list[tuple[bool, str, str]]:
     data, lora, scheduler, logger = config.data, config.lora, config.scheduler, config.logger
     reads_run = command in ("export", "trace", "evaluate")
     has_weights = not data.has_own_source and any(source.weight is not None for source in data.sources.values())
-    has_validation = data.val_path is not None or data.val_fraction > 0
+    has_validation = data.val_path is not None or data.val_fraction != 0
     return [
         (True, "hydra.run.dir hydra.sweep.dir hydra.sweep.subdir", "results go to run_dir. Set run_dir=FOLDER."),
         (True, "hydra.mode hydra.sweeper", "sweeps are given on the command line, as in -m optimizer.lr=1e-4,1e-3."),
@@ -76,7 +76,7 @@ def _rules(config: Config, command: str) -> list[tuple[bool, str, str]]:
         (command != "dashboard" and "wandb" not in logger.names, "logger.entity", "W&B is off. Add logger=wandb."),
         (not has_weights, "batch.weight_by", "no source has a weight. Set data.sources.NAME.weight."),
         (
-            data.val_path is not None and data.val_fraction > 0,
+            data.val_path is not None and data.val_fraction not in (0, "auto"),
             "data.val_fraction",
             "data.val_path is the validation data. Leave one of the two out.",
         ),

@@ -29,6 +29,8 @@ def show_profile(profile: Profile) -> None:
         if table.note:
             say(f"{table.note}\n", style="dim")
     say(tables.settings_line(profile), style="bold")
+    if profile.picked:
+        say(f"  Picked: {profile.picked}")
     for label, value in tables.headline(profile).items():
         say(f"  {value} {label}")
     for number, line in enumerate(tables.forecast_lines(profile)):

@@ -1,0 +1,206 @@
+"""The `auto` settings that change a run's result. They follow the model, the method and the data, never the hardware.
+
+docs/defaults.md gives each rule with its evidence.
+"""
+
+import copy
+import math
+from collections.abc import Mapping
+from dataclasses import replace
+from operator import attrgetter
+from typing import Any
+
+import numpy as np
+
+from sft_app.config import Config
+from sft_app.config.fields import picked
+from sft_app.config.model import ModelConfig
+from sft_app.data.corpus import Corpus
+from sft_app.data.prepare import PreparedData, prepare_data
+from sft_app.errors import InputError
+from sft_app.model.traits import hidden_size, setting
+from sft_app.model.weights.configs import load_model_config
+from sft_app.packing.plan import MANY_REPEATS, Plan
+from sft_app.packing.planning import plan_run
+
+# A resumed run keeps the saved numbers of these, and its saved length.
+_KEPT_KEYS = (
+    "optimizer.lr",
+    "batch.tokens_per_step",
+    "packing.pack_length",
+    "data.max_length",
+    "data.val_fraction",
+    "trainer.val_every_steps",
+)
+# The rate at a hidden size of 576, and the power of the width by which it falls.
+_REFERENCE_WIDTH = 576
+_FULL_RATE, _LORA_RATE = (3e-4, 1.6), (1.5e-3, 0.8)
+_LOWEST_FULL_RATE, _REFERENCE_ALPHA = 5e-6, 32
+# A small file is repeated until the run has seen this much.
+_ENOUGH_SUPERVISED_TOKENS, _ENOUGH_SAMPLES = 100_000, 400
+_FEWEST_STEPS, _LARGEST_STEP = 100, 2**20
+_USUAL_PACK, _PACKS_PER_STEP, _PACK_UNIT = 2048, 8, 32
+_LONGEST_VALIDATION_INTERVAL = 100
+# Whole packs leave part of a small step empty, which a trial plan of so many samples measures.
+_SMALL_STEP_SAMPLES, _TRIAL_SAMPLES = 512, 20_000
+
+
+def context_length(model: ModelConfig) -> int | None:
+    config = load_model_config(model).get_text_config()
+    return max(0, setting(config, "max_position_embeddings", "max_seq_len", default=0)) or None
+
+
+def prepare_for(config: Config, **options: Any) -> PreparedData:
+    """`prepare_data` for the run that `config` describes. `options` are its further arguments."""
+    if "context" not in options:
+        options["context"] = context_length(config.model)
+    return prepare_data(config.data, config.model, keep_long=config.packing.cuts_samples, **options)
+
+
+def has_automatic_length(config: Config) -> bool:
+    trainer = config.trainer
+    return trainer.epochs == "auto" and trainer.max_steps is None and trainer.max_tokens is None
+
+
+def automatic_keys(config: Config) -> tuple[str, ...]:
+    """Those that the user has left to the rules."""
+    keys = [key for key in _KEPT_KEYS if attrgetter(key)(config) == "auto"]
+    return (*keys, *["trainer.epochs"] * has_automatic_length(config))
+
+
+def with_saved_choices(config: Config, saved: Mapping[str, Any] | None) -> Config:
+    """`saved` is the config of the run that this one goes on with. What is `auto` here stays as it was there."""
+    if not saved:
+        return config
+    config, keys = copy.deepcopy(config), set(automatic_keys(config))
+    if config.batch.samples_per_step and config.batch.samples_per_step != saved["batch"].get("samples_per_step"):
+        keys -= {"batch.tokens_per_step"}
+    if "trainer.epochs" in keys:
+        keys |= {"trainer.max_steps", "trainer.max_tokens"}
+    for key in keys:
+        section, name = key.split(".")
+        setattr(getattr(config, section), name, saved[section].get(name, "auto"))
+    if config.batch.tokens_per_step != "auto" and "batch.tokens_per_step" in keys:
+        config.batch.samples_per_step = None
+    return config
+
+
+def with_hyperparameters(config: Config, data: PreparedData) -> Config:
+    """A copy in which each of these `auto` is a number."""
+    asked, config = config, with_learning_rate(copy.deepcopy(config))
+    config.data.max_length, config.data.val_fraction = data.max_length, data.val_fraction
+    corpus, trainer, batch = data.train if len(data.train) else data.rendered, config.trainer, config.batch
+    epochs = choose_epochs(len(corpus), int(corpus.supervised.sum()))
+    if trainer.epochs == "auto":
+        trainer.epochs = float(epochs) if has_automatic_length(asked) else None
+
+    mean_length = _mean_length(corpus, data)
+    samples = len(corpus) * (trainer.epochs if trainer.epochs and math.isfinite(trainer.epochs) else epochs)
+    if trainer.max_tokens:
+        samples = min(trainer.max_tokens / mean_length, samples if trainer.epochs else math.inf)
+    if batch.samples_per_step:
+        batch.tokens_per_step = max(2, round(batch.samples_per_step * mean_length))
+    elif batch.tokens_per_step == "auto":
+        batch.tokens_per_step = max(2, min(round(choose_samples_per_step(samples) * mean_length), _LARGEST_STEP))
+    is_step_typed = asked.batch.tokens_per_step != "auto" and not batch.samples_per_step
+    if config.packing.strategy == "wrapped" and not is_step_typed:  # a smaller step would cut every sample more often
+        batch.tokens_per_step = max(batch.tokens_per_step, data.max_length)
+    if config.packing.pack_length == "auto":
+        is_typed = is_step_typed and asked.data.max_length != "auto"
+        config.packing.pack_length = data.max_length if is_typed else _pack_length(corpus, config)
+    if batch.samples_per_step and batch.samples_per_step <= _SMALL_STEP_SAMPLES and len(data.train):
+        _fill_steps(config, data, batch.samples_per_step)
+    batch.samples_per_step = None  # or it would overrule the saved number
+
+    if trainer.val_every_steps == "auto":
+        trainer.val_every_steps = _LONGEST_VALIDATION_INTERVAL
+        if has_automatic_length(asked) and epochs > 1 and len(data.train):  # so that the best epoch can be exported
+            steps_per_epoch = math.ceil(plan_run(config.planning, data).total_steps / epochs)
+            trainer.val_every_steps = min(steps_per_epoch, _LONGEST_VALIDATION_INTERVAL)
+    return config
+
+
+def with_learning_rate(config: Config) -> Config:
+    optimizer = config.optimizer
+    if optimizer.lr != "auto":
+        return config
+    if "adam" not in optimizer._target_.rpartition(".")[2].lower():
+        raise InputError(f"optimizer.lr=auto knows the rates of Adam only. Give {optimizer._target_} an optimizer.lr.")
+    width = hidden_size(load_model_config(config.model)) or _REFERENCE_WIDTH
+    return replace(config, optimizer=replace(optimizer, lr=choose_learning_rate(width, _lora_alpha(config))))
+
+
+def choose_learning_rate(width: int, lora_alpha: float | None) -> float:
+    """With `alpha / rank` as its scale, LoRA's best rate hardly depends on the rank, and falls as alpha grows."""
+    rate, power = _FULL_RATE if lora_alpha is None else _LORA_RATE
+    rate *= (_REFERENCE_WIDTH / max(width, _REFERENCE_WIDTH)) ** power
+    rate = max(rate, _LOWEST_FULL_RATE) if lora_alpha is None else rate * math.sqrt(_REFERENCE_ALPHA / lora_alpha)
+    return float(f"{rate:.2g}")
+
+
+def choose_epochs(samples: int, supervised_tokens: int) -> int:
+    wanted = max(_ENOUGH_SUPERVISED_TOKENS / max(supervised_tokens, 1), _ENOUGH_SAMPLES / samples)
+    return max(1, min(math.ceil(wanted - 0.25), MANY_REPEATS))
+
+
+def choose_samples_per_step(samples_in_run: float) -> float:
+    """100 steps for up to 1,000 samples. Beyond, the steps double with each eightfold of the samples."""
+    return max(1.0, samples_in_run / max(_FEWEST_STEPS, 10 * math.cbrt(samples_in_run)))
+
+
+def describe_choices(keys: tuple[str, ...], config: Config, data: PreparedData, plan: Plan) -> str:
+    """One line with the overrides that give the same run. Empty if the user has set them all."""
+    samples = plan.total_tokens / plan.total_steps / _mean_length(data.train, data)
+    notes = {
+        "optimizer.lr": "",
+        "batch.tokens_per_step": f" (about {samples:,.0f} samples)" if samples >= 1.5 else " (about one sample)",
+        "trainer.epochs": f" ({plan.total_steps:,} steps)",
+        "data.max_length": "",
+        "data.val_fraction": f" ({len(data.validation):,} samples)",
+    }
+    values = {key: attrgetter(key)(config) for key in notes if key in keys}
+    if config.data.val_path is not None:
+        values.pop("data.val_fraction", None)
+    return ", ".join(f"{key}={value:.12g}{notes[key]}" for key, value in values.items() if value is not None)
+
+
+def _lora_alpha(config: Config) -> float | None:
+    """The alpha that gives the same scale under plain LoRA."""
+    lora = config.lora
+    return lora.alpha * (math.sqrt(lora.rank) if lora.options.get("use_rslora") else 1) if lora.enabled else None
+
+
+def _mean_length(corpus: Corpus, data: PreparedData) -> float:
+    """Of the samples that steps hold. A source's weight is a share of the tokens, so short samples come more often."""
+    lengths = np.minimum(corpus.lengths, data.max_length)
+    if not data.source_weights:
+        return float(lengths.mean())
+    tokens, counts = np.bincount(corpus.source_ids, lengths), np.bincount(corpus.source_ids)
+    present = np.flatnonzero(counts)
+    weights = np.array([data.source_weights.get(corpus.sources[source], 0.0) for source in present])
+    return float(weights.sum() / (weights * counts[present] / tokens[present]).sum())
+
+
+def _pack_length(corpus: Corpus, config: Config) -> int:
+    """A pack holds samples of like length, so a step that is to be a fair draw needs several packs."""
+    usual = -(-int(np.quantile(corpus.lengths, 0.95, method="lower")) // _PACK_UNIT) * _PACK_UNIT
+    share_of_step = min(_USUAL_PACK, picked(config.batch.tokens_per_step) // _PACKS_PER_STEP)
+    return min(picked(config.data.max_length), max(usual, share_of_step))
+
+
+def _fill_steps(config: Config, data: PreparedData, samples_per_step: int) -> None:
+    """Sets the budget, of a few that are tried, whose steps have most nearly so many samples."""
+    budget, steps = picked(config.batch.tokens_per_step), _TRIAL_SAMPLES // samples_per_step
+    every = -(-len(data.train) // _TRIAL_SAMPLES) if not data.source_weights else 1
+    trial = replace(data, train=data.train.where(np.arange(len(data.train)) % every == 0))
+    planning = replace(config.planning, exclude=[], max_steps=steps, max_tokens=None, epochs=1.0)
+    errors = {}
+    for _ in range(4):
+        plan = plan_run(replace(planning, tokens_per_step=budget), trial)
+        if plan.total_steps < 3:
+            return
+        # An epoch's last step holds what is left.
+        mean = np.mean([len(plan.step(number).samples) for number in range(1, plan.total_steps)])
+        errors[budget] = abs(mean - samples_per_step)
+        budget = max(2, round(budget * samples_per_step / mean))
+    config.batch.tokens_per_step = min(errors, key=errors.__getitem__)
