@@ -1,4 +1,4 @@
-"""Records the peaks of the memory trial and of the steps, as a GPU's allocator would count them."""
+"""Records the peaks of the check before step 1 and of the steps, as a GPU's allocator would count them."""
 
 import functools
 import json
@@ -6,18 +6,18 @@ import os
 from dataclasses import dataclass
 
 from sft_app.autotune.live_memory import LiveMemory
-from sft_app.training import tuning
+from sft_app.training import startup, tuning
 from sft_app.training.module import SftModule
 
 
 @dataclass
 class RecordPeaks:
-    """Applied in the process that trains. Rank 0 writes the peaks of the trial and of each step to `path`."""
+    """Applied in the process that trains. Rank 0 writes the peaks of the check and of each step to `path`."""
 
     path: object
 
     def __call__(self, patch):
-        memory, peaks = LiveMemory("cpu"), {"trial": [], "steps": []}
+        memory, peaks = LiveMemory("cpu"), {"comparison": [], "trial": [], "steps": []}
 
         def recorded(name, function):
             @functools.wraps(function)
@@ -31,6 +31,7 @@ class RecordPeaks:
 
             return call
 
+        patch.setattr(startup, "choose_execution", recorded("comparison", startup.choose_execution))
         patch.setattr(tuning, "run_memory_trial", recorded("trial", tuning.run_memory_trial))
         patch.setattr(SftModule, "training_step", recorded("steps", SftModule.training_step))
         memory.__enter__()

@@ -66,7 +66,7 @@ class PackedLM(nn.Module):
         self.text_config = model.config.get_text_config()
         self.dtype, self.device_type = compute_dtype(precision), device_type
         sinks = any(name.endswith(".sinks") for name, _ in model.named_parameters())
-        needs = AttentionNeeds.of(self.text_config, options.dropout, sinks=sinks)
+        self.attention_needs = needs = AttentionNeeds.of(self.text_config, options.dropout, sinks=sinks)
         self._backends, why_slow = usable_backends(options.attention, needs, device_type, precision)
         self.notices = [warning("slow_attention", why_slow)] if why_slow else []
         self._aux_weight = aux_loss_weight(self.text_config)

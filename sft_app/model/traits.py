@@ -9,15 +9,22 @@ class NotPackable(Exception):  # the message completes "the model cannot be pack
 
 def setting(config: Any, *names: str, default: Any = None) -> Any:
     """The first of `names` that is set. Of a value given per layer, the largest."""
-    value: Any
     for name in names:
-        if name in (getattr(config, "per_layer_attributes", None) or ()):
-            value = [own for layer in config.per_layer_config if (own := getattr(layer, name)) is not None]
-        else:
-            value = getattr(config, name, None)
-        if value is not None:
+        if (value := _given(config, name)) is not None:
             return max(value, default=default) if isinstance(value, list | tuple) else value
     return default
+
+
+def _given(config: Any, name: str) -> Any:
+    if name in (getattr(config, "per_layer_attributes", None) or ()):
+        return [value for layer in config.per_layer_config if (value := getattr(layer, name)) is not None]
+    return getattr(config, name, None)
+
+
+def sliding_windows(config: Any) -> list[int]:
+    """Each size that a layer has."""
+    sizes = _given(config, "sliding_window")
+    return sorted({size for size in (sizes if isinstance(sizes, list | tuple) else [sizes]) if size and size > 0})
 
 
 def hidden_size(config: Any) -> int | None:

@@ -1,5 +1,7 @@
 """The trial before step 1 needs what the run needs, and the comparison with the stock model no more."""
 
+import json
+
 import pytest
 import torch
 
@@ -40,6 +42,27 @@ def test_the_trial_peaks_as_the_run_does_under_ddp_and_a_resume_needs_no_more(ov
     assert 0.97 < steps / trial < 1.01
     _, resumed = peaks(run, 2, "trainer.max_steps=3", "verify.at_start=false")
     assert resumed < 1.01 * trial
+
+
+@pytest.mark.parametrize("precision", ["32-true", "bf16-mixed"])
+def test_the_comparison_needs_no_more_than_steps_with_a_small_optimizer(overrides, tmp_path, precision):
+    """SGD keeps no state, so what holds for it holds for 8-bit AdamW."""
+    model = save_tiny_model(tmp_path / "wider", hidden_size=256, intermediate_size=1024, num_hidden_layers=4)
+    words = (f"model.name={model}", f"trainer.precision={precision}", "optimizer._target_=torch.optim.SGD")
+    run = Run(tmp_path / "run", (*overrides, *words, "batch.tokens_per_step=256", "model.gradient_checkpointing=true"))
+    _, steps = peaks(run, 1, "trainer.max_steps=1")
+    assert max(json.loads((tmp_path / "peaks.json").read_text())["comparison"]) <= steps
+
+
+def test_the_kernel_alone_needs_less_than_training_on_a_long_sample():
+    model = packed_lm(tiny_family_model("llama", num_hidden_layers=1), gradient_checkpointing=True)
+    with LiveMemory("cpu") as memory:
+        model(PackedBatch.from_arrays(pack_samples(random_samples([3000])))).total.backward()
+        model.zero_grad()
+        training, memory.peak_bytes = memory.peak_bytes, memory.live_bytes
+        execution = choose_execution(model, torch.arange(3, 300).numpy(), longest=3000, pack_length=3000, share=False)
+    assert execution.dropped == {}
+    assert memory.peak_bytes <= training
 
 
 class WithFusedKernel(RecordPeaks):

@@ -9,18 +9,16 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from sft_app.model.checks.gradients import GradientSketch, take_gradient
 from sft_app.model.checks.isolation import check_isolation, position_errors
 from sft_app.model.checks.kernel import check_kernel
 from sft_app.model.checks.replay import (
     Outputs,
     Sample,
     device_of,
-    norm,
     rounding_nudged,
     run_packs,
     run_reference,
-    take_gradient_error,
-    take_gradients,
 )
 from sft_app.model.checks.routing import PinnedRouting
 from sft_app.model.checks.structure import check_structure
@@ -54,8 +52,7 @@ class Reference:
 
     samples: Sequence[Sample]
     outputs: Outputs
-    gradients: dict[str, Tensor]  # empty where gradients are disabled
-    gradient_norm: float
+    gradient: GradientSketch  # empty where gradients are disabled
     tolerances: Tolerances
     routing: PinnedRouting
 
@@ -63,8 +60,8 @@ class Reference:
 def make_reference(model: PackedLM, samples: Sequence[Sample], weights: NDArray[np.float32] | None = None) -> Reference:
     routing = PinnedRouting(model, [sample.tokens for sample in samples])
     outputs = run_reference(model, samples, routing, weights)
-    gradients = take_gradients(model)
-    reference = Reference(samples, outputs, gradients, norm(gradients), Tolerances(), routing)
+    gradient = take_gradient(model)
+    reference = Reference(samples, outputs, gradient, Tolerances(), routing)
     if model.dtype == torch.float32:
         return reference
     with rounding_nudged(model):
@@ -75,31 +72,33 @@ def make_reference(model: PackedLM, samples: Sequence[Sample], weights: NDArray[
     tolerances = Tolerances(
         max(FP32_TOLERANCE, factor * _root_mean_square(torch.cat(_logit_errors(again, outputs)))),
         max(FP32_TOLERANCE, factor * token_error),
-        max(
-            FP32_GRADIENT_TOLERANCE,
-            factor * _relative(take_gradient_error(model, gradients)[1], reference.gradient_norm),
-        ),
+        max(FP32_GRADIENT_TOLERANCE, factor * _relative(take_gradient(model).distance(gradient), gradient.norm)),
     )
     return replace(reference, tolerances=tolerances)
 
 
 def judge(model: PackedLM, packs: Sequence[PackArrays], reference: Reference, title: str) -> Verdict:
     """`packs` hold the reference's samples, in their order, laid out for the model's current mode."""
-    samples, wanted, tolerances = reference.samples, reference.outputs, reference.tolerances
-    checks = check_structure(packs[0], samples[: len(packs[0].sample_ids)])
+    checks = check_structure(packs[0], reference.samples[: len(packs[0].sample_ids)])
     found = run_packs(model, packs, reference.routing)
-    gradient_norm, gradient_error = take_gradient_error(model, reference.gradients)
+    compared = compare_outputs(model, packs, found, reference)
     if model.mode == "packed" and (found.kernel_calls or not model.mixers.found):
         finding = f"{model.attention} ran {found.kernel_calls} times in the forward pass"
         checks.append(
             Check("kernel", found.kernel_calls > 0, finding, "another attention ran", value=found.kernel_calls)
         )
-    allowed = tolerances.logits / 2 if rounds_with_neighbours(model) else ISOLATION_TOLERANCE
+    allowed = reference.tolerances.logits / 2 if rounds_with_neighbours(model) else ISOLATION_TOLERANCE
     checks += check_isolation(model, packs[0], reference.routing, allowed)
     if model.mode == "packed":
         checks += check_kernel(model, packs[0])
-    rows = _sample_rows(samples, found, wanted)
-    checks += [_logits_check(model, found, reference), _loss_check(rows, tolerances.loss)]
+    return Verdict(title, checks + compared, _sample_rows(reference.samples, found, reference.outputs))
+
+
+def compare_outputs(model: PackedLM, packs: Sequence[PackArrays], found: Outputs, reference: Reference) -> list[Check]:
+    """Logits, losses and the gradient, which the pass that gave `found` has left in the weights."""
+    wanted, tolerances, gradient = reference.outputs, reference.tolerances, take_gradient(model)
+    rows = _sample_rows(reference.samples, found, wanted)
+    checks = [_logits_check(model, found, reference), _loss_check(rows, tolerances.loss)]
 
     targets = max(1, sum(len(losses) for losses in wanted.token_losses))
     ours, expected = found.total / targets, wanted.total / targets
@@ -114,10 +113,10 @@ def judge(model: PackedLM, packs: Sequence[PackArrays], reference: Reference, ti
             _within("auxiliary loss", f"{ours:.6f}, reference {expected:.6f}", error, tolerances.logits, cause)
         )
     if torch.is_grad_enabled():
-        finding = f"norm {gradient_norm / targets:.6g}, reference {reference.gradient_norm / targets:.6g}"
-        error = _relative(gradient_error, reference.gradient_norm)
+        finding = f"norm {gradient.norm / targets:.6g}, reference {reference.gradient.norm / targets:.6g}"
+        error = _relative(gradient.distance(reference.gradient), reference.gradient.norm)
         checks.append(_within("gradient", finding, error, tolerances.gradient, "a wrong backward pass"))
-    return Verdict(title, checks, rows)
+    return checks
 
 
 def rounds_with_neighbours(model: PackedLM) -> bool:

@@ -4,12 +4,14 @@ from dataclasses import dataclass, field, replace
 
 from sft_app.errors import InputError
 from sft_app.model.attention.backends import PORTABLE, Backend
+from sft_app.model.checks.kernel import RunLengths
 from sft_app.model.checks.probe import Probe, preserving_state, short_window
 from sft_app.model.checks.verdict import Check, Verdict
 from sft_app.model.forward_path import LEAN_LAYERS, MODES, ForwardPath, Patch
 from sft_app.model.mixers.finding import sharing_obstacle
 from sft_app.model.packability import ruled_out_modes
 from sft_app.model.packed_lm import PackedLM
+from sft_app.model.traits import sliding_windows
 from sft_app.notices import Notice, warning
 from sft_app.packing.arrays import Ints
 
@@ -46,8 +48,9 @@ def choose_execution(
     is known to be wrong, crashes, or has a wrong kernel. Every rank has to call this with the same arguments.
     """
     execution = Execution(dropped=ruled_out_modes(model.model, longest=longest, pack_length=pack_length))
+    lengths = RunLengths(longest, pack_length, sliding_windows(model.text_config))
     with preserving_state(model), short_window(model, longest):
-        probe = Probe(model, tokens, longest, compare=compare)
+        probe = Probe(model, tokens, longest, compare=compare, kernel_lengths=lengths)
         for mode in (mode for mode in MODES if mode not in execution.dropped):
             paths = model.paths(mode)
             path = next((path for path in paths if probe.attempt(path).passed), None)
@@ -60,7 +63,7 @@ def choose_execution(
                 path = _path_for_sharing(execution, probe, paths[paths.index(path) :])
             _drop_backends(execution, probe, paths[: paths.index(path)], path)
             model.path, execution.mode = _with_passing_patches(execution, probe, path, paths[0].patches), mode
-            execution.verdicts = [probe.attempt(model.path, share=own) for own in {False, execution.can_share}]
+            execution.verdicts = [probe.attempt(model.path, share=shared) for shared in {False, execution.can_share}]
             return execution
     raise InputError(
         f"This model cannot be trained correctly, even on one sample at a time: {execution.dropped['single']}. "
@@ -95,7 +98,7 @@ def _path_for_sharing(execution: Execution, probe: Probe, paths: list[ForwardPat
 
 
 def _failure(probe: Probe, path: ForwardPath, share: bool) -> Verdict | None:
-    verdicts = (probe.attempt(path, share=own) for own in sorted({False, share}))
+    verdicts = (probe.attempt(path, share=shared) for shared in sorted({False, share}))
     return next((verdict for verdict in verdicts if not verdict.passed), None)
 
 

@@ -1,4 +1,4 @@
-"""Tries one forward path on a few short samples, on all ranks together, and survives its crash."""
+"""Tries one forward path on a few samples, on all ranks together, and survives its crash."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -11,12 +11,13 @@ from torch import distributed
 from torch.distributed.fsdp import FSDPModule
 
 from sft_app.errors import RunError
+from sft_app.model.attention.backends import Backend
 from sft_app.model.attention.interface import MaskRequest
 from sft_app.model.batch import PackedBatch
-from sft_app.model.checks.compare import FP32_TOLERANCE, judge, make_reference
+from sft_app.model.checks.compare import FP32_TOLERANCE, Reference, compare_outputs, judge, make_reference
 from sft_app.model.checks.isolation import check_isolation
-from sft_app.model.checks.kernel import check_kernel
-from sft_app.model.checks.replay import Sample, device_of
+from sft_app.model.checks.kernel import RunLengths, check_kernel, full_length_pack
+from sft_app.model.checks.replay import SHORT_SAMPLE, Sample, device_of, run_packs
 from sft_app.model.checks.routing import PinnedRouting
 from sft_app.model.checks.verdict import Check, Verdict
 from sft_app.model.dropout import without_dropout
@@ -31,21 +32,31 @@ CRASH = "forward"  # the name of the check that a crash fails
 _LENGTHS = (22, 15, 18)
 _PREFIX = 9
 _WINDOW = 6
+# The whole model also gets a sample that ends past this many tokens. On a CPU, more would take too long.
+_LONGER = {"cpu": 128, "cuda": 1024}
+_PAST_THE_EDGE = 24
 
 
 class Probe:
     """Without `compare`, a path only has to run, and to keep a hybrid's samples apart.
 
-    Every rank has to make the same calls.
+    With `kernel_lengths`, the attention kernel is also checked alone at those. Every rank has to make the same calls.
     """
 
-    def __init__(self, model: PackedLM, tokens: Ints, longest: int, *, compare: bool) -> None:
-        self._model, self._samples = model, _samples(tokens, longest)
+    def __init__(
+        self, model: PackedLM, tokens: Ints, longest: int, *, compare: bool, kernel_lengths: RunLengths | None = None
+    ) -> None:
+        self._model, self._kernel_lengths = model, kernel_lengths
+        self._samples = _samples(tokens, _LENGTHS, longest)
+        length = min(longest, _longer_length(model))
+        self._longer = _samples(tokens, (_LENGTHS[1], length), length) if length > SHORT_SAMPLE else []
         # Only ranks whose pass has crashed meet in this group. The others may be waiting for them in an all-gather.
         sharded = isinstance(model, FSDPModule)
         self._crashed = distributed.new_group(backend="gloo", timeout=CRASH_TIMEOUT) if sharded else None
         self._reference = make_reference(model, self._samples) if compare else None
+        self._longer_reference: Reference | None = None
         self._attempts: dict[tuple[ForwardPath, bool], Verdict] = {}
+        self._kernels: dict[tuple[Backend | str, bool], Verdict] = {}
 
     def attempt(self, path: ForwardPath, *, share: bool = False) -> Verdict:
         if (path, share) not in self._attempts:
@@ -58,14 +69,40 @@ class Probe:
         title = f"probe ({'shared prefixes' if share else mode})"
         groups = [[sample] for sample in self._samples] if mode == "single" else [self._samples]
         packs = [pack_samples(group, share_prefixes=share, padded=mode == "rows", min_run=1) for group in groups]
+        at_full_length = []
         if mode == "packed":
             # Outside the model first: there, a kernel that fails on one rank leaves no other rank waiting.
-            kernel = self.on_all_ranks(title, lambda: check_kernel(model, packs[0]), in_kernel=True)
-            if not kernel.passed:
-                return kernel
+            if (key := (model.path.attention, share)) not in self._kernels:
+                self._kernels[key] = self.on_all_ranks(title, lambda: self._kernel(packs[0], share), in_kernel=True)
+            if not self._kernels[key].passed:
+                return self._kernels[key]
+            at_full_length = self._kernels[key].checks
         if (reference := self._reference) is None:
             return self.on_all_ranks(title, lambda: self._only_run(packs))
-        return self.on_all_ranks(title, lambda: judge(model, packs, reference, title))
+        verdict = self.on_all_ranks(title, lambda: judge(model, packs, reference, title))
+        if not (verdict.passed and mode == "packed"):
+            return verdict
+        longer = self.on_all_ranks(title, lambda: self._compare_longer(share))
+        return replace(verdict, checks=verdict.checks + at_full_length + longer.checks) if longer.passed else longer
+
+    def _kernel(self, short: PackArrays, share: bool) -> list[Check]:
+        """The checks on the short samples if one fails, and otherwise those at the run's lengths."""
+        checks = check_kernel(self._model, short)
+        if not all(check.passed for check in checks):
+            return checks
+        if not (lengths := self._kernel_lengths):
+            return []
+        checks = check_kernel(self._model, full_length_pack(lengths, share=share), lengths.windows)
+        return _named_after(lengths.longest, checks)
+
+    def _compare_longer(self, share: bool) -> list[Check]:
+        """The reference for a longer sample is for a model that has passed on the short ones, so it is made late."""
+        if not self._longer:
+            return []
+        model, packs = self._model, [pack_samples(self._longer, share_prefixes=share, min_run=1)]
+        reference = self._longer_reference = self._longer_reference or make_reference(model, self._longer)
+        checks = compare_outputs(model, packs, run_packs(model, packs, reference.routing), reference)
+        return _named_after(len(self._longer[-1].tokens), checks)
 
     def _only_run(self, packs: Sequence[PackArrays]) -> list[Check]:
         model = self._model
@@ -146,16 +183,26 @@ def short_window(model: PackedLM, longest: int) -> Iterator[None]:
         model.text_config.sliding_window = window
 
 
-def _samples(tokens: Ints, longest: int) -> list[Sample]:
+def _longer_length(model: PackedLM) -> int:
+    """A recurrence hands its state from chunk to chunk, so the sample has to cross that edge too."""
+    chunk = setting(model.text_config, "mamba_chunk_size", "chunk_size", default=0) if model.mixers.found else 0
+    return max(_LONGER[model.device_type], int(chunk)) + _PAST_THE_EDGE
+
+
+def _named_after(length: int, checks: list[Check]) -> list[Check]:
+    return [replace(check, name=f"{check.name} at {length:,} tokens") for check in checks]
+
+
+def _samples(tokens: Ints, lengths: Sequence[int], longest: int) -> list[Sample]:
     """Samples with a common start, some of which is supervised."""
     rng, pool = np.random.default_rng(0), np.unique(tokens).astype(np.int64)
-    shrink = min(1.0, longest / max(_LENGTHS))
+    shrink = min(1.0, longest / max(lengths))
     prefix = rng.choice(pool, max(1, int(_PREFIX * shrink)))
     samples = []
-    for number, length in enumerate(_LENGTHS):
-        own = rng.choice(pool, max(1, int(length * shrink) - len(prefix)))
-        own[0] = pool[number % len(pool)]
-        ids = np.concatenate([prefix, own])
+    for number, length in enumerate(lengths):
+        rest = rng.choice(pool, max(1, int(length * shrink) - len(prefix)))
+        rest[0] = pool[number % len(pool)]
+        ids = np.concatenate([prefix, rest])
         samples.append(Sample(f"probe:{number + 1}", ids, np.arange(len(ids)) > len(prefix) // 2))
     return samples
 

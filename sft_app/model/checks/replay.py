@@ -10,8 +10,6 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 from torch.distributed.fsdp import FSDPModule
-from torch.distributed.tensor import DTensor
-from torch.nn.utils import get_total_norm
 
 from sft_app.model.attention.eager import EAGER, EAGER_IN_BLOCKS
 from sft_app.model.batch import PackedBatch
@@ -116,23 +114,3 @@ def rounding_nudged(model: PackedLM) -> Iterator[None]:
 
     with model.model.get_input_embeddings().register_forward_hook(nudge):
         yield
-
-
-def take_gradients(model: PackedLM) -> dict[str, Tensor]:
-    gradients = {name: weight.grad for name, weight in model.named_parameters() if weight.grad is not None}
-    model.zero_grad(set_to_none=True)
-    return gradients
-
-
-def norm(gradients: dict[str, Tensor]) -> float:
-    total = get_total_norm(list(gradients.values()))
-    return float(total.full_tensor() if isinstance(total, DTensor) else total)
-
-
-def take_gradient_error(model: PackedLM, reference: dict[str, Tensor]) -> tuple[float, float]:
-    """The norm of the gradient in the weights, and of its difference from `reference`. Needs no third copy."""
-    gradients = take_gradients(model)
-    size = norm(gradients)
-    for name, expected in reference.items():
-        gradients[name] = gradients[name].sub_(expected) if name in gradients else expected
-    return size, norm(gradients)

@@ -12,7 +12,8 @@ from sft_app import main
 from sft_app.model.attention import eager
 from sft_app.model.checks.compare import make_reference
 from sft_app.model.checks.execution import choose_execution
-from sft_app.model.checks.replay import Sample
+from sft_app.model.checks.replay import Sample, run_reference
+from sft_app.model.checks.routing import PinnedRouting
 from sft_app.model.forward_path import Patch
 from sft_app.model.patches import layers
 from tests import faults
@@ -85,8 +86,8 @@ def test_the_reference_for_long_samples_is_the_unmodified_model(monkeypatch, fam
     model, samples = tiny_family_model(family), random_samples([90, 7])
     _, gradient = reference_step(copy.deepcopy(model), samples)
     trained = packed_lm(model)
-    reference = make_reference(trained, [Sample(*sample) for sample in samples])
-    found = [reference.gradients.get(name, 0 * weight).flatten() for name, weight in trained.named_parameters()]
+    run_reference(trained, [Sample(*sample) for sample in samples], PinnedRouting(trained, [s[1] for s in samples]))
+    found = [(0 * weight if weight.grad is None else weight.grad).flatten() for weight in trained.parameters()]
     supervised = sum(mask[1:].sum() for _, _, mask in samples)
     assert (torch.cat(found) / supervised - gradient).norm() < 1e-5 * gradient.norm()
     assert not model.is_gradient_checkpointing

@@ -1,0 +1,52 @@
+"""Compares two gradients without holding both: with a small optimizer, training has no room for a second one.
+
+Each tensor is cut into rows, which are added up with random signs. That is linear, and keeps a norm within a few
+percent, so two such sketches differ by about as much as the gradients do.
+"""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor, Shard
+from torch.nn.utils import get_total_norm
+
+_WIDTH = 1021  # a prime, so that the rows do not line up with a matrix's
+
+
+@dataclass(frozen=True)
+class GradientSketch:
+    norm: float  # of the gradient itself
+    parts: dict[str, Tensor]  # by weight
+
+    def distance(self, other: "GradientSketch") -> float:
+        """About the norm of the two gradients' difference. If they are sharded, every rank has to call this."""
+        differences = dict(self.parts)
+        for name, part in other.parts.items():
+            differences[name] = differences[name] - part if name in differences else part
+        return _norm(list(differences.values()))
+
+
+@torch.no_grad()
+def take_gradient(model: nn.Module) -> GradientSketch:
+    """The weights are left with no gradient."""
+    gradients = {name: weight.grad for name, weight in model.named_parameters() if weight.grad is not None}
+    model.zero_grad(set_to_none=True)
+    return GradientSketch(_norm(list(gradients.values())), {name: _sketch(part) for name, part in gradients.items()})
+
+
+def _sketch(gradient: Tensor) -> Tensor:
+    if isinstance(gradient, DTensor):
+        placements = [Shard(0) if placement.is_shard() else placement for placement in gradient.placements]
+        return DTensor.from_local(_sketch(gradient.to_local()), gradient.device_mesh, placements)
+    numbers = gradient.flatten().float()
+    rows, rest = divmod(len(numbers), _WIDTH)
+    signs = 2.0 * torch.randint(2, (rows,), generator=torch.Generator().manual_seed(0)) - 1
+    sketch = signs.to(numbers) @ numbers[rest:].view(rows, _WIDTH)
+    sketch[:rest] += numbers[:rest]
+    return sketch
+
+
+def _norm(tensors: list[Tensor]) -> float:
+    total = get_total_norm(tensors)
+    return float(total.full_tensor() if isinstance(total, DTensor) else total)
