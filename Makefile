@@ -1,16 +1,20 @@
 PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
+ANY_PYTHON := $(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON))
 PIP := $(BIN)/python -m pip install --constraint constraints.txt
 
-.PHONY: train qualify test test-gpu test-slow lint format
+.PHONY: train qualify wheels test test-gpu test-slow lint format
 
 train: $(VENV)/.installed
 	$(BIN)/python -m sft_app train +experiment=code_sft $(value ARGS)
 
-# Installs nothing, so that it runs on a machine with no network.
+# Needs no network: what this Python lacks comes from the folder that `make wheels` made on another machine.
 qualify:
-	$(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON)) -m qualify $(value ARGS)
+	$(ANY_PYTHON) -m qualify $(value ARGS)
+
+wheels:
+	$(ANY_PYTHON) -m qualify.wheels $(value ARGS)
 
 test: $(VENV)/.installed-dev
 	$(BIN)/python -m pytest -n 2 --dist loadfile $(value ARGS)

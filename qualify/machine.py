@@ -39,6 +39,11 @@ class Machine:
     start_method: str  # of child processes
 
     @property
+    def setup(self) -> tuple[object, ...]:
+        """What has to be equal for results to belong together. Rented nodes of one kind may differ in their driver."""
+        return self.card, self.cards, {name: version for name, version in self.versions.items() if name != "driver"}
+
+    @property
     def device(self) -> str:
         return "cuda" if self.cards else "cpu"
 

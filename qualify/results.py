@@ -13,6 +13,10 @@ PASSED, FAILED, NOT_RUN = "passed", "failed", "not run"
 TOY_NOTICE = "NO GPU: this ran at toy size on a CPU, and gloo stood in for NCCL. It proves nothing about any card."
 
 
+class OtherResults(Exception):
+    """The folder holds files that this run may not add to."""
+
+
 @dataclass
 class CheckResult:
     name: str
@@ -26,6 +30,7 @@ class PartResult:
     name: str
     checks: list[CheckResult]
     seconds: float = 0.0
+    finished: bool = False  # otherwise the next piece runs it
 
     @property
     def status(self) -> str:
@@ -50,6 +55,24 @@ def summary(machine: Machine, parts: Sequence[PartResult]) -> str:
         "Checks: " + ", ".join(f"{counts[status]} {status}" for status in (PASSED, FAILED, NOT_RUN)),
     ]
     return "\n".join(lines if machine.cards else [*lines, TOY_NOTICE])
+
+
+def read_results(out: Path, machine: Machine, logs: Sequence[Path]) -> list[PartResult]:
+    """Those that earlier pieces wrote into `out`. `logs` are the further files that this run would write."""
+    try:
+        record = json.loads((out / "results.json").read_text(encoding="utf-8"))
+        earlier = Machine(**record["machine"])
+        parts = [
+            PartResult(part["name"], [CheckResult(**row) for row in part["checks"]], part["seconds"], part["finished"])
+            for part in record["parts"]
+        ]
+    except (OSError, ValueError, KeyError, TypeError):
+        if taken := [path for path in (out / "results.json", out / "results.txt", *logs) if path.exists()]:
+            raise OtherResults(f"{taken[0]} is not from a run that can be continued.") from None
+        return []
+    if earlier.setup != machine.setup:
+        raise OtherResults(f"{out} holds the results of another card, commit or library:\n{heading(earlier)}.")
+    return parts
 
 
 def write_results(out: Path, machine: Machine, parts: Sequence[PartResult]) -> None:

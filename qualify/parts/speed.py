@@ -58,26 +58,25 @@ def workloads(machine: Machine) -> list[Workload]:
     return chosen if machine.cards else [replace(w, shape=models.TOY, tokens=128, sample_tokens=64) for w in chosen]
 
 
-def run(context: Context) -> None:
+def run(context: Context, name: str) -> None:
     machine = context.machine
     label = next(iter(backend_labels(context, machine.half_precision).values()))
-    for workload in workloads(machine):
-        title = f"{workload.name}: {workload.shape.name}, {workload.ranks} × {_PACKS * workload.tokens:,} tokens a step"
-        model, unpredicted = context.scratch / workload.shape.name, ""
-        with context.check(title) as check:
-            if machine.cards and workload.needed_gib > machine.free_gib:
-                raise NotRun(f"needs {workload.needed_gib:.0f} GiB on a card, and {machine.free_gib:.0f} are free")
-            context.call(models.save_config, model, workload.shape)
-            simulation = _start_simulation(context, model, workload)
-            try:
-                _measure(context, check, model, workload, label)
-                unpredicted = _add_prediction(check, simulation, patience=40 if machine.cards else 300)
-            finally:
-                simulation.kill()
-                simulation.wait()
-        if unpredicted:
-            context.record(CheckResult(f"{workload.name}: the simulation's prediction", NOT_RUN, unpredicted))
-        shutil.rmtree(model, ignore_errors=True)
+    workload = next(workload for workload in workloads(machine) if workload.name.lower() == name)
+    title = f"{workload.name}: {workload.shape.name}, {workload.ranks} × {_PACKS * workload.tokens:,} tokens a step"
+    model, unpredicted = context.scratch / workload.shape.name, ""
+    with context.check(title) as check:
+        if machine.cards and workload.needed_gib > machine.free_gib:
+            raise NotRun(f"needs {workload.needed_gib:.0f} GiB on a card, and {machine.free_gib:.0f} are free")
+        context.call(models.save_config, model, workload.shape)
+        simulation = _start_simulation(context, model, workload)
+        try:
+            _measure(context, check, model, workload, label)
+            unpredicted = _add_prediction(check, simulation, patience=40 if machine.cards else 300)
+        finally:
+            simulation.kill()
+            simulation.wait()
+    if unpredicted:
+        context.record(CheckResult(f"{workload.name}: the simulation's prediction", NOT_RUN, unpredicted))
 
 
 def _measure(context: Context, check: CheckResult, model: Path, workload: Workload, label: str) -> None:

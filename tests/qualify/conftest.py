@@ -1,4 +1,6 @@
 import json
+import math
+import time
 from types import SimpleNamespace
 
 import pytest
@@ -14,8 +16,8 @@ def qualify(tmp_path):
     if torch.cuda.device_count():
         pytest.skip("the runs would take the GPU, which a fork of this process cannot use; run `make qualify`")
 
-    def run(*parts, machine=Machine(None, 0, 0.0, True, {"torch": "1.2.3"}, "fork")):  # noqa: B008
-        code = run_parts(parts, machine, tmp_path)
+    def run(*parts, machine=Machine(None, 0, 0.0, True, {"torch": "1.2.3"}, "fork"), seconds=math.inf):  # noqa: B008
+        code = run_parts(parts, machine, tmp_path, time.monotonic() + seconds)
         record = json.loads((tmp_path / "results.json").read_text())
         return SimpleNamespace(
             code=code,

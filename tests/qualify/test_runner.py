@@ -11,7 +11,8 @@ import pytest
 
 from qualify.context import NotRun, require
 from qualify.machine import Machine
-from qualify.parts import Part
+from qualify.parts import PARTS, Part, parts_named
+from qualify.results import OtherResults
 
 
 def passes(context):
@@ -90,12 +91,58 @@ def test_what_could_not_run_is_not_passed_and_not_failed(qualify):
     assert "0 passed, 0 failed, 1 not run" in found.table
 
 
-def test_the_results_name_the_card_or_say_that_there_was_none(qualify):
+def test_the_results_name_the_card_or_say_that_there_was_none(qualify, tmp_path):
     toy = qualify(Part("a", 60, passes))
     assert toy.table.startswith("NO GPU: this ran at toy size on a CPU, and gloo stood in for NCCL")
     assert toy.record["notice"] in toy.table
     assert toy.checks["fine"]["figures"] == {"error": None}
+    for path in tmp_path.iterdir():
+        path.unlink()
     real = qualify(Part("a", 60, passes), machine=Machine("NVIDIA L4", 2, 21.5, True, {"nccl": "2.28.9"}, "fork"))
     assert real.table.startswith("2 × NVIDIA L4, 21.5 GiB free\nnccl 2.28.9")
     assert (real.record["notice"], real.record["machine"]["card"]) == (None, "NVIDIA L4")
     assert "NO GPU" not in real.table
+
+
+def test_pieces_end_in_time_and_add_up_to_one_result_file(qualify, tmp_path, monkeypatch):
+    monkeypatch.setattr("qualify.runner._ENDING_SECONDS", 0)
+    started = tmp_path / "started"
+
+    def noted(name, estimate):
+        def run(context):
+            is_again = started.exists() and name in started.read_text()
+            with started.open("a") as file:
+                file.write(name)
+            time.sleep(600 * (name == "c" and not is_again))
+            passes(context)
+
+        return Part(name, 900, run, estimate)
+
+    parts = noted("a", 0), noted("b", 500), noted("c", 0)
+    first = qualify(*parts, seconds=3)
+    assert (first.code, first.parts) == (0, {"a": "passed", "b": "not run", "c": "not run"})
+    second = qualify(*parts, seconds=60)
+    assert (second.code, second.parts) == (0, dict.fromkeys("abc", "passed"))
+    assert started.read_text() == "acbc"
+
+
+def test_a_part_that_no_piece_can_hold_fails(qualify):
+    found = qualify(Part("a", 900, lambda _: time.sleep(600)), seconds=0.1)
+    assert (found.code, found.parts) == (1, {"a": "failed"})
+
+
+def test_named_parts_join_the_results_of_the_same_machine_only(qualify, tmp_path):
+    (tmp_path / "a.log").write_text("mine")
+    with pytest.raises(OtherResults, match=r"a\.log"):
+        qualify(Part("a", 60, passes))
+    assert (tmp_path / "a.log").read_text() == "mine"
+    assert qualify(Part("b", 60, fails_twice_and_goes_on)).code == 1
+    found = qualify(Part("c", 60, passes))
+    assert (found.code, found.parts) == (1, {"b": "failed", "c": "passed"})
+    with pytest.raises(OtherResults, match="another card"):
+        qualify(Part("c", 60, passes), machine=Machine("NVIDIA L4", 1, 21.5, True, {"torch": "1.2.3"}, "fork"))
+
+
+def test_every_part_fits_a_piece_of_five_minutes():
+    assert max(part.estimate for part in PARTS) < 240
+    assert [part.name for part in parts_named("speed")] == ["speed-lora", "speed-full", "speed-small"]
