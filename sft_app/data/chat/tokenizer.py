@@ -1,6 +1,7 @@
 """Loading the model's tokenizer."""
 
 import json
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -11,24 +12,39 @@ from sft_app.hub.models import cached_arguments
 
 def load_tokenizer(model: ModelConfig) -> Any:
     """The tokenizer as the model ships it."""
-    cached = cached_arguments(model)
+    return read_tokenizer(_location(model), model, **cached_arguments(model))
 
+
+def read_tokenizer(location: str | Path, model: ModelConfig, **cached: Any) -> Any:
+    """From the model's files, or from the copy that a checkpoint has. It never asks on the terminal."""
     from transformers import AutoTokenizer  # takes seconds, so it comes after the checks that need none
 
     try:
-        tokenizer = AutoTokenizer.from_pretrained(_location(model), trust_remote_code=model.trust_remote_code, **cached)
+        tokenizer = AutoTokenizer.from_pretrained(location, trust_remote_code=model.trust_remote_code, **cached)
     except Exception as error:  # the Hub client, the JSON parser and `tokenizers` share no narrower base
-        if "trust_remote_code" in str(error):
-            raise InputError(
-                f"{model.name} needs to run its own Python code. If you trust it, set model.trust_remote_code=true."
-            ) from error
+        _refuse_untrusted_code(location, model, cached, is_known="trust_remote_code" in str(error))
         cause = str(error).strip().partition("\n")[0]
         raise InputError(
             f"No tokenizer could be loaded from model.name={model.name}: {cause}\nCheck the name and model.revision."
         ) from error
     if not hasattr(tokenizer, "backend_tokenizer") or len(tokenizer) <= len(tokenizer.added_tokens_decoder):
+        _refuse_untrusted_code(location, model, cached)
         raise InputError(f"{model.name} has no usable tokenizer.json. Save a fast tokenizer beside the model.")
     return tokenizer
+
+
+def _refuse_untrusted_code(
+    location: str | Path, model: ModelConfig, cached: dict[str, Any], *, is_known: bool = False
+) -> None:
+    """For a family that it knows, transformers tries its class in place of the named code, and fails in other words."""
+    from transformers.models.auto.tokenization_auto import get_tokenizer_config
+
+    with suppress(OSError, ValueError):
+        is_known = is_known or "auto_map" in get_tokenizer_config(location, **cached)
+    if is_known and not model.trust_remote_code:
+        raise InputError(
+            f"{model.name} needs to run its own Python code. If you trust it, set model.trust_remote_code=true."
+        )
 
 
 def generation_stop_ids(model: ModelConfig) -> list[int]:

@@ -12,6 +12,7 @@ from sft_app.config.model import LoraConfig
 from sft_app.errors import InputError
 from sft_app.model.traits import is_fused_experts
 from sft_app.model.weights.bnb import import_bitsandbytes
+from sft_app.model.weights.pickles import require_plain_pickles
 
 
 def attach_adapter(model: Any, folder: Path) -> None:
@@ -19,6 +20,7 @@ def attach_adapter(model: Any, folder: Path) -> None:
     from peft import PeftModel  # slow to import
 
     import_bitsandbytes()
+    require_plain_pickles(folder, "adapter_model.bin", "adapter_model.safetensors")
     PeftModel.from_pretrained(model, str(folder), torch_device="cpu")
 
 
@@ -27,6 +29,7 @@ class SavedAdapter:
         from peft import load_peft_weights
 
         self.folder, settings = Path(folder).expanduser(), adapter_settings(folder)
+        require_plain_pickles(self.folder, "adapter_model.bin", "adapter_model.safetensors")
         try:
             self.weights: dict[str, torch.Tensor] = load_peft_weights(str(self.folder), device="cpu")
         except Exception as error:  # peft, safetensors and pickle share no narrower base

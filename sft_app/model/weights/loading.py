@@ -15,12 +15,13 @@ from transformers.initialization import meta_device_safe_creation_ops
 
 from sft_app.config.model import ModelConfig
 from sft_app.errors import InputError
-from sft_app.hub.models import cached_arguments
+from sft_app.hub.models import cached_arguments, model_folder
 from sft_app.model.dropout import set_dropout
 from sft_app.model.parts import text_model
 from sft_app.model.traits import setting
 from sft_app.model.weights import nf4
 from sft_app.model.weights.configs import auto_class, load_model_config
+from sft_app.model.weights.pickles import require_plain_pickles
 from sft_app.model.weights.streaming import Take, hand_over, intercepted, is_finite, is_hollow
 
 
@@ -149,6 +150,9 @@ def _read_weights(options: ModelConfig, config: Any, dtype: torch.dtype) -> Any:
         )
     except (OSError, SafetensorError) as error:
         raise InputError(f"The weights of {options.name} could not be read: {error}\nFetch them again.") from error
+    except Exception:  # unpickling fails in many ways, so the files are asked whether they are the cause
+        require_plain_pickles(model_folder(options), "pytorch_model*.bin", "model.safetensors")
+        raise
     if mismatched := sorted(info["mismatched_keys"]):
         name, stored, wanted = mismatched[0]
         size = setting(config.get_text_config(), "vocab_size")
