@@ -26,6 +26,7 @@ ONE_FILE_BYTES = 2**30
 _FILES, _LARGEST_FILE = 16, 2**32
 _WEIGHTS = "model.safetensors"
 _OF_ADAPTER = re.compile(r"\.(lora_|trainable_tokens_|original_module\.)")
+_COPY, _MAGNITUDE = ".modules_to_save.default", ".lora_magnitude_vector.default.weight"
 
 
 class TrainedWeights:
@@ -38,7 +39,30 @@ class TrainedWeights:
         self.adapted = choose_trained(model, config, checkpoint.new_token_ids, saved_weights(checkpoint.folder))
         trained = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
         require_places(checkpoint.folder, list(trained))
+        if not config.model.adapter:  # whose own values these have
+            self._restore_frozen_adapters()
         self._load({name: weight for name, weight in trained.items() if not is_hollow(weight)})
+
+    @torch.no_grad()
+    def _restore_frozen_adapters(self) -> None:
+        """DoRA's magnitudes and `modules_to_save` start from the base weights, which were hollow when they were made.
+
+        A checkpoint holds them only where they are trained.
+        """
+        frozen = {name: weight for name, weight in self._model.named_parameters() if not weight.requires_grad}
+        copies = {name.replace(_COPY, ""): weight for name, weight in frozen.items() if _COPY in name}
+        layers = [name.removesuffix(_MAGNITUDE) for name in frozen if name.endswith(_MAGNITUDE)]
+        doras = {f"{plain_name(name)}.weight": self._model.get_submodule(name) for name in layers}
+
+        def take(name: str, value: Tensor) -> None:
+            if name in copies:
+                copies[name].data = value
+            if dora := doras.get(plain := name.removesuffix(nf4.SUFFIX)):
+                shape = base_layer(dora).weight.shape
+                _start_magnitude(dora, value if plain == name else nf4.dequantize(value, shape, torch.float32))
+
+        if copies or doras:
+            load_model(self._config.model, dtype=torch.float32, take=take)
 
     @torch.no_grad()
     def write(self, folder: Path, dtype: torch.dtype) -> None:
@@ -118,7 +142,7 @@ class TrainedWeights:
         result = {}
         for name, tensor in state.items():
             if not _OF_ADAPTER.search(name):
-                plain = plain_name(name).replace(".modules_to_save.default", "")
+                plain = plain_name(name).replace(_COPY, "")
                 result[plain] = current.get(name, tensor).detach().to(self._dtypes[plain])
                 self._require_finite(plain, result[plain])
         return result
@@ -130,6 +154,13 @@ class TrainedWeights:
                 f"Nothing was exported: at step {self._checkpoint.state.step}, {name} holds a NaN or an infinity. "
                 f"{fix}Export an earlier checkpoint, or train with a lower optimizer.lr."
             )
+
+
+def _start_magnitude(dora: Any, weight: Tensor) -> None:
+    """As peft does, while the adapter still has its first values."""
+    magnitude = dora.lora_magnitude_vector["default"]
+    update = dora.lora_B["default"].weight.float() @ dora.lora_A["default"].weight.float()
+    magnitude.weight.data = magnitude.get_weight_norm(weight, update, dora.scaling["default"])
 
 
 class _Files:

@@ -14,7 +14,6 @@ from sft_app.model.checks.execution import SHARING, Execution, choose_execution
 from sft_app.model.dropout import has_dropout
 from sft_app.model.mixers.finding import sharing_obstacle
 from sft_app.model.packed_lm import PackedLM
-from sft_app.model.weights.lora import frozen_expert_notices
 from sft_app.notices import Notice, warning
 from sft_app.packing.arrays import Ints
 from sft_app.packing.layout import PADDED, LayoutOptions
@@ -32,7 +31,6 @@ def check_at_start(spec: RunSpec, model: PackedLM) -> tuple[RunSpec, Execution]:
     execution = decide(spec, model, compare=compare)
     enforce_demands(spec.config, execution)
     spec = tune(spec, model, execution, real_tokens(spec), compare=compare)
-    execution.notices += frozen_expert_notices(model, spec.config.lora)
     if compare:
         execution.check_seconds = seconds = time.perf_counter() - started
         passed = Notice("check", f"Check passed in {seconds:.0f} s: loss and gradient equal the reference model's.")

@@ -10,11 +10,11 @@ from transformers import PreTrainedModel
 
 from sft_app.config.model import LoraConfig
 from sft_app.errors import InputError
+from sft_app.model.parts import plain_name
 from sft_app.model.traits import is_fused_experts
 from sft_app.model.weights import nf4
 from sft_app.model.weights.bnb import import_bitsandbytes
 from sft_app.model.weights.experts import expert_blocks
-from sft_app.notices import Notice, warning
 
 if TYPE_CHECKING:
     from peft import PeftModel
@@ -46,7 +46,7 @@ def add_lora(
     import_bitsandbytes()
     extra, targets = dict(options.options), options.target_modules or ()
     _check_options(extra, {spec.name for spec in dataclasses.fields(peft.LoraConfig)})
-    whole = _as_list(extra.get("modules_to_save"))
+    whole = as_list(extra.get("modules_to_save"))
     _refuse_unmatched("lora.options.modules_to_save", whole, [name for name, _ in model.named_modules()])
     for name, _ in model.named_parameters():
         if name.endswith(nf4.SUFFIX) and any(f".{own}." in f".{name}" for own in whole):
@@ -62,8 +62,8 @@ def add_lora(
         "lora_alpha": options.alpha,
         "lora_dropout": options.dropout,
         "target_modules": options.target_modules or "all-linear",
-        "target_parameters": [*_as_list(extra.get("target_parameters")), *experts] or None,
-        "exclude_modules": [*_as_list(extra.get("exclude_modules")), *_left_out(model, options, saved)] or None,
+        "target_parameters": [*as_list(extra.get("target_parameters")), *experts] or None,
+        "exclude_modules": [*as_list(extra.get("exclude_modules")), *_left_out(model, options, saved)] or None,
         "modules_to_save": whole or None,
         "trainable_token_indices": _token_rows(model, token_ids, [*whole, *targets]),
     }
@@ -71,8 +71,8 @@ def add_lora(
     try:
         wrapped = peft.get_peft_model(model, peft.LoraConfig(**arguments))
     except (ValueError, TypeError) as error:
-        if "ParamWrapper" in str(error) and (key := _not_for_experts(options)):
-            raise _experts_refuse(key) from error
+        if "ParamWrapper" in str(error) and (key := not_for_experts(options)):
+            raise experts_refuse(key) from error
         raise InputError(
             f"LoRA cannot be added to this model: {str(error).splitlines()[0]}\n"
             f"Choose lora.target_modules among [{','.join(sorted(names))}]{', check lora.options' * bool(extra)}, "
@@ -81,17 +81,17 @@ def add_lora(
     assert isinstance(wrapped, peft.PeftModel)
     tuner: Any = wrapped.base_model
     adapted = [*tuner.targeted_module_names, *tuner.targeted_parameter_names]
-    only_fused = (_UNFUSED.keys() & set(targets)) - {name.rpartition(".")[2] for name in adapted}
-    if only_fused and (key := _not_for_experts(options)) and any(expert_blocks(model)):
-        raise _experts_refuse(key)
-    _refuse_unmatched("lora.target_modules", [own for own in targets if not (experts and own in _UNFUSED)], adapted)
+    only_fused = (UNFUSED.keys() & set(targets)) - {name.rpartition(".")[2] for name in adapted}
+    if only_fused and (key := not_for_experts(options)) and any(expert_blocks(model)):
+        raise experts_refuse(key)
+    _refuse_unmatched("lora.target_modules", [own for own in targets if not (experts and own in UNFUSED)], adapted)
     for parameter in model.parameters():
         if parameter.requires_grad:
             parameter.data = parameter.data.float()
     return wrapped
 
 
-def _as_list(value: Any) -> list[str]:
+def as_list(value: Any) -> list[str]:
     return [value] if isinstance(value, str) else list(value or ())
 
 
@@ -110,17 +110,18 @@ def _check_options(options: dict[str, Any], known: set[str]) -> None:
 
 
 # The fused weights that the layers of one expert are part of.
-_UNFUSED = {"gate_proj": "gate_up_proj", "up_proj": "gate_up_proj", "down_proj": "down_proj"}
+UNFUSED = {"gate_proj": "gate_up_proj", "up_proj": "gate_up_proj", "down_proj": "down_proj"}
 
 
 def _expert_weights(model: PreTrainedModel, options: LoraConfig, saved: Collection[str] | None) -> list[str]:
     """peft finds them by itself only in the families whose checkpoints have a layer for each expert."""
     blocks = {name: module for name, module in model.named_modules() if is_fused_experts(module)}
-    if saved is not None and not any(f"{block}.lora_" in name for block in list(blocks)[:1] for name in saved):
+    # A run that began with no adapters on its experts goes on so. Those of frozen layers are never saved.
+    if saved is not None and not any(plain_name(name).partition(".lora_")[0] in blocks for name in saved):
         return []
-    if _not_for_experts(options):
+    if not_for_experts(options):
         return []
-    wanted = {own for name in options.target_modules or () for own in (name, _UNFUSED.get(name))}
+    wanted = {own for name in options.target_modules or () for own in (name, UNFUSED.get(name))}
     found = {
         f"{block.rpartition('.')[2]}.{name}"
         for block, module in blocks.items()
@@ -130,7 +131,7 @@ def _expert_weights(model: PreTrainedModel, options: LoraConfig, saved: Collecti
     return sorted(found)
 
 
-def _not_for_experts(options: LoraConfig) -> str | None:
+def not_for_experts(options: LoraConfig) -> str | None:
     """The key of a setting that peft lacks for fused weights."""
     keys = ["lora.dropout"] * bool(options.dropout)
     keys += [f"lora.options.{key}" for key in ("use_dora", "lora_bias") if options.options.get(key)]
@@ -138,23 +139,11 @@ def _not_for_experts(options: LoraConfig) -> str | None:
     return next(iter(keys), None)
 
 
-def _experts_refuse(key: str) -> InputError:
+def experts_refuse(key: str) -> InputError:
     return InputError(
         f"peft cannot apply {key} to this model's fused experts. Leave it out, or name only the attention's layers "
-        "in lora.target_modules."
+        "in lora.target_modules, such as [q_proj,k_proj,v_proj,o_proj]."
     )
-
-
-def frozen_expert_notices(model: torch.nn.Module, options: LoraConfig) -> list[Notice]:
-    """Experts hold most of a model's weights, so leaving them out of the targets must not go unsaid."""
-    key, targets = _not_for_experts(options), options.target_modules
-    if not (options.enabled and key) or (targets and not _UNFUSED.keys() & set(targets)):
-        return []
-    blocks = list(expert_blocks(model))
-    if not blocks or any(called is not experts for called, experts in blocks):  # an adapter is called in their place
-        return []
-    text = f"The experts get no adapter, since peft cannot apply {key} to fused weights. Leave it out to train them."
-    return [warning("frozen_experts", text)]
 
 
 def _left_out(model: PreTrainedModel, options: LoraConfig, saved: Collection[str] | None) -> list[str]:

@@ -67,7 +67,7 @@ def choose_trained(model: Any, config: Config, new_ids: Sequence[int], saved: Co
     if start and not any(weight.is_meta for weight in model.parameters()):
         start.load_into(adapted)
     if config.model.freeze:
-        _freeze(model, config.model.freeze)
+        _freeze(model, config.model.freeze, saved or ())
         layers = filter(None, (model.get_input_embeddings(), model.get_output_embeddings()))
         if new_ids and not all(any(own.requires_grad for own in layer.parameters()) for layer in layers):
             raise InputError(
@@ -96,15 +96,22 @@ def start_added_tokens(model: Any, pieces: Mapping[int, Sequence[int]]) -> None:
                 rows[token] = rows[list(own)].float().mean(0)
 
 
-def _freeze(model: PreTrainedModel, patterns: Sequence[str]) -> None:
-    named = {plain_name(name): weight for name, weight in model.named_parameters(remove_duplicate=False)}
+def _freeze(model: PreTrainedModel, patterns: Sequence[str], saved: Collection[str]) -> None:
+    """What a checkpoint holds has been trained, and a run keeps the parameters that it began with."""
+    # By the full names: the two adapters on a layer's experts have the same plain ones.
+    named = dict(model.named_parameters(remove_duplicate=False))
     for pattern in patterns:
-        found = [name for name in named if fnmatchcase(name, pattern) or fnmatchcase(f".{name}.", f"*.{pattern}.*")]
+        found = [name for name in named if _matches(plain_name(name), pattern)]
         if not found:
-            names = list(named)
+            names = list(map(plain_name, named))
             examples = ", ".join(dict.fromkeys([names[0], names[len(names) // 2], names[-1]]))
             raise InputError(f"model.freeze has {pattern}, which matches no weight. Their names are like: {examples}.")
         for name in found:
-            named[name].requires_grad_(False)
+            if name not in saved:
+                named[name].requires_grad_(False)
     if not any(weight.requires_grad for weight in named.values()):
         raise InputError("model.freeze leaves nothing to train. Take a pattern out of it.")
+
+
+def _matches(name: str, pattern: str) -> bool:
+    return fnmatchcase(name, pattern) or fnmatchcase(f".{name}.", f"*.{pattern}.*")
