@@ -26,6 +26,7 @@ from sft_app.model.packed_lm import PackedLM
 from sft_app.model.precision import compute_dtype, resolve_precision
 from sft_app.model.traits import hidden_size
 from sft_app.model.weights.configs import check_before_loading, load_model_config
+from sft_app.model.weights.lora_checks import require_effective_lora
 from sft_app.model.weights.trainable import Vocabulary, reads_base_weights, trainable_model
 from sft_app.notices import Notice, warning
 from sft_app.packing.layout import LayoutOptions
@@ -151,6 +152,8 @@ def vocabulary_of(data: PreparedData) -> Vocabulary:
 def build_model(spec: RunSpec) -> PackedLM:
     """Loaded, sharded if the strategy says so, and on the device. All ranks have to call this."""
     config, ranks = spec.config, spec.ranks
+    if config.lora.enabled and not config.model.adapter and spec.saved_weights is None:  # a resume goes on as it began
+        require_effective_lora(spec.job.shape.model, config.lora)
     if is_on_hub(config.model) and not spec.is_sharded:  # sharded, only rank 0 reads the weights
         ranks.in_turn(lambda: fetch_model(config.model, weights=True))
     load = partial(trainable_model, config, spec.vocabulary, compute_dtype(spec.precision), saved=spec.saved_weights)

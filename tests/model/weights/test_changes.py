@@ -39,7 +39,10 @@ def stock_loss(folder):
 @pytest.mark.parametrize(
     "words",
     [
-        ["lora=default", "lora.options={use_dora:true,use_rslora:true}"],
+        [
+            "lora=default",
+            "lora.options={use_dora:true,use_rslora:true,rank_pattern:{q_proj:2},exclude_modules:[o_proj]}",
+        ],
         ["lora=default", "lora.options.modules_to_save=[embed_tokens,norm,up_proj]"],
         ["lora=default", "lora.target_modules=[lm_head,q_proj]"],
         ["lora=default", "lora.target_modules=[embed_tokens]"],
@@ -72,7 +75,8 @@ def test_dora_starts_from_the_base_weights_under_fsdp(short):
 @pytest.mark.parametrize(
     ("family", "words", "code", "said"),
     [
-        ("gpt_oss", ["lora.dropout=0.1"], 0, "The experts get no adapter"),
+        ("gpt_oss", ["lora.dropout=0.1"], 2, "cannot apply lora.dropout"),
+        ("gpt_oss", ["lora.options.use_dora=true"], 2, "cannot apply lora.options.use_dora"),
         ("gpt_oss", ["lora.options.use_dora=false"], 0, None),
         ("gpt_oss", ["lora.dropout=0.1", "lora.target_modules=[q_proj,up_proj]"], 2, "cannot apply lora.dropout"),
         ("qwen3_moe", ["lora.dropout=0.1"], 2, "cannot apply lora.dropout"),
@@ -128,6 +132,11 @@ def test_frozen_weights_stay_and_cannot_change_on_a_resume(short, tiny_model, ca
         (["lora=default", "lora.options.r=4"], "lora.rank"),
         (["lora=default", "lora.options.init_lora_weights=pissa"], "unchanged base model"),
         (["lora=default", "lora.options.modules_to_save=[embed]"], "names embed"),
+        (["lora=default", "lora.options.rank_pattern={q_prj:4}"], "q_prj, which matches nothing"),
+        (["lora=default", "lora.options.exclude_modules=[o_prj]"], "o_prj, which matches nothing"),
+        (["lora=default", "lora.options.use_qalora=true"], "use_qalora would have no effect"),
+        (["lora=default", "lora.target_modules=[q_proj]", "lora.options.layers_to_transform=[1,7]"], "has 7, which"),
+        (["lora=default", "lora.target_modules=[embed_tokens]", "lora.dropout=0.1"], "no lora.dropout to embeddings"),
         (["lora=qlora", "lora.options.modules_to_save=[up_proj]"], "quantized"),
     ],
 )
