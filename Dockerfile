@@ -28,9 +28,15 @@ RUN if [ -n "$FLASH_ATTN" ]; then \
     fi
 
 COPY pyproject.toml ./
-RUN python3 -c "import tomllib; p = tomllib.load(open('pyproject.toml', 'rb'))['project']; \
-print(*p['dependencies'], *(r for e in ('tensorboard', 's3', 'gcs') for r in p['optional-dependencies'][e]), sep=chr(10))" > requirements.txt \
-    && pip install --no-cache-dir --constraint constraints.txt --requirement requirements.txt
+# All that the shipped recipes and groups need. The kernels of `hybrid` are compiled against the torch above too.
+# MLflow's server does not install beside constraints.txt, so the image has its client and its SQLite store.
+ARG EXTRAS="8bit gcs hybrid qlora s3 tensorboard"
+RUN python3 -c "import os, tomllib; p = tomllib.load(open('pyproject.toml', 'rb'))['project']; \
+extras = [r for e in os.environ['EXTRAS'].split() for r in p['optional-dependencies'][e]]; \
+print(*p['dependencies'], file=open('requirements.txt', 'w'), sep=chr(10)); print(*extras, sep=chr(10))" > extras.txt \
+    && pip install --no-cache-dir --constraint constraints.txt --requirement requirements.txt \
+        mlflow-skinny alembic sqlalchemy \
+    && pip install --no-cache-dir --no-build-isolation --constraint constraints.txt --requirement extras.txt
 
 COPY README.md LICENSE ./
 COPY conf conf

@@ -56,8 +56,8 @@ spec:
               valueFrom:
                 fieldRef:
                   fieldPath: metadata.labels['batch.kubernetes.io/job-name']
-            - { name: RUN_DIR, value: /runs/$(JOB_NAME) } # the same for every pod and restart
-            # bucket: { name: RUN_DIR, value: "s3://my-bucket/$(JOB_NAME)" }
+            - { name: DEFAULT_RUN_DIR, value: /runs/$(JOB_NAME) } # unless args name a run_dir; the same at a restart
+            # bucket: { name: DEFAULT_RUN_DIR, value: "s3://my-bucket/$(JOB_NAME)" }
             - name: WANDB_API_KEY
               valueFrom:
                 secretKeyRef: { name: sft-app, key: wandb-api-key, optional: true }
@@ -75,7 +75,6 @@ spec:
               rdma/rdma_shared_device_a: "1"
           securityContext:
             allowPrivilegeEscalation: false
-            capabilities: { add: [IPC_LOCK] } # RDMA pins its buffers in memory
           volumeMounts:
             - { name: runs, mountPath: /runs }
             - { name: cache, mountPath: /cache }

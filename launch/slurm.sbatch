@@ -28,29 +28,61 @@ if [[ ${NNODES:-$SLURM_JOB_NUM_NODES} != "$SLURM_JOB_NUM_NODES" ]]; then
 fi
 
 # A requeued job keeps its id, so it comes back to the same folder and resumes.
-export RUN_DIR=${RUN_DIR:-$PWD/runs/$SLURM_JOB_NAME/$SLURM_JOB_ID}
+export DEFAULT_RUN_DIR=${DEFAULT_RUN_DIR:-$PWD/runs/$SLURM_JOB_NAME/$SLURM_JOB_ID}
 export NNODES=$SLURM_JOB_NUM_NODES
 export MASTER_PORT=${MASTER_PORT:-$((20000 + SLURM_JOB_ID % 10000))}
 hosts=$(scontrol show hostnames "$SLURM_JOB_NODELIST")
 export MASTER_ADDR=${hosts%%$'\n'*}
 unset NODE_RANK # each node takes its own from SLURM_NODEID
 
-if [[ -z ${CONTAINER_IMAGE:-} ]]; then
-    # sbatch runs a copy of this file, so the launcher cannot be found beside it.
-    launcher=("${LAUNCHER:-$PWD/launch/torchrun.sh}")
-    [[ -x ${launcher[0]} ]] || refuse "${launcher[0]} is missing. Submit from the checkout, or set LAUNCHER."
-else
-    cache=${CONTAINER_CACHE:-$HOME/.cache}
-    mkdir -p "$cache" "$RUN_DIR"
-    RUN_DIR=$(realpath "$RUN_DIR")
-    mounts="$PWD:$PWD,$RUN_DIR:$RUN_DIR,$cache:/cache${CONTAINER_MOUNTS:+,$CONTAINER_MOUNTS}"
+# Sets `launcher`. An argument is one more folder to mount.
+use_container() {
+    local mounts="$PWD:$PWD,${1:+$1:$1,}$cache:/cache${CONTAINER_MOUNTS:+,$CONTAINER_MOUNTS}"
     case ${CONTAINER_RUNTIME:-apptainer} in
     apptainer) launcher=(apptainer exec --nv --bind "$mounts" --pwd "$PWD" "$CONTAINER_IMAGE") ;;
     pyxis) launcher=(--container-image="$CONTAINER_IMAGE" --container-mounts="$mounts" --container-workdir="$PWD") ;;
     *) refuse "CONTAINER_RUNTIME=$CONTAINER_RUNTIME is not known. Use apptainer or pyxis." ;;
     esac
     launcher+=(/opt/sft-app/launch/torchrun.sh)
+}
+
+if [[ -z ${CONTAINER_IMAGE:-} ]]; then
+    # sbatch runs a copy of this file, so the launcher cannot be found beside it.
+    launcher=("${LAUNCHER:-$PWD/launch/torchrun.sh}")
+    [[ -x ${launcher[0]} ]] || refuse "${launcher[0]} is missing. Submit from the checkout, or set LAUNCHER."
+    named=$("${launcher[@]}" --run-dir "$@")
+    [[ -n $named ]] || export RUN_DIR=${RUN_DIR:-$DEFAULT_RUN_DIR}
+else
+    cache=${CONTAINER_CACHE:-$HOME/.cache}
+    mkdir -p "$cache"
     unset PYTHON # the image has its own
+    use_container
+    # run_dir has to be known here, to be mounted. Only the image has the Python that reads a config.
+    named='' needs_config=''
+    for word in "$@"; do
+        case $word in
+        run_dir=* | +run_dir=* | ++run_dir=*) named=${word#*=} ;;
+        *.yaml | *.yml | -c[dnp]* | --config-* | *experiment=* | hydra.searchpath=*) needs_config=yes ;;
+        esac
+    done
+    if [[ $named == *[\$\'\"~]* || (-z $named && -n $needs_config && -z ${RUN_DIR:-}) ]]; then
+        named=$(srun --nodes=1 --ntasks=1 "${launcher[@]}" --run-dir "$@")
+    fi
+    folder=${named:-${RUN_DIR:-$DEFAULT_RUN_DIR}}
+    [[ -n $named ]] || export RUN_DIR=$folder
+    if [[ $folder != *://* || $folder == file://* ]]; then
+        folder=${folder#file://}
+        [[ $folder != *[,:$'\n']* ]] || refuse "run_dir=$folder cannot be mounted. Name one folder, with no , or : in it."
+        mkdir -p "$folder" || refuse "run_dir=$folder cannot be created. Use another run_dir."
+        # A link on the way to it may lead nowhere in the container.
+        real=$(realpath "$folder")
+        use_container "$real"
+        if [[ -z $named ]]; then
+            RUN_DIR=$real
+        elif [[ $real != "$folder" ]]; then
+            set -- "$@" "run_dir=$real"
+        fi
+    fi
 fi
 
 # SLURM sends SIGUSR1 to the step and not to this shell. One node's 75 must not kill the others, but a
@@ -64,7 +96,8 @@ if ((code == STOPPED)); then
         echo "Requeueing job $SLURM_JOB_ID."
         scontrol requeue "$SLURM_JOB_ID"
     else
-        echo "Not requeued: MAX_REQUEUES is reached. To go on, submit again with RUN_DIR=$RUN_DIR" >&2
+        [[ -n $named || $RUN_DIR == *://* ]] || how=" with RUN_DIR=$RUN_DIR" # a URL may hold a password
+        echo "Not requeued: MAX_REQUEUES is reached. To go on, submit again${how:-}" >&2
     fi
 fi
 exit "$code"

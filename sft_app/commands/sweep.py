@@ -40,6 +40,13 @@ def plan_sweep(command: str, words: Sequence[str], folders: Sequence[Path]) -> t
     return [_in_folder(job, spelled(location(run_dir) / name)) for (name, job), run_dir in placed], list(words)
 
 
+def named_run_dirs(command: str, words: Sequence[str], folders: Sequence[Path], *, is_sweep: bool) -> list[str]:
+    """The folders that files, recipes and overrides name for a command's jobs. A default is left out."""
+    jobs = list(sweep_jobs(words, folders).values()) if is_sweep else [list(words)]
+    run_dirs = (compose_command(command, job, folders, new_run_dir=False)[0].run_dir for job in jobs)
+    return list(dict.fromkeys(filter(None, run_dirs)))
+
+
 def run_sweep(jobs: Sequence[list[str]], run_job: Callable[[list[str]], int], resume: Sequence[str]) -> int:
     """`run_job` reports its own errors, and returns the exit code. `resume` is the sweep's whole command line."""
     if int(os.environ.get("WORLD_SIZE") or os.environ.get("SLURM_STEP_NUM_TASKS") or 1) > 1:

@@ -4,6 +4,7 @@ import json
 import re
 import shutil
 import subprocess
+import sys
 from pathlib import Path
 
 import kubernetes_validate
@@ -45,6 +46,7 @@ def test_the_manifest_agrees_with_itself_and_with_the_trainer():
     assert int(env["NNODES"]) == spec["completions"] == spec["parallelism"]
     assert int(env["NPROC_PER_NODE"]) == int(container["resources"]["limits"]["nvidia.com/gpu"])
     assert int(env["NPROC_PER_NODE"]) == config.trainer.devices
+    assert "RUN_DIR" not in env and env["DEFAULT_RUN_DIR"]  # RUN_DIR would override a YAML file's run_dir
     assert pod["subdomain"] == SERVICE["metadata"]["name"]
     assert env["MASTER_ADDR"] == f"{JOB['metadata']['name']}-0.{pod['subdomain']}"
     assert list(SERVICE["spec"]["selector"].values()) == [JOB["metadata"]["name"]]
@@ -57,9 +59,31 @@ def test_the_manifest_agrees_with_itself_and_with_the_trainer():
 def test_the_image_and_the_manifest_give_nccl_rdma():
     (container,) = JOB["spec"]["template"]["spec"]["containers"]
     assert any(name.startswith("rdma/") for name in container["resources"]["limits"])
-    assert "IPC_LOCK" in container["securityContext"]["capabilities"]["add"]
     installed = re.search(r"apt-get install([^&]+)", (ROOT / "Dockerfile").read_text())[1].split()
     assert {"libibverbs1", "ibverbs-providers"} <= set(installed)
+
+
+def test_the_pods_meet_the_baseline_standard():
+    pod = JOB["spec"]["template"]["spec"]
+    (container,) = pod["containers"]
+    assert not container["securityContext"].get("capabilities", {}).get("add")
+    assert not container["securityContext"].get("privileged")
+    assert not {"hostNetwork", "hostPID", "hostIPC"} & pod.keys()
+    assert not any("hostPath" in volume for volume in pod["volumes"])
+
+
+def test_the_image_installs_the_extras_that_groups_and_recipes_name(tmp_path):
+    dockerfile = (ROOT / "Dockerfile").read_text().replace("\\\n", "")
+    extras = re.search(r'ARG EXTRAS="(.*)"', dockerfile)[1]
+    groups = "".join(path.read_text() for path in ROOT.glob("conf/*/*.yaml"))
+    needed = {"".join(names) for names in re.findall(r"`(\w+)` extra|sft-app\[(\w+)]", groups)}
+    assert needed - set(extras.split()) == {"mlflow"} and "mlflow-skinny" in dockerfile
+
+    shutil.copy(ROOT / "pyproject.toml", tmp_path)
+    program = re.search(r'RUN python3 -c "(.*?)" >', dockerfile)[1]
+    listed = subprocess.check_output([sys.executable, "-c", program], cwd=tmp_path, env={"EXTRAS": extras}, text=True)
+    assert all(name in listed for name in ("bitsandbytes", "torchao", "flash-linear-attention", "gcsfs"))
+    assert "lightning" in (tmp_path / "requirements.txt").read_text()
 
 
 def test_the_images_flash_attn_builds_against_the_pinned_torch():
