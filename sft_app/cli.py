@@ -42,6 +42,7 @@ def _parser() -> argparse.ArgumentParser:
     add("overrides", nargs="*", default=[], metavar="FILE.yaml|KEY=VALUE", help="YAML files, and Hydra overrides")
     add("-m", "--multirun", action="store_true", help="run once for each combination of values such as a=1,2")
     add("--show-config", action="store_true", help="print every key with its value, and do nothing else")
+    add("--show-run-dir", action="store_true", help=argparse.SUPPRESS)  # for the scripts in launch/
     add("-c", "--cfg", choices=["job"], help="the same as --show-config")
     add("-p", "--package", metavar="KEY", help="with --cfg: print only this section")
     add("--resolve", action="store_true", help="with --cfg: interpolations are always resolved")
@@ -125,11 +126,14 @@ def _dispatch(args: argparse.Namespace) -> int:
         importlib.import_module("sft_app.commands.compare").run(args.overrides, args.output)
         return 0
 
-    from sft_app.commands.sweep import plan_sweep, run_sweep
+    from sft_app.commands.sweep import named_run_dirs, plan_sweep, run_sweep
     from sft_app.config.compose import search_path
 
     folders = search_path(args.config_dir, args.config_path)
     words = [*_named_config(args, folders), *args.overrides]
+    if args.show_run_dir:
+        print(*named_run_dirs(args.command, words, folders, is_sweep=args.multirun), sep="\n")
+        return 0
     flags = [f"--config-dir={args.config_dir}"] if args.config_dir else []
     if args.config_path:
         flags += [f"--config-path={args.config_path}", f"--config-name={args.config_name or 'config'}"]
