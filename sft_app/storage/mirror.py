@@ -1,20 +1,22 @@
 """A `run_dir` in a bucket. Objects cannot be appended to, so a process works in a folder, and copies what changed."""
 
 import shutil
+import sqlite3
 import tempfile
 import threading
-import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 
-from sft_app.errors import CommandError, NetworkError, RunError
+from sft_app.errors import CommandError, NetworkError
 from sft_app.storage import writing
-from sft_app.storage.urls import Location, Url, forget_credentials, location
+from sft_app.storage.lease import is_lease_file, lease, require_lease
+from sft_app.storage.urls import WRITE_GUARDS, Location, Url, forget_credentials, location
 
-# These two go to the bucket by themselves, with a marker. W&B's files are only ever added to.
+# These two go to the bucket by themselves, with a marker. W&B's files have `keep_on_disk`.
 _NOT_PUSHED, _NOT_PULLED = ("checkpoints", "export"), ("checkpoints", "export", "wandb")
-_OWNER = ".owner"
+# MLflow's store. Its copy is a snapshot, which a journal from another moment would corrupt.
+_DATABASE = "mlflow/mlflow.db"
 
 
 class _Mirror:
@@ -22,7 +24,9 @@ class _Mirror:
         self.url, self.scratch = url, tempfile.TemporaryDirectory(prefix="sft_app-", ignore_cleanup_errors=True)
         self.folder = Path(self.scratch.name) / "run"
         self.folder.mkdir()
-        self.owner: bytes | None = None
+        self.job: str | None = None  # the id of this job's lease
+        self.command: ExitStack | None = None  # closed after the command's last copy
+        self.sources = [self.folder]
         self.stamps: dict[str, tuple[int, int]] = {}  # of the files as the bucket has them
         self.lock = threading.Lock()
 
@@ -52,35 +56,73 @@ def pull(run_dir: str | Location) -> Path:
     return working_folder(run_dir)
 
 
-def take_over(run_dir: str | Location) -> None:
-    """A bucket has no lock that goes with its process. So the job that came last wins, and an earlier one stops."""
+@contextmanager
+def leased(run_dir: str | Location) -> Iterator[str | None]:
+    """On rank 0: keeps other jobs out of a bucket's folder. Yields the job's id, or None for a folder on a disk."""
+    with ExitStack() as stack:
+        mirror = _mirror(run_dir)
+        yield (mirror.command or stack).enter_context(lease(mirror.url)) if mirror else None
+
+
+def write_as(run_dir: str | Location, job: str | None) -> None:
+    """On every rank: from here on, nothing in the folder is written or deleted once another job holds it."""
+    if job and (mirror := _mirror(run_dir)):
+        mirror.job, folder = job, mirror.url
+        WRITE_GUARDS[folder] = lambda url: None if is_lease_file(url) else require_lease(folder, job)
+
+
+def keep_on_disk(run_dir: str | Location, name: str, root: Path) -> None:
+    """Mirrors the run's folder `name` in `root`, which outlasts the command. What only the bucket has is fetched."""
     if mirror := _mirror(run_dir):
-        mirror.owner = uuid.uuid4().hex.encode()
-        (mirror.url / _OWNER).write_bytes(mirror.owner)
+        for inner in (mirror.url / name).files():
+            if not (path := root / name / inner).exists():
+                (mirror.url / name / inner).download(path)
+                mirror.stamps[f"{name}/{inner}"] = _stamp(path)
+        mirror.sources.append(root)
 
 
 def push(run_dir: str | Location) -> None:
     if not (mirror := _mirror(run_dir)):
         return
     with mirror.lock:
-        marker = mirror.url / _OWNER
-        if mirror.owner and not (marker.is_file() and marker.read_bytes() == mirror.owner):
-            raise RunError(f"Another job has taken over {mirror.url}, so this one writes no more there.")
+        if mirror.job:
+            require_lease(mirror.url, mirror.job)
+        files = {path.relative_to(root).as_posix(): path for root in mirror.sources for path in root.rglob("*")}
         # run.json first, since a folder with results and no run.json is taken for another program's.
-        for path in sorted(mirror.folder.rglob("*"), key=lambda path: path.name != "run.json"):
-            name = path.relative_to(mirror.folder).as_posix()
-            if path.is_symlink() or not (path.is_file() and _is_copied(name, _NOT_PUSHED)):
-                continue
-            if mirror.stamps.get(name) != (stamp := _stamp(path)):
-                with writing(copy := mirror.folder.with_name("upload")):  # a log grows while it is sent
-                    shutil.copyfile(path, copy)
-                (mirror.url / name).upload(copy)
-                mirror.stamps[name] = stamp
+        for name in sorted(files, key=lambda name: name != "run.json"):
+            if not files[name].is_symlink() and files[name].is_file() and _is_copied(name, _NOT_PUSHED):
+                _push_file(mirror, name, files[name])
+
+
+def _push_file(mirror: _Mirror, name: str, path: Path) -> None:
+    """It sends a copy, since a logger may change or remove the file meanwhile."""
+    with writing(copy := mirror.folder.with_name("upload")):
+        try:
+            if mirror.stamps.get(name) == (stamp := _stamp(path)):
+                return
+            copy.unlink(missing_ok=True)
+            (_copy_database if name == _DATABASE else shutil.copyfile)(path, copy)
+        except FileNotFoundError:
+            return
+    (mirror.url / name).upload(copy)
+    mirror.stamps[name] = stamp
+
+
+def _copy_database(path: Path, copy: Path) -> None:
+    try:
+        with closing(sqlite3.connect(path)) as source, closing(sqlite3.connect(copy)) as target:
+            source.backup(target)
+    except sqlite3.DatabaseError:  # a damaged store must not stop a save
+        shutil.copyfile(path, copy)
 
 
 @contextmanager
 def mirrored(run_dir: str, *, fetch: bool) -> Iterator[None]:
     """Around a command: what it wrote reaches the bucket, also if it fails."""
+    command = ExitStack()
+    if mirror := _mirror(run_dir):
+        mirror.command, mirror.job = command, None  # an earlier `fit` in this process may have held the folder
+        WRITE_GUARDS.pop(mirror.url, None)
     try:
         if fetch:
             pull(run_dir)
@@ -93,8 +135,10 @@ def mirrored(run_dir: str, *, fetch: bool) -> Iterator[None]:
             raise
         push(run_dir)
     finally:
+        command.close()
         while _MIRRORS:
             _MIRRORS.popitem()[1].scratch.cleanup()
+        WRITE_GUARDS.clear()
         forget_credentials()
 
 
@@ -111,7 +155,7 @@ def on_disk(folder: Location) -> Path:
 
 
 def _is_copied(name: str, left_out: tuple[str, ...]) -> bool:
-    return not name.startswith(".") and name.partition("/")[0] not in left_out
+    return not name.startswith((".", f"{_DATABASE}-")) and name.partition("/")[0] not in left_out
 
 
 def _stamp(path: Path) -> tuple[int, int]:

@@ -6,13 +6,14 @@ import os
 import re
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
 from typing import IO, Any, TypeAlias, TypeVar
 
 from sft_app.console import masked, warn
-from sft_app.errors import InputError, NetworkError
+from sft_app.errors import CommandError, InputError, NetworkError
 
 T = TypeVar("T")
 
@@ -21,7 +22,7 @@ _READ_BYTES = 2**23
 _LOCAL_FAULTS = (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.ENOTDIR, errno.EISDIR)
 _EXTRAS = {"s3": "s3", "s3a": "s3", "gs": "gcs", "gcs": "gcs"}
 # By name, since each protocol's library has errors of its own.
-_REFUSED = re.compile("Permission|Credentials|RefreshError|ProfileNotFound|SSO|TokenRetrieval")
+_REFUSED = re.compile("Permission|Credentials|RefreshError|ProfileNotFound|SSO|TokenRetrieval|NonRetryable")
 
 
 def is_url(text: object) -> bool:
@@ -33,6 +34,7 @@ class Url:
     """As much of `Path` as a run needs. As text, it shows no password."""
 
     address: str
+    retries: bool = field(default=True, compare=False)
 
     def __str__(self) -> str:
         return masked(self.address)
@@ -50,6 +52,9 @@ class Url:
 
     def with_name(self, name: str) -> "Url":
         return self.parent / name
+
+    def without_retries(self) -> "Url":
+        return Url(self.address, retries=False)
 
     def resolve(self) -> "Url":
         return self
@@ -109,7 +114,8 @@ class Url:
 
     def unlink(self) -> None:
         if self.is_file():
-            self._call(lambda fs, path: fs.rm_file(path))
+            with suppress(FileNotFoundError):  # another job was faster
+                self._call(lambda fs, path: fs.rm_file(path), is_change=True)
 
     def remove_folder(self) -> None:
         for name in sorted(self.files(), reverse=True):  # the reverse of how a folder is published
@@ -126,16 +132,19 @@ class Url:
 
     def _write(self, call: Callable[[Any, str], object]) -> None:
         try:
-            self._call(call)
+            self._call(call, is_change=True)
         except FileNotFoundError:
             raise InputError(f"{self} cannot be written, as there is no such bucket. Create it first.") from None
 
-    def _call(self, call: Callable[[Any, str], T]) -> T:
-        fs, waits = _file_system(*self.address.split("/")[:3:2], os.getpid()), list(RETRY_SECONDS)
+    def _call(self, call: Callable[[Any, str], T], *, is_change: bool = False) -> T:
+        fs, waits = _file_system(*self.address.split("/")[:3:2], os.getpid()), list(RETRY_SECONDS) * self.retries
         while True:
             try:
+                for folder, guard in list(WRITE_GUARDS.items()) if is_change else ():
+                    if self.address.startswith(f"{folder.address}/"):
+                        guard(self)
                 return call(fs, fs._strip_protocol(self.address))
-            except FileNotFoundError:
+            except (FileNotFoundError, CommandError):
                 raise
             except Exception as error:  # the protocols' libraries share no narrower base
                 # Only the error's type is shown, since a server's own words may quote the key.
@@ -158,6 +167,9 @@ class Url:
 
 
 Location: TypeAlias = Path | Url
+
+# By folder: what is called before each try to write or delete a file in it, and raises if that is not allowed.
+WRITE_GUARDS: dict[Url, Callable[[Url], None]] = {}
 
 
 def location(text: str | Location) -> Location:
@@ -191,6 +203,8 @@ def _file_system(scheme: str, host: str, _process: int) -> Any:
 
 
 def _status(error: Exception) -> object:
+    if isinstance(error, OSError) and str(error).startswith("Forbidden"):  # gcsfs keeps no status for a 403
+        return 403
     response = getattr(error, "response", None)
     if isinstance(response, dict):
         return response.get("ResponseMetadata", {}).get("HTTPStatusCode")

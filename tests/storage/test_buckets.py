@@ -9,26 +9,12 @@ import pytest
 import sft_app
 from sft_app.checkpoint.checkpoints import checkpoint_folders
 from sft_app.console import masked
-from sft_app.storage import urls
+from sft_app.errors import InputError
+from sft_app.storage import lease, urls
 from sft_app.storage.urls import Url
 from tests.helpers import read_jsonl
-from tests.storage.mock_s3 import MockS3
 from tests.training import faults
 from tests.training.support import Run, assert_identical, assert_same_curve
-
-
-@pytest.fixture
-def s3(monkeypatch, tmp_path):
-    server = MockS3()
-    for name, value in server.environment.items():
-        monkeypatch.setenv(name, value)
-    monkeypatch.setenv("AWS_MAX_ATTEMPTS", "1")
-    monkeypatch.setattr("s3fs.S3FileSystem.retries", 1)
-    monkeypatch.setattr(urls, "RETRY_SECONDS", (0.3,) * 20)
-    monkeypatch.chdir(tmp_path)
-    yield server
-    server.stop()
-    urls.forget_credentials()
 
 
 @dataclass
@@ -62,6 +48,9 @@ def test_a_run_survives_an_outage_in_a_save_and_every_command_reads_it(
     assert list(checkpoint_folders(Url(url))) == [5, 4]
     (Url(url) / "checkpoints/step-00000007/__0_0.distcp").write_bytes(b"left by a killed job")
     (Url(url) / "checkpoints/step-00000005/__0_0.distcp").write_bytes(b"corrupt")
+    assert not Url(f"{url}/.lease").files()
+    Url(f"{url}/.lease/killed").write_bytes(b'{"host": "another-node", "pid": 1}')
+    monkeypatch.setattr(lease, "EXPIRY_SECONDS", 0)
     assert sft_app.main(["train", f"run_dir={url}", "logger.report=true"]) == 0
     assert "Resuming from " + url + "/checkpoints/step-00000004" in capsys.readouterr().out
     for words in (["trace", "step=3"], ["export"], ["evaluate", "evaluate.max_new_tokens=2"]):
@@ -97,6 +86,26 @@ def test_a_job_stops_once_another_has_taken_its_folder(s3, run, monkeypatch, cap
     assert run.train(f"run_dir={s3.url}/run", "checkpoint.every_steps=1") == 1
     assert "taken over" in capsys.readouterr().err
     assert not checkpoint_folders(Url(f"{s3.url}/run"))
+
+
+def test_a_second_job_is_refused_and_changes_nothing(s3, run, monkeypatch, capsys):
+    monkeypatch.setattr(lease, "RENEW_SECONDS", 0.05)
+    faults.no_weights(monkeypatch)
+    with lease.lease(folder := Url(f"{s3.url}/run")) as first:
+        assert run.train(f"run_dir={folder}") == 2
+        assert folder.files().keys() == {".owner", f".lease/{first}"}
+        lease.require_lease(folder, first)
+    assert "Another job is writing" in capsys.readouterr().err
+
+
+def test_a_403_from_gcs_is_no_outage(monkeypatch):
+    def forbid(*_, **__):
+        raise OSError("Forbidden: b/bucket/o/run\nThe caller does not have storage.objects.get access.")  # as gcsfs
+
+    monkeypatch.setattr("fsspec.implementations.memory.MemoryFileSystem.info", forbid)
+    monkeypatch.setattr(urls, "RETRY_SECONDS", ())
+    with pytest.raises(InputError, match="lack a permission"):
+        Url("memory://bucket/run").exists()
 
 
 def test_what_cannot_be_reached_fails_before_training(s3, run, monkeypatch, capsys):
