@@ -35,7 +35,7 @@ from sft_app.errors import InputError
 from sft_app.notices import Notice, warning
 from sft_app.packing.plan import Plan
 from sft_app.storage import append_line, write_atomically, writing
-from sft_app.storage.mirror import pull, push, take_over, working_folder
+from sft_app.storage.mirror import pull, push, working_folder
 from sft_app.storage.urls import Location, location
 
 Changes = dict[str, tuple[Any, Any]]  # by setting: the old value and the new
@@ -78,7 +78,6 @@ class Resumption:
     def open_run_folder(self) -> None:
         """Rank 0 only: make the folder say that the run goes on from here."""
         run_dir, step = self._config.run_folder, self.state.step
-        take_over(self._run_dir)
         run_folder.write_record(run_dir, replace(self.record, finished_step=None))
         write_atomically(run_dir / CONFIG_FILE, to_yaml(portable(self._config, self._data)))
         with writing(run_dir / CHECKPOINTS):

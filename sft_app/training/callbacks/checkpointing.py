@@ -29,7 +29,7 @@ from sft_app.export.destinations import check_destinations, export_location, has
 from sft_app.export.export import choose_checkpoint, export_checkpoint
 from sft_app.notices import Notice, warning
 from sft_app.storage import writing
-from sft_app.storage.mirror import pull, push
+from sft_app.storage.mirror import leased, pull, push, write_as
 from sft_app.storage.urls import Location, location
 from sft_app.training.callbacks.base import StepCallback, sft_module
 from sft_app.training.callbacks.stopping import StopSignals
@@ -75,6 +75,8 @@ class Checkpointing(StepCallback):
         ranks.on_rank_zero(lambda: _check_states(module))
         _free_memory_at_teardown(module)
         ranks.on_rank_zero(lambda: self._lock.enter_context(run_folder.locked(run_dir)))
+        job = ranks.on_rank_zero(lambda: self._lock.enter_context(leased(spec.config.run_dir)))
+        write_as(spec.config.run_dir, job)
         require_shared_run_dir(location(spec.config.run_dir), ranks)
         ranks.on_rank_zero(lambda: pull(spec.config.run_dir))
         self._saver = BackgroundSaver(ranks) if spec.config.checkpoint.background else None
