@@ -1,4 +1,4 @@
 # Needs the `mlflow` extra.
 name: mlflow
 project: null
-send_text: true
+send_text: false

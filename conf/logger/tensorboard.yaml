@@ -1,3 +1,3 @@
 # Needs the `tensorboard` extra.
 name: tensorboard
-send_text: true
+send_text: false

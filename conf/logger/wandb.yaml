@@ -1,4 +1,4 @@
 name: wandb
 project: null # WANDB_PROJECT, or sft-app
 entity: null # WANDB_ENTITY, or your account's
-send_text: true
+send_text: false

@@ -46,6 +46,7 @@ def watched_run(tmp_path_factory, tiny_model):
         "trainer.val_every_steps=8",
         "optimizer.lr=0.02",
         "logger=[wandb,csv]",
+        "logger.send_text=true",
     ]
     for name, rows, weight in (("pets", pets, 0.6), ("birds", birds, 0.4)):
         options = {"path": write_jsonl(folder / f"{name}.jsonl", rows), "weight": weight, "system": SYSTEM}

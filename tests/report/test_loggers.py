@@ -2,6 +2,7 @@
 
 import csv
 import importlib.util
+import re
 import shutil
 
 import pytest
@@ -10,7 +11,9 @@ from lightning.pytorch.callbacks import LearningRateMonitor
 from lightning.pytorch.loggers import WandbLogger
 
 import sft_app
-from tests.helpers import read_jsonl
+from sft_app.storage.mirror import mirrored
+from sft_app.training.loggers.mlflow_run import _allowed
+from tests.helpers import read_jsonl, write_jsonl
 from tests.report.wandb_helpers import isolated_wandb, logged_runs
 
 QUICK = ["verify.at_start=false", "checkpoint.every_steps=2", "checkpoint.keep_best=false"]
@@ -76,6 +79,52 @@ def test_what_a_callback_gives_the_wandb_run_joins_its_step(overrides, tmp_path)
     for row in run.history[1:]:
         assert row["own/step"] == row["_step"]
         assert {value for name, value in row.items() if name.startswith("lr-")} == {row["train/lr"]}
+
+
+def test_wandb_of_a_run_in_a_bucket_is_named_and_can_be_synced_from_any_node(overrides, tmp_path, monkeypatch, capsys):
+    words = [*overrides, *QUICK, "logger=wandb", f"run_dir=file://{tmp_path}/bucket/first"]
+    with isolated_wandb(tmp_path):
+        monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "node1"))
+        config = sft_app.load_config([*words, "trainer.max_steps=1"])
+        sft_app.make_trainer(config).fit(sft_app.SftModule(config), datamodule=sft_app.SftDataModule(config))
+        assert [run.exit_code for run in logged_runs(tmp_path / "bucket/first")] == [0]
+        with mirrored("", fetch=False):  # forgets the working folder, as the end of a process does
+            monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "node2"))
+        assert sft_app.main(["train", *words, "trainer.max_steps=2"]) == 0
+
+    folder = re.findall(r"wandb sync --include-online (.*)/wandb/\*run-\*", capsys.readouterr().out)[-1]
+    for runs in (logged_runs(tmp_path / folder), logged_runs(tmp_path / "bucket/first")):
+        assert [row["_step"] for run in runs for row in run.history] == [0, 1, 2]
+        assert {run.run.display_name for run in runs} == {"sft/first"}
+
+
+def test_mlflow_names_are_valid_and_stay_apart():
+    domains = ["C#", "C*", "C_", "日本語", "x" * 300, "x" * 301, "..", "../../..", "a//b", "a/b", "a/b/"]
+    names = [_allowed(f"val/loss/{domain}") for domain in domains]
+    assert len(set(names)) == len(domains)
+    assert {"val/loss/C_", "val/loss/日本語", "val/loss/a/b"} <= set(names)
+    assert all(re.fullmatch(r"[\w./ -]{1,250}", name) and not {"", ".", ".."} & set(name.split("/")) for name in names)
+
+
+def test_mlflow_of_a_run_in_a_bucket_keeps_its_artifacts_and_odd_domains(overrides, tmp_path, monkeypatch, capsys):
+    monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
+    monkeypatch.delenv("MLFLOW_TRACKING_URI", raising=False)
+    mlflow = pytest.importorskip("mlflow")
+    monkeypatch.chdir(tmp_path)
+    rows = [{"prompt": f"a {n}", "response": "b", "topic": ["C#", "C*", "x" * 300][n % 3]} for n in range(90)]
+    words = [*overrides, *QUICK, "logger=mlflow", f"run_dir=file://{tmp_path}/first", "data.columns.domain=topic"]
+    words.append(f"data.path={write_jsonl(tmp_path / 'rows.jsonl', rows)}")
+    assert sft_app.main(["train", *words, "trainer.max_steps=1"]) == 0
+    next(tmp_path.glob("first/mlflow/artifacts/*/artifacts/mix.json")).unlink()
+    assert sft_app.main(["train", *words, "trainer.max_steps=2"]) == 0
+    assert "MLflow" not in capsys.readouterr().err
+
+    client = mlflow.MlflowClient(f"sqlite:///{tmp_path}/first/mlflow/mlflow.db")
+    (run,) = client.search_runs([client.get_experiment_by_name("sft-app").experiment_id])
+    assert (run.info.run_name, run.info.status) == ("sft/first", "FINISHED")
+    assert "mix.json" in [file.path for file in client.list_artifacts(run.info.run_id)]
+    assert len([name for name in run.data.metrics if name.startswith("train/loss/")]) == 3
+    assert sorted(point.step for point in client.get_metric_history(run.info.run_id, "train/loss")) == [1, 2]
 
 
 @pytest.mark.parametrize("name", ["mlflow", "tensorboard"])

@@ -1,6 +1,7 @@
 import json
 import re
 import shlex
+import subprocess
 import threading
 
 import pytest
@@ -10,7 +11,7 @@ from sft_app import main
 from sft_app.report.dashboard import SECTIONS, Chart
 from sft_app.training.callbacks.recorder import Recorder
 from sft_app.training.loggers.base import FILL_HISTOGRAM
-from tests.helpers import read_jsonl
+from tests.helpers import read_jsonl, write_jsonl
 from tests.report.wandb_helpers import LoggedRun, isolated_wandb, logged_runs, server
 
 MADE_UP_KEY = "0" * 40
@@ -60,17 +61,24 @@ def test_the_run_carries_config_tables_histogram_check_and_generations(watched_r
 
 
 @pytest.mark.parametrize("send_text", [True, False])
-def test_one_key_keeps_the_users_text_from_wandb(overrides, tmp_path, monkeypatch, send_text):
-    words = [*overrides, "logger=wandb", "logger.generations=1", "trainer.max_steps=1", "data.system=private-words"]
-    monkeypatch.setattr("sys.argv", ["sft-app", "train", *words])
-    with isolated_wandb(tmp_path):
-        assert main(["train", *words, f"logger.send_text={send_text}"]) == 0
+def test_loggers_get_text_only_if_asked_and_never_a_secret(overrides, tmp_path, monkeypatch, send_text):
+    rows = [{"prompt": f"private-row {number}", "response": "private-row"} for number in range(40)]
+    words = [*overrides, "logger=[wandb,tensorboard,csv]", "logger.generations=1", "trainer.max_steps=1"]
+    words += ["data.system=private-words", f"data.path={write_jsonl(tmp_path / 'rows.jsonl', rows)}"]
+    monkeypatch.setattr("sys.argv", ["sft-app", "train", *words, "token=planted-in-argv"])
+    monkeypatch.setenv("HF_TOKEN", "planted-in-environment")
+    for git in ("init", "remote add origin https://planted-in-remote@127.0.0.1/a.git", "commit --allow-empty -m first"):
+        identity = ["-c", "user.name=a", "-c", "user.email=a@localhost"]
+        subprocess.run(["git", *identity, *git.split()], cwd=tmp_path, check=True, capture_output=True)
+    with isolated_wandb(tmp_path, WANDB_MODE="offline", WANDB_API_KEY="planted".ljust(40, "0")):
+        assert main(["train", *words, *["logger.send_text=true"] * send_text]) == 0
 
     (run,) = logged_runs(tmp_path / "run")
-    sent = b"".join(path.read_bytes() for path in [*run.folder.glob("*.wandb"), *run.folder.glob("files/**/*.*")])
-    assert (b"private-words" in sent) is send_text
-    assert ("generations" in run.summary) is send_text
-    assert len(run.history) == 2
+    folders = [tmp_path / name for name in ("run/wandb", "run/tensorboard", "run/csv", "wandb-home")]
+    written = b"".join(path.read_bytes() for folder in folders for path in folder.rglob("*") if path.is_file())
+    assert b"planted" not in written
+    assert [b"private-words" in written, b"private-row" in written, "generations" in run.summary] == [send_text] * 3
+    assert (len(run.history), run.run.host, list(run.folder.glob("files/*.*"))) == (2, "", [])
 
 
 def test_training_does_not_wait_for_a_server_that_never_answers(overrides, tmp_path, monkeypatch, capsys):

@@ -8,7 +8,11 @@ from typing import TYPE_CHECKING, Any
 from lightning.fabric.loggers.logger import rank_zero_experiment
 from lightning.pytorch.loggers import Logger
 
-from sft_app.errors import InputError
+from sft_app.config import Config
+from sft_app.console import warn
+from sft_app.errors import CommandError, InputError
+from sft_app.storage.mirror import push
+from sft_app.storage.urls import location
 
 if TYPE_CHECKING:
     from sft_app.training.module import SftModule
@@ -92,6 +96,15 @@ class RunLogger(StepLogger):
         if self._is_open and not self._is_closed:
             late, self._is_closed = self._take_row(), True
             self._close(late if self.outcome == "finished" else {})
+            if self.outcome != "failed":  # where the bucket may be the cause
+                self._push_last_files()
+
+    def _push_last_files(self) -> None:
+        """Lightning closes its loggers after all callbacks, and so after their last copy to a bucket."""
+        try:
+            push(self._module.config.run_dir)
+        except CommandError as error:
+            warn(f"The last files of {type(self).__name__} are not in the bucket: {error}")
 
     def _open(self) -> None: ...
 
@@ -103,6 +116,10 @@ class RunLogger(StepLogger):
 
     def _close(self, late: dict[str, Any]) -> None:
         """`late` is what was logged after the last step had ended."""
+
+
+def run_name(config: Config) -> str:
+    return f"{config.name}/{location(config.run_dir).resolve().name}"
 
 
 def numbers(row: Mapping[str, Any]) -> dict[str, float]:

@@ -1,5 +1,7 @@
 """`logger=mlflow`."""
 
+import hashlib
+import json
 import os
 import posixpath
 import re
@@ -13,13 +15,16 @@ from lightning.pytorch.loggers import MLFlowLogger
 
 from sft_app.config import Config
 from sft_app.console import warn
+from sft_app.storage import write_atomically
+from sft_app.storage.urls import Url, location
 from sft_app.training.loggers.background import BackgroundCalls
-from sft_app.training.loggers.base import RunLogger, numbers, require_package
+from sft_app.training.loggers.base import RunLogger, numbers, require_package, run_name
 
 _RUN_TAG = "sft_app.run_id"
 _STATUS = {"finished": "FINISHED", "stopped": "KILLED", "failed": "FAILED"}
 _SECONDS_TO_FINISH = 60.0
 _PARAMETER_LENGTH = 250  # Lightning cuts values to this
+_NAME_LENGTH = 250
 
 
 class MlflowRun(RunLogger, MLFlowLogger):
@@ -30,7 +35,8 @@ class MlflowRun(RunLogger, MLFlowLogger):
         require_package("mlflow")
         self._folder, self._run_id, self._experiment_id = config.run_folder.resolve(), None, None
         self._experiment_name = config.logger.project or os.environ.get("MLFLOW_EXPERIMENT_NAME") or "sft-app"
-        self._run_name = f"{config.name}/{self._folder.name}"
+        self._run_name = run_name(config)
+        self._run_dir, self._tracking_server = location(config.run_dir), os.environ.get("MLFLOW_TRACKING_URI")
         self._calls = BackgroundCalls("MLflow")
 
     @property
@@ -62,10 +68,12 @@ class MlflowRun(RunLogger, MLFlowLogger):
         return self._mlflow_client if self._calls.is_connected() else _DummyExperiment()
 
     def _connect(self) -> None:
-        uri, artifacts = os.environ.get("MLFLOW_TRACKING_URI"), None
+        uri, artifacts = self._tracking_server, None
         if not uri:
             (store := self._folder / "mlflow").mkdir(exist_ok=True)
             uri, artifacts = f"sqlite:///{store / 'mlflow.db'}", (store / "artifacts").as_uri()
+            if isinstance(self._run_dir, Url):  # the working folder ends with the command
+                artifacts = str(self._run_dir / "mlflow/artifacts")
         MLFlowLogger.__init__(self, self._experiment_name, self._run_name, uri, {_RUN_TAG: self.version})
         client, name = self._mlflow_client, self._experiment_name
         found = client.get_experiment_by_name(name)
@@ -84,12 +92,21 @@ class MlflowRun(RunLogger, MLFlowLogger):
             MLFlowLogger.log_hyperparams(self, {key: value for key, value in flat.items() if key not in logged})
             for key in flat.keys() & logged.keys():  # MLflow refuses a new value for a parameter
                 if flat[key][:_PARAMETER_LENGTH] != logged[key]:
-                    self._mlflow_client.set_tag(self._run_id, f"changed/{key}", flat[key][:_PARAMETER_LENGTH])
+                    self._mlflow_client.set_tag(self._run_id, _allowed(f"changed/{key}"), flat[key][:_PARAMETER_LENGTH])
 
         self._calls.put(add)
 
     def _add_json(self, name: str, content: dict[str, Any]) -> None:
-        self._calls.put(lambda: self._mlflow_client.log_dict(self._run_id, content, f"{name}.json"))
+        def add() -> None:
+            if self._tracking_server:
+                self._mlflow_client.log_dict(self._run_id, content, f"{name}.json")
+                return
+            # MLflow would write to where the folder was at the run's first start.
+            folder = self._folder / "mlflow" / "artifacts" / _allowed(str(self._run_id)) / "artifacts"
+            folder.mkdir(parents=True, exist_ok=True)
+            write_atomically(folder / f"{name}.json", json.dumps(content, indent=2, default=str))
+
+        self._calls.put(add)
 
     def _write_row(self, row: dict[str, Any], step: int) -> None:
         now = int(time.time() * 1000)
@@ -111,5 +128,12 @@ class MlflowRun(RunLogger, MLFlowLogger):
 
 
 def _allowed(name: str) -> str:
-    """MLflow refuses a whole batch for one name that is not a plain relative path."""
-    return posixpath.normpath(re.sub(r"[^\w./ -]", "_", name))
+    """MLflow refuses a whole batch for one name that is not a short, plain relative path.
+
+    A name that has to change ends in a hash of the original, so that `C#` and `C*` stay apart.
+    """
+    plain = posixpath.normpath(re.sub(r"[^\w./ -]", "_", name)).lstrip("./")
+    if plain == name and len(name) <= _NAME_LENGTH:
+        return name
+    suffix = f"-{hashlib.sha256(ascii(name).encode()).hexdigest()[:8]}"
+    return plain[: _NAME_LENGTH - len(suffix)] + suffix

@@ -1,8 +1,10 @@
 """`logger=wandb`."""
 
 import os
+import re
 import shlex
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import wandb
@@ -14,8 +16,10 @@ from sft_app.config.logged import logged_config
 from sft_app.config.reporting import LoggerConfig
 from sft_app.console import say, warn
 from sft_app.errors import RunError, Stopped
+from sft_app.storage.mirror import keep_on_disk
+from sft_app.storage.urls import Url, location
 from sft_app.training.loggers.background import BackgroundCalls
-from sft_app.training.loggers.base import RunLogger
+from sft_app.training.loggers.base import RunLogger, run_name
 
 OFFLINE_MODES = ("offline", "dryrun", "disabled")
 _SECONDS_FOR_LOCAL_WORK = 30.0
@@ -37,8 +41,8 @@ class WandbRun(RunLogger, WandbLogger):
     _experiment: Any
 
     def __init__(self, config: Config) -> None:
-        self._folder = config.run_folder.resolve()
-        name = os.environ.get("WANDB_NAME") or f"{config.name}/{self._folder.name}"
+        self._folder, self._run_dir = config.run_folder.resolve(), location(config.run_dir)
+        name = os.environ.get("WANDB_NAME") or run_name(config)
         super().__init__(name=name, save_dir=self._folder, project=project_name(config.logger))
         self._calls = BackgroundCalls("W&B")
         self._init_timeout = _seconds("WANDB_INIT_TIMEOUT", default=15.0)
@@ -81,6 +85,9 @@ class WandbRun(RunLogger, WandbLogger):
             warn(f"W&B is still busy, and is left behind. {self._how_to_sync()}")
 
     def _connect(self) -> None:
+        if isinstance(self._run_dir, Url):  # its working folder ends with the command, and `wandb sync` comes later
+            self._folder = _lasting_folder(str(self.version))
+            keep_on_disk(self._run_dir, "wandb", self._folder)
         mode = wandb.setup().settings.mode
         if mode in OFFLINE_MODES:
             run = self._init(mode)
@@ -107,7 +114,15 @@ class WandbRun(RunLogger, WandbLogger):
             finish_timeout_raises=True,
             console="off",
             save_code=False,
-            x_disable_meta=not config.logger.send_text,  # it holds the command line
+            # Whatever `send_text` says: the command line, a git remote and SageMaker's arguments may hold keys.
+            x_disable_meta=True,
+            disable_git=True,
+            git_remote_url="",
+            sagemaker_disable=True,
+            # These describe the machine and the user's script, and not the run.
+            host="",
+            x_save_requirements=False,
+            label_disable=True,
         )
         return wandb.init(
             project=self._project,
@@ -133,7 +148,15 @@ class WandbRun(RunLogger, WandbLogger):
 
     def _how_to_sync(self) -> str:
         folder = shlex.quote(str(self._folder / "wandb"))
-        return f"To upload it: wandb login && wandb sync --include-online {folder}/*run-*"
+        copy = f"{self._run_dir / 'wandb'} gets a copy. " if isinstance(self._run_dir, Url) else ""
+        return f"{copy}To upload it: wandb login && wandb sync --include-online {folder}/*run-*"
+
+
+def _lasting_folder(run_id: str) -> Path:
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    folder = cache.absolute() / "sft_app" / "wandb" / re.sub(r"\W", "_", run_id)  # the id comes from run.json
+    folder.mkdir(parents=True, exist_ok=True)
+    return folder
 
 
 def _seconds(variable: str, *, default: float) -> float:
