@@ -118,7 +118,7 @@ def _inputs(arrays: PackArrays, terms: AttentionTerms, device: torch.device) -> 
     return [query / 2 + score * terms.scale * torch.cat([far, near], dim=1), key, value, direction]
 
 
-@torch.enable_grad()  # type: ignore[no-untyped-call, untyped-decorator]
+@torch.enable_grad()
 def _reference(inputs: list[Tensor], direction: Tensor, arrays: PackArrays, terms: AttentionTerms) -> list[Tensor]:
     """The output and the three gradients, a block of queries at a time, so that memory is linear in the length."""
     out, gradients = torch.empty_like(direction), [torch.zeros_like(tensor) for tensor in inputs]
