@@ -7,10 +7,10 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from hydra.core.global_hydra import GlobalHydra
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.override_parser.types import RangeSweep
 from hydra.errors import HydraException
 
 from sft_app.config.compose.groups import isolated_hydra
@@ -65,8 +65,9 @@ def _options(word: str, folders: Sequence[Path]) -> list[str]:
         return [word]
     if not found.is_discrete_sweep():
         raise InputError(f"{word} needs a sweeper plug-in, and none is supported. List the values, or use range().")
+    span: Any = found.value()
     # Hydra builds the whole list to shuffle a range.
-    if isinstance(span := found.value(), RangeSweep) and abs(span.stop - span.start) > _MAX_JOBS * abs(span.step):
+    if found.is_range_sweep() and abs(span.stop - span.start) > _MAX_JOBS * abs(span.step):
         raise InputError(_TOO_MANY)
     values: list[str] = []
     try:
