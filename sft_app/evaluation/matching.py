@@ -2,11 +2,22 @@
 
 import json
 import re
+from collections.abc import Iterator
 from fractions import Fraction
+from itertools import accumulate
 from typing import Any
 
 _NUMBER = re.compile(r"(?:(?<![\w)])-)?\$?(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+|(?=\.\d))(?:\.\d+|/[1-9]\d*)?")
-_MARKED = re.compile(r"####[ \t]*([-$.\d][^A-Za-z\n]*)$|\\boxed\{((?:[^{}]|\{[^{}]*\})*)\}", re.MULTILINE)
+_MARK = re.compile(r"####[ \t]*([-$.\d\\(√π][^\n]*)|\\(?:boxed|fbox)\s*\{")
+_HEADING = re.compile(r"\d+[.):]\s+[^\W\d]")
+# What may stand beside a number and leave it that number: units, signs of money, spacing, and `x =`.
+_BESIDE = re.compile(
+    r"\\(?:text|mathrm|mbox)\{[^{}\d]*\}(?:\^\{?\d\}?)?|\^\{?\\circ\}?|\\(?:left|right|displaystyle|[,;:! ()])"
+    r"|\\?[$%€£°]|\*\*|^\s*[a-zA-Z]\s*=|<\|[^|]*\|>"
+    r"|(?<=[\d%])(?:\s+\(?(?:[a-zA-Z]{2,}|[mgshL])\b(?:[^\d\\]|(?<=\^)\d)*|\.\s*)$"
+)
+_MATH = r"(?:\\(?:sqrt|pi|frac)(?![a-z])|[√π]|(?<=[\d)])\^(?!\{?\\circ))"
+_FORMULA = re.compile(rf"(?<![^\s$=])[^\s$=]*{_MATH}[^\s$]*")
 _TAGGED_CALL = re.compile(
     r"<function=([\w.-]+)>(.*?)</function>|<tool_call>\s*([\w.-]+)\s*(<arg_key>.*?)</tool_call>", re.S
 )
@@ -19,13 +30,40 @@ _NAME_BEFORE = re.compile(r"(?:to=functions\.|\[TOOL_CALLS\]|sep｜>|call▁begi
 Call = tuple[str, Any]
 
 
-def final_number(text: str) -> Fraction | None:
-    """The one after #### or in \\boxed, and otherwise the last."""
-    text = _after_reasoning(text).replace("\N{MINUS SIGN}", "-").replace("{,}", ",")
-    text = re.sub(r"\\[dt]?frac\{(\d+)\}\{(\d+)\}", r"\1/\2", text)
-    marked = [found for groups in _MARKED.findall(text) for found in _NUMBER.findall("".join(groups))[:1]]
-    numbers = marked or _NUMBER.findall(text)
-    return Fraction(re.sub("[$,]", "", numbers[-1])) if numbers and len(numbers[-1]) < 100 else None
+def final_number(text: str) -> Fraction | str | None:
+    """The one after #### or in \\boxed, and otherwise the last. One such as 2\\sqrt{3} stays text, less spaces."""
+    text = _after_reasoning(text).replace("\N{MINUS SIGN}", "-").replace("{,}", ",").replace(",\\!", ",")
+    text = re.sub(r"\\[dt]frac", r"\\frac", text)
+    text = re.sub(r"\\(frac|sqrt) ?(\d)", r"\\\1{\2}", text)
+    text = re.sub(r"(?:(?<![\w.}^])(\d{1,9}) ?)?\\frac\{(-?\d{1,9})\}(?:\{([1-9]\d{0,8})\}|([1-9]))", _as_ratio, text)
+    if marked := [answer for answer in _marked(text) if re.search(rf"\d|{_MATH}", answer)]:
+        return _number_or_formula(marked[-1])
+    text = re.sub(r"(?<=[a-zA-Z])\^\{?\d\}?", "", text)  # of a unit
+    numbers, formulas = list(_NUMBER.finditer(text)), list(_FORMULA.finditer(text))
+    if formulas and (not numbers or formulas[-1].end() >= numbers[-1].end()):
+        return _number_or_formula(formulas[-1][0].rstrip(".,"))
+    return _number_or_formula(numbers[-1][0]) if numbers else None
+
+
+def _as_ratio(found: re.Match[str]) -> str:
+    """Of a fraction, which a whole number may precede."""
+    denominator = int(found[3] or found[4])
+    return f"{int(found[1] or 0) * denominator + int(found[2])}/{denominator}"
+
+
+def _marked(text: str) -> Iterator[str]:
+    for mark in _MARK.finditer(text):
+        if mark[1] is None:
+            depths = accumulate((character == "{") - (character == "}") for character in text[mark.end() :])
+            yield text[mark.end() :][: next((index for index, depth in enumerate(depths) if depth < 0), None)]
+        elif not _HEADING.match(mark[1]):
+            yield next(_marked(mark[1]), mark[1])
+
+
+def _number_or_formula(text: str) -> Fraction | str:
+    text = re.sub(r"\\(?:text|textbf|mathbf)\{([^{}]*\d[^{}]*)\}", r"\1", text)
+    text = "".join(_BESIDE.sub("", text).split())
+    return Fraction(text.replace(",", "")) if _NUMBER.fullmatch(text) and len(text) < 100 else text
 
 
 def is_json(text: str) -> bool:
@@ -52,11 +90,13 @@ def tool_calls(text: str) -> list[Call]:
         except (ValueError, RecursionError):
             position = start + 1
             continue
-        own = found["function"] if isinstance(found.get("function"), dict) else found
+        call = found["function"] if isinstance(found.get("function"), dict) else found
         if before := _NAME_BEFORE.search(text, max(position, start - 200), start):
             calls.append((before[1], found))
-        elif (name := own.get("name") or own.get("tool_name")) and (keys := own.keys() & {"arguments", "parameters"}):
-            arguments = own[min(keys)]
+        elif (name := call.get("name") or call.get("tool_name")) and (
+            keys := call.keys() & {"arguments", "parameters"}
+        ):
+            arguments = call[min(keys)]
             calls.append((str(name), _value(arguments) if isinstance(arguments, str) else arguments))
         position = end
     return sorted(calls, key=lambda call: json.dumps(call, sort_keys=True))

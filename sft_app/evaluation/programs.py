@@ -14,9 +14,10 @@ from sft_app.data.formats.code_tasks import CodeTask
 
 _OUTPUT_BYTES = 2**20  # also for each file that the program writes
 _BLOCK = re.compile(r"```[ \t]*([\w+-]*)[^\n]*\n(.*?)(?:^[ \t]*```|\Z)", re.DOTALL | re.MULTILINE)
+_FUTURE = re.compile(r"^from __future__ import [\w ,]+\n", re.MULTILINE)
 # Only the proof file says that the tests ran to their end: a program may exit with 0 before them.
 _RUNNER = """
-import os, resource, signal, sys
+import os, resource, signal, sys, types
 seconds, memory, output = map(int, sys.argv[1:4])
 for limit, value in ((resource.RLIMIT_CPU, seconds), (resource.RLIMIT_FSIZE, output), (resource.RLIMIT_CORE, 0)):
     resource.setrlimit(limit, (value, value))
@@ -26,7 +27,10 @@ signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
 signal.alarm(seconds)
 proof, create = sys.argv[4], os.mkdir
 del sys.argv[1:]
-exec(compile(open("program.py", encoding="utf-8").read(), "program.py", "exec"), {"__name__": "program"})
+# dataclasses, pickle and typing look a class's module up by its name.
+module = sys.modules["program"] = types.ModuleType("program")
+module.__file__ = os.path.abspath("program.py")
+exec(compile(open("program.py", encoding="utf-8").read(), "program.py", "exec"), vars(module))
 create(proof)
 os._exit(0)
 """
@@ -44,7 +48,8 @@ def program_for(task: CodeTask, answer: str) -> str:
     is_body = task.opening and not re.search(rf"^def {re.escape(task.entry_point)}\b", code, re.MULTILINE)
     # A whole function still needs the opening's imports and helpers.
     start = task.opening if is_body or not task.opening else f"{task.opening}\n    pass\n"
-    return f"{start}{code}\n\n{task.tests}\n"
+    future = "".join(_FUTURE.findall(code))  # Python takes these only at the top
+    return f"{future}{start}{_FUTURE.sub('', code)}\n\n{task.tests}\n"
 
 
 def passes(program: str, *, seconds: float, memory_mib: int) -> bool:

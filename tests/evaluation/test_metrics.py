@@ -18,6 +18,14 @@ HUMANEVAL = {
     "entry_point": "root",
 }
 MBPP = {"text": "Halve it.", "code": "def half(x):\r\n\treturn x / 2", "test_list": ["assert half(4) == 2"]}
+WITH_A_CLASS = """
+import dataclasses, pickle
+@dataclasses.dataclass
+class Half:
+    value: "float"
+def half(x):
+    return pickle.loads(pickle.dumps(Half(x / 2))).value
+"""
 
 
 @pytest.mark.parametrize(
@@ -30,11 +38,33 @@ MBPP = {"text": "Halve it.", "code": "def half(x):\r\n\treturn x / 2", "test_lis
         ("pages 10-12", 12),
         ("#### Step 1: add\n#### 2. Check\nIt is 18.", 18),
         ("\\boxed{1{,}000}", 1000),
+        ("#### 18 km/h, in all.", 18),
+        ("It is 25 m^2.", 25),
+        ("\\boxed{x = -\\dfrac12}", Fraction(-1, 2)),
+        ("\\boxed{2\\frac{1}{2}}", 2.5),
+        ("\\boxed{\\$5.50}", 5.5),
+        ("\\boxed{30^\\circ}", 30),
+        ("\\boxed{12 \\text{ cm}^2}", 12),
+        ("As 2^3 is 8, it is 16.", 16),
         ("<think>5</think>I do not know", None),
     ],
 )
 def test_the_final_number(text, number):
     assert matching.final_number(text) == number
+
+
+@pytest.mark.parametrize(
+    "formula", ["2\\sqrt{3}", "2\\pi", "2^{3}", "2x", "(2, 3)", "2:3", "2+3i", "\\frac{2}{\\sqrt{3}}", "2 \\times 10^3"]
+)
+def test_a_formula_equals_itself_and_none_of_its_numbers(formula):
+    value = matching.final_number(f"So \\boxed{{{formula}}}, in 3 steps")
+    assert value not in (None, 2, 3)
+    assert value == matching.final_number(f"\\boxed{{ {formula.replace(' ', '')} }}")
+
+
+def test_a_formula_needs_no_box():
+    texts = ["\\boxed{2\\sqrt{3}}", "#### 2\\sqrt3", "After 5 steps it is $2\\sqrt{3}$."]
+    assert {matching.final_number(text) for text in texts} == {"2\\sqrt{3}"}
 
 
 def test_valid_json():
@@ -64,6 +94,8 @@ def test_a_tool_call_in_each_notation(text):
         (HUMANEVAL, "```python\ndef root(x):\n    return x\n```", False),
         (HUMANEVAL, "", False),
         (MBPP, "```\ndef half(x): return x / 2\nif __name__ == '__main__': input()", True),
+        (HUMANEVAL, "from __future__ import annotations\ndef root(x: Any):\n    return math.sqrt(x)", True),
+        (MBPP, WITH_A_CLASS, True),
         (MBPP, "import sys; sys.exit(0)", False),
     ],
 )
