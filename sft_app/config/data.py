@@ -7,6 +7,8 @@ from typing import Any
 
 from sft_app.config.fields import Auto, option
 
+ALL_SHEETS = "*"
+
 
 @dataclass
 class ColumnsConfig:
@@ -19,10 +21,11 @@ class ColumnsConfig:
     reasoning: str | None = option(None, "The column with the reasoning that leads to the answer.")
     system: str | None = option(None, "The column with the row's system prompt.")
     tools: str | None = option(None, "The column with tool definitions.")
+    documents: str | None = option(None, "The column with documents, for a chat template that renders them.")
     text: str | None = option(None, "A column to train on as raw text, with no chat template.")
     domain: str | None = option(None, "The column that names the row's domain.")
     id: str | None = option(None, "The column with your own id for the row. Default: `id`.")
-    group: str | None = option(None, "Rows with equal values here stay on one side of the validation split.")
+    group: str | None = option(None, "Equal values stay on one side of the validation split. Default: a chat's id.")
     weight: str | None = option(None, "The column with a factor for the row's loss.")
 
 
@@ -52,6 +55,8 @@ class ReadingConfig:
     raw: bool = option(False, "Join prompt and response as they are, with no chat template.")
     columns: ColumnsConfig = field(default_factory=ColumnsConfig)
     encoding: str | None = option(None, "Of text files, such as `cp1250`. Default: detected.")
+    sheet: str | None = option(None, "The sheet of a workbook that has rows on several: its name, or `*` for all.")
+    hidden_rows: str | None = option(None, "What becomes of a sheet's hidden rows.", choices=("skip", "keep"))
     filter: str | None = option(None, "Keep the rows for which this Jinja expression holds, such as `score >= 4`.")
     format: FormatConfig = field(default_factory=FormatConfig)
     fraction: float | None = option(None, "Keep a fixed, random share of the rows.", above=0)
@@ -94,7 +99,8 @@ class DataConfig(ReadingConfig):
     )
     max_dropped_fraction: float = option(
         0.2,
-        "Stop if a source loses more of its samples to `max_length`, or for being in `val_path`; 1 allows any loss.",
+        "Stop if a source loses more of its samples to `max_length` or `val_path`, or has more rows than this, and "
+        "over half, with no answer; 1 allows any loss.",
         at_least=0,
     )
     bad_rows: str = option(

@@ -1,19 +1,21 @@
 """Which samples share a long run of words with test files. Case, spacing and punctuation do not count."""
 
+import hashlib
 import re
 import unicodedata
 import uuid
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from sft_app.config.data import DataConfig, SourceConfig
-from sft_app.console import ProgressCallback
+from sft_app.config.data import ALL_SHEETS, DataConfig, SourceConfig
+from sft_app.console import ProgressCallback, warn
 from sft_app.data.readers.reading import read_batches
 from sft_app.data.readers.values import as_record, normal_name, structured
 from sft_app.data.records.conversation import BadRow
@@ -51,10 +53,12 @@ class HeldOutTexts:
 
     def found_in(self, store: Store, tokenizer: Any, progress: ProgressCallback | None) -> NDArray[np.bool_]:
         """[samples]. The answer is kept beside the store."""
-        path = store.folder.with_name(f"{store.folder.name}.overlap-{digest(store.fingerprint, self.fingerprint)}.npy")
-        with suppress(OSError, ValueError, EOFError):
-            if (known := np.load(path)).shape == (len(store),):
-                return np.asarray(known)
+        path = store.folder.with_name(f"{store.folder.name}.overlap-{digest(store.fingerprint, self.fingerprint)}")
+        with suppress(OSError):
+            content = path.read_bytes()
+            if content == _sealed(path.name, known := content[: len(store)]):
+                return np.frombuffer(known, np.bool_)
+            warn(f"The cache entry {path} is not as it was written, and is made again.")
         runs, found = self._without_common(store, tokenizer), np.zeros(len(store), bool)
         for rows in np.split(np.arange(len(store)), np.flatnonzero(np.diff(store.offsets // _BATCH_TOKENS)) + 1):
             for _, owners, _ in _matches(_decoded(store, rows, tokenizer), runs):
@@ -62,7 +66,7 @@ class HeldOutTexts:
             if progress:
                 progress("Decontaminating", int(rows[-1]) + 1, len(store))
         with suppress(OSError):  # a full cache may be read-only
-            np.save(partial := path.with_name(f".{uuid.uuid4().hex}.npy"), found)
+            (partial := path.with_name(f".{uuid.uuid4().hex}")).write_bytes(_sealed(path.name, found.tobytes()))
             partial.replace(path)
         return found
 
@@ -72,7 +76,8 @@ class HeldOutTexts:
         counts: dict[int, Counter[int]] = {}
         rows = too_short = 0
         for source in self._sources:
-            for batch in read_batches(source, any_column=True):
+            whole = replace(source, options=replace(source.options, sheet=ALL_SHEETS, hidden_rows="keep"))
+            for batch in read_batches(whole, any_column=True):
                 for row in batch.rows:
                     try:
                         texts = [
@@ -106,6 +111,10 @@ class HeldOutTexts:
         return {
             n: np.setdiff1d(own, np.array([run for k, run in common if k == n], np.uint64)) for n, own in runs.items()
         }
+
+
+def _sealed(name: str, content: bytes) -> bytes:
+    return content + hashlib.sha256(name.encode() + content).digest()
 
 
 def _texts(value: Any) -> Iterator[str]:

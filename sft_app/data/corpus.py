@@ -24,7 +24,7 @@ class Origin:
     domain: str
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class StoredSource:
     """A store with the names that are no part of its cache key."""
 
@@ -32,6 +32,10 @@ class StoredSource:
     domain: str  # for rows that name none
     files: tuple[str, ...]
     store: Store
+    groups: NDArray[np.uint64] | None = None  # with each chat's rows joined. Default: the store's
+
+    def numbers(self, column: str) -> NDArray[Any]:
+        return self.groups if column == "group" and self.groups is not None else self.store.numbers(column)
 
 
 @dataclass(frozen=True, eq=False)
@@ -118,7 +122,7 @@ class Corpus:
 
     def numbers(self, column: str) -> NDArray[Any]:
         """A numeric column of the stores, for these samples."""
-        return np.concatenate([source.store.numbers(column)[rows] for source, rows in self._rows_by_source()])
+        return np.concatenate([source.numbers(column)[rows] for source, rows in self._rows_by_source()])
 
     def column(self, name: str) -> list[str]:
         """Each sample's value in a short column of the user's data, or "" where the row has none."""
@@ -134,6 +138,10 @@ class Corpus:
         """[samples]: the factor of each one's loss. None if all are 1."""
         weights = self.numbers("weight")
         return weights if (weights != 1).any() else None
+
+    @property
+    def lengths_hash(self) -> str:
+        return hashlib.sha256(self.lengths.astype("<i4").tobytes()).hexdigest()
 
     @cached_property
     def fingerprint(self) -> str:

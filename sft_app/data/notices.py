@@ -36,6 +36,9 @@ ESCAPED = warning(
 EMPTY_ANSWER = warning(
     "empty_answer", "with an assistant's turn that has neither text nor a tool call, and so carries no loss"
 )
+HIDDEN_ROW = Notice("hidden_row", "skipped, as hidden in their sheet")
+NUMBER_FORMATS = Notice("number_formats", "its numbers and dates are read as their cells show them")
+COMPUTED_CELLS = Notice("computed_cells", "with cells that the format computes with as numbers, flags or lists")
 FILTERED = Notice("filtered", "dropped by the filter")
 ZERO_WEIGHT = Notice("zero_weight", "skipped, with a weight of 0")
 PARTIAL_LOSS = Notice("newer_loss_flags", "with flags on parts, loss_scale or a loss mask, which are honoured")

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from types import MappingProxyType
-from typing import Any, NamedTuple
+from typing import Any
 
 from sft_app.config.data import DataConfig
 from sft_app.config.model import ModelConfig
@@ -15,18 +15,30 @@ from sft_app.data.chat.encoding import INNER_STOP, Encoder
 from sft_app.data.corpus import Corpus, StoredSource
 from sft_app.data.overflow import DroppedTokens, apply_max_length, check_overflow, choose_max_length, count_dropped
 from sft_app.data.records.expressions import RowExpressions
-from sft_app.data.row_summary import describe_rows
+from sft_app.data.row_summary import describe_rows, require_answers
 from sft_app.data.selection import Selection
 from sft_app.data.sources.files import Source, find_sources
 from sft_app.data.split import split_samples
 from sft_app.data.store.cache import cached_store
-from sft_app.data.store.first_format import MASKS, as_listed_then, first_store, hides_a_change, source_key
-from sft_app.data.store.format import EXAMPLES, Store, digest
+from sft_app.data.store.earlier_formats import (
+    FORMAT,
+    LENGTHS,
+    MASKS,
+    SourceStore,
+    format_of,
+    require_same_samples,
+    source_key,
+    store_as_then,
+)
+from sft_app.data.store.format import EXAMPLES, FORMAT_VERSION, digest
+from sft_app.data.store.groups import chat_groups
 from sft_app.data.transform import Transform, output_name
 from sft_app.errors import InputError
-from sft_app.notices import Notice, warning
+from sft_app.notices import Notice
 
 TOKEN_IDS = "token ids"  # an entry of a run's identity. Runs of version 0.1 lack it
+# These stop a new run. One that began in spite of them goes on, with a warning.
+_STOPS = ("unread_data", "literal_newline", "unused_template_argument", "stop_stays_inside_answer")
 
 
 @dataclass(frozen=True)
@@ -56,13 +68,6 @@ class PreparedData:
     revisions: dict[str, str]  # the commit of each Hub data set, by source
 
 
-class _Read(NamedTuple):
-    source: Source
-    store: Store
-    output: str | None  # the hash of the transform's rows
-    notices: tuple[Notice, ...] = ()
-
-
 def prepare_data(
     options: DataConfig,
     model: ModelConfig,
@@ -86,20 +91,20 @@ def prepare_data(
     transform = Transform(options.transform) if transform is None else transform
     chat = load_chat_format(model)
     selection = Selection(options, chat.tokenizer, progress)
-    keeps_first_format = bool(begun_as) and MASKS not in begun_as
+    version = format_of(begun_as)
 
-    def read(encoder: Encoder) -> list[_Read]:
-        if keeps_first_format:
-            return [_read_as_then(source, encoder, transform, progress, begun_as) for source in given]
-        return [_Read(source, *cached_store(source, encoder, options, transform, progress)) for source in given]
+    def read(encoder: Encoder) -> list[SourceStore]:
+        if version < FORMAT_VERSION:
+            return [store_as_then(source, encoder, transform, progress, begun_as) for source in given]
+        return [SourceStore(source, *cached_store(source, encoder, options, transform, progress)) for source in given]
 
     found = read(encoder := Encoder(chat, options))
     # Generation must not stop at a token that the template also writes inside answers.
     if inner := {
-        int(own.kind.partition(":")[2])
+        int(notice.kind.partition(":")[2])
         for one in found
-        for own in one.store.notices.counts
-        if own.kind.startswith(INNER_STOP)
+        for notice in one.store.notices.counts
+        if notice.kind.startswith(INNER_STOP)
     }:
         before, chat = chat, without_stops(chat, inner)
         if chat.tokenizer_hash != before.tokenizer_hash:
@@ -108,8 +113,16 @@ def prepare_data(
     for source, store, _, told in found:
         notices += [*source.notices, *told, *RowExpressions(source.options, source.key).notices]
         notices += describe_rows(source, store)
-    outputs = {output_name(one.source.name): one.output for one in found if one.output}
-    stored = [StoredSource(source.name, source.domain, source.file_names, store) for source, store, *_ in found]
+        if not begun_as:
+            notices += require_answers(source, store, options.max_dropped_fraction, enforce=enforce_limits)
+    if not begun_as and (stops := [notice.text for notice in notices if notice.kind in _STOPS]):
+        raise InputError("\n".join(dict.fromkeys(stops)))
+    # Before format 3, a run's split went by the prompts alone.
+    groups = chat_groups([one.store for one in found]) if version >= 3 else [None] * len(found)
+    stored = [
+        StoredSource(source.name, source.domain, source.file_names, store, joined)
+        for (source, store, *_), joined in zip(found, groups, strict=True)
+    ]
 
     rendered = limited = selection.apply(Corpus.of(stored), sources)
     notices += selection.notices
@@ -124,6 +137,24 @@ def prepare_data(
     tokens = sum(loss.tokens for loss in losses.values())
     weights = {source.name: source.options.weight for source in sources if source.options.weight is not None}
     token_ids = digest([one.store.fingerprint for one in found])
+    identity = {
+        **{source_key(source.name): source.fingerprint for source in sources},
+        **({FORMAT: str(version)} if version >= 3 else {}),
+        **({MASKS: digest([one.store.masks for one in found])} if version >= 2 else {}),
+        **selection.identity,
+        **{output_name(one.source.name): one.output for one in found if one.output},
+        # Not the cache's hash, which follows the library's file format: an upgrade must not forbid a resume.
+        "tokenizer": digest(chat.tokenizer.get_vocab(), chat.stop_ids),
+        "chat template": chat.template_hash,
+        **{f"data.{key}": str(value) for key, value in encoder.mask_options.items()},
+        "data.overflow": options.overflow,
+        "validation split": digest(options.val_path is not None or split.fraction, options.val_max_samples),
+        # A tokenizer may keep its vocabulary, and still give a text other ids.
+        **({TOKEN_IDS: token_ids} if TOKEN_IDS in begun_as or not begun_as else {}),
+    }
+    if version < FORMAT_VERSION:
+        sizes = {LENGTHS: split.train.lengths_hash, "data.max_length": str(max_length)}
+        require_same_samples(found, identity | sizes, begun_as)
     return PreparedData(
         train=split.train,
         validation=split.validation,
@@ -143,53 +174,10 @@ def prepare_data(
         dropped_token_ratio=sum(loss.dropped_tokens for loss in losses.values()) / tokens,
         truncated_token_ratio=sum(loss.truncated_tokens for loss in losses.values()) / tokens,
         notices=notices + split.notices,
-        identity={
-            **{source_key(source.name): source.fingerprint for source in sources},
-            **({} if keeps_first_format else {MASKS: digest([one.store.masks for one in found])}),
-            **selection.identity,
-            **outputs,
-            # Not the cache's hash, which follows the library's file format: an upgrade must not forbid a resume.
-            "tokenizer": digest(chat.tokenizer.get_vocab(), chat.stop_ids),
-            "chat template": chat.template_hash,
-            **{f"data.{key}": str(value) for key, value in encoder.mask_options.items()},
-            "data.overflow": options.overflow,
-            "validation split": digest(options.val_path is not None or split.fraction, options.val_max_samples),
-            # A tokenizer may keep its vocabulary, and still give a text other ids.
-            **({TOKEN_IDS: token_ids} if TOKEN_IDS in begun_as or not begun_as else {}),
-        },
+        identity=identity,
         sources=sources,
         revisions={source.name: source.revision for source in sources if source.revision is not None},
     )
-
-
-def _read_as_then(
-    source: Source,
-    encoder: Encoder,
-    transform: Transform,
-    progress: ProgressCallback | None,
-    identity: Mapping[str, str],
-) -> _Read:
-    then, options = as_listed_then(source, identity), encoder.options
-    if (old := first_store(then, encoder, identity)) is None:
-        store, output = cached_store(then, encoder, options, transform, progress)
-        if cause := hides_a_change(store):
-            raise InputError(
-                f"The corpus that this run began on is no longer in the cache, and source '{source.name}' now gives "
-                f"other samples: it has {cause}. Restore data.cache_dir, or export a checkpoint and start a new run."
-            )
-        change = "" if then is source else f"read {len(source.files) - len(then.files)} more files"
-    else:
-        store, output = old, identity.get(output_name(source.name))
-        try:
-            new = cached_store(source, encoder, options, transform, progress)[0]
-            sizes = [
-                f"{len(own):,} samples with {own.numbers('supervised').sum():,} supervised tokens" for own in (new, old)
-            ]
-            change = "" if new.fingerprint == old.fingerprint else f"get other tokens or masks: {', not '.join(sizes)}"
-        except InputError as error:
-            change = f"stop: {error}"
-    text = f"This run goes on with source '{source.name}' as an earlier version read it. A new run would {change}"
-    return _Read(then, store, output, (warning("earlier_corpus", text),) if change else ())
 
 
 def write_rejected(data: PreparedData, run_dir: str | Path) -> Path:

@@ -6,7 +6,7 @@ from itertools import islice
 
 import numpy as np
 
-from sft_app.data.notices import ESCAPED, HAS_COLUMN, missing_column
+from sft_app.data.notices import ESCAPED, HAS_COLUMN, NO_ANSWER, missing_column
 from sft_app.data.readers.values import normal_name
 from sft_app.data.records.expressions import RowExpressions
 from sft_app.data.sources.files import Source
@@ -16,6 +16,7 @@ from sft_app.notices import Notice, warning
 
 SHOWN_REJECTIONS = 20
 _SHOWN_NOTICES, _SHOWN_FORMS = 40, 3
+_FEW_ROWS = 5  # a share of a handful of rows says nothing
 
 
 def bad_rows_error(
@@ -60,6 +61,25 @@ def check_rows(source: Source, store: Store, bad_rows: str) -> None:
             raise InputError(f"No row of source '{source.name}' has a column '{name}'. Check {source.key}.columns.")
 
 
+def require_answers(source: Source, store: Store, most: float, *, enforce: bool) -> list[Notice]:
+    """Where most rows have no answer, the wrong column is read. `most` is `data.max_dropped_fraction`."""
+    found = [notice for notice in store.notices.counts if notice.kind == NO_ANSWER.kind]
+    skipped, kept = sum(store.notices.counts[notice] for notice in found), np.count_nonzero(store.parts <= 1)
+    if skipped <= kept + _FEW_ROWS or skipped <= most * (skipped + kept):
+        return []
+    text = "\n".join(
+        [
+            f"{skipped:,} of the {skipped + kept:,} rows of source '{source.name}' have no answer to train on.",
+            *(_located(source, store, notice).text for notice in found[:_SHOWN_FORMS]),
+            f"Name the answer's column with {source.key}.columns.response, "
+            "or set data.max_dropped_fraction=1 to train on the rest.",
+        ]
+    )
+    if enforce:
+        raise InputError(text)
+    return [warning("too_many_dropped", text)]
+
+
 def describe_rows(source: Source, store: Store) -> list[Notice]:
     """The most frequent first."""
     expected = (HAS_COLUMN, "columns", ESCAPED.kind) if source.options.kind == "python" else (HAS_COLUMN,)
@@ -67,7 +87,7 @@ def describe_rows(source: Source, store: Store) -> list[Notice]:
     # Rows with ever-changing columns would fill the screen, and hide the notices that matter.
     further_forms = set([notice for notice in found if notice.kind == "columns"][_SHOWN_FORMS:])
     notes, warnings = (
-        _shown(source, store, [own for own in found if own.is_warning == wanted and own not in further_forms])
+        _shown(source, store, [one for one in found if one.is_warning == wanted and one not in further_forms])
         for wanted in (False, True)
     )
     if store.rejected_count:

@@ -21,6 +21,7 @@ Mask = NDArray[np.bool_]
 READ = "read"
 _SKIPS = {
     "dropped_by_transform": "data.transform",
+    "hidden_row": "hidden_rows",
     "filtered": "filter",
     "rejected_answer": "a false label",
     "zero_weight": "a weight of 0",

@@ -15,6 +15,7 @@ from typing import Any
 
 from sft_app.config.slots import TARGET, build_function
 from sft_app.data.notices import DROPPED_BY_TRANSFORM
+from sft_app.data.readers.cells import Cell, require_readable
 from sft_app.data.readers.reading import Batch
 from sft_app.data.readers.values import Number, as_record, check_nesting, plain_value
 from sft_app.data.records.conversation import BadRow, SkippedRow
@@ -22,7 +23,7 @@ from sft_app.errors import InputError
 
 KEY = "data.transform"
 _SHOWN_FRAMES = 5
-_PLAIN_TYPES = (str, int, bool, bytes, type(None))
+_PLAIN_TYPES = (str, Cell, int, bool, bytes, type(None))
 
 
 def output_name(source: str) -> str:
@@ -68,17 +69,19 @@ class Transform:
 
     def _transformed(self, record: dict[str, Any], place: str, spellings: list[str]) -> Any:
         function, subject = self.function, f"{place}: {KEY} ({self.slot[TARGET]})"
-        columns = list(record)  # before the function can change them
+        columns = dict(record)  # before the function can change them
         try:
             result = function(record)
         except (Exception, SystemExit) as error:  # the user's code may fail in any way
             frames = "".join(traceback.format_tb(error.__traceback__)[1 : 1 + _SHOWN_FRAMES])
             raise InputError(
                 f"{subject} raised {type(error).__name__}: {error}\n{frames}"
-                f"The row's columns: {str(columns)[:300]}. Fix the function, or have it return None to drop such a row."
+                f"The row's columns: {str([*columns])[:300]}. "
+                "Fix the function, or have it return None to drop such a row."
             ) from error
         if result is None:
             raise SkippedRow(DROPPED_BY_TRANSFORM)
+        require_readable(columns, columns)  # the function may have used any
         if not isinstance(result, Mapping):
             raise InputError(f"{subject} returned a {type(result).__name__}. Return one dict, or None to drop the row.")
         try:

@@ -58,12 +58,12 @@ def test_editing_the_file_template_or_tokenizer_in_place_rebuilds_the_cache(prep
     stat = path.stat()
     write_jsonl(path, [chat("q", "zz")])
     os.utime(path, ns=(stat.st_atime_ns, stat.st_mtime_ns))
-    assert what_changed() == ["data of source 'data'"]
+    assert what_changed() == ["data of source 'data'", "token ids"]
     template.write_text("Hi" + CHAT_TEMPLATE)
-    assert what_changed() == ["loss masks", "chat template"]
+    assert what_changed() == ["loss masks", "chat template", "token ids"]
     tokenizer.add_tokens(["zz"])
     tokenizer.save_pretrained(folder)
-    assert what_changed() == ["loss masks", "tokenizer"]
+    assert what_changed() == ["loss masks", "tokenizer", "token ids"]
     assert marked(results[-1]) == ["Hi" + exchange("q", "zz")]
 
 
@@ -147,9 +147,9 @@ def test_validation_can_be_capped_or_come_from_a_file(prepare, tmp_path):
     assert len(capped.validation) == 10 and user_ids(capped.validation) <= user_ids(whole.validation)
     assert ids_of(capped.train) == ids_of(whole.train)
     data = prepare(numbered(5), val_fraction=0.5, val_path=write_jsonl(tmp_path / "v.jsonl", numbered(7)[4:]))
-    assert (len(data.train), ids_of(data.validation)) == (5, ["validation:1", "validation:2", "validation:3"])
+    assert (len(data.train), ids_of(data.validation)) == (4, ["validation:1", "validation:2", "validation:3"])
     assert data.validation.domains == ("data",)
-    assert texts(data.notices, warnings=True)[0].startswith("1 validation samples")
+    assert user_ids(data.train) == {"q0", "q1", "q2", "q3"}
 
 
 def test_validation_never_takes_a_whole_source(prepare):

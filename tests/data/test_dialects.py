@@ -6,6 +6,7 @@ import pytest
 
 from sft_app.data.chat import backend, turns
 from sft_app.data.chat.template import Template
+from sft_app.errors import InputError
 from sft_app.notices import texts
 from tests.data.views import END, chat, marked, supervised
 from tests.helpers import WORDS
@@ -70,6 +71,13 @@ def test_a_stop_token_inside_an_answer_no_longer_stops(under):
     assert plain.tokenizer.decode(plain.stop_ids[0]) == "<|over|>"
     assert (data.tokenizer.decode(data.stop_ids), supervised(data)) == (END, [["why<|over|>a<|over|>" + END]])
     assert "inside" in texts(data.notices, warnings=True)[0]
+    with pytest.raises(InputError, match="No other token can end them"):
+        under(text.replace("<|over|>", END), [THOUGHTFUL])
+
+
+def test_an_argument_that_the_template_does_not_use_is_refused(prepare):
+    with pytest.raises(InputError, match=r"does not use model\.template_args\.enable_thinking"):
+        prepare([chat("q", "a")], model__template_args={"enable_thinking": False})
 
 
 @pytest.mark.parametrize(

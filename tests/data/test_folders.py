@@ -42,7 +42,7 @@ def test_every_kind_of_shard_is_read_and_the_rest_is_named(prepare, tmp_path):
     (elsewhere / "8.jsonl").write_bytes(line("8"))
     (folder / "linked").symlink_to(elsewhere)
     (elsewhere / "loop").symlink_to(folder)
-    (folder / "gone.jsonl").symlink_to(tmp_path / "nothing")
+    (folder / "gone.png").symlink_to(tmp_path / "nothing")
     (folder / "empty.jsonl").touch()
     (folder / "README.txt").write_text("About these files.")
     rng = random.Random(0)
@@ -54,7 +54,8 @@ def test_every_kind_of_shard_is_read_and_the_rest_is_named(prepare, tmp_path):
     assert answers == [*"12345", "ry, too.", "7", "7.5", "8"]
     assert data.train.origin(7).line == 5
     told = "\n".join(texts(data.notices, warnings=True))
-    assert all(name in told for name in ("gone.jsonl", "empty.jsonl", "README.txt", "Notes", "6.txt", *planted))
+    assert all(name in told for name in ("gone.png", "empty.jsonl", "README.txt", "6.txt", *planted))
+    assert any("Notes" in text for text in texts(data.notices, warnings=False))
 
 
 @pytest.mark.parametrize("path", [".", "**/*.jsonl"])
@@ -73,30 +74,57 @@ def test_results_and_caches_are_never_data(overrides, tmp_path, monkeypatch, pat
         ("cp1254", "Günaydın, şu ağaç çok güzel değil mi?"),
         ("cp1250", "Zażółć gęślą jaźń, proszę."),
         ("cp1251", "Доброе утро"),
+        ("cp1255", "שלום, מה שלומך היום?"),
+        ("cp1252", "café"),
     ],
 )
 def test_a_code_page_is_guessed_aloud_and_can_be_named(prepare, tmp_path, encoding, text):
     path = tmp_path / "rows.csv"
-    path.write_bytes(("question;answer\n" + f"{'q' * 300};a\n" * 1000 + f"q;{text}\n").encode(encoding))
+    path.write_bytes(("question;answer\n" + f"{'q' * 300};a\n" * 10 + f"q;{text}\n").encode(encoding))
     data = prepare(path)
     (warning,) = texts(data.notices, warnings=True)
     assert "data.encoding" in warning and supervised(data)[-1][0].removesuffix(END) in warning
     named = prepare(path, encoding=encoding)
     assert (supervised(named)[-1], texts(named.notices, warnings=True)) == ([text + END], [])
-    with pytest.raises(InputError, match=r"csv:1002: .*not UTF-8"):
+    with pytest.raises(InputError, match=r"csv:12: .*not UTF-8"):
         prepare(path, encoding="utf-8")
 
 
-@pytest.mark.parametrize(("count", "bad_rows"), [(1, "error"), (1, "skip"), (1500, "error")])
-def test_bad_rows_name_the_sheet_that_was_read(prepare, tmp_path, count, bad_rows):
-    book = openpyxl.Workbook()
-    book.active.title = "Notes"
-    for text in ["About this file", *["a remark"] * count]:
-        book.active.append([text])
-    book.create_sheet("Rows").append(["question", "answer"])
-    book.save(tmp_path / "rows.xlsx")
-    with pytest.raises(InputError, match=r"(?s)Bad rows.*rows.xlsx: only the sheet 'Notes' is read.*Rows"):
-        prepare(tmp_path / "rows.xlsx", bad_rows=bad_rows)
+@pytest.mark.parametrize(("encoding", "text"), [("koi8-r", "Доброе утро, друзья"), ("mac-roman", "Crème à côté")])
+def test_a_code_page_that_windows_does_not_write_has_to_be_named(prepare, tmp_path, encoding, text):
+    path = tmp_path / "rows.csv"
+    path.write_bytes(f"question;answer\nq;a\nq;{text}\n".encode(encoding))
+    with pytest.raises(InputError, match=r"csv:3: .*data\.encoding"):
+        prepare(path)
+    assert supervised(prepare(path, encoding=encoding))[-1] == [text + END]
+
+
+@pytest.mark.parametrize("stray_line", [2, 5])
+def test_a_stray_byte_costs_its_row_and_garbles_no_other(prepare, tmp_path, stray_line):
+    lines = [b"question,answer", *["q,Smørrebrød".encode()] * 3]
+    lines.insert(stray_line - 1, b"q,it\x92s")
+    (path := tmp_path / "rows.csv").write_bytes(b"\n".join(lines))
+    with pytest.raises(InputError, match=rf"csv:{stray_line}: .*data\.encoding"):
+        prepare(path)
+    assert supervised(prepare(path, bad_rows="skip")) == [["Smørrebrød" + END]] * 3
+    with pytest.raises(InputError, match=f"line {stray_line} has bytes"):
+        prepare([chat("q", "a")], system=path)
+
+
+def test_a_character_may_lie_across_the_end_of_a_block(prepare, tmp_path):
+    start = b"question,note,answer\nq,"
+    (path := tmp_path / "rows.csv").write_bytes(start.ljust(2**18 - 2, b"x") + ",øl\n".encode())
+    assert supervised(prepare(path)) == [["øl" + END]]
+
+
+@pytest.mark.parametrize("name", ["old.xls", "gone.jsonl"])
+def test_a_folder_is_not_trained_without_rows_that_cannot_be_read(prepare, tmp_path, name):
+    (folder := tmp_path / "data").mkdir()
+    (folder / "1.jsonl").write_bytes(line("1"))
+    (folder / name).touch() if name == "old.xls" else (folder / name).symlink_to(tmp_path / "nothing")
+    with pytest.raises(InputError, match=name):
+        prepare(folder)
+    assert supervised(prepare(folder / "1*")) == [["1" + END]]
 
 
 @pytest.mark.parametrize("name", ["tokens.bin", "flags.bin", "samples.arrow"])

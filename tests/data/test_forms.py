@@ -12,11 +12,14 @@ from sft_app.config.data import SourceConfig
 from sft_app.errors import InputError
 from sft_app.notices import texts
 from tests.data.views import END, chat, exchange, ids_of, marked, supervised
+from tests.helpers import CHAT_TEMPLATE
 
 SYSTEM = f"<|im_start|>system\nrules{END}\n"
 ONE = exchange("q", "a")
 TWO = exchange("p", "b") + ONE
 CONTEXT = exchange("p", "b").replace("«", "").replace("»", "")
+SPOKEN = "\n\nHuman: p\n\nAssistant: b\n\nHuman: q\n\nAssistant:"
+CHATML = f"<|im_start|>user\nq{END}\n<|im_start|>assistant\n"
 
 
 def shared(*turns):
@@ -62,6 +65,29 @@ FORMS = {
         {"chosen": chat("p", "b", "q", "a")["messages"], "rejected": chat("p", "b", "q", "wrong")["messages"]},
         CONTEXT + ONE,
     ),
+    "chosen row": ({"chosen": chat("q", "a", system="rules"), "rejected": chat("q", "wrong")}, SYSTEM + ONE),
+    "chosen row as text": ({"chosen": json.dumps(chat("q", "a")), "rejected": json.dumps(chat("q", "wrong"))}, ONE),
+    "chosen after its prompt": ({"prompt": "q", "chosen": "q\na", "rejected": "q\nwrong"}, ONE),
+    "transcript beside its prompt": (
+        {"prompt": "q", "chosen": SPOKEN + " a", "rejected": SPOKEN + " wrong"},
+        CONTEXT + ONE,
+    ),
+    "transcript as the prompt": ({"prompt": SPOKEN, "chosen": " a", "rejected": " wrong"}, CONTEXT + ONE),
+    "transcript as the answer": (
+        {"prompt": "Write a scene.", "completion": "Human: p\n\nAssistant: b"},
+        exchange("Write a scene.", "Human: p\n\nAssistant: b"),
+    ),
+    "ChatML": ({"text": SYSTEM + CONTEXT + CHATML + f"a{END}<|endoftext|>"}, SYSTEM + TWO),
+    "ChatML in two cells": ({"prompt": CONTEXT + CHATML, "completion": f"a{END}\n"}, CONTEXT + ONE),
+    "Llama 3's markers": (
+        {
+            "text": "<|begin_of_text|><|start_header_id|>user<|end_header_id|>\n\nq<|eot_id|>"
+            "<|start_header_id|>assistant<|end_header_id|>\n\na<|eot_id|>"
+        },
+        ONE,
+    ),
+    "Gemma's markers": ({"text": "<bos><start_of_turn>user\nq<end_of_turn>\n<start_of_turn>model\na"}, ONE),
+    "text with its end token": ({"text": f"red cat{END}\n"}, f"red« cat{END}»"),
     "chosen turn": (shared(("human", "q")) | {"chosen": {"from": "gpt", "value": "a"}, "rejected": {}}, ONE),
 }
 
@@ -117,6 +143,12 @@ def test_a_system_prompt_from_text_or_a_file(prepare, tmp_path):
         prepare([chat("q", "a")], system="rulez.txt")
 
 
+def test_formatted_text_stays_raw_text_on_request(prepare):
+    data = prepare([{"text": CHATML + f"a{END}"}], special_tokens="parse")
+    assert data.train.tokens(0).tolist() == data.tokenizer.encode(CHATML + f"a{END}")
+    assert data.train.loss_mask(0)[1:].all()
+
+
 def test_raw_pairs_skip_the_template(prepare):
     assert marked(prepare([{"prompt": "red:", "completion": " cat"}], raw=True)) == [f"red:« cat{END}»"]
 
@@ -141,11 +173,48 @@ def test_token_ids_that_are_packed_already_are_refused(prepare, sign):
         prepare([{"input_ids": [5, 6, 7, 8], **sign}])
 
 
-def test_one_cell_that_spells_out_messages_stays_text_with_a_warning(prepare):
-    transcript = json.dumps(chat("p", "b")["messages"])
-    data = prepare([{"prompt": transcript, "completion": "a"}])
-    assert marked(data) == [exchange(transcript, "a")]
-    assert "spelled out in the column 'prompt'" in texts(data.notices, warnings=True)[0]
+def test_the_user_says_whether_one_cell_that_spells_out_messages_is_a_chat(prepare):
+    transcript = json.dumps(chat("q")["messages"])
+    rows = [{"prompt": transcript, "completion": "a"}]
+    with pytest.raises(InputError, match=r"data\.columns\.messages=prompt; .* data\.columns\.prompt=prompt"):
+        prepare(rows)
+    assert marked(prepare(rows, columns__prompt="prompt")) == [exchange(transcript, "a")]
+    assert marked(prepare(rows, columns__messages="prompt")) == [ONE]
+
+
+@pytest.mark.parametrize(
+    "media",
+    [
+        {"photo_path": "a/1.JPG"},
+        {"imageUrl": "https://example.org/17"},
+        {"file_name": "7.wav"},
+        {"meta": {"img": "data:image/png;base64,AAAA"}},
+        {"attachments": [{"name": "talk.mp4"}]},
+    ],
+)
+def test_a_row_is_not_trained_without_its_media(prepare, media):
+    in_message = chat({"role": "user", "content": "q", **media}, "a")
+    harmless = chat("q", "a", image_id=7, file="notes.txt", url="https://example.org/a.png", image_path="")
+    data = prepare([chat("q", "a", **media), in_message, harmless], bad_rows="skip")
+    assert (ids_of(data.train), data.rows["bad rows"]) == (["data:3"], 2)
+
+
+def test_documents_reach_the_template_or_stop_the_run(prepare, tmp_path):
+    template = tmp_path / "with_documents.jinja"
+    template.write_text("{% for d in documents or [] %}[{{ d.text }}]{% endfor %}" + CHAT_TEMPLATE)
+    given = [[{"text": "red hill"}], ["red hill"], '[{"text": "red hill"}]', "red hill", []]
+    rows = [chat("q", "a", documents=documents) for documents in given]
+    assert marked(prepare(rows, model__chat_template=template)) == ["[red hill]" + ONE] * 4 + [ONE]
+    with pytest.raises(InputError, match=r"does not render documents.*data\.columns\.documents="):
+        prepare(rows, bad_rows="skip")
+    assert marked(prepare(rows, columns__documents="")) == [ONE] * 5
+
+
+def test_masks_may_be_written_as_floats(prepare):
+    corpus = prepare(
+        [{"input_ids": [5.0, 6, 7, 0], "attention_mask": [1.0, 1, 1, 0.0], "loss_mask": [0.0, 0, 1.0, 0]}]
+    ).train
+    assert (corpus.tokens(0).tolist(), corpus.loss_mask(0).tolist()) == ([5, 6, 7], [False, False, True])
 
 
 def test_an_empty_answer_is_counted_and_an_earlier_one_does_not_replace_it(prepare):
@@ -160,6 +229,9 @@ BAD_ROWS = {
     "may be a verdict": {"prompt": "q", "response": "wrong", "chosen": False},
     "response=chosen": {"prompt": "q", "response_a": "x", "response_b": "y", "chosen": "b"},
     "could be the answer": {"history": [{"user": "q", "answer": "a", "response": "b"}]},
+    "whole numbers": {"input_ids": [5, 6], "loss_mask": [0, 0.5]},
+    "special_tokens=parse": {"text": "<s>[INST] q [/INST] a</s>"},
+    "formatted as a chat": {"text": CHATML + f"a{END} and more"},
     "only 0 and 1": {"input_ids": [5, 6], "loss_mask": [-100, 6]},
     "do not shift": {"input_ids": [5, 6, 7], "labels": [6, 7, -100]},
     "labels has 1": {"input_ids": [5, 6], "labels": [5]},
@@ -221,6 +293,13 @@ def test_rows_with_no_answer_are_skipped_and_counted(prepare):
     ]
     with pytest.raises(InputError, match=r"nothing to train on.*4 rows"):
         prepare(empty)
+
+
+def test_a_source_with_hardly_an_answer_stops(prepare):
+    rows = [{"question": f"q{n}", "answer": "" if n else "a", "reply": "b"} for n in range(20)]
+    with pytest.raises(InputError, match=r"(?s)19 of the 20 rows .*columns\.response.*max_dropped_fraction=1"):
+        prepare(rows, bad_rows="skip")
+    assert len(prepare(rows, max_dropped_fraction=1).train) == 1
 
 
 def call(arguments, **message):

@@ -39,10 +39,10 @@ def from_memory(configure):
 
 def test_a_list_equals_its_file_and_needs_no_datasets(prepare, from_memory, monkeypatch):
     monkeypatch.setitem(sys.modules, "datasets", None)
-    data = from_memory(ROWS, ROWS[:2])
+    data = from_memory(ROWS[:6], ROWS[6:])
     expected = samples(prepare(ROWS, model__chat_template="chatml").train)
-    assert samples(data.train) == expected
-    assert [sample[1:] for sample in samples(data.validation)] == [sample[1:] for sample in expected[:2]]
+    assert samples(data.train) == expected[:6]
+    assert [sample[1:] for sample in samples(data.validation)] == [sample[1:] for sample in expected[6:]]
     assert data.train.origin(2).line == 3
 
 

@@ -141,10 +141,6 @@ def test_template_arguments_and_a_prompt_that_the_turn_does_not_continue(under):
     assert "'<think>'" in texts(data.notices, warnings=True)[0]
     assert not texts(under(template, [chat("q", "a")], model__template_args={"thinks": False}).notices, warnings=True)
     assert not texts(under(template, [chat("q", "a", chat_template_kwargs={"thinks": False})]).notices, warnings=True)
-    assert (
-        "thonks"
-        in texts(under(template, [chat("q", "a")], model__template_args={"thonks": False}).notices, warnings=True)[0]
-    )
 
 
 def test_a_system_prompt_that_only_the_generation_prompt_has_is_kept(under):

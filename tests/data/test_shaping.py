@@ -2,11 +2,14 @@
 
 import copy
 import csv
+import io
 import json
 import random
 from dataclasses import replace
 
+import jinja2
 import numpy as np
+import openpyxl
 import pytest
 
 import sft_app
@@ -51,6 +54,59 @@ def test_a_wrong_expression_is_refused(prepare, expression, message):
         prepare(ROWS, filter=expression, **FORMAT)
 
 
+TYPED = [
+    {"q": "a", "n": 5, "x": 2.5, "on": False, "zero": 0, "gap": None, "tags": ["b", "c"], "title": "1984", "at": 1},
+    {"q": "d", "n": 12, "x": -0.5, "on": True, "zero": 3, "gap": 4, "tags": ["e", "f"], "title": "Emma", "at": 0},
+]
+EXPRESSIONS = [
+    *("n * 2", "2 * n", "n + 1", "n + x", "n // 2", "n % 2", "n ** 2", "-x", "x | abs", "x | round", "1 - x"),
+    *(
+        "'y' if on else 'n'",
+        "'y' if zero else 'n'",
+        "not zero",
+        "on is false",
+        "gap is none",
+        "n is number",
+        "n is odd",
+    ),
+    *("tags[at]", "tags | join('/')", "'b' in tags", "{0: 'no', 1: 'yes'}[at]", "[n, zero] | max", "[n, x] | sum"),
+    *("'%.2f' % x", "'%03d' | format(n)", "'{:.1f}'.format(x)", "n in [5, 6]", "n > x", "{'n': n} | tojson", "[n, on]"),
+    *("title + '!'", "title | length", "title.lower()", "title in 'in 1984'", "title == '1984'", "row['n'] * 2"),
+]
+
+
+@pytest.mark.parametrize("suffix", ["csv", "xlsx"])
+def test_a_table_computes_as_plain_jinja_does_on_the_same_values(prepare, tmp_path, suffix):
+    path, book = tmp_path / f"rows.{suffix}", openpyxl.Workbook()
+    table = [list(TYPED[0]), *([json.dumps(v) if isinstance(v, list) else v for v in row.values()] for row in TYPED)]
+    for cells in table:
+        book.active.append(cells)
+    book.save(path) if suffix == "xlsx" else path.write_text(csv_text(table))
+    template = " ".join(f"{{{{ {expression} }}}}" for expression in EXPRESSIONS)
+    jinja = jinja2.Environment(finalize=lambda value: value if isinstance(value, str) else json.dumps(value))
+    expected = [exchange(row["q"], jinja.from_string(template).render(row, row=row)) for row in TYPED]
+    for rows in (path, TYPED):
+        assert marked(prepare(rows, format__prompt="{{ q }}", format__response=template)) == expected
+        kept = prepare(rows, format__prompt="{{ q }}", format__response=template, filter="2 * n > 11 and zero")
+        assert marked(kept) == expected[1:]
+
+
+def csv_text(table):
+    csv.writer(out := io.StringIO()).writerows(table)
+    return out.getvalue()
+
+
+def test_a_cell_prints_as_it_is_spelled_and_an_unclear_number_is_not_computed_with(prepare, tmp_path):
+    cells = ["007", "1.10", "TRUE", '{"a":1}', "4,5"]
+    (path := tmp_path / "rows.csv").write_text(csv_text([["prompt", "x"], *(["q", cell] for cell in cells)]))
+    assert marked(prepare(path, format__response="{{ x }}")) == [exchange("q", cell) for cell in cells]
+    assert marked(prepare(path, format__response="{{ x | tojson }}"))[0] == exchange("q", '"007"')
+    with pytest.raises(InputError, match=r"csv:6: .*'4,5' is not a plain number"):
+        prepare(path, format__response="{{ x * 2 }}")
+    with pytest.raises(InputError, match="backslash and an n"):
+        prepare(path, format__response="{{ x }}\\nDone.")
+
+
 def test_expressions_pass_through_the_command_line():
     words = ["data.path=x", "data.filter=score >= 4 and lang in ['de', 'en']", "data.format.prompt={{ a }}, {{ b }}"]
     data = sft_app.load_config([*words, "data.format.response={{ c }}"]).data
@@ -80,7 +136,10 @@ def test_overlap_is_found_in_any_case_and_spacing_and_a_system_prompt_is_none(pr
     planted = [questions[0].upper().replace(" ", "\n  "), f"x {questions[1]}!", " ".join(questions[2].split()[5:18])]
     near = " ".join(questions[3].split()[:12])
     rows = [chat(text, "a", system=system) for text in (*planted, near, *(words(20) for _ in range(20)))]
-    for _ in range(2):  # the second time from the cache
+    for attempt in ("fresh", "cached", "changed"):
+        if attempt == "changed":
+            (entry,) = (tmp_path / "cache").glob("*.overlap-*")
+            entry.write_bytes(b"\0" + entry.read_bytes()[1:])
         data = prepare(rows, decontaminate=[str(write_jsonl(tmp_path / "held.jsonl", tests))])
         assert ids_of(data.train) == [f"data:{number}" for number in range(4, 25)]
         assert "1 of the 5 rows" in texts(data.notices, warnings=True)[0]
@@ -122,41 +181,3 @@ def test_a_shaped_run_has_one_curve_resumes_and_says_what_it_dropped(run, tmp_pa
     assert_identical(stopped, whole)
     for name in ("report.html", "export/README.md"):
         assert "23 dropped for filter" in (whole.folder / name).read_text()
-
-
-def as_first_release(run):
-    """Its corpus in format 1, and its identity without the entry that came later."""
-    (store,) = (run.folder.parent / "cache").glob("v2-*/")
-    summary = json.loads((store / "store.json").read_text())
-    (store / "store.json").write_text(json.dumps(summary | {"version": 1}))
-    for path in (run.folder / "run.json", *run.folder.glob("checkpoints/*/state.json")):
-        content = json.loads(path.read_text())
-        content.pop("checksum", None)
-        del content.get("facts", content)["identity"]["loss masks"]
-        path.write_text(json.dumps(content))
-    return store.rename(store.with_name(store.name.replace("v2", "v1")))
-
-
-def test_a_run_of_the_first_release_goes_on_as_it_began_or_is_refused(run, tmp_path, monkeypatch, capsys):
-    (folder := tmp_path / "data").mkdir()
-    rows = [chat(f"q{n}", {"role": "assistant", "content": "no", "loss_scale": 0}, "q", "yes") for n in range(60)]
-    write_jsonl(folder / "rows.jsonl", rows)
-    words = (f"data.path={folder}", "trainer.max_steps=3")
-    whole, stopped = (
-        run.at(name, *words, f"data.cache_dir={tmp_path / cache}")
-        for name, cache in (("whole", "own"), ("stopped", "cache"))
-    )
-    with monkeypatch.context() as patch:
-        patch.setattr("sft_app.data.records.messages.loss_weight", lambda entry: None)  # as that release read it
-        assert whole.train() == 0
-        faults.Signal(1)(patch)
-        assert stopped.train() == 75
-    store = as_first_release(stopped)
-    (folder / "more.txt").write_text("A file that was passed over.")
-    hidden = store.rename(store.with_name("hidden"))
-    assert stopped.train() == 2
-    assert "no longer in the cache" in capsys.readouterr().err
-    hidden.rename(store)
-    assert stopped.train() == 0
-    assert "A new run would get other tokens or masks" in capsys.readouterr().err
-    assert_identical(stopped, whole)

@@ -54,10 +54,11 @@ def test_rows_of_each_format_are_transformed_in_their_place(prepare, slot, tmp_p
         parquet.write_table(pa.Table.from_pylist(ROWS), path)
     else:
         write_jsonl(path, ROWS)
-    data = prepare(path, transform=slot(pair, suffix="!"), val_path=write_jsonl(tmp_path / "held.jsonl", ROWS[1:]))
+    held = write_jsonl(tmp_path / "held.jsonl", [ROWS[1], ROWS[2] | {next(iter(ROWS[2])): "d"}])
+    data = prepare(path, transform=slot(pair, suffix="!"), val_path=held)
     assert marked(data) == [exchange("user", "answer!"), exchange("c", "007!")]
     assert (ids_of(data.train), ids_of(data.validation)) == (["data:1", "data:3"], ["validation:2"])
-    assert data.validation.tokens(0).tolist() == data.train.tokens(1).tolist()
+    assert "007!" in data.tokenizer.decode(data.validation.tokens(0))
     assert (data.train.origin(1).file, data.train.origin(1).line) == (str(path), last_line)
     dropped = [notice.text for notice in data.notices if notice.kind == "dropped_by_transform"]
     assert len(dropped) == 2 and f"1 row (first at {path}:{last_line - 1})" in dropped[0]

@@ -20,6 +20,12 @@ def chat(*turns, **columns):
     return {"messages": messages, **columns}
 
 
+def growing(number, opening=()):
+    """A row for each answer, with all turns before it."""
+    turns = [*opening, *(f"{word} {number}.{turn}" for turn in range(3) for word in ("ask", "say"))]
+    return [chat(*turns[:end], owner=number) for end in range(len(opening) + 2, len(turns) + 1, 2)]
+
+
 def runs(tokenizer, ids, mask):
     """(carries loss, text) for each stretch of a sample."""
     stretches = groupby(zip(ids, mask, strict=True), key=lambda pair: bool(pair[1]))

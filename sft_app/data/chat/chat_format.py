@@ -84,7 +84,9 @@ def build_chat_format(tokenizer: Any, model: ModelConfig, text: str | None, know
 
     notices += [found.warning for found in endings.values() if found.warning]
     notices += [
-        warning("unused_template_argument", f"The chat template does not use model.template_args.{argument}.")
+        warning(
+            "unused_template_argument", f"The chat template does not use model.template_args.{argument}. Leave it out."
+        )
         for argument in model.template_args
         if not any(argument in source for source in texts.values())
     ]
@@ -109,16 +111,17 @@ def without_stops(chat: ChatFormat, inner: set[int]) -> ChatFormat:
     kept = tuple(number for number in chat.stop_ids if number not in inner)
     if not inner & ending_ids:
         return replace(chat, stop_ids=kept)
-    if tokenizer.eos_token_id not in kept:
-        return chat
     eos, names = tokenizer.eos_token, " ".join(tokenizer.convert_ids_to_tokens(sorted(inner)))
+    text = (
+        f"The chat template ends answers with {names}, and writes that inside them too, where it would stop generation."
+    )
+    if tokenizer.eos_token_id not in kept:
+        told = warning("stop_stays_inside_answer", f"{text} No other token can end them. Set {USE_CHATML}.")
+        return replace(chat, notices=[*chat.notices, told])
     renderers = {
         kind: TurnRenderer(own.template, replace(own.endings, plain=replace(own.endings.plain, then=eos)))
         for kind, own in chat.renderers.items()
     }
-    text = (
-        f"The chat template ends answers with {names}, and writes that inside them too, where it would stop generation."
-    )
     return replace(
         chat,
         renderers=renderers,

@@ -4,19 +4,24 @@ import re
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import count
+from typing import Any
 
 from sft_app.data.chat.template import USE_CHATML, probe_tool
 from sft_app.data.records.conversation import BadRow, Conversation, Message, ToolCall
 
 WORD = re.compile(r"[^\W_]+")
 KINDS = {"system": "the system prompt", "user": "a user's turn", "tool": "tool results"}
+DOCUMENTS = "documents"
 _TAG = re.compile(r"</?\w+>")
 _NEARBY = 2000
 
 
 class Dropped(BadRow):
     def __init__(self, kind: str, template: str) -> None:
-        super().__init__(f"the chat template {template} drops or changes part of {kind} (another way: {USE_CHATML})")
+        self.fix = "data.format.prompt to put them into the prompt, or data.columns.documents= to leave them out"
+        if kind != DOCUMENTS:
+            self.fix = USE_CHATML
+        super().__init__(f"the chat template {template} drops or changes part of {kind} (another way: {self.fix})")
         self.kind = kind
 
 
@@ -39,9 +44,16 @@ def pieces_of_answer(message: Message) -> Iterator[tuple[str, str]]:
     yield "the text beside a tool call" if message.tool_calls else "an answer", message.content
 
 
+def documents_of(chat: Conversation) -> list[dict[str, Any]]:
+    documents = chat.template_args.get("documents")
+    return [document for document in documents if isinstance(document, dict)] if isinstance(documents, list) else []
+
+
 def pieces_of_prompt(chat: Conversation, end: int) -> Iterator[tuple[str, str]]:
     for tool in chat.tools:
         yield "tool definitions", tool["function"]["name"]
+    for document in documents_of(chat):
+        yield DOCUMENTS, max((value for value in document.values() if isinstance(value, str)), key=len, default="")
     for message in chat.messages[:end]:
         if message.role in KINDS:
             yield KINDS[message.role], message.content

@@ -45,7 +45,7 @@ class Encoder:
             samples = [(1.0, self._ready(example))]
         else:
             is_spelled = self.options.special_tokens == "parse" and bool(self._control.search(_all_text(example)))
-            example, escaped = self._escape(example)
+            example, escaped = self._escape(self._unframed(example) if isinstance(example, RawText) else example)
             backend = self._escaping_backend if escaped else self.backend
             if escaped:
                 notices.append(ESCAPED)
@@ -111,10 +111,24 @@ class Encoder:
     def _escaping_backend(self) -> FastTokenizer:
         return FastTokenizer(self.chat.tokenizer, self.chat.control_tokens, escaping=True)
 
+    def _unframed(self, example: RawText) -> RawText:
+        """Raw text gets its BOS and EOS here, so those that it spells at its ends are the tokens, and no quotation."""
+        if self.options.special_tokens != "escape" or example.masked:
+            return example
+        prompt, text = example.prompt, example.text
+        if self._eos and text.rstrip().endswith(self._eos):
+            text = text.rstrip().removesuffix(self._eos)
+        if self._leading_ids and (bos := self.chat.tokenizer.bos_token):
+            prompt, text = (prompt.removeprefix(bos), text) if prompt else (prompt, text.removeprefix(bos))
+        return RawText(prompt, text)
+
     def _escape(self, example: Conversation | RawText) -> tuple[Conversation | RawText, bool]:
         text = _all_text(example)
         if not text.isascii() and _SURROGATE.search(text):
-            raise BadRow("the text has bytes that are not UTF-8, or half of a surrogate pair")
+            raise BadRow(
+                "the text has bytes that are not UTF-8, or half of a surrogate pair; "
+                "correct it, or name the whole file's encoding with data.encoding"
+            )
         found = self._control.search(text) if self.options.special_tokens != "parse" else None
         if found is None:
             return example, False

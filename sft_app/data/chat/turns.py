@@ -14,6 +14,7 @@ from sft_app.data.chat.content import (
     KINDS,
     WORD,
     Dropped,
+    documents_of,
     pieces_of_answer,
     pieces_of_prompt,
     require_pieces,
@@ -256,7 +257,9 @@ class TurnRenderer:
             turns,
             tuple(answers),
             len(chat.tools),
-            json.dumps(chat.template_args, default=str) if chat.template_args else None,
+            json.dumps(chat.template_args | {"documents": bool(documents_of(chat))}, default=str)
+            if chat.template_args
+            else None,
         )
         if shape in self._sound_shapes:
             return
@@ -267,7 +270,7 @@ class TurnRenderer:
         except Dropped as dropped:
             raise InputError(
                 f"the chat template {self.template.name} does not render {dropped.kind}, so that part of the row "
-                f"would be lost. Set {USE_CHATML}, or use a model whose template renders it."
+                f"would be lost. Set {dropped.fix}, or use a model whose template renders it."
             ) from None
         except BadRow:
             return  # the row itself will show whether it has this fault

@@ -1,20 +1,8 @@
-"""Anthropic's Messages API, and its transcripts of `Human:` and `Assistant:`."""
+"""Anthropic's Messages API. Its transcripts of `Human:` and `Assistant:` are read in records/transcripts.py."""
 
-import re
 from typing import Any
 
-from sft_app.data.formats.interface import Columns, Fields, Format, Turn
-
-_SPEAKER = re.compile(r"(?:^|\n\n)(Human|Assistant): ?")
-
-
-def _row(row: Columns) -> None:
-    if any(row.get(name) for name in ("prompt", "instruction", "question", "messages")):
-        return
-    for name in ("chosen", "rejected"):
-        text = row.get(name)
-        if isinstance(text, str) and (pieces := _SPEAKER.split(text.lstrip()))[:2] == ["", "Human"] and pieces[3:]:
-            row[name] = [{"role": role, "content": said} for role, said in zip(pieces[1::2], pieces[2::2], strict=True)]
+from sft_app.data.formats.interface import Fields, Format, Turn
 
 
 def _tool_use(block: Fields, turn: Turn) -> None:
@@ -44,8 +32,6 @@ def _tool(tool: dict[str, Any]) -> list[dict[str, Any]] | None:
 
 
 FORMAT = Format(
-    columns=("chosen",),
-    row=_row,
     parts={
         "tool_use": _tool_use,
         "tool_result": _tool_result,

@@ -1,13 +1,33 @@
 """ShareGPT's roles, as LLaMA-Factory and ms-swift extend them, and LLaMA-Factory's typed parts."""
 
-from sft_app.data.formats.interface import Columns, Fields, Format, Turn, rename
+import re
+
+from sft_app.data.formats.interface import Columns, Fields, Format, Turn, as_list, rename
 from sft_app.data.formats.openai_chat import read_calls
+from sft_app.data.readers.values import normal_name, structured
+
+_CHAT_KEYS = ("messages", "conversations", "conversation")
+_WRITTEN_CHAT = re.compile(rf"""\s*\{{\s*["']({"|".join(_CHAT_KEYS)})["']\s*:\s*\[""")
 
 
 def _row(row: Columns) -> None:
     rename(row, "chosen", "chosen_messages", "chosen_response", "chosen_conversations")
     if "chosen" in row:
         rename(row, "rejected", "rejected_messages", "rejected_response", "rejected_conversations")
+        _unwrap_chats(row)
+
+
+def _unwrap_chats(row: Columns) -> None:
+    """Each side of a preference may be a whole row, with its messages, system prompt and tools."""
+    for name in ("chosen", "rejected"):
+        side = row.get(name)
+        if isinstance(side, str) and _WRITTEN_CHAT.match(side):
+            side = structured(side, f"column '{name}'")
+        if isinstance(side, dict) and (key := next((key for key in _CHAT_KEYS if side.get(key)), None)):
+            row[name] = as_list(side[key], f"column '{name}'")
+            if name == "chosen":
+                others = {normal_name(other): item for other, item in side.items() if other != key and item is not None}
+                row.update(others | row)
 
 
 def _tool_call(part: Fields, turn: Turn) -> None:
@@ -18,7 +38,7 @@ def _tool_call(part: Fields, turn: Turn) -> None:
 
 
 FORMAT = Format(
-    columns=("chosen_messages", "chosen_response", "chosen_conversations"),
+    columns=("chosen", "chosen_messages", "chosen_response", "chosen_conversations"),
     row=_row,
     roles={
         **dict.fromkeys(("human", "prompter"), "user"),

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator, Set
 from itertools import islice
 from typing import Any, NamedTuple, TextIO
 
+from sft_app.data.readers.cells import as_cell
 from sft_app.data.readers.values import MAX_RECORD_CHARS, TOO_LARGE, Row, normal_name
 from sft_app.data.records.conversation import BadRow
 from sft_app.errors import InputError
@@ -135,4 +136,4 @@ def _row(line: int, names: list[str], cells: list[str], header: _Header) -> Row:
     if size > MAX_RECORD_CHARS:
         return Row(line, BadRow(TOO_LARGE), 0)
     padded = cells + [""] * (width - len(cells))
-    return Row(line, {name: cell for name, cell in zip(names, padded, strict=False) if name}, size)
+    return Row(line, {name: as_cell(cell) for name, cell in zip(names, padded, strict=False) if name}, size)

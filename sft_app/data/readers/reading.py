@@ -81,11 +81,12 @@ def _file_rows(
     if magic.startswith((PARQUET, ARROW_FILE, ARROW_STREAM)):
         yield from arrow_rows(stream, magic)
     elif magic.startswith(ZIP):
-        yield from excel_rows(stream, name, notices, read_table)
+        yield from excel_rows(stream, name, source, columns, notices, read_table)
     elif magic.startswith(b"version https://git-lfs"):
         raise InputError(f"{name} is a Git LFS pointer, and not the data. Run `git lfs pull`.")
     elif magic:
-        with open_text(stream, name, notices, source.options.encoding, source.key) as text:
+        fix = f"set {source.key}.encoding, or save the file as UTF-8"
+        with open_text(stream, name, notices, source.options.encoding, fix) as text:
             head, suffix = text.read(2**16), format_suffix(name)
             text.seek(0)
             starts_as_json = re.match(r'\s*(\{\s*"|\[\s*[{\[\]])', head)

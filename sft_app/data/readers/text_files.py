@@ -1,10 +1,12 @@
 """Opening a file as people save it: compressed or not, and in any usual encoding."""
 
+import codecs
 import io
 import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import BinaryIO
 
@@ -15,10 +17,13 @@ from sft_app.errors import InputError
 from sft_app.notices import Notice, warning
 
 _BLOCK = 2**18
-_ENCODINGS = (
-    *("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be"),
-    *("cp1250", "cp1251", "cp1252", "cp1253", "cp1254", "cp932", "cp949", "gb18030"),
-)
+_WESTERN = "cp1252"
+_WINDOWS = {*(f"cp{page}" for page in (874, 932, 949, 950, *range(1250, 1259))), "gb18030", "big5hkscs"}
+_CLOSE, _LEAST_CONFIDENCE = 0.85, 0.015  # chardet gives a right code page 0.02 to 0.8
+_NOT_WESTERN = re.compile(rb"[\x81-\x84\x86-\x90\x98-\x9f]|[\x80-\xff]{3}")  # rare signs, or three accents in a row
+_WINDOWS_SIGNS = "€£°…“”–—•\N{LEFT SINGLE QUOTATION MARK}\N{RIGHT SINGLE QUOTATION MARK}\xa0".encode(_WESTERN)
+_LONG_ASCII = re.compile(rb"(?<=[\0-\x7f]{16})[\0-\x7f]+(?=[\0-\x7f]{16})")
+_NOT_ASCII, UNDECODED = re.compile(r"[^\x00-\x7f]"), re.compile("[\udc80-\udcff]")
 
 
 @contextmanager
@@ -28,33 +33,74 @@ def open_bytes(path: Path) -> Iterator[tuple[BinaryIO, BinaryIO]]:
         yield raw, content
 
 
-def open_text(stream: BinaryIO, name: str, notices: list[Notice], encoding: str | None, key: str) -> io.TextIOWrapper:
-    """Line ends are left as they are. Bytes that do not decode become lone surrogates, which fail their row."""
-    if encoding is None:
-        sample = _telling_block(stream)
-        encoding = chardet.detect(sample, max_bytes=_BLOCK, include_encodings=_ENCODINGS, no_match_encoding="utf-8")[
-            "encoding"
-        ]
-        if encoding is None:
+def open_text(stream: BinaryIO, name: str, notices: list[Notice], encoding: str | None, fix: str) -> io.TextIOWrapper:
+    """Line ends are left as they are. Bytes that do not decode become lone surrogates, which fail their row.
+
+    `fix` says what to do about a wrong or unknown encoding.
+    """
+    if encoding is None and (sample := _block_that_is_not_utf8(stream)):
+        guesses = chardet.detect_all(sample, True, max_bytes=_BLOCK, prefer_superset=True, compat_names=False)
+        if guesses[0]["encoding"] is None:
             raise InputError(
                 f"{name} is a binary file, such as an archive. Save it as JSONL, JSON, CSV, XLSX, Parquet or Arrow. "
-                f"If it is text, set {key}.encoding."
+                f"If it is text, {fix}."
             )
-        if not encoding.lower().startswith(("utf", "ascii")):
-            line = re.search(r".{0,40}[^\x00-\x7f].{0,60}", sample.decode(encoding, "replace"))
-            text = f"not Unicode, so read as {encoding}, which is a guess. If this looks wrong, set {key}.encoding"
-            notices.append(warning("encoding", text, line[0].strip() if line else ""))
+        least = max(guesses[0]["confidence"] * _CLOSE, _LEAST_CONFIDENCE)
+        likely = [str(guess["encoding"]) for guess in guesses if guess["confidence"] >= least]
+        if likely and likely[0].startswith(("utf-16", "utf-32")):
+            encoding = likely[0]
+        elif line := _first_line_in_a_code_page(stream):
+            encoding = _windows_page(likely, sample, f"{name}:{line[0]}", line[1], fix)
+            text = f"not Unicode, so read as {encoding}. If this looks wrong, {fix}"
+            notices.append(warning("encoding", text, _excerpt(line[1], encoding)))
     stream.seek(0)
-    return io.TextIOWrapper(stream, _without_mark(encoding), "surrogateescape", newline="")
+    return io.TextIOWrapper(stream, _without_mark(encoding or "utf-8"), "surrogateescape", newline="")
 
 
 def _without_mark(encoding: str) -> str:
     return "utf-8-sig" if encoding.lower().replace("_", "-") in ("ascii", "utf-8", "utf8") else encoding
 
 
-def _telling_block(stream: BinaryIO) -> bytes:
-    """The first that is not all ASCII. An accent may come late."""
-    first = block = stream.read(_BLOCK)
-    while block and block.isascii():
-        block = stream.read(_BLOCK)
-    return block or first
+def _block_that_is_not_utf8(stream: BinaryIO) -> bytes | None:
+    decoder = codecs.getincrementaldecoder("utf-8")()
+    try:
+        for number, block in enumerate(iter(partial(stream.read, _BLOCK), b"")):
+            if number == 0 and b"\0" in block:  # UTF-16 of plain English is valid UTF-8 too
+                return block
+            decoder.decode(block)
+        decoder.decode(b"", final=True)
+    except UnicodeDecodeError as error:
+        return _LONG_ASCII.sub(b" ", error.object)  # it would drown the few words that tell the code page
+    return None
+
+
+def _first_line_in_a_code_page(stream: BinaryIO) -> tuple[int, bytes] | None:
+    """None if any line is mostly UTF-8: a code page would garble it and fail no row, so the others are bad rows."""
+    stream.seek(0)
+    first = None
+    for number, line in enumerate(stream, 1):
+        if not line.isascii():
+            text = line.decode(errors="surrogateescape")
+            if len(_NOT_ASCII.findall(text)) >= 2 * len(UNDECODED.findall(text)):
+                return None
+            first = first or (number, line)
+    return first
+
+
+def _windows_page(likely: list[str], sample: bytes, place: str, line: bytes, fix: str) -> str:
+    pages = [page for page in likely if page in _WINDOWS]
+    # Quotes, dashes and a lone accent tell no language.
+    if sample.translate(None, _WINDOWS_SIGNS).isascii() or not (likely or _NOT_WESTERN.search(sample)):
+        return _WESTERN
+    if _WESTERN in pages and sample.decode(pages[0], "replace") == sample.decode(_WESTERN, "replace"):
+        return _WESTERN
+    if pages and _WESTERN not in pages:
+        return pages[0]
+    readings = "".join(f"\n  as {page}: {_excerpt(line, page)}" for page in (pages or likely)[:3])
+    raise InputError(f"{place}: the text is not UTF-8, and its encoding is unclear. To go on, {fix}.{readings}")
+
+
+def _excerpt(line: bytes, encoding: str) -> str:
+    text = line.decode(encoding, "replace")
+    start = found.start() if (found := _NOT_ASCII.search(text)) else 0
+    return text[max(start - 40, 0) : start + 60].strip()

@@ -1,53 +1,55 @@
 """`filter` and `format`: sandboxed Jinja over a row's columns. A row's own text is only ever a value."""
 
 import json
-import operator
 import re
 from collections.abc import Callable
 from dataclasses import asdict
+from functools import wraps
 from typing import Any
 
 from jinja2 import StrictUndefined, TemplateSyntaxError, Undefined, UndefinedError, meta, nodes
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from sft_app.config.data import ReadingConfig
-from sft_app.data.readers.values import as_flag, as_text, normal_name
+from sft_app.data.notices import COMPUTED_CELLS
+from sft_app.data.readers.cells import Cell
+from sft_app.data.readers.values import as_text, brief, normal_name
+from sft_app.data.records.cell_values import Scalar, SpelledList, SpelledObject, as_value, plain
 from sft_app.data.records.conversation import BadRow
 from sft_app.errors import InputError
 from sft_app.notices import Notice, warning
 
-_NUMBER = re.compile(r"\s*[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?\s*")
 _TAGS = re.compile(r"\{\{.*?\}\}|\{%.*?%\}", re.DOTALL)
+_VALUE_FILTERS = ("abs", "int", "float", "round", "sum", "min", "max", "sort", "tojson")
+_VALUE_TESTS = ("none", "true", "false", "boolean", "number", "integer", "float", "string", "sameas")
+_PRINTING = (nodes.Output, nodes.TemplateData, nodes.Name, nodes.Const, nodes.Concat)
 
 
-def _as_compared(compare: Callable[[Any, Any], Any]) -> Callable[..., Any]:
-    def method(self: str, other: Any) -> Any:
-        if isinstance(other, str):
-            both_numbers = isinstance(other, _Cell) and _NUMBER.fullmatch(self) and _NUMBER.fullmatch(other)
-            return compare(float(self), float(other)) if both_numbers else compare(str(self), str(other))
-        return compare(float(self) if _NUMBER.fullmatch(self) else as_flag(self), other)
+class _Jinja(ImmutableSandboxedEnvironment):
+    def __init__(self) -> None:
+        super().__init__(undefined=StrictUndefined, finalize=_printed)
+        self.filters |= {name: _on_values(self.filters[name]) for name in _VALUE_FILTERS} | {"string": str}
+        self.tests |= {name: _on_values(self.tests[name]) for name in _VALUE_TESTS}
 
-    return method
+    def getitem(self, obj: Any, argument: Any) -> Any:
+        is_number_key = isinstance(argument, Scalar) and isinstance(obj, dict) and str(argument) not in obj
+        return super().getitem(obj, argument.value if is_number_key else argument)
 
 
-class _Cell(str):
-    """Text that spells a number or a flag. A filter has to treat a CSV file as it does the same rows in JSON."""
+def _on_values(function: Any) -> Callable[..., Any]:
+    return wraps(function)(lambda *arguments, **options: function(*map(plain, arguments), **options))
 
-    __slots__ = ()
-    __eq__, __ne__ = _as_compared(operator.eq), _as_compared(operator.ne)
-    __lt__, __le__ = _as_compared(operator.lt), _as_compared(operator.le)
-    __gt__, __ge__ = _as_compared(operator.gt), _as_compared(operator.ge)
-    __add__, __sub__ = _as_compared(operator.add), _as_compared(operator.sub)
-    __mul__, __truediv__ = _as_compared(operator.mul), _as_compared(operator.truediv)
-    __mod__, __hash__ = _as_compared(operator.mod), str.__hash__
 
-    def __bool__(self) -> bool:
-        return bool(self != 0)
+def _only_prints(node: nodes.Node) -> bool:
+    is_column = isinstance(node, nodes.Getitem | nodes.Getattr) and getattr(node.node, "name", "") == "row"
+    return is_column or isinstance(node, _PRINTING)
 
 
 def _printed(value: Any) -> Any:
+    if isinstance(value, Scalar | SpelledList | SpelledObject):
+        return str(value)
     if isinstance(value, dict | list):
-        return json.dumps(value, ensure_ascii=False, default=str)
+        return json.dumps(plain(value), ensure_ascii=False, default=str)
     return value if isinstance(value, Undefined) else as_text(value, "a column")
 
 
@@ -63,7 +65,8 @@ class RowExpressions:
 
     def __init__(self, options: ReadingConfig, key: str) -> None:
         self._key = key
-        self._jinja = ImmutableSandboxedEnvironment(undefined=StrictUndefined, finalize=_printed)
+        self._jinja = _Jinja()
+        self._computes = False  # the templates do more than print columns
         self._variables: set[str] = set()
         self.columns: set[str] = set()  # all that the expressions read
         self.notices: list[Notice] = []
@@ -79,11 +82,22 @@ class RowExpressions:
     def __bool__(self) -> bool:
         return bool(self._filter or self.templates)
 
-    def apply(self, row: dict[str, Any], nulls: list[str]) -> bool:
+    def apply(self, row: dict[str, Any], nulls: list[str], notices: list[Notice]) -> bool:
         """Whether the row is kept. If so, it gets the columns `format.prompt` and `format.response`."""
-        values, keep = dict.fromkeys(nulls) | row, self._filter
-        if keep and not self._run("filter", lambda given: bool(keep(**given)), _as_cells(values)):
+        columns, keep = dict.fromkeys(nulls) | row, self._filter
+
+        def values_of(*, any_text: bool) -> dict[str, Any]:
+            is_read = self.columns.__contains__ if "row" not in self._variables else bool
+            return {
+                name: as_value(item, any_text=any_text) if is_read(name) else item for name, item in columns.items()
+            }
+
+        # `score >= 4` can mean only one thing, also where JSON has the score in quotes.
+        if keep and not self._run("filter", lambda given: bool(keep(**given)), values_of(any_text=True)):
             return False
+        values = values_of(any_text=False)
+        if self._computes and any(isinstance(row.get(name), Cell) for name in self.columns):
+            notices.append(COMPUTED_CELLS)
         for role, template in self.templates.items():
             row[f"format.{role}"] = self._run(f"format.{role}", template.render, values)
         return True
@@ -94,19 +108,21 @@ class RowExpressions:
                 f"{self._key}.format.{role} reads no column, so every row would get the same. Write {{{{ NAME }}}}."
             )
         if "\\n" in _TAGS.sub("", text):
-            found = f"{self._key}.format.{role} has a backslash and an n, which stay two characters."
-            self.notices.append(warning("literal_newline", found + ' For a new line, write {{ "\\n" }}.'))
+            found = f"{self._key}.format.{role} has a backslash and an n, which would stay two characters."
+            fix = r'For a new line, write {{ "\n" }}; for the two characters, {{ "\\n" }}.'
+            self.notices.append(warning("literal_newline", f"{found} {fix}"))
         return self._compiled(f"format.{role}", lambda: self._jinja.from_string(text))
 
     def _parse(self, name: str, text: str) -> set[str]:
         tree = self._compiled(name, lambda: self._jinja.parse(text))
         variables: set[str] = self._compiled(name, lambda: meta.find_undeclared_variables(tree))
         self._variables |= variables
-        self.columns |= {normal_name(own) for own in variables - {"row"}}
+        self.columns |= {normal_name(variable) for variable in variables - {"row"}}
+        self._computes |= name != "filter" and not all(map(_only_prints, tree.find_all(nodes.Node)))
         for node in tree.find_all((nodes.Getitem, nodes.Getattr)):
             if isinstance(node.node, nodes.Name) and node.node.name == "row":
-                own = node.attr if isinstance(node, nodes.Getattr) else getattr(node.arg, "value", "get")
-                self.columns |= {normal_name(str(own))} - set(dir(dict))
+                column = node.attr if isinstance(node, nodes.Getattr) else getattr(node.arg, "value", "get")
+                self.columns |= {normal_name(str(column))} - set(dir(dict))
         return variables
 
     def _compiled(self, name: str, build: Callable[[], Any]) -> Any:
@@ -116,7 +132,7 @@ class RowExpressions:
             raise InputError(f"{self._key}.{name} is not valid Jinja: {error.message}.") from None
 
     def _run(self, name: str, function: Callable[[dict[str, Any]], Any], values: dict[str, Any]) -> Any:
-        given = {own: values[normal_name(own)] for own in self._variables if normal_name(own) in values}
+        given = {word: values[normal_name(word)] for word in self._variables if normal_name(word) in values}
         try:
             return function({"row": _Columns(values)} | given)
         except UndefinedError as error:
@@ -125,13 +141,6 @@ class RowExpressions:
                 "If only some rows lack it, write (NAME | default(VALUE))"
             ) from None
         except Exception as error:  # an expression is a program, and can raise anything
-            raise BadRow(f"{self._key}.{name} fails on it: {type(error).__name__}: {str(error)[:200]}") from None
-
-
-def _as_cells(values: dict[str, Any]) -> dict[str, Any]:
-    return {
-        name: _Cell(value)
-        if isinstance(value, str) and len(value) < 40 and (_NUMBER.fullmatch(value) or as_flag(value) is not None)
-        else value
-        for name, value in values.items()
-    }
+            read = ", ".join(f"{column} is {brief(values.get(column), 30)}" for column in sorted(self.columns))
+            cause = f"{type(error).__name__}: {str(error)[:200]}"
+            raise BadRow(f"{self._key}.{name} fails on it: {cause} ({read})") from None

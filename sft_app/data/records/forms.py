@@ -12,6 +12,7 @@ from sft_app.data.formats.interface import plain_key
 from sft_app.data.notices import unused_column
 from sft_app.data.readers.values import brief, normal_name
 from sft_app.data.records.conversation import BadRow
+from sft_app.data.records.grouping import is_chat_id
 from sft_app.data.records.token_rows import TOKEN_COLUMNS
 from sft_app.notices import Notice
 
@@ -27,6 +28,7 @@ _NAMES = {
     "system": ("system", "system_prompt"),
     "tools": ("tools", "functions"),
     "history": ("history",),
+    "documents": ("documents",),
 }
 # Columns that say where a text is from. Any other column beside `text` might be its answer.
 _PROVENANCE = {"id", "idx", "index", "uuid", "source", "url", "meta", "metadata", "timestamp", "date", "license"}
@@ -45,6 +47,8 @@ class Form:
 
     columns: dict[str, str]
     notices: tuple[Notice, ...]  # for the summary: which columns are read, and each that is not
+    unused: tuple[str, ...]
+    chat_id: str | None  # the column that says which chat a row is a part of
 
 
 def known_columns(mapped: ColumnsConfig) -> frozenset[str]:
@@ -61,6 +65,11 @@ def detect_form(row: Mapping[str, Any], mapped: dict[str, str], unwanted: Set[st
     content = {role: name for role, name in mapped.items() if role not in ("domain", "id", "group", "weight")}
     free = [name for name in names if name not in content.values()]
     found = dict(content)
+    chat_id = None if "group" in {*mapped, *unwanted} else next(filter(is_chat_id, free), None)
+    used.update(filter(None, [chat_id]))
+
+    def form(columns: dict[str, str]) -> Form:
+        return _form(columns, row, used, chat_id)
 
     def find(role: str) -> None:
         candidates = [name for name in _NAMES[role] if name in free]
@@ -73,11 +82,11 @@ def detect_form(row: Mapping[str, Any], mapped: dict[str, str], unwanted: Set[st
         free.remove(candidates[0])
 
     if "text" in found:
-        return _form({"text": found["text"]}, row, used)
+        return form({"text": found["text"]})
     if not content and isinstance(row.get("segments"), list):
-        return _form({"text": "segments"}, row, used)
+        return form({"text": "segments"})
     if not content and "input_ids" in names:
-        return _form({"input_ids": "input_ids"}, row, used)
+        return form({"input_ids": "input_ids"})
     if "response" not in found and "chosen" in free:
         found["response"] = "chosen"
     if "prompt" not in found:
@@ -96,13 +105,15 @@ def detect_form(row: Mapping[str, Any], mapped: dict[str, str], unwanted: Set[st
             found["messages"] = found.pop("history")
     find("system")
     find("tools")
+    if "documents" not in read:
+        find("documents")
 
     if found.get("response") == "chosen" and "response" not in mapped:
         _check_chosen(names, {*found.values(), *used}, key)
     if found.keys() & {"messages", "prompt"} or found.get("response") == "chosen":
-        return _form(found, row, used)
+        return form(found)
     if "text" in names and not content and set(names) <= {"text", *_PROVENANCE, *used}:
-        return _form({"text": "text"}, row, used)
+        return form({"text": "text"})
     raise BadRow(f"the columns do not say which is the prompt and which the answer. {advice(row, found, key)}")
 
 
@@ -142,12 +153,14 @@ def _listing(names: Sequence[str]) -> str:
     return f"Columns: {', '.join(name[:40] for name in names[:30]) or 'none'}."
 
 
-def _form(found: dict[str, str], row: Mapping[str, Any], used: Set[str]) -> Form:
+def _form(found: dict[str, str], row: Mapping[str, Any], used: Set[str], chat_id: str | None) -> Form:
     roles = ", ".join(role if role == name else f"{name} as {role}" for role, name in sorted(found.items()))
     read = {*found.values(), *used, *(name.partition(".")[0] for name in used), *_READ_ANYWAY}
     if "input_ids" in found:
         read |= {*TOKEN_COLUMNS, "position_ids", "seq_lengths"}
     elif "text" not in found:
         read |= {"chat_template_kwargs", *VERDICTS, *["rejected"] * (found.get("response") == "chosen")}
-    unused = [unused_column(name, row[name]) for name in row if name not in read and plain_key(name) not in HARMLESS]
-    return Form(found, (Notice("columns", f"read from {roles}"), *unused))
+    unused = tuple(name for name in row if name not in read and plain_key(name) not in HARMLESS)
+    roles += f", {chat_id} as group" if chat_id else ""
+    notices = (Notice("columns", f"read from {roles}"), *(unused_column(name, row[name]) for name in unused))
+    return Form(found, notices, unused, chat_id)

@@ -11,6 +11,7 @@ from sft_app.data.notices import FLAGGED_PROMPT, PARTIAL_LOSS, unused_key
 from sft_app.data.readers.values import MAX_MESSAGES, as_text, joined, normal_name, structured
 from sft_app.data.records.conversation import BadRow, Message, ToolCall
 from sft_app.data.records.loss_flags import loss_weight, with_marks
+from sft_app.data.records.media import has_media
 from sft_app.notices import Notice
 
 _ROLE_KEYS = ("role", "from", "speaker")
@@ -74,6 +75,10 @@ class ChatReader:
     def _report_unused(self) -> None:
         for fields in self._opened:
             for key, value in fields.unused().items():
+                if has_media(key.lower(), value):
+                    raise BadRow(
+                        f"{fields.what} has an image, audio or video in '{key}', and only text can be trained on"
+                    )
                 if plain_key(key) not in HARMLESS:
                     self.notices.append(unused_key(key, fields.what, value))
         self._opened.clear()

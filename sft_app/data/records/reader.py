@@ -1,6 +1,5 @@
 """One record in, one example out, with what the run keeps about its row."""
 
-import hashlib
 import json
 import re
 from collections.abc import Set
@@ -22,17 +21,19 @@ from sft_app.data.notices import (
     unused_column,
     unused_key,
 )
+from sft_app.data.readers.cells import require_readable
 from sft_app.data.readers.values import as_flag, as_record, as_text, brief, joined, normal_name, structured
 from sft_app.data.records.conversation import BadRow, Conversation, Example, Message, RawText, SkippedRow
 from sft_app.data.records.expressions import RowExpressions
 from sft_app.data.records.forms import VERDICTS, Form, advice, detect_form
+from sft_app.data.records.grouping import chat_id_hash, hashed, opening_hashes, prompt_hash
 from sft_app.data.records.loss_flags import as_weight
+from sft_app.data.records.media import has_media
 from sft_app.data.records.messages import ChatReader, is_written_messages, link_results, read_tools
 from sft_app.data.records.token_rows import read_tokenized
-from sft_app.notices import Notice, warning
+from sft_app.data.records.transcripts import read_transcripts
+from sft_app.notices import Notice
 
-_MEDIA_COLUMNS = frozenset(("image", "images", "audio", "audios", "video", "videos"))
-_MEDIA_FILE = re.compile(r"\.(jpe?g|png|gif|webp|bmp|tiff?|wav|mp[34]|flac|ogg|avi|mov|webm)\b|^(data|https?):", re.I)
 _EXTRA_CHARS = 100
 _CACHED_FORMS = 1000
 
@@ -40,7 +41,9 @@ _CACHED_FORMS = 1000
 @dataclass(slots=True)
 class Record:
     example: Example
-    group: int  # a 64-bit hash, which decides the side of the validation split
+    group: int  # the hash of `columns.group`, or else of the prompt
+    openings: list[int]  # see `opening_hashes`. Empty with `columns.group`
+    chat: int  # the hash of the id of the chat that the row is a part of, or 0
     domain: str | None
     user_id: str | None
     extras: str | None
@@ -49,7 +52,12 @@ class Record:
 
 
 class RecordReader:
-    def __init__(self, options: SourceConfig, system: str | None, key: str) -> None:
+    """`fingerprint` is the source's. With `markers`, text that is formatted as a chat is read as that chat."""
+
+    def __init__(
+        self, options: SourceConfig, system: str | None, key: str, fingerprint: str = "", *, markers: bool = True
+    ) -> None:
+        self._fingerprint, self._markers = fingerprint, markers
         self.mapped = {role: normal_name(name) for role, name in asdict(options.columns).items() if name}
         self.raw, self.system, self.key = options.raw, system, key
         self.expressions = RowExpressions(options, key)
@@ -69,23 +77,28 @@ class RecordReader:
         if self.expressions:
             nulls = [normal_name(name) for name, item in record.items() if item is None]
             notices += (has_column(name) for name in (*row, *nulls))
-            if not self.expressions.apply(row, nulls):
+            if not self.expressions.apply(row, nulls, notices):
                 raise SkippedRow(FILTERED)
         extras = _extras(row)
         if not self._rewrites.isdisjoint(row):
-            for own in FORMATS:
-                if own.row and not row.keys().isdisjoint(own.columns):
-                    own.row(row)
-        if any(_is_media(row[name]) for name in _MEDIA_COLUMNS.intersection(row).difference(self.mapped.values())):
-            raise BadRow("the row has an image, audio or video, and only text can be trained on")
+            for maker in FORMATS:
+                if maker.row and not row.keys().isdisjoint(maker.columns):
+                    maker.row(row)
         form = self._form(row)
+        require_readable(row, (*form.columns.values(), *self.mapped.values(), *self.expressions.columns, *VERDICTS))
+        if name := next((name for name in form.unused if has_media(name, row[name])), None):
+            raise BadRow(f"the row has an image, audio or video in '{name}', and only text can be trained on")
         told = [*form.notices, *(missing_column(name) for name in self._optional if name not in row)]
-        example, weight = self._example(row, form.columns, told), self._weight(row)
+        columns = read_transcripts(row, form.columns, self.key, markers=self._markers, raw=self.raw)
+        example, weight = self._example(row, columns, told), self._weight(row)
         notices += told
-        group = self._label(row, "group") or _group_text(example)
+        group = self._label(row, "group")
+        chat_id = _short_text(row.get(form.chat_id)) if form.chat_id else None
         return Record(
             example,
-            group=int.from_bytes(hashlib.blake2b(group.encode(errors="replace"), digest_size=8).digest()),
+            group=hashed(group) if group else prompt_hash(example),
+            openings=[] if group else opening_hashes(example),
+            chat=chat_id_hash(chat_id.strip(), self._fingerprint) if chat_id and chat_id.strip() else 0,
             domain=self._label(row, "domain"),
             user_id=self._label(row, "id") if "id" in self.mapped else _short_text(row.get("id")),
             extras=extras,
@@ -151,7 +164,7 @@ class RecordReader:
                 raise BadRow(f"{self.key}.raw=true needs a prompt and a response as text, and no more")
             return RawText(joined(text("prompt"), text("input")), text("response"))
 
-        _parse_written_messages(row, columns, notices)
+        self._parse_written_messages(row, columns)
         chat = ChatReader(notices)
         messages = self._turns(row, columns, text("input"), chat)
         questions = [message.content for message in messages if message.role == "user"]
@@ -159,16 +172,18 @@ class RecordReader:
             raise BadRow("the user's turn is empty, so the answer has no prompt")
         if messages and (reasoning := text("reasoning")):
             messages[-1].reasoning = reasoning
-        own = messages.pop(0).content if messages and messages[0].role == "system" else None
+        in_turn = messages.pop(0).content if messages and messages[0].role == "system" else None
         in_column = chat.text(row.get(columns["system"]), columns["system"]) if "system" in columns else ""
-        if self.system and (own or in_column):
+        if self.system and (in_turn or in_column):
             notices.append(TWO_SYSTEM_PROMPTS)
-        system = joined(self.system or "", "" if in_column == own else in_column, own or "")
-        if system or own is not None:
-            messages.insert(0, Message("system", system or own or ""))
+        system = joined(self.system or "", "" if in_column == in_turn else in_column, in_turn or "")
+        if system or in_turn is not None:
+            messages.insert(0, Message("system", system or in_turn or ""))
         arguments = structured(row.get("chat_template_kwargs"), "column 'chat_template_kwargs'") or {}
         if not isinstance(arguments, dict):
             raise BadRow("column 'chat_template_kwargs' is not an object")
+        if documents := _documents(row.get(columns.get("documents", ""))):
+            arguments = {"documents": documents} | arguments
         tools = read_tools(row.get(columns["tools"]), columns["tools"]) if "tools" in columns else []
         if arguments or chat.tools or chat.template_args:
             arguments = chat.template_args | arguments
@@ -209,18 +224,30 @@ class RecordReader:
             message.given = True
         return history + context + completion
 
+    def _parse_written_messages(self, row: dict[str, Any], columns: dict[str, str]) -> None:
+        """Two cells that spell out messages are an exported chat. One alone may be a transcript to read or to write."""
+        names = {role: columns.get(role, "") for role in ("prompt", "response")}
+        if names["response"] == "chosen":
+            names["rejected"] = "rejected"
+        written = {role: name for role, name in names.items() if is_written_messages(row.get(name))}
+        if len(written) > 1:
+            row.update({name: structured(row[name], f"column '{name}'") for name in written.values()})
+        elif written and (role := min(written)) in columns and role not in self.mapped:
+            name = written[role]
+            raise BadRow(
+                f"column '{name}' spells out a list of messages. If they are the chat, set "
+                f"{self.key}.columns.messages={name}; if they are text, {self.key}.columns.{role}={name}"
+            )
 
-def _parse_written_messages(row: dict[str, Any], columns: dict[str, str], notices: list[Notice]) -> None:
-    """Two cells that spell out messages are an exported chat. One alone may be a transcript to read or to write."""
-    names = [columns.get("prompt", ""), columns.get("response", "")]
-    if names[1] == "chosen":
-        names.append("rejected")
-    written = [name for name in names if is_written_messages(row.get(name))]
-    if len(written) > 1:
-        row.update({name: structured(row[name], f"column '{name}'") for name in written})
-    elif written:
-        found = f"with a list of messages spelled out in the column '{written[0]}'"
-        notices.append(warning("messages_as_text", f"{found}, which is used as text. For a chat, set columns.messages"))
+
+def _documents(value: Any) -> list[dict[str, Any]]:
+    """As templates take them: objects with a `text`, and often a `title`."""
+    if isinstance(value, str):
+        value = (
+            structured(value, "the documents") if re.match(r"""\s*(\[\s*[]{"']|\{\s*["'])""", value) else value.strip()
+        )
+    entries = value if isinstance(value, list) else [value] if value else []
+    return [entry if isinstance(entry, dict) else {"text": as_text(entry, "a document")} for entry in entries]
 
 
 def _split_at_choice(chosen: list[Message], rejected: Any) -> tuple[list[Message], list[Message]]:
@@ -229,10 +256,6 @@ def _split_at_choice(chosen: list[Message], rejected: Any) -> tuple[list[Message
     pairs = enumerate(zip(chosen[:-1], other, strict=False))
     shared = next((index for index, (one, two) in pairs if one != two), min(len(chosen) - 1, len(other)))
     return chosen[:shared], chosen[shared:]
-
-
-def _is_media(value: Any) -> bool:
-    return bool(_MEDIA_FILE.search(value) if isinstance(value, str) else value)
 
 
 def _is_rejected(row: dict[str, Any], columns: dict[str, str], used: Set[str], notices: list[Notice]) -> bool:
@@ -256,12 +279,12 @@ def _segments(segments: list[Any], notices: list[Notice]) -> RawText:
     text, masked = "", []
     for value in segments:
         segment = Fields(value, "a segment", [])
-        own, flag = segment.text("text"), as_flag(segment.take("label"))
+        piece, flag = segment.text("text"), as_flag(segment.take("label"))
         if flag is None:
             raise BadRow("a segment needs label: true or false")
         notices += (unused_key(key, segment.what, item) for key, item in segment.unused().items())
-        masked += [] if flag else [(len(text), len(text) + len(own))]
-        text += own
+        masked += [] if flag else [(len(text), len(text) + len(piece))]
+        text += piece
     return RawText("", text, tuple(masked))
 
 
@@ -274,15 +297,6 @@ def _nested(value: Any, path: str) -> Any:
         else:
             return None
     return value
-
-
-def _group_text(example: Example) -> str:
-    if isinstance(example, Conversation):
-        return "\0".join(message.content.strip() for message in example.messages if message.role == "user")
-    if isinstance(example, RawText):
-        return (example.prompt or example.text).strip()
-    first_target = example.loss.index(True) if True in example.loss else 0
-    return str(example.ids[:first_target] if first_target > 1 else example.ids)
 
 
 def _encodable(text: str) -> str:

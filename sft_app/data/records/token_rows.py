@@ -13,9 +13,12 @@ _PACKED = "the row holds several samples that are packed already, and would see 
 def read_tokenized(row: dict[str, Any]) -> Tokenized:
     def integers(name: str) -> list[int]:
         values = structured(row[name], f"column '{name}'")
-        if not isinstance(values, list) or not all(isinstance(value, int) for value in values):
-            raise BadRow(f"column '{name}' is not a list of integers")
-        return values
+        if isinstance(values, list) and all(isinstance(value, int) for value in values):
+            return values
+        # pandas and tensors write 1.0 for 1.
+        if not isinstance(values, list) or not all(isinstance(v, int | float) and v % 1 == 0 for v in values):
+            raise BadRow(f"column '{name}' is not a list of whole numbers")
+        return [int(value) for value in values]
 
     ids = integers("input_ids")
     masks = {name: integers(name) for name in (*TOKEN_COLUMNS, "position_ids") if name in row}

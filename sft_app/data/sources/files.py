@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from sft_app.config.data import ColumnsConfig, DataConfig, SourceConfig
 from sft_app.data.readers.python_files import find_python_files, standard_library
-from sft_app.data.readers.text_files import open_text
+from sft_app.data.readers.text_files import UNDECODED, open_text
 from sft_app.data.sources.downloads import download
 from sft_app.data.sources.folders import VALIDATION_SPLITS, folder_files, format_suffix, without_results
 from sft_app.data.sources.hub import HubSplit, Resolution
@@ -84,7 +84,8 @@ class Source:
         names = [self.relative_name(path) for path in self.files.values() if self.options.kind == "python"]
         options, columns = self.options, asdict(self.options.columns)
         # Options that came after the first release count only when set, so that its runs keep their fingerprints.
-        later = {"weight": columns.pop("weight"), "encoding": options.encoding, "filter": options.filter}
+        later = {role: columns.pop(role) for role in ("weight", "documents")}
+        later |= {name: getattr(options, name) for name in ("encoding", "filter", "sheet", "hidden_rows")}
         later = {name: value for name, value in (later | asdict(options.format)).items() if value is not None}
         return digest(contents, names, options.kind, columns, options.raw, self.system, *([later] if later else []))
 
@@ -215,10 +216,12 @@ def _system_prompt(options: SourceConfig, key: str, notices: list[Notice]) -> st
         try:
             with path.open("rb") as raw:
                 guesses: list[Notice] = []
-                text = open_text(raw, value, guesses, None, key).read().replace("\r\n", "\n").rstrip("\n")
-            for guess in guesses:
-                found = f"{value} is not Unicode. If this looks wrong, save it as UTF-8: {guess.example}"
-                notices.append(replace(guess, text=found))
+                text = (
+                    open_text(raw, value, guesses, None, "save it as UTF-8").read().replace("\r\n", "\n").rstrip("\n")
+                )
+            notices += (replace(guess, text=f"{value} is {guess.text}: {guess.example}") for guess in guesses)
+            if stray := UNDECODED.search(text):
+                raise UnicodeError(f"line {len(text[: stray.end()].splitlines())} has bytes that are not UTF-8")
         except (OSError, UnicodeError) as error:
             raise InputError(f"{key}.system={value} cannot be read ({error}). Save it as UTF-8 text.") from error
         if not text.strip():

@@ -10,10 +10,11 @@ from pathlib import Path
 from typing import Any
 
 from sft_app.errors import InputError
-from sft_app.notices import Notice
+from sft_app.notices import Notice, warning
 
 VALIDATION_SPLITS = ("validation", "valid", "val", "dev", "eval", "test")
 _DATA_FILE = re.compile(r"\.(jsonl|ndjson|json|csv|tsv|parquet|arrow|txt|xlsx)(\.(gz|bz2|xz|zstd?))?$", re.IGNORECASE)
+_UNREAD_DATA = re.compile(r"\.(xls|xlsm|xlsb|ods|numbers|feather|avro|orc)$", re.IGNORECASE)
 _METADATA_FILES = {"dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json"}
 _ABOUT_THE_DATA = re.compile(r"(readme|licen[cs]e|copying|notice|changelog|citation|requirements|~\$).*", re.IGNORECASE)
 _OUR_RESULTS = re.compile(r"(preview|rejected)\.jsonl|(profile|verify|evaluation|compare|trace-.*)\.json")
@@ -45,6 +46,9 @@ def folder_files(
     found = without_results(sorted(_walk(folder, notices)), folder, ours, notices)
     readable = [file for file in found if format_suffix(file.name) and not _ABOUT_THE_DATA.fullmatch(file.name)]
     _report(sorted({*found} - {*readable}), "of other kinds", notices)
+    if tables := [file for file in found if _UNREAD_DATA.search(file.name) and not _ABOUT_THE_DATA.match(file.name)]:
+        text = f"{tables[0]} may hold rows, and such a file cannot be read. Save it as XLSX, CSV or Parquet"
+        notices.append(warning("unread_data", f"{text}; or name only the other files, with a glob in {key}.path."))
     words = {file: _words(file.relative_to(folder).as_posix()) for file in readable}
     # Held-out files often lie beside the training files, and must not be trained on by accident.
     if splits == ("train",):
@@ -77,6 +81,8 @@ def without_results(paths: list[Path], root: Path, ours: set[Path], notices: lis
 
     files, names = [path for path in paths if path.is_file()], {path.name for path in ours}
     _report([path for path in paths if path.is_symlink() and not path.exists()], "whose links lead nowhere", notices)
+    if lost := [path for path in paths if format_suffix(path.name) and path.is_symlink() and not path.exists()]:
+        notices.append(warning("unread_data", f"The link {lost[0]} leads nowhere. Restore its file, or remove it."))
     results = {
         file
         for file in files

@@ -100,7 +100,8 @@ def _chunks(
     on_row_hashes: Callable[[bytes], None],
     progress: ProgressCallback | None,
 ) -> Iterator[Chunk]:
-    reader, names = RecordReader(source.options, source.system, source.key), source.file_names
+    markers, names = encoder.options.special_tokens == "escape", source.file_names
+    reader = RecordReader(source.options, source.system, source.key, source.fingerprint, markers=markers)
     _ = encoder.backend  # built before the fork, too
     examples_left = iter(range(EXAMPLES, 0, -1))
 

@@ -17,7 +17,7 @@ from sft_app.data.store.untyped_notices import kind_of
 from sft_app.notices import Notice
 
 # Raise this whenever the files change, or the same input would give other tokens or masks.
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 EXAMPLES = 4
 
@@ -38,6 +38,9 @@ _SCHEMA = pa.schema(
         "user_id": pa.string(),
         "extras": pa.string(),  # the row's other short values, as JSON
         "weight": pa.float32(),  # of its loss. Format 1 has none
+        # From format 3 on. See `Record`.
+        "openings": pa.large_list(pa.uint64()),
+        "chat": pa.uint64(),
     }
 )
 _FILES = ("tokens.bin", "flags.bin", "samples.arrow", "rejected.jsonl")

@@ -64,6 +64,8 @@ def tokenize_batch(
                 record.user_id,
                 record.extras,
                 record.weight * weights[max(part - 1, 0)],
+                record.openings,
+                record.chat,
             )
             samples.append((number, part, batch.file, line, *sizes, *labels))
     return Chunk(tokens.tobytes(), bytes(flags), samples, rejections, notices, examples)
