@@ -31,7 +31,7 @@ from sft_app.storage.urls import location
 from sft_app.training.inputs import begun_identity
 
 # These say where a run's own data is, and do not carry over to another file.
-_PLACE_KEYS = ("kind", "config", "split", "revision", "domain", "encoding", "filter", "fraction", "max_rows")
+_PLACE_KEYS = ("kind", "config", "split", "revision", "domain", "encoding", "sheet", "filter", "fraction", "max_rows")
 
 
 @dataclass(frozen=True)
