@@ -1,4 +1,4 @@
-"""The automatic rate and step against four runs by hand: the rate ÷ 3 and × 3, and the step ÷ 4 and × 4.
+"""The automatic rate and step against four runs by hand: the rate changed threefold, and the step fourfold.
 
     python -m benchmarks.defaults OUT data.path=train.jsonl lora=default
     python -m benchmarks.defaults OUT data.path=train.csv --test test.csv

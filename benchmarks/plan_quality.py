@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.workloads import workload
+from sft_app.autotune.hyperparameters import with_hyperparameters
 from sft_app.config.compose import compose_config
 from sft_app.data.prepare import prepare_data
 from sft_app.model.traits import hidden_size
@@ -26,6 +27,7 @@ def plans(overrides):
     """For each seed: the corpus and the steps of its plan."""
     config = compose_config(overrides)
     data = prepare_data(config.data, config.model, keep_long=config.packing.cuts_samples)
+    config = with_hyperparameters(config, data)
     for config.seed in range(SEEDS):
         plan = plan_run(config.planning, data)
         yield data.train, plan.spread_steps(plan.total_steps)
@@ -73,6 +75,7 @@ def report_sharing(workloads):
     for name, overrides in workloads.items():
         config = compose_config(overrides)
         data = prepare_data(config.data, config.model, keep_long=config.packing.cuts_samples)
+        config = with_hyperparameters(config, data)
         plan = plan_run(config.planning, data)
         width = hidden_size(load_model_config(config.model))
         layouts = [layout_options(config.planning, hidden_size=width, world_size=n, share_prefixes=True) for n in ranks]
@@ -84,7 +87,7 @@ def main():
     parser.add_argument("data", type=Path)
     parser.add_argument("overrides", nargs="*")
     args = parser.parse_args()
-    common = ["data.max_length=2048", "batch.tokens_per_step=16384", "data.val_fraction=0", *args.overrides]
+    common = ["data.max_length=2048", "data.val_fraction=0", *args.overrides]
     mixed, shared_prompt = ([*workload(name, args.data), *common] for name in ("mixed", "shared_prompt"))
     report_fill(mixed)
     report_mix(mixed)

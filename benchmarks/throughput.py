@@ -25,6 +25,7 @@ from benchmarks.contenders import DEVICE
 from benchmarks.trl_peer import SETTING
 from benchmarks.turns import take_turns
 from benchmarks.workloads import NAMES, workload
+from sft_app.autotune.hyperparameters import with_hyperparameters
 from sft_app.config.compose import compose_config
 from sft_app.data.prepare import prepare_data
 from sft_app.model.flops import peak_flops
@@ -131,7 +132,10 @@ def fastest_trl(overrides: list[str], folder: Path) -> str:
 def prefix_search_seconds(overrides: list[str]) -> float:
     config = compose_config(overrides)
     data = prepare_data(config.data, config.model, keep_long=config.packing.cuts_samples)
-    rows = [data.train.tokens(index) for index in plan_run(config.planning, data).step(1).samples]
+    rows = [
+        data.train.tokens(index)
+        for index in plan_run(with_hyperparameters(config, data).planning, data).step(1).samples
+    ]
     start = time.perf_counter()
     find_prefixes(rows)
     return time.perf_counter() - start

@@ -17,8 +17,13 @@ def banking_prompt(folder: Path) -> str:
 
 
 def workload(name: str, folder: Path) -> list[str]:
+    """With fixed sizes, so that figures can be compared whatever `auto` would pick."""
     if name == "code_sft":
         return ["+experiment=code_sft"]
+    return ["data.max_length=2048", "batch.tokens_per_step=16384", "trainer.epochs=null", *_data(name, folder)]
+
+
+def _data(name: str, folder: Path) -> list[str]:
     if name == "own":  # the overrides name the data
         return []
     if name == "gsm8k":

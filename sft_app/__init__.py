@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from sft_app.training.datamodule import SftDataModule
     from sft_app.training.module import SftModule
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "Config",
     "InputError",

@@ -168,7 +168,7 @@ def _named_config(args: argparse.Namespace, folders: Sequence[Path]) -> list[str
 
 def _run_command(args: argparse.Namespace, words: list[str], folders: Sequence[Path], argv: list[str]) -> int:
     """`argv` names this one job: it starts the other ranks, and is shown to resume with."""
-    from sft_app.config.compose import READ_SAVED_CONFIG, compose_command
+    from sft_app.config.compose import compose_command
     from sft_app.config.saved import to_yaml
     from sft_app.console import say, show
     from sft_app.storage.mirror import mirrored
@@ -181,6 +181,7 @@ def _run_command(args: argparse.Namespace, words: list[str], folders: Sequence[P
     if args.show_config:
         say("---\n" * args.multirun + to_yaml(config, args.package))
     else:
-        with mirrored(config.run_dir, fetch=args.command in READ_SAVED_CONFIG):
+        # A command has to see what it would overwrite. `train` fetches it once it holds the folder.
+        with mirrored(config.run_dir, fetch=args.command not in ("train", "dashboard")):
             importlib.import_module(f"sft_app.commands.{args.command}").run(config, argv)
     return 0

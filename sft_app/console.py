@@ -17,13 +17,10 @@ from rich.table import Table
 from rich.text import Text
 
 from sft_app.notices import Notice
+from sft_app.redaction import masked
 
 # Control characters other than tab and newline, bidirectional overrides, and lone surrogates.
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
-_PASSWORD = re.compile(r"(://[^/\s:@]*:(?!\d+/)|://(?=[^/\s:]+@))[^\s@]*(?:@[^/\s@]*)*?@(?=[^/\s@]*(?:[/\s]|$))")
-_SECRET_IN_QUERY = re.compile(
-    r"([?&][\w-]*(?:sig|signature|token|credential|key|password)(?:id)?=)[^&\s]+", re.IGNORECASE
-)
 _PIPE_WIDTH = 160
 _QUICK_SECONDS = 2.0
 
@@ -32,11 +29,6 @@ ProgressCallback = Callable[[str, int, int], None]  # label, done, total
 
 def printable(text: str) -> str:
     return _UNPRINTABLE.sub(lambda match: match.group().encode("unicode_escape").decode(), text)
-
-
-def masked(text: str) -> str:
-    """Without the passwords and signatures of its URLs."""
-    return _SECRET_IN_QUERY.sub(r"\1***", _PASSWORD.sub(r"\1***@", text)) if "://" in text else text
 
 
 class _Output:
@@ -109,7 +101,7 @@ def show_table(title: str, header: Sequence[str], rows: Iterable[Sequence[object
     for name in header:
         table.add_column(Text(printable(name)), overflow="fold")
     for row in rows:
-        table.add_row(*(Text(printable(str(cell))) for cell in row))
+        table.add_row(*(Text(printable(masked(str(cell)))) for cell in row))
     console().print(table)
 
 

@@ -32,7 +32,7 @@ LAYERS = [
     "packing",
     "data",
     "hub",
-    "config console notices storage signals errors",
+    "config console notices redaction storage signals errors",
 ]
 DEPTH = {part: depth for depth, line in enumerate(LAYERS) for part in line.split()}
 FORBIDDEN_LIBRARIES = {

@@ -14,13 +14,6 @@ data:
     evol_instruct:
       path: ise-uiuc/Magicoder-Evol-Instruct-110K
       columns: { prompt: instruction, response: response }
-  max_length: 4096
-  val_fraction: 0.005
-batch:
-  tokens_per_step: 262144
 trainer:
   devices: 8
   precision: bf16-mixed
-  val_every_steps: 50
-optimizer:
-  lr: 1.0e-5

@@ -6,11 +6,6 @@ defaults:
   - override /lora: default
 
 name: code_7b_lora
-batch:
-  tokens_per_step: 32768
 trainer:
   devices: 1
   precision: auto
-  val_every_steps: 500
-optimizer:
-  lr: 2.0e-4

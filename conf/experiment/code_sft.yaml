@@ -7,7 +7,6 @@ data:
     stdlib:
       kind: python
   max_length: 1024
-  val_fraction: 0.1
   val_max_samples: 24
 batch:
   tokens_per_step: 2048
@@ -15,5 +14,3 @@ batch:
   length_buckets: [128, 256, 512]
 trainer:
   max_steps: 16
-optimizer:
-  lr: 1.0e-4

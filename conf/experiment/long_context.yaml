@@ -7,16 +7,10 @@ name: long_context
 model:
   name: Qwen/Qwen2.5-7B-Instruct-1M
 data:
-  max_length: 262144
   val_max_samples: 32
-batch:
-  tokens_per_step: 1048576
 trainer:
   devices: 8
   context_parallel: 8
   precision: bf16-mixed
-  val_every_steps: 25
 checkpoint:
   background: true
-optimizer:
-  lr: 1.0e-5

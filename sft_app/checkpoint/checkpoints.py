@@ -5,14 +5,15 @@ import re
 import shutil
 import zlib
 from collections.abc import Callable
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
-from sft_app.checkpoint.run_folder import CHECKPOINTS
+from sft_app.checkpoint.run_folder import CHECKPOINTS, refuse_newer
+from sft_app.checkpoint.schedule import Schedule
 from sft_app.checkpoint.state import TrainingState
 from sft_app.checkpoint.tensor_files import save_tensors
 from sft_app.console import slow_progress
@@ -20,6 +21,7 @@ from sft_app.distributed.ranks import Ranks
 from sft_app.errors import CommandError, InputError, RunError
 from sft_app.storage import discard, publish, writing
 from sft_app.storage.mirror import working_folder
+from sft_app.storage.ownership import checksum, foreign_files, free_name
 from sft_app.storage.urls import Location, Url
 
 FORMAT = 1
@@ -76,7 +78,7 @@ def save_checkpoint(
     def write_shards() -> dict[str, int]:
         with writing(folder):
             save_tensors(tensors, temporary, ranks.host_group)
-            own = {path.name: _checksum(path) for path in temporary.glob(f"__{ranks.rank}_*")}
+            own = {path.name: checksum(path) for path in temporary.glob(f"__{ranks.rank}_*")}
         if isinstance(folder, Url):
             for name in own:
                 (folder / name).upload(temporary / name)
@@ -92,7 +94,7 @@ def save_checkpoint(
                 (temporary / name).write_bytes(content)
             for path in temporary.rglob("*"):
                 if path.is_file() and (name := path.relative_to(temporary).as_posix()) not in checksums:
-                    checksums[name] = _checksum(path)
+                    checksums[name] = checksum(path)
             facts = {name: getattr(checkpoint, name) for name in _FACTS}
             state = {"format": FORMAT, "facts": facts, "progress": asdict(checkpoint.state), "checksums": checksums}
             state[_OWN_CHECKSUM] = _checksum_of(json.loads(json.dumps(state)))
@@ -111,8 +113,18 @@ def save_checkpoint(
 
 def prune(run_dir: Location, *, keep: int, best_step: int | None) -> None:
     for step, folder in list(checkpoint_folders(run_dir).items())[keep:]:
-        if step != best_step:
+        if step != best_step and _is_all_ours(folder):
             discard(folder, STATE_FILE)
+
+
+def _is_all_ours(folder: Location) -> bool:
+    """A checkpoint that the user has put files into stays."""
+    try:
+        listed = [STATE_FILE, *read_checkpoint(folder).checksums]
+    except CorruptCheckpointError:
+        return False
+    is_link = isinstance(folder, Path) and folder.is_symlink()
+    return not is_link and not foreign_files(folder, dict.fromkeys(listed))
 
 
 def remove_uncommitted(run_dir: Location) -> None:
@@ -123,14 +135,14 @@ def remove_uncommitted(run_dir: Location) -> None:
             if _NAME.fullmatch(name) and f"{name}/{STATE_FILE}" not in files:
                 (root / name).remove_folder()
     else:
-        for temporary in root.glob(".*.partial"):
+        for temporary in root.glob(".*step-*.partial"):
             shutil.rmtree(temporary, ignore_errors=True)
 
 
 def set_aside(folder: Location) -> None:
     """A corrupt checkpoint is kept, under a name that no resume looks at."""
-    discard(kept := folder.with_name(f"damaged-{folder.name}"), STATE_FILE)
-    folder.rename(kept)  # type: ignore[arg-type]
+    kept = folder.with_name(f"damaged-{folder.name}")
+    folder.rename(free_name(kept) if kept.exists() else kept)  # type: ignore[arg-type]
 
 
 def read_checkpoint(folder: Location) -> Checkpoint:
@@ -138,13 +150,15 @@ def read_checkpoint(folder: Location) -> Checkpoint:
     try:
         state = json.loads((folder / STATE_FILE).read_text(encoding="utf-8"))
         saved = state.pop(_OWN_CHECKSUM, None)  # older checkpoints have none, but their name has the step
-        if saved not in (None, _checksum_of(state)):
-            raise CorruptCheckpointError(f"{STATE_FILE} is not as it was written")
-        if state["format"] > FORMAT:
+        is_whole = saved in (None, _checksum_of(state))
+        if is_whole and state["format"] > FORMAT:
             raise InputError(
-                f"{folder} has checkpoint format {state['format']}, and this version reads up to {FORMAT}. "
-                "Upgrade sft-app."
+                f"{folder} was written by a newer version of sft-app: it has checkpoint format {state['format']}, "
+                f"and this version reads up to {FORMAT}. Upgrade sft-app. Nothing was changed."
             )
+        refuse_newer(folder, _unknown_fields(state, is_whole))
+        if not is_whole:
+            raise CorruptCheckpointError(f"{STATE_FILE} is not as it was written")
         progress = TrainingState.from_json(state["progress"])
         if (named := _NAME.fullmatch(folder.name)) and int(named[1]) != progress.step:
             raise CorruptCheckpointError(f"{STATE_FILE} is that of step {progress.step}")
@@ -155,13 +169,24 @@ def read_checkpoint(folder: Location) -> Checkpoint:
         raise InputError(f"{folder} cannot be read: {error.strerror}.") from error
 
 
+def _unknown_fields(state: dict[str, Any], is_whole: bool) -> set[str]:
+    """Damage can misspell a field, and then one that is known is missing too."""
+    parts = [
+        (state, {"format", "facts", "progress", "checksums"}),
+        (state["facts"], set(_FACTS)),
+        (state["progress"], {spec.name for spec in fields(TrainingState)}),
+        (state["progress"]["schedule"], {spec.name for spec in fields(Schedule)}),
+    ]
+    return {name for part, known in parts if is_whole or known <= part.keys() for name in part.keys() - known}
+
+
 def corruption(checkpoint: Checkpoint, *, rank: int = 0, world_size: int = 1) -> str | None:
     """What is wrong with this rank's share of the files, if anything."""
     names, progress = sorted(checkpoint.checksums)[rank::world_size], slow_progress(rank == 0)
     for number, name in enumerate(names):
         progress("Checking the checkpoint", number, len(names))
         try:
-            if _checksum(checkpoint.folder / name) != checkpoint.checksums[name]:
+            if checksum(checkpoint.folder / name) != checkpoint.checksums[name]:
                 return f"{name} is not as it was written"
         except FileNotFoundError:
             return f"{name} is missing"
@@ -198,14 +223,6 @@ def newest_valid(
 
 def _checksum_of(state: dict[str, Any]) -> int:
     return zlib.crc32(json.dumps(state, sort_keys=True).encode())
-
-
-def _checksum(path: Location) -> int:
-    value = 0
-    with path.open("rb") as file:
-        while block := file.read(1 << 22):
-            value = zlib.crc32(block, value)
-    return value
 
 
 def _require_shared_disk(folder: Path, checksums: dict[str, int]) -> None:

@@ -8,6 +8,8 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from sft_app.config import Config
 from sft_app.config.data import ReadingConfig
 from sft_app.config.model import ModelConfig
@@ -15,13 +17,16 @@ from sft_app.data.prepare import PreparedData
 from sft_app.data.sources.files import VALIDATION_SOURCE
 from sft_app.errors import InputError
 from sft_app.hub.models import fetch_model
+from sft_app.model.losses.per_token import TokenLoss, build_token_loss, losses_and_gradient
 from sft_app.packing.plan import Plan
+from sft_app.redaction import masked_values
 from sft_app.storage.urls import is_url, location, spelled
 
 _WEIGHT_FILES = ("*.safetensors", "pytorch_model*.bin")
 _PROBES, _PROBE_BYTES = 256, 4096
 # Those after the first two are in an identity only when they are set.
 MODEL_KEYS = ("model", "lora", "model.quantize", "model.freeze", "model.config", "lora.options", "model.adapter")
+LOSS_CURVE = "what the loss function computes (a checksum)"
 # What a run had, if its checkpoint is older than the setting.
 SETTINGS_BEFORE_THEY_EXISTED: dict[str, Any] = {
     "optimizer._target_": "torch.optim.AdamW",
@@ -75,14 +80,23 @@ def changeable_settings(config: Config, plan: Plan) -> dict[str, Any]:
     """What alters the training, yet may change on a resume."""
     is_plain = config.loss.get("_target_") in (None, "sft_app.model.losses.cross_entropy")
     loss_setting = "cross-entropy" if is_plain else config.loss
+    token_loss = build_token_loss(config.loss)
     sections = {"optimizer": asdict(config.optimizer), "scheduler": asdict(config.scheduler)}
-    return {f"{section}.{key}": value for section, values in sections.items() for key, value in values.items()} | {
+    settings = {f"{section}.{key}": value for section, values in sections.items() for key, value in values.items()} | {
         "data.exclude": sorted(config.data.exclude),
         "model.dropout": config.model.dropout,
         "lora.dropout": config.lora.dropout,
         "loss": loss_setting,
         "total steps": plan.total_steps,
     }
+    return dict(masked_values(settings)) | ({LOSS_CURVE: _loss_curve(token_loss)} if token_loss else {})
+
+
+def _loss_curve(token_loss: TokenLoss) -> str:
+    """A function is known by its values, since its code may call any other."""
+    values = torch.cat(losses_and_gradient(token_loss, -torch.logspace(-3, 1.3, 64))).double()
+    weights = torch.linspace(1, 2, len(values), dtype=torch.float64)
+    return f"{float((values * weights).abs().sum()):.5g}"
 
 
 def with_pinned_revisions(config: Config, saved: Mapping[str, Any] | None) -> Config:

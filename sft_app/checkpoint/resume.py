@@ -1,9 +1,12 @@
 """Where a run starts: afresh, from its newest checkpoint, or from another run's."""
 
+import shlex
 import uuid
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
+
+import yaml
 
 from sft_app.checkpoint import run_folder
 from sft_app.checkpoint.checkpoints import (
@@ -24,18 +27,28 @@ from sft_app.checkpoint.identity import (
     require_identity,
     run_identity,
 )
-from sft_app.checkpoint.run_folder import CHECKPOINTS, EXPORT, METRICS_FILE, RunRecord
+from sft_app.checkpoint.run_folder import (
+    CHECKPOINTS,
+    EXPORT,
+    METRICS_FILE,
+    REJECTED_FILE,
+    REPORT_FILE,
+    RUN_FILE,
+    RunRecord,
+    read_record,
+)
 from sft_app.checkpoint.schedule import Schedule
 from sft_app.checkpoint.state import TrainingState
 from sft_app.config import Config
-from sft_app.config.saved import CONFIG_FILE, to_yaml
+from sft_app.config.saved import CONFIG_FILE, read_saved, to_yaml
 from sft_app.data.prepare import PreparedData, write_rejected
 from sft_app.distributed.ranks import Ranks
 from sft_app.errors import InputError
 from sft_app.notices import Notice, warning
 from sft_app.packing.plan import Plan
-from sft_app.storage import append_line, write_atomically, writing
+from sft_app.storage import append_line, writing
 from sft_app.storage.mirror import pull, push, working_folder
+from sft_app.storage.ownership import claim_growing, require_growable, require_replaceable, write_owned
 from sft_app.storage.urls import Location, location
 
 Changes = dict[str, tuple[Any, Any]]  # by setting: the old value and the new
@@ -44,13 +57,12 @@ Changes = dict[str, tuple[Any, Any]]  # by setting: the old value and the new
 class Resumption:
     """Made on all ranks. Only `open_run_folder` writes, so a refused command leaves the folder as it was."""
 
-    def __init__(self, config: Config, data: PreparedData, plan: Plan, ranks: Ranks) -> None:
+    def __init__(self, config: Config, data: PreparedData, plan: Plan, ranks: Ranks, *, automatic_length: bool) -> None:
         self._config, self._data, self._total_steps = config, data, plan.total_steps
         self._run_dir, branch_from = location(config.run_dir), config.checkpoint.resume_from
         self._identity = ranks.on_rank_zero(lambda: run_identity(config, data, plan))
         self._settings = changeable_settings(config, plan)
-        self.record = ranks.on_rank_zero(lambda: _claim(self._run_dir, self._identity, branch_from))
-
+        self.record = ranks.on_rank_zero(lambda: _claim(self._run_dir, self._identity, branch_from, automatic_length))
         self.record = replace(self.record, validation=data.validation.fingerprint)
 
         self._corrupt: dict[Location, str] = {}
@@ -62,7 +74,11 @@ class Resumption:
         self.state, self.changes = ranks.on_rank_zero(self._continue)
         self.first_step = self.state.step + 1
         self.is_finished = self.state.stopped_early or self.state.step >= self._total_steps
-        ranks.on_rank_zero(self._check_export_choice)
+        if not self.is_finished:
+            is_as_picked = self.record.automatic_length and (self.is_branch or "total steps" not in self.changes)
+            self.record = replace(self.record, automatic_length=is_as_picked, diverged=None)
+            ranks.on_rank_zero(self._check_export_choice)
+            ranks.on_rank_zero(self._check_files)
 
     @property
     def notices(self) -> list[Notice]:
@@ -78,8 +94,10 @@ class Resumption:
     def open_run_folder(self) -> None:
         """Rank 0 only: make the folder say that the run goes on from here."""
         run_dir, step = self._config.run_folder, self.state.step
+        claim_growing(run_dir, [*run_folder.growing_names(self._config), *[RUN_FILE] * (not read_record(run_dir))])
         run_folder.write_record(run_dir, replace(self.record, finished_step=None))
-        write_atomically(run_dir / CONFIG_FILE, to_yaml(portable(self._config, self._data)))
+        if text := self._new_config_file():
+            write_owned(run_dir / CONFIG_FILE, text)
         with writing(run_dir / CHECKPOINTS):
             write_rejected(self._data, run_dir)
             for folder in self._corrupt:
@@ -92,6 +110,21 @@ class Resumption:
             append_line(run_dir / run_folder.CHANGES_FILE, {"step": step + 1, "setting": name, "old": old, "new": new})
         push(self._run_dir)
 
+    def _new_config_file(self) -> str | None:
+        """None if the file says so already, perhaps after an edit by the user."""
+        text, folder = to_yaml(portable(self._config, self._data)), self._config.run_folder
+        elsewhere = {"run_dir": None}
+        is_same = read_record(folder) and (read_saved(folder) or {}) | elsewhere == yaml.safe_load(text) | elsewhere
+        return None if is_same else text
+
+    def _check_files(self) -> None:
+        folder = self._config.run_folder
+        if self._new_config_file():
+            fix = f"Make this command's changes in it too, and go on with: sft-app train run_dir={self._run_dir}"
+            require_replaceable(folder, [CONFIG_FILE], fix)
+        require_replaceable(folder, [REJECTED_FILE, *[REPORT_FILE] * self._config.logger.report])
+        require_growable(folder, run_folder.growing_names(self._config))
+
     def _continue(self) -> tuple[TrainingState, Changes]:
         checkpoint, total_steps = self.checkpoint, self._total_steps
         schedule = Schedule.of(self._config.scheduler, total_steps)
@@ -103,8 +136,9 @@ class Resumption:
                     "Use a new run_dir."
                 )
             return TrainingState(schedule, step=finished or 0), {}
-        fix = "Restore these. To train on other data, export the checkpoint and name the export as model.name."
-        require_identity(checkpoint.folder, checkpoint.identity, self._identity, fix)
+        require_identity(
+            checkpoint.folder, checkpoint.identity, self._identity, _go_on_fix(checkpoint.folder.parent.parent)
+        )
 
         state, old = replace(checkpoint.state), SETTINGS_BEFORE_THEY_EXISTED | checkpoint.settings
         changes = {name: (old[name], new) for name, new in self._settings.items() if old.get(name, new) != new}
@@ -131,7 +165,7 @@ class Resumption:
     def _check_export_choice(self) -> None:
         """`export.checkpoint` is used only after the last step, which is too late to find it wrong."""
         choice, options = self._config.export.checkpoint, self._config.checkpoint
-        if choice in (None, "auto", "last") or self.is_finished:
+        if choice in (None, "auto", "last"):
             return
         if choice == "best":
             if not (options.keep_best and len(self._data.validation)) and self.state.best_step is None:
@@ -153,14 +187,17 @@ class Resumption:
             )
 
 
-def _claim(run_dir: Location, identity: dict[str, str], resume_from: str | None) -> RunRecord:
+def _claim(run_dir: Location, identity: dict[str, str], resume_from: str | None, automatic_length: bool) -> RunRecord:
     source = str(location(resume_from).resolve()) if resume_from else None
     if source and f"{source}/".startswith(f"{run_dir.resolve()}/"):
         raise InputError(
             "checkpoint.resume_from is inside run_dir, whose later steps it would overwrite. "
             "Give the branch a new run_dir, or leave out checkpoint.resume_from to go on from the newest checkpoint."
         )
-    record, new_record = run_folder.read_record(run_dir), RunRecord(uuid.uuid4().hex[:16], identity, source)
+    record, new_record = (
+        read_record(run_dir),
+        RunRecord(uuid.uuid4().hex[:16], identity, source, automatic_length=automatic_length),
+    )
     if record is None:
         foreign = [name for name in (CONFIG_FILE, METRICS_FILE, CHECKPOINTS, EXPORT) if (run_dir / name).exists()]
         if foreign:
@@ -178,8 +215,21 @@ def _claim(run_dir: Location, identity: dict[str, str], resume_from: str | None)
         return new_record  # an attempt that never took a step
     if not is_same_branch:
         raise InputError(f"{run_dir} already holds a run that did not start from {resume_from}. Use a new run_dir.")
-    require_identity(run_dir, record.identity, identity, "Restore these to resume it, or use a new run_dir.")
+    require_identity(run_dir, record.identity, identity, _go_on_fix(run_dir))
     return record
+
+
+def next_stage_command(run_dir: Location) -> str:
+    """For a new run on this one's export."""
+    path = ((read_saved(run_dir) or {}).get("export") or {}).get("path") or run_dir / EXPORT
+    return f"sft-app train {shlex.quote(f'model.name={path}')} data.path=FILE {shlex.quote(f'run_dir={run_dir}-2')}"
+
+
+def _go_on_fix(run_dir: Location) -> str:
+    return (
+        "Restore these to resume it, or use a new run_dir. To train its model on other data, export it if the run "
+        f"has not finished, and then: {next_stage_command(run_dir)}"
+    )
 
 
 def _branch_point(folder: Location, ranks: Ranks) -> Checkpoint:

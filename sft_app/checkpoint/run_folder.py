@@ -2,24 +2,28 @@
 
 import json
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 
 from filelock import FileLock, Timeout
 
+from sft_app.config import Config
 from sft_app.errors import InputError
 from sft_app.storage import append_line, keep_lines_through, read_lines, sync, write_atomically, writing
+from sft_app.storage.ownership import RUN_FILE as RUN_FILE
+from sft_app.storage.ownership import not_ours, require_replaceable
 from sft_app.storage.urls import Location
 
-RUN_FILE = "run.json"
 CHECKPOINTS = "checkpoints"
 EXPORT = "export"
 METRICS_FILE = "metrics.jsonl"
 SAMPLES_FILE = "samples.jsonl"
 SPIKES_FILE = "spikes.jsonl"
 CHANGES_FILE = "changes.jsonl"
+REPORT_FILE = "report.html"
+REJECTED_FILE = "rejected.jsonl"
 # Each line of these has a "step", and a resume cuts them back to the checkpoint's.
 STEP_LOGS = (METRICS_FILE, SAMPLES_FILE, SPIKES_FILE, CHANGES_FILE)
 
@@ -31,6 +35,8 @@ class RunRecord:
     branched_from: str | None = None
     finished_step: int | None = None  # set once that step is exported
     validation: str | None = None  # the fingerprint of the validation samples, in newer runs
+    automatic_length: bool = False  # `auto` chose the run's length
+    diverged: str | None = None  # how, once the last step has shown it
 
 
 def read_record(run_dir: Location) -> RunRecord | None:
@@ -38,9 +44,20 @@ def read_record(run_dir: Location) -> RunRecord | None:
     if not path.is_file():
         return None
     try:
-        return RunRecord(**json.loads(path.read_text(encoding="utf-8")))
-    except (ValueError, TypeError) as error:
+        content = json.loads(path.read_text(encoding="utf-8"))
+        if {"run_id", "identity"} <= content.keys():
+            refuse_newer(path, content.keys() - {spec.name for spec in fields(RunRecord)})
+        return RunRecord(**content)
+    except (ValueError, TypeError, AttributeError) as error:
         raise InputError(f"{path} is corrupt, or is not this program's. Restore it, or use another run_dir.") from error
+
+
+def refuse_newer(where: object, unknown: Iterable[str]) -> None:
+    for name in sorted(unknown):
+        raise InputError(
+            f"{where} was written by a newer version of sft-app: it has '{name}', which this one does not know. "
+            "Upgrade sft-app. Nothing was changed."
+        )
 
 
 def require_record(run_dir: Location) -> RunRecord:
@@ -54,8 +71,10 @@ def write_record(run_dir: Path, record: RunRecord) -> None:
     write_atomically(run_dir / RUN_FILE, json.dumps(asdict(record), indent=2) + "\n")
 
 
-def require_writable(run_dir: Path) -> None:
+def require_writable(run_dir: Path, *names: str) -> None:
+    """Before any work. `names` are the files that the command will write."""
     try:
+        require_replaceable(run_dir, names)
         run_dir.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=run_dir).close()
     except OSError as error:
@@ -69,8 +88,10 @@ def _not_writable(run_dir: Path, error: OSError) -> InputError:
 @contextmanager
 def locked(run_dir: Path) -> Iterator[None]:
     """The system releases the lock when its process dies, so a killed job leaves none behind."""
-    lock = FileLock(run_dir / ".lock")
+    lock = FileLock(path := run_dir / ".lock")
     try:
+        if path.is_symlink() or (path.exists() and (not path.is_file() or path.stat().st_size)):
+            raise not_ours(path)
         run_dir.mkdir(parents=True, exist_ok=True)
         lock.acquire(timeout=0)
     except Timeout:
@@ -81,6 +102,11 @@ def locked(run_dir: Path) -> Iterator[None]:
         yield
     finally:
         lock.release()
+
+
+def growing_names(config: Config) -> list[str]:
+    """The logs and folders that a run adds to. Each shipped logger has a folder of its name."""
+    return [*STEP_LOGS, CHECKPOINTS, *config.logger.names, *["*-profiler*"] * bool(config.trainer.profiler)]
 
 
 def last_logged_step(run_dir: Path) -> int:

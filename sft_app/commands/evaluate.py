@@ -1,6 +1,5 @@
 """`evaluate`: held-out loss and generations."""
 
-import json
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -11,29 +10,31 @@ from sft_app.config.compose.overrides import is_file
 from sft_app.config.compose.values import leaves
 from sft_app.console import say, tokenizing_progress
 from sft_app.evaluation.evaluate import evaluate
-from sft_app.evaluation.inputs import choose_models, choose_rows, for_this_command
+from sft_app.evaluation.inputs import choose_rows, chosen_models, on_these_devices
 from sft_app.evaluation.metrics import Metrics
 from sft_app.evaluation.saved_transform import allowed_transform
-from sft_app.export.destinations import export_location, read_manifest
 from sft_app.report.evaluation import show_evaluation
-from sft_app.storage import write_atomically
+from sft_app.storage.ownership import write_json
 from sft_app.training.job import start_job
 
 
 def run(config: Config, argv: Sequence[str]) -> None:
     typed = {word.partition("=")[0].lstrip("+") for word in argv}
     in_files = {key for word in argv if is_file(word) and word[0] != "-" for key, _ in leaves(read_file(Path(word)))}
-    config = for_this_command(config, typed | in_files)
+    config = on_these_devices(config, typed | in_files)
     metrics, path = Metrics(config.evaluate), config.run_folder / "evaluation.json"
-    models, transform = choose_models(config, typed | in_files), allowed_transform(config, argv)
-    with start_job(config, argv) as ranks, tokenizing_progress() as bar:
+    transform = allowed_transform(config, argv)
+    with (
+        start_job(config, argv) as ranks,
+        chosen_models(config, typed | in_files, ranks) as (models, step),
+        tokenizing_progress() as bar,
+    ):
         progress = bar if ranks.rank == 0 else lambda *_: None
         rows = ranks.in_turn(lambda: choose_rows(config, typed, transform, progress))
-        ranks.on_rank_zero(lambda: require_writable(path.parent))
+        ranks.on_rank_zero(lambda: require_writable(path.parent, path.name))
         evaluation = ranks.on_all_ranks(lambda: evaluate(config, rows, models, metrics, ranks, progress))
         if ranks.rank == 0:
-            step = read_manifest(export_location(config)).get("step") if "tuned" in models else None
-            write_atomically(path, json.dumps({"step": step} | evaluation.to_json(), indent=2) + "\n")
+            write_json(path, {"step": step} | evaluation.to_json(), keep_earlier=True)
     if ranks.rank == 0:
         show_evaluation(evaluation)
         say(f"Scores and generations are in {config.shown(path)}")

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from sft_app.autotune.hyperparameters import prepare_for
+from sft_app.checkpoint.run_folder import REJECTED_FILE, require_writable
 from sft_app.config import Config
 from sft_app.console import say, tokenizing_progress
 from sft_app.data.prepare import write_rejected
@@ -12,6 +13,7 @@ from sft_app.report.data_summary import show_data_summary
 
 
 def run(config: Config, argv: Sequence[str]) -> None:
+    require_writable(config.run_folder, REJECTED_FILE)
     with tokenizing_progress() as progress:
         data = prepare_for(config, progress=progress)
     rejected = write_rejected(data, config.run_folder)

@@ -1,6 +1,5 @@
 """`trace`: the samples of a step, or the steps of a sample."""
 
-import json
 import re
 from collections.abc import Sequence
 
@@ -10,7 +9,7 @@ from sft_app.errors import InputError
 from sft_app.evaluation.saved_transform import allowed_transform
 from sft_app.evaluation.trace import Tracer
 from sft_app.report.trace import show_trace
-from sft_app.storage import write_atomically
+from sft_app.storage.ownership import write_json
 
 
 def run(config: Config, argv: Sequence[str]) -> None:
@@ -29,5 +28,5 @@ def run(config: Config, argv: Sequence[str]) -> None:
         subject = {"sample": sample, "steps": sorted({entry.step for entry in trace.samples})}
     show_trace(title, trace)
     path = config.run_folder / f"trace-{name}.json"
-    write_atomically(path, json.dumps(subject | trace.to_json(), indent=2) + "\n")
+    write_json(path, subject | trace.to_json())
     say(f"Wrote {config.shown(path)}")

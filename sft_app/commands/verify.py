@@ -12,11 +12,13 @@ from sft_app.errors import RunError
 from sft_app.evaluation.verify import verify
 from sft_app.model.packed_lm import PackedLM
 from sft_app.report.verdict import show_verification
-from sft_app.storage import write_atomically
+from sft_app.storage.ownership import write_json
 from sft_app.training.inputs import prepare_inputs
 from sft_app.training.job import start_job
 from sft_app.training.spec import RunSpec, build_model, choose_precision, prepare_run
 from sft_app.training.vocabulary import with_trained_rows
+
+_RESULT = "verify.json"
 
 
 def run(config: Config, argv: Sequence[str]) -> None:
@@ -27,7 +29,7 @@ def run(config: Config, argv: Sequence[str]) -> None:
         if strategy in SHARDED:
             open_group_of_one(ranks.placement.world_size, ranks.device)
         spec, _ = prepare_run(*prepare_inputs(config, ranks), ranks, strategy=strategy, precision=precision)
-        ranks.on_rank_zero(lambda: require_writable(config.run_folder))
+        ranks.on_rank_zero(lambda: require_writable(config.run_folder, _RESULT))
         spec, _ = with_trained_rows(spec)
         model = build_model(spec)
         ranks.on_all_ranks(lambda: _verify_and_report(spec, model))
@@ -35,12 +37,12 @@ def run(config: Config, argv: Sequence[str]) -> None:
 
 def _verify_and_report(spec: RunSpec, model: PackedLM) -> None:
     verification = verify(spec, model)
-    path = spec.config.run_folder / "verify.json"
+    path = spec.config.run_folder / _RESULT
     if spec.ranks.rank == 0:
         show_verification(verification)
         # Through loads, so that NaN and infinity, which JSON lacks, become null.
         strict = json.loads(json.dumps(verification.as_dict()), parse_constant=lambda _: None)
-        write_atomically(path, json.dumps(strict, indent=2))
+        write_json(path, strict)
     if verification.failure:
         raise RunError(
             f"verify failed. {verification.failure.complaint} Details: {spec.config.shown(path)}"

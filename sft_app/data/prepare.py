@@ -1,7 +1,7 @@
 """From the config to a tokenized training and validation corpus."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from types import MappingProxyType
@@ -35,6 +35,7 @@ from sft_app.data.store.groups import chat_groups
 from sft_app.data.transform import Transform, output_name
 from sft_app.errors import InputError
 from sft_app.notices import Notice
+from sft_app.storage.ownership import write_owned
 
 TOKEN_IDS = "token ids"  # an entry of a run's identity. Runs of version 0.1 lack it
 # These stop a new run. One that began in spite of them goes on, with a warning.
@@ -183,13 +184,12 @@ def prepare_data(
 def write_rejected(data: PreparedData, run_dir: str | Path) -> Path:
     """List the rows that `data.bad_rows=skip` skipped."""
     path = Path(run_dir) / "rejected.jsonl"
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with path.open("w", encoding="utf-8") as out:
-            for source in data.rendered.stored:
-                for row in source.store.rejections():
-                    place = {"id": f"{source.name}:{row.record}", "file": source.files[row.file], "line": row.line}
-                    out.write(json.dumps(place | {"cause": row.cause}) + "\n")
-    except OSError as error:
-        raise InputError(f"{path} cannot be written ({error.strerror}). Choose another run_dir.") from error
+
+    def lines() -> Iterator[str]:
+        for source in data.rendered.stored:
+            for row in source.store.rejections():
+                place = {"id": f"{source.name}:{row.record}", "file": source.files[row.file], "line": row.line}
+                yield json.dumps(place | {"cause": row.cause}) + "\n"
+
+    write_owned(path, lines())
     return path

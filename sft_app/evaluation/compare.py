@@ -10,9 +10,9 @@ from sft_app.checkpoint.run_folder import METRICS_FILE, RUN_FILE, RunRecord, req
 from sft_app.config import Config
 from sft_app.config.compose.values import leaves
 from sft_app.config.saved import holds_run, read_saved
-from sft_app.console import masked
 from sft_app.errors import InputError
 from sft_app.evaluation.statistics import Figure, is_share, paired_p_value
+from sft_app.redaction import masked
 from sft_app.storage import read_lines
 from sft_app.storage.mirror import pull
 from sft_app.storage.urls import Location, Url, location
@@ -68,7 +68,7 @@ def compare(places: Sequence[str]) -> Comparison:
     if missing := [run.name for run in runs if run not in judged]:
         notes.append(f"For scores and answers, run `sft-app evaluate run_dir=...` on: {', '.join(missing)}.")
     for run in (run for run in judged if run.evaluation.get("step") not in (None, run.record.finished_step)):
-        warnings.append(f"The scores of {run.name} are those of step {run.evaluation['step']}, which is not its last.")
+        notes.append(f"The scores of {run.name} are those of step {run.evaluation['step']}, which is not its last.")
     alike = [run for run in judged if _evaluated_on(run) == _evaluated_on(judged[0])]
     if len(alike) < len(judged):
         others = ", ".join(run.name for run in judged if run not in alike)

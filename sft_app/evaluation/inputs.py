@@ -1,30 +1,39 @@
 """Which models and which rows `evaluate` judges. `typed` holds the keys that were given on the command line."""
 
 import hashlib
-from collections.abc import Collection
+import shutil
+import uuid
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, fields, replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from sft_app.autotune.hyperparameters import prepare_for
-from sft_app.checkpoint.run_folder import SAMPLES_FILE
+from sft_app.checkpoint.checkpoints import Checkpoint
+from sft_app.checkpoint.run_folder import EXPORT, SAMPLES_FILE
 from sft_app.config import Config
 from sft_app.config.compose import compose_config
 from sft_app.config.data import ColumnsConfig, DataConfig, FormatConfig, ReadingConfig
 from sft_app.config.fields import literal
 from sft_app.config.saved import CONFIG_FILE, read_saved
-from sft_app.console import ProgressCallback, masked
+from sft_app.console import ProgressCallback, show
 from sft_app.data.corpus import Corpus
 from sft_app.data.prepare import PreparedData
 from sft_app.data.readers.reading import read_batches
 from sft_app.data.readers.values import as_record
 from sft_app.data.transform import Transform
+from sft_app.distributed.ranks import Ranks
 from sft_app.errors import CommandError, InputError
 from sft_app.evaluation.answers import SavedModel, before_and_after, draw
 from sft_app.evaluation.saved_transform import allowed_transform
-from sft_app.export.destinations import export_location, has_export
+from sft_app.export.choice import choose_checkpoint
+from sft_app.export.destinations import export_location, has_export, read_manifest
+from sft_app.export.export import export_checkpoint
 from sft_app.notices import Notice, warning
+from sft_app.redaction import masked
 from sft_app.storage import read_lines
 from sft_app.storage.mirror import on_disk
 from sft_app.storage.urls import location
@@ -42,36 +51,70 @@ class Rows:
     notices: list[Notice]
 
 
-def for_this_command(config: Config, typed: Collection[str]) -> Config:
-    """A run's saved config neither consents to running code, nor says which machines there are now."""
-    options = config.evaluate
-    if "evaluate.allow_code_execution" not in typed:
-        options = replace(options, allow_code_execution=False)
-    saved = ((read_saved(location(config.run_dir)) or {}).get("evaluate") or {}).get("metrics") or ()
-    if "evaluate.metrics" not in typed and any(isinstance(entry, dict) for entry in saved):
-        raise InputError("The run's saved evaluate.metrics name code. To run it, give evaluate.metrics again.")
+def on_these_devices(config: Config, typed: Collection[str]) -> Config:
+    """A run's saved config does not say which machines there are now."""
     devices = {key: None for key in ("devices", "num_nodes", "shard_size") if f"trainer.{key}" not in typed}
-    return replace(config, evaluate=options, trainer=replace(config.trainer, **devices))  # type: ignore[arg-type]
+    return replace(config, trainer=replace(config.trainer, **devices))  # type: ignore[arg-type]
 
 
-def choose_models(config: Config, typed: Collection[str]) -> dict[str, SavedModel]:
+@contextmanager
+def chosen_models(
+    config: Config, typed: Collection[str], ranks: Ranks
+) -> Iterator[tuple[dict[str, SavedModel], int | None]]:
+    """The models by their labels, and the tuned one's step. All ranks have to enter this."""
     run_dir = location(config.run_dir)
-    if (run_dir / CONFIG_FILE).is_file():
-        if not has_export(config):
+    if not (run_dir / CONFIG_FILE).is_file():
+        if "export.checkpoint" in typed or ("run_dir" in typed and "model.name" not in typed):
             raise InputError(
-                f"{run_dir} has no exported model of its own. Make one with: sft-app export run_dir={run_dir}"
+                f"{run_dir} holds no run: it has no {CONFIG_FILE}. Name a run's folder, or a model with model.name=."
             )
-        return before_and_after(config.model, on_disk(export_location(config)))
-    if "run_dir" in typed and "model.name" not in typed:
-        raise InputError(
-            f"{run_dir} holds no run: it has no {CONFIG_FILE}. Name a run's folder, or a model with model.name=."
-        )
-    return {"model": SavedModel.find(config.model)}
+        yield {"model": SavedModel.find(config.model)}, None
+        return
+    # `export` writes into the run's folder unless the saved `export.path` is given again.
+    places = [config, *[_exporting_to(config, None)] * ("export.path" not in typed)]
+    exports = {
+        read_manifest(folder := export_location(place)).get("step"): folder for place in places if has_export(place)
+    }
+    if "export.checkpoint" in typed:
+        checkpoint = ranks.on_rank_zero(lambda: choose_checkpoint(config, show))
+        step: int | None = checkpoint.state.step
+        if step not in exports or checkpoint.folder.parent.parent != run_dir:
+            with _temporary_export(config, checkpoint, ranks) as folder:
+                yield before_and_after(config.model, folder), step
+            return
+    elif exports:
+        step = max(exports, key=lambda step: step or 0)
+    else:
+        raise InputError(f"{run_dir} has no exported model of its own. Make one with: sft-app export run_dir={run_dir}")
+    yield before_and_after(config.model, on_disk(exports[step])), step
+
+
+@contextmanager
+def _temporary_export(config: Config, checkpoint: Checkpoint, ranks: Ranks) -> Iterator[Path]:
+    scratch = config.run_folder / ranks.on_rank_zero(lambda: f".sft_app-{uuid.uuid4().hex}")
+    folder = scratch / EXPORT
+
+    def export() -> None:
+        if not folder.exists():  # on a disk that they share, rank 0's serves all
+            export_checkpoint(_exporting_to(config, str(folder)), checkpoint, lambda _: None)
+
+    try:
+        ranks.in_turn(export)
+        yield folder
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
+
+
+def _exporting_to(config: Config, path: str | None) -> Config:
+    return replace(config, export=replace(config.export, path=path, hub_id=None))
 
 
 def choose_rows(config: Config, typed: Collection[str], transform: Transform, progress: ProgressCallback) -> Rows:
     """All of a `data.path` that was typed, and otherwise the validation split."""
-    is_whole_file = "data.path" in typed and config.data.path is not None
+    # Typed again because it holds a secret, the run's own path is no other file.
+    saved_path = ((read_saved(location(config.run_dir)) or {}).get("data") or {}).get("path")
+    is_given_again = config.data.path != saved_path == masked(str(config.data.path))
+    is_whole_file = "data.path" in typed and config.data.path is not None and not is_given_again
     options = _for_another_file(config.data, typed) if is_whole_file else config.data
     if options.train_on == "all":  # prompt and answer cannot be told apart under this mask
         options = replace(options, train_on="assistant")

@@ -2,11 +2,11 @@
 
 import re
 import shlex
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 from sft_app.checkpoint.run_folder import read_record
 from sft_app.config import Config
+from sft_app.config.compose.consent import targets_in
 from sft_app.config.saved import read_saved
 from sft_app.config.slots import TARGET
 from sft_app.data.transform import KEY, Transform
@@ -17,7 +17,7 @@ def allowed_transform(config: Config, argv: Sequence[str]) -> Transform:
     run_dir, slot = config.run_folder, config.data.transform
     saved = ((read_saved(run_dir) or {}).get("data") or {}).get("transform") or {}
     typed = {name for word in argv for name in re.findall(rf"{TARGET}\s*[=:]\s*['\"]?([\w.]+)", word)}
-    missing = [f"{key}={target}" for key, target in _targets(KEY, slot) if str(target) not in typed]
+    missing = [f"{key}={target}" for key, target in targets_in(KEY, slot) if str(target) not in typed]
     if not (saved and missing):
         return Transform(slot)
     refusal = (
@@ -28,13 +28,3 @@ def allowed_transform(config: Config, argv: Sequence[str]) -> Transform:
         refusal += f"\nFor a file that needs no transform, add: {KEY}.{TARGET}=null"
     record = read_record(run_dir) if slot == saved else None
     return Transform(slot, record.identity if record else {}, refusal)
-
-
-def _targets(key: str, value: Any) -> Iterator[tuple[str, Any]]:
-    """A class's arguments may have targets of their own."""
-    entries = value.items() if isinstance(value, dict) else enumerate(value) if isinstance(value, list) else ()
-    for name, entry in entries:
-        if name == TARGET:
-            yield f"{key}.{name}", entry
-        else:
-            yield from _targets(f"{key}.{name}", entry)

@@ -1,20 +1,21 @@
-"""Where an export goes: its folder or URL, and the Hub. Both are tried before training starts."""
+"""The folder or URL that an export goes to, and whether what is there may be replaced."""
 
 import json
 import tempfile
-from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from sft_app.checkpoint.run_folder import EXPORT, read_record
+from sft_app.checkpoint.run_folder import EXPORT, RUN_FILE, read_record
 from sft_app.config import Config
-from sft_app.config.training import ExportConfig
-from sft_app.errors import CommandError, InputError, RunError
-from sft_app.hub.calls import one_line, with_retries
-from sft_app.storage.urls import Location, Url, location
+from sft_app.errors import InputError, RunError
+from sft_app.storage import write_atomically
+from sft_app.storage.ownership import files_in, fingerprint, foreign_files, not_ours, predates_records
+from sft_app.storage.urls import Location, Url, is_url, location
 
 MARKER = "tokenizer_config.json"  # in a bucket it comes last, and no server starts without it
 MANIFEST = ".sft_app.json"  # the export's run, step and files. In a bucket it comes first, and goes last
+ELSEWHERE = "Name a new folder with export.path"
 
 
 def export_location(config: Config) -> Location:
@@ -24,12 +25,14 @@ def export_location(config: Config) -> Location:
 def has_export(config: Config) -> bool:
     """Another run may have written to the same `export.path` since."""
     folder = export_location(config)
-    is_own = not config.export.path or read_manifest(folder).get("run_id") == _run_id(config)
-    return is_own and (folder / MARKER).is_file()
+    is_this_runs = not config.export.path or read_manifest(folder).get("run_id") == run_id(config)
+    return is_this_runs and (folder / MARKER).is_file()
 
 
 def write_manifest(folder: Path, config: Config, step: int) -> None:
-    content = {"run_id": _run_id(config), "step": step, "files": sorted(_files(folder))}
+    files = files_in(folder)
+    contents = {name: fingerprint(folder / name) for name in files}
+    content = {"run_id": run_id(config), "step": step, "files": files, "contents": contents}
     (folder / MANIFEST).write_text(json.dumps(content) + "\n", encoding="utf-8")
 
 
@@ -41,83 +44,77 @@ def read_manifest(folder: Location) -> dict[str, Any]:
         return {}
 
 
-def _run_id(config: Config) -> str | None:
+def run_id(config: Config) -> str | None:
     return record.run_id if (record := read_record(config.run_folder)) else None
 
 
-def _files(folder: Location) -> list[str]:
-    if isinstance(folder, Url):
-        return list(folder.files())
-    return [path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_symlink() or path.is_file()]
+def require_consent(subject: str, manifest: dict[str, Any], config: Config, elsewhere: str) -> None:
+    if manifest and manifest.get("run_id") != run_id(config) and not config.export.overwrite:
+        raise InputError(f"{subject} holds another run's export. {elsewhere}, or add export.overwrite=true.")
 
 
-def check_destinations(config: Config) -> None:
-    if config.export.path:
-        _require_replaceable(location(config.export.path), config)
-    if config.export.hub_id:
-        _on_the_hub(config.export, _open_repository, InputError)
+def check_folder(config: Config) -> bool:
+    """Raises InputError unless the export can go there. Returns whether what is there has to be kept beside it.
 
-
-def upload(folder: Path, options: ExportConfig) -> str:
-    """Returns the repository's address."""
-    stale = ["*.safetensors", "*.index.json", "adapter_config.json", "config.json"]
-
-    def send(api: Any, options: ExportConfig) -> str:
-        url = _open_repository(api, options)
-        api.upload_folder(
-            repo_id=url.repo_id, folder_path=folder, delete_patterns=stale, commit_message="Add the export"
-        )
-        return str(url)
-
-    return str(_on_the_hub(options, send, RunError))
-
-
-def _require_replaceable(folder: Location, config: Config) -> None:
-    subject = f"export.path={folder}"
-    needed = [location(own).resolve() for own in (config.model.name, config.model.adapter, config.run_dir) if own]
-    if any(f"{own}/".startswith(f"{folder.resolve()}/") for own in needed):
-        raise InputError(f"{subject} holds the run or its base model, which would be overwritten. Name a new folder.")
+    That is so for an export of version 0.1, which has no checksums to show that it is unchanged.
+    """
+    folder = export_location(config)
+    subject = f"export.path={folder}" if config.export.path else str(folder)
+    needed = [location(path).resolve() for path in (config.model.name, config.model.adapter, config.run_dir) if path]
+    if isinstance(folder, Path) and folder.is_symlink() and not config.export.path:
+        raise InputError(f"{folder} is a link, and is neither followed nor replaced. {ELSEWHERE}.")
+    if any(f"{path}/".startswith(f"{folder.resolve()}/") for path in needed):
+        raise InputError(f"{subject} holds the run or its base model, which would be overwritten. {ELSEWHERE}.")
     if isinstance(folder, Path) and folder.resolve().is_mount():
         raise InputError(f"{subject} is a mount point, which cannot be replaced. Name a folder inside it.")
+    manifest = read_manifest(folder)
+    written = manifest.get("contents") or dict.fromkeys(manifest.get("files", ()))
     try:
-        known = {MANIFEST, *read_manifest(folder).get("files", ())}
-        foreign = [folder.name] if folder.is_file() else sorted(set(_files(folder)) - known)
-        if isinstance(folder, Url):
-            (probe := folder / ".probe").write_bytes(b"sft_app")
-            probe.unlink()
-        else:
-            folder.parent.mkdir(parents=True, exist_ok=True)
-            tempfile.TemporaryFile(dir=folder.parent).close()
+        foreign = [""] if folder.is_file() else foreign_files(folder, written | {MANIFEST: None} if manifest else {})
+        if config.export.path:
+            _try_writing(folder)
     except OSError as error:
         raise InputError(f"{subject} cannot be written to: {error.strerror}. Name another folder.") from error
-    if foreign:
-        raise InputError(f"{subject} has {foreign[0]}, which is no part of an export. Name a new or empty folder.")
+    has_no_manifest_yet = not (manifest or config.export.path) and predates_records(config.run_folder)
+    if foreign and not (has_no_manifest_yet and (folder / MARKER).is_file()):
+        raise not_ours(folder / foreign[0], f"Move it out, or name a new folder with export.path={folder}-2.")
+    require_consent(subject, manifest, config, ELSEWHERE)
+    if (dependents := runs_built_on(folder)) and not config.export.overwrite:
+        raise InputError(
+            f"{subject} is the base model of the run in {dependents[0]}, which could be neither resumed nor exported "
+            f"without it. {ELSEWHERE}, or add export.overwrite=true."
+        )
+    return bool(foreign or written) and "contents" not in manifest
 
 
-def _open_repository(api: Any, options: ExportConfig) -> Any:
-    if api.whoami().get("auth", {}).get("accessToken", {}).get("role") == "read":
-        raise PermissionError("the token may only read")
-    url = api.create_repo(options.hub_id, private=options.hub_private, exist_ok=True)
-    info = api.model_info(url.repo_id)
-    if options.hub_private and not info.private:
-        raise InputError(f"{url.repo_id} exists, and is public. Name another, or set export.hub_private=false.")
-    names = {file.rfilename for file in info.siblings or ()} - {".gitattributes", "README.md"}
-    if names and MANIFEST not in names:
-        raise InputError(f"{url.repo_id} has {min(names)}, and is no export of sft-app. Name a new repository.")
-    return url
+def note_dependence(config: Config) -> None:
+    """Beside an export that this run starts from, so that nothing replaces it. Its folder may be read-only."""
+    run_dir = str(location(config.run_dir).resolve())
+    for folder in (Path(name).resolve() for name in (config.model.name, config.model.adapter) if name):
+        with suppress(OSError, RunError):
+            if (folder / MARKER).is_file() and ((folder / MANIFEST).is_file() or (folder.parent / RUN_FILE).is_file()):
+                write_atomically(_dependents_file(folder), json.dumps(sorted({*runs_built_on(folder), run_dir})))
 
 
-def _on_the_hub(options: ExportConfig, call: Callable[[Any, ExportConfig], Any], failure: type[CommandError]) -> Any:
-    from huggingface_hub import HfApi
-    from huggingface_hub.utils import disable_progress_bars  # type: ignore[attr-defined]
-
+def runs_built_on(folder: Location) -> list[str]:
+    """Those that still exist, as far as that can be told without credentials."""
+    if isinstance(folder, Url) or not (folder / MARKER).is_file():
+        return []
     try:
-        with disable_progress_bars():
-            return with_retries(lambda: call(HfApi(), options), str(options.hub_id))
-    except CommandError:
-        raise
-    except Exception as error:  # the Hub client's errors share no narrower base
-        raise failure(
-            f"export.hub_id={options.hub_id} cannot be written to: {one_line(error)}\n"
-            "Check the name, and give a token with write access: `hf auth login`, or HF_TOKEN."
-        ) from error
+        listed = json.loads(_dependents_file(folder.resolve()).read_bytes())
+        return [run_dir for run_dir in listed if is_url(run_dir) or (Path(run_dir) / RUN_FILE).is_file()]
+    except (OSError, ValueError, TypeError):
+        return []
+
+
+def _dependents_file(folder: Path) -> Path:
+    return folder.with_name(f".{folder.name}.sft_app-dependents")
+
+
+def _try_writing(folder: Location) -> None:
+    if isinstance(folder, Url):
+        (probe := folder / ".sft_app-probe").write_bytes(b"sft_app")
+        probe.unlink()
+    else:
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder.parent).close()

@@ -1,4 +1,4 @@
-"""Which checkpoint is exported, and the files of its export."""
+"""The files of an export."""
 
 import json
 import shutil
@@ -17,24 +17,22 @@ from transformers import AutoTokenizer
 from sft_app.checkpoint.checkpoints import (
     TOKENIZER_FOLDER,
     Checkpoint,
-    CorruptCheckpointError,
-    checkpoint_folders,
-    newest_valid,
     read_checkpoint,
     save_checkpoint,
-    valid_checkpoint,
 )
 from sft_app.checkpoint.identity import MODEL_KEYS, differences, model_identity
-from sft_app.checkpoint.run_folder import CHECKPOINTS, EXPORT
+from sft_app.checkpoint.run_folder import EXPORT
 from sft_app.checkpoint.tensor_files import model_tensors
 from sft_app.config import Config
 from sft_app.console import show
 from sft_app.distributed.ranks import Ranks
 from sft_app.errors import InputError
 from sft_app.export.check import Evidence, LossesDiffer, check_export, read_evidence
-from sft_app.export.destinations import MARKER, check_destinations, export_location, upload, write_manifest
+from sft_app.export.choice import require_no_later_export_lost
+from sft_app.export.destinations import MARKER, check_folder, export_location, write_manifest
 from sft_app.export.model_card import loss_warnings, model_card
 from sft_app.export.settings_files import generation_config, rewrite_model_config, rewrite_tokenizer_config
+from sft_app.export.upload import upload
 from sft_app.export.weights import TrainedWeights
 from sft_app.hub.models import model_folder
 from sft_app.model.weights.configs import base_dtype, load_model_config
@@ -42,33 +40,8 @@ from sft_app.model.weights.loading import load_hollow_model, no_progress_bars
 from sft_app.notices import Notice, warning
 from sft_app.storage import discard, publish, writing
 from sft_app.storage.mirror import on_disk, working_folder
-from sft_app.storage.urls import Location, Url, location
-
-
-def choose_checkpoint(run_dir: Location, choice: str | None, warn: Callable[[str], None]) -> Checkpoint:
-    """`choice` is a value of `export.checkpoint`."""
-    folders = checkpoint_folders(run_dir)
-    choice = None if choice in ("auto", "last") else choice
-    if choice in (None, "best"):
-        newest = newest_valid(folders, lambda _, warning: warn(warning))
-        if newest is None:
-            raise InputError(f"{run_dir} holds no valid checkpoint. Set run_dir to the folder of a run that saved one.")
-        if choice is None or newest.state.best_step == newest.state.step:
-            return newest
-        if newest.state.best_step not in folders:
-            raise InputError(
-                f"{run_dir} kept no best checkpoint: that needs validation and checkpoint.keep_best=true. "
-                "Leave out export.checkpoint to export the newest."
-            )
-        folder = folders[newest.state.best_step]
-    else:
-        by_name = run_dir / CHECKPOINTS / choice
-        folder = by_name if by_name.is_dir() else location(choice)
-    try:
-        return valid_checkpoint(folder)
-    except CorruptCheckpointError as error:
-        names = ", ".join(path.name for path in folders.values()) or "none"
-        raise InputError(f"{folder} is not a valid checkpoint: {error}. The run has: {names}.") from error
+from sft_app.storage.ownership import free_name
+from sft_app.storage.urls import Location, Url
 
 
 def export_checkpoint(config: Config, checkpoint: Checkpoint, notify: Callable[[Notice], None]) -> Location:
@@ -83,8 +56,8 @@ def export_checkpoint(config: Config, checkpoint: Checkpoint, notify: Callable[[
             f"{checkpoint.folder} was not trained from this model ({'; '.join(changed)}). "
             "Set run_dir to the checkpoint's own run, and model.name to its base model if that has moved."
         )
-    if config.export.path:
-        check_destinations(replace(config, export=replace(config.export, hub_id=None)))
+    check_folder(config)
+    require_no_later_export_lost(config, checkpoint)
     try:
         folder, notices = _write(config, checkpoint)
     except LossesDiffer:
@@ -103,16 +76,16 @@ def export_checkpoint(config: Config, checkpoint: Checkpoint, notify: Callable[[
     for notice in notices:
         notify(notice)
     if config.export.hub_id:
-        notify(Notice("uploaded", f"Uploaded to {upload(on_disk(folder), config.export)}"))
+        notify(Notice("uploaded", upload(on_disk(folder), config)))
     return folder
 
 
 def _write(config: Config, checkpoint: Checkpoint) -> tuple[Location, list[Notice]]:
     folder, evidence = export_location(config), read_evidence(checkpoint)
     beside = folder.resolve().parent if isinstance(folder, Path) else working_folder(folder)
-    temporary, own = beside / f".{folder.name}.partial", on_disk(checkpoint.folder / TOKENIZER_FOLDER)
+    temporary, own = beside / f".{folder.name}.sft_app-partial", on_disk(checkpoint.folder / TOKENIZER_FOLDER)
     # Not the run's lock: `export` may run beside the job that trains.
-    with writing(folder), FileLock(temporary.with_suffix(".lock")):
+    with writing(folder), FileLock(temporary.with_suffix(".sft_app-lock")):
         tokenizer = AutoTokenizer.from_pretrained(own, trust_remote_code=config.model.trust_remote_code)
         shutil.rmtree(temporary, ignore_errors=True)
         try:
@@ -124,6 +97,12 @@ def _write(config: Config, checkpoint: Checkpoint) -> tuple[Location, list[Notic
             notices = [_checked(temporary, config, checkpoint, evidence, tokenizer), *loss_warnings(config, checkpoint)]
             (temporary / "README.md").write_text(model_card(config, checkpoint, notices), encoding="utf-8")
             write_manifest(temporary, config, checkpoint.state.step)
+            if check_folder(config):  # again, since writing may have taken an hour
+                kept = free_name(folder.resolve())
+                folder.resolve().rename(kept)  # type: ignore[arg-type]
+                notices.append(
+                    Notice("earlier_export", f"The earlier export, which may have been edited, is in {kept}.")
+                )
             if isinstance(folder, Url):
                 discard(folder, MARKER)
             publish(temporary, folder.resolve(), MARKER)

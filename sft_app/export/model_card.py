@@ -11,9 +11,10 @@ from sft_app.checkpoint.checkpoints import Checkpoint
 from sft_app.checkpoint.identity import MODEL_KEYS, sources_in_use
 from sft_app.checkpoint.run_folder import METRICS_FILE
 from sft_app.config import Config
-from sft_app.console import masked, printable
+from sft_app.console import printable
 from sft_app.data.selection import describe_stages
 from sft_app.notices import Notice, warning
+from sft_app.redaction import masked
 from sft_app.storage import read_lines
 
 
@@ -23,7 +24,7 @@ def loss_warnings(config: Config, checkpoint: Checkpoint) -> list[Notice]:
     if len(losses) < 2 or losses[-1] <= losses[0]:
         return []
     text = f"The validation loss rose from {losses[0]:.4f} to {losses[-1]:.4f}: on held-out data, this model is worse."
-    return [warning("loss_rose", f"{text} Try a lower optimizer.lr or fewer steps, or export.checkpoint=best.")]
+    return [warning("loss_rose", f"{text} Try a lower optimizer.lr, fewer steps or more data.")]
 
 
 def model_card(config: Config, checkpoint: Checkpoint, notices: Sequence[Notice]) -> str:

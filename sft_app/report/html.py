@@ -7,6 +7,8 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
 from sft_app.console import printable
+from sft_app.redaction import masked
+from sft_app.storage.ownership import write_owned
 
 
 def render_page(template: str, **values: Any) -> str:
@@ -17,10 +19,14 @@ def render_page(template: str, **values: Any) -> str:
         undefined=StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,
-        finalize=lambda value: printable(value) if isinstance(value, str) and not isinstance(value, Markup) else value,
+        finalize=_shown,
     )
     return environment.get_template(template).render(**values)
 
 
 def write_page(path: Path, template: str, **values: Any) -> None:
-    path.write_text(render_page(template, **values), encoding="utf-8")
+    write_owned(path, render_page(template, **values))
+
+
+def _shown(value: Any) -> Any:
+    return printable(masked(value)) if isinstance(value, str) and not isinstance(value, Markup) else value

@@ -11,7 +11,7 @@ from rich.text import Text
 from sft_app.console import console, printable, say
 from sft_app.data.corpus import Corpus
 from sft_app.data.prepare import PreparedData
-from sft_app.errors import InputError
+from sft_app.storage.ownership import write_owned
 
 # Neighbouring tokens alternate between two shades, which shows where each begins.
 _SHADES = {True: ("bold green", "bold green underline"), False: ("dim", "dim underline")}
@@ -27,20 +27,17 @@ def choose_samples(corpus: Corpus, wanted: str) -> list[int]:
 
 
 def write_samples(corpus: Corpus, indices: Sequence[int], path: Path) -> None:
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with path.open("w", encoding="utf-8") as out:
-            for index in indices:
-                tokens = corpus.tokens(index)
-                sample = {
-                    "id": corpus.sample_id(index),
-                    "domain": corpus.domains[corpus.domain_ids[index]],
-                    "input_ids": tokens.tolist(),
-                    "labels": np.where(corpus.loss_mask(index), tokens, -100).tolist(),
-                }
-                out.write(json.dumps(sample) + "\n")
-    except OSError as error:
-        raise InputError(f"{path} cannot be written ({error.strerror}). Choose another run_dir.") from error
+    def line(index: int) -> str:
+        tokens = corpus.tokens(index)
+        sample = {
+            "id": corpus.sample_id(index),
+            "domain": corpus.domains[corpus.domain_ids[index]],
+            "input_ids": tokens.tolist(),
+            "labels": np.where(corpus.loss_mask(index), tokens, -100).tolist(),
+        }
+        return json.dumps(sample) + "\n"
+
+    write_owned(path, map(line, indices))
 
 
 def show_samples(data: PreparedData, indices: Sequence[int]) -> None:

@@ -9,9 +9,9 @@ from lightning.pytorch import LightningModule, Trainer
 from markupsafe import Markup
 from numpy.typing import NDArray
 
-from sft_app.checkpoint.run_folder import METRICS_FILE, SPIKES_FILE
+from sft_app.checkpoint.run_folder import METRICS_FILE, REPORT_FILE, SPIKES_FILE
 from sft_app.config.saved import to_yaml
-from sft_app.console import masked, warn
+from sft_app.console import warn
 from sft_app.data.selection import describe_stages
 from sft_app.evaluation.answers import text_of
 from sft_app.evaluation.samples import NEW_TOKENS, Comparison
@@ -25,7 +25,6 @@ from sft_app.training.callbacks.rank_zero import RankZeroCallback
 from sft_app.training.module import SftModule
 from sft_app.training.spec import RunSpec
 
-REPORT_FILE = "report.html"
 _FILL_EDGES = np.linspace(0, 1, 51)
 _DOMAINS_IN_MIX = 20
 _SPIKES, _SAMPLES_PER_SPIKE, _TOKENS_PER_SAMPLE = 50, 3, 60
@@ -87,7 +86,7 @@ class RunReport(RankZeroCallback):
             spikes_left_out=max(len(spikes) - _SPIKES, 0),
             generations=self._generations,
             new_tokens=NEW_TOKENS,
-            settings=masked(to_yaml(spec.config)),
+            settings=to_yaml(spec.config),
         )
 
 

@@ -5,7 +5,7 @@ import math
 import os
 import shutil
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -35,12 +35,20 @@ def sync(path: Path) -> None:
         os.close(descriptor)
 
 
+def write_beside(path: Path, content: str | Iterable[str]) -> Path:
+    """A whole temporary file, which only has to be renamed."""
+    temporary = path.with_name(f".{path.name}.sft_app-partial")
+    temporary.unlink(missing_ok=True)  # a link must not be followed
+    with temporary.open("x", encoding="utf-8") as file:
+        file.writelines([content] if isinstance(content, str) else content)
+    sync(temporary)
+    return temporary
+
+
 def write_atomically(path: Path, text: str) -> None:
-    temporary = path.with_name(f".{path.name}.partial")
+    """It replaces whatever is there. Results go through `ownership.write_owned`."""
     with writing(path):
-        temporary.write_text(text, encoding="utf-8")
-        sync(temporary)
-        temporary.replace(path)
+        write_beside(path, text).replace(path)
 
 
 def publish(temporary: Path, folder: Location, marker: str) -> None:
@@ -67,7 +75,7 @@ def discard(folder: Location, marker: str) -> None:
         (folder / marker).unlink()
         folder.remove_folder()
     elif folder.exists():
-        doomed = folder.with_name(f".{folder.name}.old.partial")
+        doomed = folder.with_name(f".{folder.name}.sft_app-old.partial")
         shutil.rmtree(doomed, ignore_errors=True)
         shutil.rmtree(folder.rename(doomed), ignore_errors=True)
 

@@ -11,6 +11,7 @@ from pathlib import Path
 from sft_app.errors import CommandError, NetworkError
 from sft_app.storage import writing
 from sft_app.storage.lease import is_lease_file, lease, require_lease
+from sft_app.storage.ownership import RECORDS
 from sft_app.storage.urls import WRITE_GUARDS, Location, Url, forget_credentials, location
 
 # These two go to the bucket by themselves, with a marker. W&B's files have `keep_on_disk`.
@@ -155,6 +156,8 @@ def on_disk(folder: Location) -> Path:
 
 
 def _is_copied(name: str, left_out: tuple[str, ...]) -> bool:
+    if name.startswith(f"{RECORDS}/"):
+        return "/." not in name
     return not name.startswith((".", f"{_DATABASE}-")) and name.partition("/")[0] not in left_out
 
 

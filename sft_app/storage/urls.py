@@ -12,8 +12,9 @@ from functools import cache
 from pathlib import Path
 from typing import IO, Any, TypeAlias, TypeVar
 
-from sft_app.console import masked, warn
+from sft_app.console import warn
 from sft_app.errors import CommandError, InputError, NetworkError
+from sft_app.redaction import masked
 
 T = TypeVar("T")
 

@@ -13,6 +13,7 @@ from sft_app.model.batch import PackedBatch
 from sft_app.model.checks.replay import rounding_nudged
 from sft_app.model.packed_lm import PackedLM
 from sft_app.packing.assemble import pack_samples
+from sft_app.redaction import masked_values
 from sft_app.training.spec import RunSpec
 
 _SAMPLES, _TOKENS, _SURVEYED_SAMPLES = 3, 64, 200
@@ -44,7 +45,7 @@ class Evidence:
             "dtype": str(model.dtype).removeprefix("torch."),
             "noise": self._noise or 0.0,
             "ending_ids": self._ending_ids,
-            "chats": self._spec.data.chat_examples,
+            "chats": [chat for chat in self._spec.data.chat_examples if masked_values(chat) == chat],
         }
         return {CHECK_FILE: json.dumps(content).encode()}
 

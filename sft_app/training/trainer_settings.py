@@ -76,7 +76,10 @@ def unused_settings(trainer: Trainer, config: Config) -> Iterator[Notice]:
     callbacks = trainer.callbacks  # type: ignore[attr-defined]
     if any(isinstance(callback, Checkpointing) for callback in callbacks):
         return
-    read = {key: attrgetter(key) for key in ("callbacks", "loggers", "logger.name", "checkpoint", "trainer.profiler")}
+    if config.callbacks or config.checkpoint.resume_from:  # these would change the result
+        key = "callbacks" if config.callbacks else "checkpoint.resume_from"
+        raise InputError(f"A plain Trainer does not read the config's {key}. Use {_MAKE_TRAINER}.").on_all_ranks()
+    read = {key: attrgetter(key) for key in ("loggers", "logger.name", "checkpoint", "trainer.profiler")}
     if keys := [key for key, value in read.items() if value(config) not in (value(Config()), "none")]:
         yield warning(
             "no_effect", f"A plain Trainer does not read the config's {', '.join(keys)}. Use {_MAKE_TRAINER}."

@@ -49,7 +49,10 @@ def empty_model(shape, lora, quantize=None):
 
 
 def job_of(shape, words, steps=1000):
-    config = compose_config(words.split())
+    sizes = ["data.max_length=2048", "batch.tokens_per_step=16384"]
+    if "+experiment" in words:
+        sizes = ["data.max_length=4096", f"batch.tokens_per_step={32768 if '_lora' in words else 262144}"]
+    config = compose_config([*sizes, *words.split()])
     work = Workload(steps, config.batch.tokens_per_step, config.data.max_length, 0.65, 256)
     return job_on_paper(config, empty_model(shape, config.lora.enabled, config.model.quantize), work)
 

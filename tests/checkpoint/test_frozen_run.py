@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 import sft_app
+from tests.checkpoint import make_default_run
 from tests.checkpoint.make_frozen_run import STOPPED_AT, results
 from tests.training.support import Run
 
@@ -31,3 +32,13 @@ def test_a_run_of_an_earlier_version_exports_traces_evaluates_and_resumes(name, 
     assert f"Resuming from run/checkpoints/step-{STOPPED_AT:08d}" in said
     assert "Changed from" not in said
     assert results(Path("run")) == [pytest.approx(line, rel=1e-4) for line in expected["results"]]
+
+
+@pytest.mark.parametrize("release", ["50c931a", "6c44cae"])
+def test_a_run_under_a_releases_defaults_resumes_with_the_same_command(release, tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(HERE / f"defaults_{release}", tmp_path / release))
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    make_default_run.write_inputs()
+    assert sft_app.main([*make_default_run.COMMAND, "run_dir=run", "logger.report=false"]) == 0
+    expected = json.loads(Path("expected.json").read_text())
+    assert len(expected) > 3 and results(Path("run")) == [pytest.approx(line, rel=1e-5) for line in expected]

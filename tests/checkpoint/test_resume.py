@@ -193,6 +193,13 @@ def test_a_damaged_checkpoint_is_passed_over(finished, unbroken, capsys, damage)
         shard.unlink()
     else:
         (newest / "state.json").write_text("{")
+    export = contents(finished.folder / "export")
+    assert finished.train() == 0 and "has finished" in capsys.readouterr().out
+    assert sft_app.main(["export", f"run_dir={finished.folder}"]) == 2
+    assert "only copy of step 10" in capsys.readouterr().err
+    assert contents(finished.folder / "export") == export
+
+    shutil.rmtree(finished.folder / "export")
     assert finished.train() == 0
     printed = capsys.readouterr()
     assert "step-00000010, which is corrupt" in printed.err
@@ -205,6 +212,47 @@ def test_a_checkpoint_of_a_later_format_is_refused_not_passed_over(finished, cap
     state.write_text(json.dumps({"format": 99}))
     assert finished.train() == 2
     assert "Upgrade" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("place", ["", "facts", "progress", "progress.schedule", "run.json"])
+def test_a_field_of_a_newer_version_is_not_taken_for_damage(finished, capsys, place):
+    path = finished.folder / ("run.json" if place == "run.json" else "checkpoints/step-00000010/state.json")
+    part = content = json.loads(path.read_text())
+    for name in filter(None, place.removesuffix("run.json").split(".")):
+        part = part[name]
+    part["novelty"] = 1
+    path.write_text(json.dumps(content))
+    before = contents(finished.folder)
+    assert finished.train("trainer.max_steps=12") == 2
+    assert "newer version" in capsys.readouterr().err
+    assert contents(finished.folder) == before
+
+
+def halved(log_probs):
+    return -log_probs * SCALE
+
+
+SCALE = 0.5
+
+
+def test_a_change_in_what_the_loss_computes_is_recorded(run, monkeypatch):
+    run = run.at("run", f"loss._target_={__name__}.halved", "trainer.max_steps=3")
+    stop_at(run, 1)
+    stop_at(run, 2)
+    assert not (run.folder / "changes.jsonl").exists()
+    monkeypatch.setitem(globals(), "SCALE", 0.6)
+    assert run.train() == 0
+    assert [(line["step"], line["setting"]) for line in run.lines("changes.jsonl")] == [(3, identity.LOSS_CURVE)]
+
+
+def test_a_tokenizer_that_keeps_its_vocabulary_and_gives_other_ids_is_noticed(run, tmp_path, capsys):
+    run = run.at("run", f"model.name={save_tiny_model(tmp_path / 'model')}")
+    stop_at(run, 1)
+    settings = json.loads((path := tmp_path / "model" / "tokenizer.json").read_text())
+    settings["normalizer"] = {"type": "Replace", "pattern": {"String": "cat"}, "content": "dog"}
+    path.write_text(json.dumps(settings))
+    assert run.train() == 2
+    assert "token ids: was" in capsys.readouterr().err
 
 
 def test_a_full_disk_leaves_the_previous_checkpoint_whole(run, unbroken):

@@ -1,4 +1,5 @@
 import json
+import shlex
 import subprocess
 import sys
 from dataclasses import asdict
@@ -17,6 +18,12 @@ from tests import config_reference
 
 # What the first release made of each command: all values for the empty one, and the changes for the others.
 RELEASED = json.loads(Path(__file__).with_name("released_values.json").read_text())
+# Left to `auto` unless the command names them. CHANGELOG.md has the old values of those that change the result.
+NOW_AUTOMATIC = [
+    *("batch.tokens_per_micro_batch", "model.gradient_checkpointing", "model.compile", "optimizer.lr"),
+    *("batch.tokens_per_step", "data.max_length", "data.val_fraction", "trainer.epochs", "trainer.val_every_steps"),
+    *("evaluate.max_new_tokens", "export.checkpoint"),
+]
 SLOTS = [
     "optimizer._target_=absent.Sgd",
     "optimizer.momentum=0.9",
@@ -53,9 +60,8 @@ def saved_run(folder, *words):
 @pytest.mark.parametrize("command", RELEASED)
 def test_released_commands_resolve_as_they_did(command):
     expected, found = RELEASED[""] | RELEASED[command], values(*command.split(), "run_dir=run")
-    # These change neither samples nor gradients, and are now left to `auto` unless the command names them.
-    tuned = ("batch.tokens_per_micro_batch", "model.gradient_checkpointing", "model.compile")
-    expected |= {key: "auto" for key in tuned if found[key] == "auto" and key not in command}
+    expected |= {key: "auto" for key in NOW_AUTOMATIC if found[key] == "auto" and key not in command}
+    expected["logger.send_text"] = False
     assert {key: found[key] for key in expected} == expected
     assert not [
         key
@@ -91,11 +97,15 @@ def test_slots_compose_with_no_import_and_come_back_from_a_saved_config(tmp_path
     assert config.callbacks == {"stop": {"_target_": "absent.Stop", "patience": 2}}
     assert config.data.transform == {"_target_": "absent.clean", "drop": ["a", "b"]}
     assert composed(f"run_dir={tmp_path}", command="export") == (config, "")
-    resumed, said = composed(f"run_dir={tmp_path}")
-    assert resumed == config == composed(tmp_path / "config.yaml")[0]
-    assert all(name in said for name in ("absent.Sgd", "absent.Stop", "absent.Csv", "absent.loss", "absent.clean"))
-    assert composed(f"run_dir={tmp_path}", "optimizer.momentum=0.5")[0].optimizer.arguments == {"momentum": 0.5}
-    replaced = composed(tmp_path / "config.yaml", "optimizer=adamw", "run_dir=new")[0]
+    with pytest.raises(InputError, match="no consent") as refusal:
+        composed(f"run_dir={tmp_path}")
+    consent = shlex.split(str(refusal.value).partition("command: ")[2])
+    assert len(consent) == 5
+    assert composed(f"run_dir={tmp_path}", *consent)[0] == config == composed(tmp_path / "config.yaml", *consent)[0]
+    changed = composed(f"run_dir={tmp_path}", *consent, "optimizer.momentum=0.5")[0]
+    assert changed.optimizer.arguments == {"momentum": 0.5}
+    others = [word for word in consent if not word.startswith("optimizer")]
+    replaced = composed(tmp_path / "config.yaml", *others, "optimizer=adamw", "run_dir=new")[0]
     assert (replaced.optimizer._target_, replaced.optimizer.arguments, replaced.run_dir) == (
         "torch.optim.AdamW",
         {},
@@ -108,7 +118,8 @@ def test_a_full_command_takes_nothing_from_the_saved_config(tmp_path):
     assert values(f"run_dir={tmp_path}", "data.path=x")["seed"] == 0
     config, warned = composed(f"run_dir={tmp_path}", "trainer=fsdp", "logger=none", command="export")
     assert (config.trainer.strategy, config.logger.names, config.lora.rank, warned) == ("fsdp", [], 4, "")
-    assert "optimizer.lr has no effect" in composed(f"run_dir={tmp_path}", "optimizer.lr=1", command="export")[1]
+    with pytest.raises(InputError, match=r"optimizer\.lr has no effect"):
+        composed(f"run_dir={tmp_path}", "optimizer.lr=1", command="export")
 
 
 @pytest.mark.parametrize(
@@ -181,9 +192,8 @@ def test_values_stay_as_typed():
         "null": None,
     }
     words = [f"data.sources.s{number}.system={text}" for number, text in enumerate(meant)]
-    config = composed("data.path=x", *words, "data.exclude=[1.10, 1e3]", "trainer.max_tokens=1.5e9", "model.name=~/m")[
-        0
-    ]
+    paths = [f"data.sources.s{number}.path=x" for number in range(len(meant))]
+    config = composed(*words, *paths, "data.exclude=[1.10, 1e3]", "trainer.max_tokens=1.5e9", "model.name=~/m")[0]
     assert [source.system for source in config.data.sources.values()] == list(meant.values())
     assert (config.data.exclude, config.trainer.max_tokens) == (["1.10", "1e3"], 1_500_000_000)
     assert config.model.name == str(Path.home() / "m")
@@ -217,15 +227,29 @@ def test_bad_values(words, advice):
     ("words", "fix"),
     [
         ("lora.rank=16", "lora=default"),
-        ("+experiment=code_sft data.path=x", "~data.sources"),
-        ("hydra.run.dir=x", "run_dir=FOLDER"),
+        ("lora=none lora.rank=8", "lora=default"),
+        ("data.path=x data.sources.a.path=y", "~data.sources"),
+        ("batch.samples_per_step=8 batch.tokens_per_step=512", "Leave one"),
+        ("packing.allow_split=true", "bfd_split"),
         ("optimizer._target_=torch.optim.SGD optimizer.beta1=0.8", "only AdamW"),
         ("scheduler.decay_fraction=0.5", "scheduler=wsd"),
         ("scheduler=constant scheduler.min_lr_ratio=0", "scheduler=cosine"),
-        ("logger=csv logger.entity=x", "logger=wandb"),
         ("data.val_path=v data.val_fraction=0.1", "Leave one"),
         ("step=100", "trainer.max_steps"),
         ("data.system=prompts/system", "no such file"),
+    ],
+)
+def test_a_setting_that_cannot_change_the_result_is_refused(words, fix):
+    with pytest.raises(InputError, match=fix):
+        load_config(words.split())
+
+
+@pytest.mark.parametrize(
+    ("words", "fix"),
+    [
+        ("+experiment=code_sft data.path=x", "~data.sources"),
+        ("hydra.run.dir=x", "run_dir=FOLDER"),
+        ("logger=csv logger.entity=x", "logger=wandb"),
         ("run_dir=runs/${nme}", "Correct it"),
     ],
 )
@@ -239,7 +263,15 @@ def test_settings_that_work_get_none(tmp_path):
     assert composed("+experiment=code_7b_lora", "lora.rank=8", "scheduler=wsd", "scheduler.decay_fraction=0.5")[1] == ""
     assert composed("+experiment=code_sft", "data.path=x", "~data.sources", "data.system=Answer yes/no.")[1] == ""
     assert composed(written(tmp_path, to_yaml(load_config())))[1] == ""
-    assert "lora=default" in composed(written(tmp_path, "lora: {rank: 16}"))[1]
+
+
+def test_a_files_setting_with_no_effect_is_refused_unless_overruled_or_resumed(tmp_path):
+    file = written(tmp_path, "lora: {rank: 8}\ndata: {path: x}")
+    with pytest.raises(InputError, match="lora=default"):
+        composed(file)
+    assert not composed(file, "lora=none")[0].lora.enabled
+    saved_run(tmp_path, file, "lora=none")
+    assert "no effect" in composed(file, f"run_dir={tmp_path}")[1]
 
 
 def test_inside_another_hydra_application(tmp_path):

@@ -12,7 +12,7 @@ def test_an_export_goes_elsewhere_and_replaces_only_an_export(run, tiny_model, t
     assert run.train(f"export.path={folder}", "trainer.max_steps=2") == 0
     assert not (run.folder / "export").exists()
     again = ["export", f"run_dir={run.folder}", "export.dtype=bfloat16"]
-    assert sft_app.main(again) == 0
+    assert sft_app.main([*again, f"export.path={folder}"]) == 0
     assert {weight.dtype for weight in load_file(folder / "model.safetensors").values()} == {torch.bfloat16}
 
     (folder / "handler.py").write_text("mine")
@@ -33,8 +33,11 @@ def test_a_folder_in_use_is_refused_before_training(run, tmp_path, name):
 def test_one_runs_export_is_not_taken_for_anothers(run, tmp_path, capsys):
     first, second = (run.at(name, f"export.path={tmp_path / 'shared'}", "trainer.max_steps=1") for name in "ab")
     assert first.at("sweep").train("-m", "seed=1,2") == 2
-    assert first.train() == second.train("seed=1") == 0
+    assert first.train() == 0
+    assert second.train("seed=1") == 2 and not second.checkpoints()
+    assert "export.overwrite=true" in capsys.readouterr().err
+    assert second.train("seed=1", "export.overwrite=true") == 0
     assert sft_app.main(["evaluate", f"run_dir={first.folder}"]) == 2
     assert "no exported model of its own" in " ".join(capsys.readouterr().err.split())
-    assert second.train("seed=1", "export.dtype=float16") == 0
-    assert "For the new export.dtype" in " ".join(capsys.readouterr().err.split())
+    assert second.train("seed=1", "export.dtype=float16") == 2
+    assert f"sft-app export run_dir={second.folder} export.dtype=float16" in capsys.readouterr().err

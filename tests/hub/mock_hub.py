@@ -80,6 +80,8 @@ class _Handler(BaseHTTPRequestHandler):
         hub, name = self.server, "/".join(path.split("/")[3:5])
         if path == "/api/whoami-v2":
             return (200, {"name": "owner", "auth": {"accessToken": {"role": hub.role}}}) if hub.role else (401, {})
+        if path.endswith("/auth-check/write"):
+            return (200 if hub.role == "write" else 403), {}
         if path == "/api/validate-yaml":
             return 200, {}
         if path == "/api/repos/create":

@@ -27,7 +27,12 @@ def test_the_export_is_uploaded_privately_and_replaced_whole(hub, run):
 
 @pytest.mark.parametrize(
     ("role", "name", "cause"),
-    [(None, "tuned", "HF_TOKEN"), ("read", "tuned", "only read"), ("write", "tiny", "public")],
+    [
+        (None, "tuned", "HF_TOKEN"),
+        ("read", "tuned", "only read"),
+        ("fineGrained", "tuned", "write access"),
+        ("write", "tiny", "public"),
+    ],
 )
 def test_an_upload_that_cannot_work_is_refused_before_training(hub, run, capsys, role, name, cause):
     hub.role = role
@@ -48,3 +53,15 @@ def test_a_failed_upload_keeps_the_export_and_the_same_command_tries_again(hub, 
     hub.fault = lambda *_: None
     assert run.train() == 0
     assert "model.safetensors" in uploaded(hub)
+
+
+def test_another_runs_upload_and_the_users_files_are_kept(hub, run, capsys):
+    first, second = (run.at(name, "export.hub_id=owner/tuned", "trainer.max_steps=1") for name in "ab")
+    assert first.train() == 0
+    mine = {"README.md": b"My own words", "extra.safetensors": b"mine"}
+    hub.push("model", "owner/tuned", uploaded(hub) | mine)
+    before = uploaded(hub)
+    assert second.train("seed=1") == 2
+    assert "export.overwrite=true" in capsys.readouterr().err and uploaded(hub) == before
+    assert second.train("seed=1", "export.overwrite=true") == 0
+    assert uploaded(hub).items() >= mine.items() and uploaded(hub)["model.safetensors"] != before["model.safetensors"]

@@ -28,6 +28,7 @@ def test_recipe_trains(recipe, strategy, devices, lora, tiny_model, tmp_path):
         rows = [{source.columns.prompt: text, source.columns.response: text} for text in texts]
         words.append(f"data.sources.{name}.path={write_jsonl(tmp_path / f'{name}.jsonl', rows)}")
     words += [f"data.cache_dir={tmp_path / 'cache'}", "trainer.devices=1", "logger=none", "logger.report=false"]
+    words += ["trainer.max_steps=1", "batch.samples_per_step=16"]
     assert main(["train", *words]) == 0
 
     last = read_jsonl(tmp_path / "run" / "metrics.jsonl")[-1]
@@ -36,8 +37,12 @@ def test_recipe_trains(recipe, strategy, devices, lora, tiny_model, tmp_path):
 
 
 def test_the_long_context_recipe_trains(tiny_model, chat_file, tmp_path):
-    config = compose_config(["+experiment=long_context"])
-    assert config.tokens_per_micro_batch * config.trainer.context_parallel == config.data.max_length
     words = [f"model.name={tiny_model}", f"data.path={chat_file}", f"run_dir={tmp_path}", f"data.cache_dir={tmp_path}"]
-    alone = ["trainer.devices=1", "trainer.context_parallel=1", "logger=none", "logger.report=false"]
+    alone = [
+        "trainer.devices=1",
+        "trainer.max_steps=2",
+        "trainer.context_parallel=1",
+        "logger=none",
+        "logger.report=false",
+    ]
     assert main(["train", "+experiment=long_context", *words, *alone]) == 0

@@ -5,6 +5,7 @@ import re
 import numpy as np
 import pytest
 
+from sft_app.autotune.hyperparameters import with_hyperparameters
 from sft_app.config.compose import compose_config
 from sft_app.data.prepare import prepare_data
 from sft_app.errors import InputError
@@ -28,6 +29,7 @@ def planned(overrides, tmp_path_factory):
     def plan(*changes):
         config = compose_config([*overrides, f"data.cache_dir={cache}", "data.val_fraction=0.1", *changes])
         data = prepare_data(config.data, config.model, keep_long=config.packing.cuts_samples)
+        config = with_hyperparameters(config, data)
         return config, data, plan_run(config.planning, data)
 
     return plan

@@ -8,8 +8,8 @@ import pytest
 
 import sft_app
 from sft_app.checkpoint.checkpoints import checkpoint_folders
-from sft_app.console import masked
 from sft_app.errors import InputError
+from sft_app.redaction import masked
 from sft_app.storage import lease, urls
 from sft_app.storage.urls import Url
 from tests.helpers import read_jsonl

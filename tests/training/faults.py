@@ -92,13 +92,13 @@ class SlowTokenizing:
     seconds: float
 
     def __call__(self, patch):
-        original = inputs.prepare_data
+        original = inputs.prepare_for
 
-        def prepare_data(*args, **kwargs):
+        def prepare_for(*args, **kwargs):
             time.sleep(self.seconds if os.environ["SLURM_PROCID"] == "0" else 0)
             return original(*args, **kwargs)
 
-        patch.setattr(inputs, "prepare_data", prepare_data)
+        patch.setattr(inputs, "prepare_for", prepare_for)
 
 
 def no_weights(patch):

@@ -12,16 +12,18 @@ from omegaconf import DictConfig, OmegaConf
 
 from sft_app.config import Config
 from sft_app.config.compose.adapter import adopt_adapter
-from sft_app.config.compose.files import is_saved_config, read_file, saved_values
+from sft_app.config.compose.consent import SavedConfig, is_saved_config
+from sft_app.config.compose.files import read_file
 from sft_app.config.compose.groups import compose_groups, conf_dir, default_choices, layered
 from sft_app.config.compose.overrides import for_hydra, is_file, typed_values
 from sft_app.config.compose.text import resolved
-from sft_app.config.compose.unused import unused_settings
+from sft_app.config.compose.unused import Given, unused_settings
 from sft_app.config.compose.values import Values, leaves, make_config
 from sft_app.config.limits import check_values, limited_hydra
-from sft_app.config.saved import CONFIG_FILE, holds_run, read_saved
+from sft_app.config.saved import CONFIG_FILE, holds_run
 from sft_app.errors import InputError
 from sft_app.notices import Notice
+from sft_app.redaction import masked_values, remember_arguments
 from sft_app.storage.urls import Location, Url, location, spelled
 
 __all__ = ["READ_SAVED_CONFIG", "compose_command", "compose_config", "conf_dir", "load_config", "search_path"]
@@ -36,6 +38,7 @@ _PATH_KEYS = (
     "export.checkpoint",
     "export.path",
 )
+_LENGTHS = ("max_steps", "max_tokens", "epochs")
 _PLUG_INS = ("hydra/sweeper", "hydra/launcher")
 
 Argument = str | os.PathLike[str]
@@ -50,14 +53,14 @@ def load_config(arguments: Argument | Sequence[Argument] = (), *, config_dir: Ar
         config_dir: A folder of your own groups and recipes, as `--config-dir` names.
 
     Raises:
-        InputError: For an unknown key or a bad value. A setting that has no effect gives a `UserWarning`.
+        InputError: For an unknown key, a bad value, or a setting that cannot change the result as it is meant to.
 
     It imports no `_target_`, and leaves the state of a calling Hydra application as it is.
     """
     listed = [arguments] if isinstance(arguments, str | os.PathLike) else arguments
     config, notices = compose_command("train", [os.fspath(word) for word in listed], search_path(config_dir))
     for notice in notices:
-        if notice.is_warning or notice.kind == "saved_targets":
+        if notice.is_warning:
             warnings.warn(notice.text, stacklevel=2)
     return config
 
@@ -83,11 +86,11 @@ def compose_command(
     """The config for one command, and what to tell the user about it. `folders` is a `search_path`."""
     groups = default_choices()
     words = [for_hydra(word, groups) for word in arguments if not is_file(word)]
-    saved: Values = {}
+    saved: SavedConfig | None = None
     file: Values = {}
     for path in (_expanded("The file", word) for word in arguments if is_file(word)):
         if is_saved_config(path):
-            saved = saved_values(path.parent)
+            saved = SavedConfig(path.parent)
         else:
             file = layered(file, read_file(path))
             folders = [*folders, path.parent.resolve()]
@@ -98,34 +101,47 @@ def compose_command(
         raise InputError(f"{missing[0]} is ??? in the file, so it must be given. Add {missing[0]}=VALUE.")
     file.pop("hydra", None)
 
-    values, notices, from_hydra = _compose(words, layered(saved, file), folders)
-    _expanded("run_dir", named := str(values.get("run_dir") or ""))
-    run_dir = location(named)
-    if not saved and values.get("run_dir") and _starts_from_saved(command, run_dir, values):
-        saved = saved_values(run_dir)
-        values, notices, from_hydra = _compose(words, layered(saved, file), folders)
-        if command == "train":
-            notices.append(Notice("saved_config", f"Using the config saved in {run_dir / CONFIG_FILE}."))
+    asked, notices, from_hydra = _compose(words, layered({}, file), folders)
+    _expanded("run_dir", named := str(asked.get("run_dir") or ""))
+    if not saved and named and _starts_from_saved(command, run_dir := location(named), asked):
+        saved = SavedConfig(run_dir)
+    values = asked
+    if saved:
+        values, notices, from_hydra = _compose(words, layered(_under(saved, written), file), folders)
     check_values(values, "The config")
+    remember_arguments(values)
     config = make_config(values)
+    if saved:
+        notices += saved.withhold(command, config, asked)
+        if command == "train":
+            notices.append(Notice("saved_config", f"Using the config saved in {saved.values['run_dir']}."))
     _settle_paths(config)
     if command != "evaluate":  # which judges the adapter as it is
         adopt_adapter(config, written)
     if new_run_dir and not config.run_dir:
         config.run_dir = str(_new_run_dir(config.name))
 
-    earlier = dict(leaves(read_saved(location(saved["run_dir"])) or {})) if saved else {}
-    now = dict(leaves(asdict(config)))
+    earlier, now = dict(leaves(saved.values)) if saved else {}, dict(leaves(asdict(config)))
     if saved and now["data.val_path"] != earlier.get("data.val_path") and "data.val_revision" not in written:
         config.data.val_revision = None  # it is a commit of the run's own validation data
-    notices += _saved_targets(command, {key: now[key] for key in now if key in earlier and key not in written})
     if {"step", "sample"} <= file.keys():  # a copy of a whole config names every key, and means none of them
         written = dict(leaves(typed))
     before = dict(leaves(asdict(Config()))) | earlier
-    given = {key for key in now if now[key] != before.get(key) or (key in written and not saved)}
+    as_saved = dict(leaves(masked_values(asdict(config)))) if saved else now
+    given = {key for key in now if before.get(key) not in (now[key], as_saved[key]) or (key in written and not saved)}
     given = {key for key in given if now[key] is not None and (key != "data.val_revision" or config.data.val_revision)}
+    given -= earlier.keys() - written.keys() - {key for key, value in leaves(asked) if value == now.get(key)}
     given |= from_hydra | {key.replace("/", ".") for key in written if key.startswith(("hydra.", "hydra/"))}
-    return config, [*notices, *unused_settings(config, given - {"hydra.searchpath"}, command)]
+    keys = Given(given - {"hydra.searchpath"}, set(written), {key for key, _ in leaves(typed)}, bool(saved))
+    return config, [*notices, *unused_settings(config, keys, command)]
+
+
+def _under(saved: SavedConfig, written: Values) -> Values:
+    """The saved values to go under the command's. A new length replaces the saved one, in whatever unit that was."""
+    values = saved.for_hydra()
+    if isinstance(values.get("trainer"), dict) and any(written.get(f"trainer.{key}") for key in _LENGTHS):
+        values["trainer"] |= dict.fromkeys(_LENGTHS)
+    return values
 
 
 @limited_hydra()
@@ -145,21 +161,6 @@ def _starts_from_saved(command: str, run_dir: Location, values: Values) -> bool:
         return False
     has_data = data.get("path") is not None or data.get("kind") == "python" or data.get("sources")
     return not has_data and holds_run(run_dir)
-
-
-def _saved_targets(command: str, inherited: Values) -> list[Notice]:
-    """`inherited` comes from the saved config alone, which may be someone else's."""
-    targets = {
-        key: value
-        for key, value in inherited.items()
-        if key.endswith("._target_") or (isinstance(value, list) and "'_target_'" in repr(value))
-    }
-    if targets.get("optimizer._target_") == Config().optimizer._target_:
-        del targets["optimizer._target_"]
-    if command in READ_SAVED_CONFIG or not targets:
-        return []
-    listing = "".join(f"\n  {key}={target}" for key, target in targets.items())
-    return [Notice("saved_targets", f"The saved config names this code, which training runs:{listing}")]
 
 
 def _refuse_plug_ins(typed: Values, file: Values) -> None:

@@ -11,11 +11,8 @@ import yaml
 
 from sft_app.config.compose.text import storable
 from sft_app.config.compose.values import Values, merged, type_of
-from sft_app.config.fields import literal
 from sft_app.config.limits import check_includes, check_key, read_yaml_text
-from sft_app.config.saved import CONFIG_FILE, holds_run, read_saved
 from sft_app.errors import InputError
-from sft_app.storage.urls import Location, spelled
 
 _TEXT, _NULL = "tag:yaml.org,2002:str", "tag:yaml.org,2002:null"
 # Names for the shipped defaults, which every file is merged over anyway.
@@ -29,17 +26,6 @@ class _Loader(yaml.SafeLoader):
 _Loader.add_implicit_resolver(
     "tag:yaml.org,2002:float", re.compile(r"[-+]?\d+(\.\d*)?[eE][-+]?\d+$"), list("-+0123456789")
 )
-
-
-def is_saved_config(path: Path) -> bool:
-    return path.name == CONFIG_FILE and holds_run(path.parent)
-
-
-def saved_values(run_dir: Location) -> Values:
-    """A run's values are final, and the run is where its folder is now."""
-    values: Values = literal((read_saved(run_dir) or {}) | {"run_dir": spelled(run_dir)})
-    # Not a way for someone else's folder to reach Hydra's own settings, or other files.
-    return {name: value for name, value in values.items() if name not in ("defaults", "hydra")}
 
 
 def read_file(path: Path) -> Values:

@@ -15,8 +15,8 @@ from hydra.errors import HydraException
 
 from sft_app.config.compose.groups import isolated_hydra
 from sft_app.config.compose.overrides import is_file, key_of, parse
-from sft_app.console import masked
 from sft_app.errors import InputError
+from sft_app.redaction import masked
 
 _MAX_JOBS = 10_000
 _MAX_NAME = 120

@@ -10,9 +10,11 @@ from sft_app.config.compose.values import Values, type_of
 from sft_app.config.fields import literal
 from sft_app.errors import InputError
 from sft_app.notices import Notice, warning
+from sft_app.redaction import remember_variable
 
 # Whoever writes one of these means an interpolation.
 _RESOLVER = re.compile(r"\$\{(oc\.\w+|hydra|now):")
+_FREE_TEXTS = ("path", "system", "filter", "prompt", "response")
 
 
 def storable(text: str) -> str:
@@ -32,6 +34,9 @@ def resolved(composed: DictConfig, notices: list[Notice]) -> Values:
             return [resolve(node[name], entry, index, f"{key}.{index}") for index, entry in enumerate(raw)]
         if not isinstance(raw, str) or "${" not in raw:
             return raw
+        if type_of(key) is Any or (key.startswith("data.") and key.endswith(_FREE_TEXTS)):
+            for variable in re.findall(r"\$\{\s*oc\.env:\s*['\"]?(\w+)", raw):
+                remember_variable(variable)
         try:
             value = node[name]
             return OmegaConf.to_container(value, resolve=True) if OmegaConf.is_config(value) else value

@@ -1,31 +1,71 @@
-"""Settings that have no effect beside the others, each with its fix."""
+"""Settings that have no effect beside the others. One that was meant to change the result stops the command."""
 
 import os
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
+from dataclasses import asdict
+from typing import NamedTuple
 
 from sft_app.config import Config
+from sft_app.config.compose.values import leaves
 from sft_app.config.data import ReadingConfig
+from sft_app.config.saved import holds_run, read_saved
+from sft_app.errors import InputError
 from sft_app.notices import Notice, warning
+from sft_app.storage.urls import location
 
 _TRAINING_ONLY = "optimizer scheduler checkpoint callbacks loggers loss"
 
 
-def unused_settings(config: Config, given: Collection[str], command: str) -> Iterator[Notice]:
-    """`given` holds the dotted keys that the user set."""
-    left = sorted(given)
-    for applies, keys, reason in _rules(config, command):
-        found = [key for key in left if applies and any(f"{key}.".startswith(f"{start}.") for start in keys.split())]
-        if found:
-            left = [key for key in left if key not in found]
-            names = list(dict.fromkeys("data.sources" if keys == "data.sources" else key for key in found))
-            verb = "has" if len(names) == 1 else "have"
-            yield warning("unused_setting", f"{', '.join(names)} {verb} no effect: {reason}")
+class Given(NamedTuple):
+    """Dotted keys."""
+
+    changed: set[str]  # from the default, or from the saved config: by the user, or by a recipe
+    written: set[str]  # by the user, in a file or on the command line. With the groups that were chosen
+    typed: set[str]  # on the command line
+    has_saved: bool
+
+
+class _Rule(NamedTuple):
+    applies: bool
+    keys: str  # or sections
+    reason: str  # with the fix
+    # What turns the keys off. Typed over a file's values, it says what is meant. None if no result depends on them.
+    switches: str | None = None
+
+
+def unused_settings(config: Config, given: Given, command: str) -> Iterator[Notice]:
+    """Raises one InputError for those that stop the command, and yields a warning for the others."""
+    left, problems = sorted(given.changed), dict[str, list[str]]()
+    for rule in _rules(config, given, command):
+        starts = tuple(f"{start}." for start in rule.keys.split())
+        if not (found := [key for key in left if rule.applies and f"{key}.".startswith(starts)]):
+            continue
+        left = [key for key in left if key not in found]
+        names = list(dict.fromkeys("data.sources" if rule.keys == "data.sources" else key for key in found))
+        text = f"{', '.join(names)} {'has' if len(names) == 1 else 'have'} no effect: {rule.reason}"
+        is_overruled = bool(given.typed.intersection((rule.switches or "").split()))
+        meant = [key for key in found if key in (given.typed if is_overruled else given.written)]
+        if rule.switches is not None and meant:
+            problems[text] = meant
+        else:
+            yield warning("unused_setting", text)
     sources: dict[str, ReadingConfig] = {f"data.sources.{name}": each for name, each in config.data.sources.items()}
     for key, source in ({"data": config.data} | sources).items():
-        if f"{key}.system" in given and _names_no_file(source.system or ""):
+        if f"{key}.system" in given.changed and _names_no_file(source.system or ""):
             text = f"{key}.system={source.system} looks like a path, but there is no such file. Check the path."
-            yield warning("missing_prompt_file", f"{text} A value that names no file is itself the prompt.")
+            problems[f"{text} If it is the prompt itself, write it into a file, and name that."] = [f"{key}.system"]
+    if problems and not _began_with(config, [key for keys in problems.values() for key in keys]):
+        raise InputError("\n".join(problems))
+    yield from (warning("unused_setting", text) for text in problems)
+
+
+def _began_with(config: Config, keys: list[str]) -> bool:
+    """A stopped run resumes with the command that began it."""
+    if not (config.run_dir and holds_run(run_dir := location(config.run_dir))):
+        return False
+    saved, now = dict(leaves(read_saved(run_dir) or {})), dict(leaves(asdict(config)))
+    return all(saved.get(key) == now.get(key) for key in keys)
 
 
 def _names_no_file(text: str) -> bool:
@@ -33,70 +73,97 @@ def _names_no_file(text: str) -> bool:
     return bool(is_path) and not os.path.isfile(os.path.expanduser(text))  # noqa: PTH111, PTH113 (these never raise)
 
 
-def _rules(config: Config, command: str) -> list[tuple[bool, str, str]]:
-    """(whether it applies, the keys or sections, the cause and the fix)"""
+def _rules(config: Config, given: Given, command: str) -> list[_Rule]:
     data, lora, scheduler, logger = config.data, config.lora, config.scheduler, config.logger
-    reads_run = command in ("export", "trace", "evaluate")
     has_weights = not data.has_own_source and any(source.weight is not None for source in data.sources.values())
     has_validation = data.val_path is not None or data.val_fraction != 0
+    is_evaluating = command == "evaluate"
     return [
-        (True, "hydra.run.dir hydra.sweep.dir hydra.sweep.subdir", "results go to run_dir. Set run_dir=FOLDER."),
-        (True, "hydra.mode hydra.sweeper", "sweeps are given on the command line, as in -m optimizer.lr=1e-4,1e-3."),
-        (True, "hydra", "Hydra composes the config, and does not run the job. Leave it out."),
-        (command != "trace", "step sample", "only `trace` reads it. A run's length is trainer.max_steps."),
-        (reads_run, _TRAINING_ONLY, f"`{command}` does not train. Give it to `train`, with a new run_dir."),
-        (
+        _Rule(True, "hydra.run.dir hydra.sweep.dir hydra.sweep.subdir", "results go to run_dir. Set run_dir=FOLDER."),
+        _Rule(True, "hydra.mode hydra.sweeper", "sweeps are typed, as in -m optimizer.lr=1e-4,1e-3.", ""),
+        _Rule(True, "hydra", "Hydra composes the config, and does not run the job. Leave it out."),
+        _Rule(command != "trace", "step sample", "only `trace` reads it. A run's length is trainer.max_steps.", ""),
+        _Rule(
+            command in ("export", "trace", "evaluate"),
+            _TRAINING_ONLY,
+            f"`{command}` does not train. Give it to `train`, with a new run_dir.",
+            ""
+            if given.has_saved and any(key.startswith(tuple(_TRAINING_ONLY.split())) for key in given.typed)
+            else None,
+        ),
+        _Rule(
             not lora.enabled,
             "lora.rank lora.alpha lora.dropout lora.target_modules lora.options export.merge_lora",
-            "LoRA is off, so this is a full fine-tune. Add lora=default.",
+            "LoRA is off, so this would be a full fine-tune. Add lora=default, or leave it out.",
+            "lora lora.enabled",
         ),
-        (
-            data.has_own_source and command != "evaluate",
+        _Rule(
+            data.has_own_source and not is_evaluating,
             "data.sources",
             f"{'data.path' if data.path else 'data.kind=python'} replaces it. "
             "To train on both, give each as data.sources.NAME.path; to drop the sources, add '~data.sources'.",
+            "data.path data.kind",
         ),
-        (
+        _Rule(
             not config.optimizer._target_.endswith((".AdamW", ".AdamW8bit")),
             "optimizer.beta1 optimizer.beta2 optimizer.eps",
             f"only AdamW gets these. Give {config.optimizer._target_} its own, as in optimizer.betas=[0.9,0.95] "
             "or optimizer.arguments.eps=1e-6.",
+            "optimizer optimizer._target_",
         ),
-        (scheduler.name != "wsd", "scheduler.decay_fraction", "only `wsd` reads it. Add scheduler=wsd."),
-        (
+        _Rule(
+            scheduler.name != "wsd", "scheduler.decay_fraction", "only `wsd` reads it. Add scheduler=wsd.", "scheduler"
+        ),
+        _Rule(
             scheduler.name == "constant",
             "scheduler.min_lr_ratio",
             "scheduler=constant does not decay. Use scheduler=cosine, linear or wsd.",
+            "scheduler",
         ),
-        (
+        _Rule(
             command != "dashboard" and not {"wandb", "mlflow"} & set(logger.names),
             "logger.project",
             "neither W&B nor MLflow is in use. Add logger=wandb.",
         ),
-        (command != "dashboard" and "wandb" not in logger.names, "logger.entity", "W&B is off. Add logger=wandb."),
-        (not has_weights, "batch.weight_by", "no source has a weight. Set data.sources.NAME.weight."),
-        (
+        _Rule(command != "dashboard" and "wandb" not in logger.names, "logger.entity", "W&B is off. Add logger=wandb."),
+        _Rule(not has_weights, "batch.weight_by", "no source has a weight. Set data.sources.NAME.weight.", "data.path"),
+        _Rule(
+            config.batch.samples_per_step is not None and "batch.tokens_per_step" in given.written,
+            "batch.tokens_per_step",
+            "batch.samples_per_step sets it. Leave one of the two out, or set batch.samples_per_step=null.",
+            "batch.samples_per_step",
+        ),
+        _Rule(
             data.val_path is not None and data.val_fraction not in (0, "auto"),
             "data.val_fraction",
             "data.val_path is the validation data. Leave one of the two out.",
+            "data.val_path",
         ),
-        (data.val_path is None, "data.val_revision", "it is the revision of data.val_path. Set that too."),
-        (
+        _Rule(data.val_path is None, "data.val_revision", "it is the revision of data.val_path. Set that too.", ""),
+        _Rule(
             not has_validation,
             "data.val_max_samples trainer.val_every_steps" + " checkpoint.keep_best" * config.checkpoint.keep_best,
             "validation is off. Set data.val_fraction above 0, or data.val_path.",
         ),
-        (
-            config.packing.allow_split and config.packing.strategy not in ("bfd_split", "wrapped"),
+        _Rule(
+            config.packing.allow_split and not config.packing.cuts_samples,
             "packing.allow_split",
             f"packing={config.packing.strategy} cuts no sample. Add packing=bfd_split.",
+            # In a sweep over strategies, it is the consent for those that cut.
+            None if "packing" in given.written else "",
         ),
-        (config.export.hub_id is None, "export.hub_private", "nothing is uploaded. Set export.hub_id."),
-        (not config.evaluate.temperature, "evaluate.top_p", "answers are greedy. Set evaluate.temperature."),
-        (
+        _Rule(config.export.hub_id is None, "export.hub_private", "nothing is uploaded. Set export.hub_id.", ""),
+        _Rule(
+            not config.evaluate.temperature,
+            "evaluate.top_p",
+            "answers are greedy. Set evaluate.temperature.",
+            "evaluate.temperature",
+        ),
+        _Rule(
             "pass_at_k" not in config.evaluate.metrics,
             "evaluate.k evaluate.allow_code_execution evaluate.timeout_seconds evaluate.memory_mib",
             "only pass_at_k reads it. Add evaluate.metrics=[pass_at_k].",
+            "evaluate.metrics",
         ),
-        (config.profile.gpu is None, "profile.price_per_hour", "no card is named. Set profile.gpu, such as H100."),
+        _Rule(config.profile.gpu is None, "profile.price_per_hour", "no card is named. Set profile.gpu, such as H100."),
     ]

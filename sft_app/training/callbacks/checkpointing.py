@@ -4,7 +4,7 @@ import copy
 import math
 import time
 from contextlib import ExitStack, suppress
-from dataclasses import asdict, replace
+from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Literal
 
@@ -19,22 +19,24 @@ from sft_app.checkpoint.checkpoints import checkpoint_folders, prune, read_check
 from sft_app.checkpoint.identity import portable
 from sft_app.checkpoint.resume import Resumption
 from sft_app.checkpoint.tensor_files import load_training_state, saved_weights, training_tensors
-from sft_app.config import Config
-from sft_app.config.saved import read_saved
-from sft_app.config.training import ExportConfig
 from sft_app.distributed.agreement import require_shared_run_dir
 from sft_app.distributed.ranks import Ranks, joined_ranks
 from sft_app.errors import CommandError, InputError, RunError, Stopped
-from sft_app.export.destinations import check_destinations, export_location, has_export
-from sft_app.export.export import choose_checkpoint, export_checkpoint
+from sft_app.export.choice import choose_checkpoint
+from sft_app.export.destinations import check_folder, export_location, has_export, note_dependence
+from sft_app.export.export import export_checkpoint
+from sft_app.export.upload import check_repository
 from sft_app.notices import Notice, warning
 from sft_app.storage import writing
 from sft_app.storage.mirror import leased, pull, push, write_as
 from sft_app.storage.urls import Location, location
 from sft_app.training.callbacks.base import StepCallback, sft_module
+from sft_app.training.callbacks.divergence import find_divergence
+from sft_app.training.callbacks.finished import diverged_error, finished_notice, refuse_changes
 from sft_app.training.callbacks.stopping import StopSignals
 from sft_app.training.evidence import Evidence
 from sft_app.training.results import StepResult
+from sft_app.training.spec import RunSpec
 
 if TYPE_CHECKING:
     from sft_app.training.module import SftModule
@@ -80,17 +82,19 @@ class Checkpointing(StepCallback):
         require_shared_run_dir(location(spec.config.run_dir), ranks)
         ranks.on_rank_zero(lambda: pull(spec.config.run_dir))
         self._saver = BackgroundSaver(ranks) if spec.config.checkpoint.background else None
-        self.resumption = Resumption(spec.config, spec.data, spec.plan, ranks)
+        automatic_length = "trainer.epochs" in spec.automatic
+        self.resumption = Resumption(spec.config, spec.data, spec.plan, ranks, automatic_length=automatic_length)
         module.state = self.resumption.state
         if checkpoint := self.resumption.checkpoint:
             saved = ranks.on_rank_zero(lambda: saved_weights(checkpoint.folder))
             vocabulary = replace(spec.vocabulary, new_ids=checkpoint.new_token_ids)
             module.spec = replace(spec, saved_weights=saved, vocabulary=vocabulary)
         module.notify(*self.resumption.notices)
-        if self.resumption.is_finished:
+        if self.resumption.is_finished or ranks.on_rank_zero(lambda: self._is_exported(spec)):
             self._confirm_finished(module)
             raise _TunerExitException  # ends `fit` in good order, before any weights load
-        ranks.on_rank_zero(lambda: check_destinations(spec.config))
+        ranks.on_rank_zero(lambda: check_folder(spec.config))
+        ranks.on_rank_zero(lambda: check_repository(spec.config))
         self._evidence = Evidence(spec)
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -110,6 +114,7 @@ class Checkpointing(StepCallback):
         for name, (old, new) in resumption.changes.items():
             module.notify(Notice("change", f"Changed from step {state.step + 1} on: {name} was {old}, is now {new}."))
         ranks.on_rank_zero(resumption.open_run_folder)
+        ranks.on_rank_zero(lambda: note_dependence(module.spec.config))
         self._saved_at = time.monotonic()
 
     def after_step(self, module: "SftModule", result: StepResult) -> None:
@@ -134,6 +139,12 @@ class Checkpointing(StepCallback):
                 "exported, and the checkpoints are as they were. Run the same command with a lower optimizer.lr."
             ).on_all_ranks()
         is_last = state.stopped_early or state.step == module.spec.plan.total_steps
+        if is_last and (divergence := find_divergence(module, result)):
+            # Before the save, after which the same command would take the run for one that only lacks its export.
+            record = self.resumption.record = replace(self.resumption.record, diverged=divergence)
+            module.ranks.on_rank_zero(
+                lambda: run_folder.write_record(module.spec.config.run_folder, replace(record, finished_step=None))
+            )
         # Weights that give a non-finite loss may be the cause of it, and must not push out a good checkpoint.
         if is_signalled or is_last or is_best or (is_due and not state.skipped_in_a_row):
             module.clock.pause()
@@ -147,6 +158,8 @@ class Checkpointing(StepCallback):
         module = sft_module(pl_module)
         if module.last_step is None:
             raise RunError("A callback stopped the run before its first step. Nothing was saved.").on_all_ranks()
+        if self.resumption.record.diverged:
+            raise diverged_error(module.spec, self.resumption.record.diverged)
         if module.state.stopped_early:
             module.notify(Notice("stopped_early", f"A callback ended the run after step {module.state.step:,}."))
         self.export_dir = module.ranks.on_rank_zero(lambda: self._export(module))
@@ -183,7 +196,7 @@ class Checkpointing(StepCallback):
             try:
                 ranks.on_rank_zero(secure_logs)
                 save_checkpoint(checkpoint, tensors, spec.data.tokenizer, files, ranks)
-                if not state.skipped_in_a_row:
+                if not (state.skipped_in_a_row or self.resumption.record.diverged):
                     ranks.on_rank_zero(remove_old)
             except InputError as error:  # credentials have expired, and a restarted job may get new ones
                 raise RunError(str(error)).on_all_ranks() from None
@@ -199,36 +212,33 @@ class Checkpointing(StepCallback):
     def _export(self, module: "SftModule") -> Location:
         config = portable(module.spec.config, module.spec.data)
         run_dir = location(config.run_dir)
-        checkpoint = read_checkpoint(checkpoint_folders(run_dir)[module.state.step])
-        if choice := config.export.checkpoint:
-            checkpoint = choose_checkpoint(run_dir, choice, lambda text: module.notify(warning("corrupt", text)))
-        export_dir = export_checkpoint(config, checkpoint, module.notify)
+        last = read_checkpoint(checkpoint_folders(run_dir)[module.state.step])
+        export_dir = export_checkpoint(config, choose_checkpoint(config, module.notify, last), module.notify)
         run_folder.write_record(config.run_folder, replace(self.resumption.record, finished_step=module.state.step))
         push(run_dir)
         return export_dir
 
+    def _is_exported(self, spec: RunSpec) -> bool:
+        """Then no step is taken again, even if the last checkpoint is damaged."""
+        return (self.resumption.record.finished_step or 0) >= spec.plan.total_steps and has_export(spec.config)
+
     def _confirm_finished(self, module: "SftModule") -> None:
         """The job may have died between its last save and its export."""
-        resumption, step, run_dir = self.resumption, module.state.step, location(module.spec.config.run_dir)
-        export_dir, is_exported = export_location(module.spec.config), resumption.record.finished_step == step
-        if is_exported:
-            module.notify(*module.ranks.on_rank_zero(lambda: _unused_export_settings(module.spec.config)))
+        resumption, spec = self.resumption, module.spec
+        spec.ranks.on_rank_zero(lambda: refuse_changes(spec, resumption))
+        if resumption.record.diverged:
+            raise diverged_error(spec, resumption.record.diverged)
+        exported_step, step = resumption.record.finished_step or 0, module.state.step
         if resumption.checkpoint:
-            self.export_dir = module.ranks.on_rank_zero(
-                lambda: export_dir if is_exported and has_export(module.spec.config) else self._export(module)
+            self.export_dir = spec.ranks.on_rank_zero(
+                lambda: (
+                    export_location(spec.config)
+                    if exported_step >= step and has_export(spec.config)
+                    else self._export(module)
+                )
             )
         self.outcome = "finished"
-        fix = "A larger trainer.max_steps extends it; another run_dir starts a new one."
-        module.notify(Notice("finished", f"The run in {run_dir} has finished, at step {step}. {fix}"))
-        if unused := ", ".join(name for name in resumption.changes if name != "total steps"):
-            module.notify(warning("no_effect", f"The new {unused} has no effect, since no step is left. {fix}"))
-
-
-def _unused_export_settings(config: Config) -> list[Notice]:
-    saved = asdict(ExportConfig()) | ((read_saved(config.run_folder) or {}).get("export") or {})
-    changed = [f"export.{key}" for key, value in asdict(config.export).items() if key != "path" and value != saved[key]]
-    text = f"The run is exported already. For the new {', '.join(changed)}, use: sft-app export run_dir=..."
-    return [warning("no_effect", text)] * bool(changed)
+        module.notify(spec.ranks.on_rank_zero(lambda: finished_notice(spec, max(step, exported_step))))
 
 
 def _go_on_after(trainer: Trainer, step: int) -> None:
