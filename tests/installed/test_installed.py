@@ -65,6 +65,6 @@ def test_the_tutorial(shell, tmp_path):
         port = probe.getsockname()[1]
     blocks = re.findall(r"```bash\n(.*?)```", (ROOT / "docs/tutorial.md").read_text(), re.DOTALL)
     shell(INSTALL["wheel"])
-    *_, compared, served = (shell(block.replace("8000", str(port))) for block in blocks)
-    assert "1. optimizer.lr=2e-4" in compared
+    *_, evaluated, served = (shell(block.replace("8000", str(port))) for block in blocks)
+    assert re.search(r"exact_match .* 100\.0% \(", evaluated)
     assert '"content":"billing"' in served
