@@ -12,15 +12,24 @@ HIDDEN = "***"
 VARIABLE = re.compile(r"\$\{oc\.env:(\w+)\}")
 # A shorter value would be found in texts that have nothing to do with it.
 _SHORTEST = 8
-_SECRET_VARIABLE = re.compile(r"(^|_)(TOKEN|SECRET|PASSWORD|PASSWD|(API)?KEY|CREDENTIALS?|AUTH|PAT)(_|$)", re.I)
+_SECRET_VARIABLE = re.compile(
+    r"(^|_)(TOKEN|SECRET|PASSWORD|PASSWD|(API)?KEY|CREDENTIALS?|AUTH|PAT)(_(ID|VALUE|\d+))?$", re.I
+)
+# A password such as "postgres" is also a word of the user's paths and rows, where a gap would give it away.
+_PLAIN_WORD = re.compile(r"[A-Za-z][a-z]{,10}")
 _SECRET_KEY = re.compile(
     r"(?<!bos_)(?<!eos_)(?<!pad_)(?<!unk_)(?<!sep_)(?<!stop_)(?<!mask_)token$|secret|passw(or)?d|credential"
     r"|(api|access|private|account|license)[_-]?key|(^|[_-])auth(orization)?$",
     re.I,
 )
-_PASSWORD = re.compile(r"(://[^/\s:@]*:(?!\d+/)|://(?=[^/\s:]+@))([^\s@]*(?:@[^/\s@]*)*?)(?=@[^/\s@]*(?:[/\s]|$))")
+_PASSWORD = re.compile(
+    # Azure's URLs have a container where others have a token.
+    r"(://[^/\s:@]*:(?!\d+/)|(?<!abfs)(?<!abfss)(?<!wasb)(?<!wasbs)://(?=[^/\s:]+@))"
+    r"([^\s@]*(?:@[^/\s@]*)*?)(?=@[^/\s@]*(?:[/\s]|$))"
+)
 _IN_QUERY = re.compile(
-    r"([?&][\w-]*(?:sig|signature|token|credential|key|password|secret|auth|jwt|hmac|code)(?:id)?=)([^&\s]+)", re.I
+    r"([?&][\w-]*(?:sig|signature|token|credential|key|password|secret|auth|jwt|hmac|(?<=[?&])code)(?:id)?=)([^&\s]+)",
+    re.I,
 )
 _HIDDEN_IN_URL = re.compile(r"://\S*(\*\*\*@|=\*\*\*)")
 _PLACE = "\0"  # stands for a variable while URLs are searched
@@ -49,7 +58,8 @@ def remember_arguments(values: Any, key: str = "") -> None:
 
 def masked(text: str) -> str:
     """A secret from the environment becomes `${oc.env:NAME}`, and any other `***`."""
-    secrets = _known | {value: name for name, value in os.environ.items() if _SECRET_VARIABLE.search(name)}
+    named = {value: name for name, value in os.environ.items() if _SECRET_VARIABLE.search(name)}
+    secrets = _known | {value: name for value, name in named.items() if not _PLAIN_WORD.fullmatch(value)}
     for value in sorted((value for value in secrets if value in text and _may_be_secret(value)), key=len, reverse=True):
         text = text.replace(value, f"${{oc.env:{secrets[value]}}}" if secrets[value] else HIDDEN)
     if "://" not in text:

@@ -72,8 +72,10 @@ def test_secrets_and_text_stay_out_of_the_run_and_of_wandb(run, served, tmp_path
 
 def test_what_is_no_secret_stays(monkeypatch, tmp_path):
     monkeypatch.setenv("GOOGLE_APPLICATION_CREDENTIALS", str(tmp_path))
-    monkeypatch.setenv("SORT_KEY", "name")
+    for name, value in {"SORT_KEY": "name", "VAULT_AUTH_METHOD": "token-file", "DB_PASSWORD": "postgres"}.items():
+        monkeypatch.setenv(name, value)
     values = {"eos_token": "<|im_end|>", "key": "question", "add_tokens": ["<a>"], "path": f"{tmp_path}/name.csv"}
+    values["texts"] = ["psql -U postgres token-file", "https://host/a?zipcode=10001", "abfs://files@account/a"]
     assert masked_values(values) == values
 
 

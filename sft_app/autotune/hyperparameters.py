@@ -6,6 +6,7 @@ docs/defaults.md gives each rule with its evidence.
 import copy
 import math
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import replace
 from operator import attrgetter
 from typing import Any
@@ -53,7 +54,8 @@ def context_length(model: ModelConfig) -> int | None:
 def prepare_for(config: Config, **options: Any) -> PreparedData:
     """`prepare_data` for the run that `config` describes. `options` are its further arguments."""
     if "context" not in options:
-        options["context"] = context_length(config.model)
+        with suppress(InputError):  # a tokenizer is all that preparing needs
+            options["context"] = context_length(config.model)
     return prepare_data(config.data, config.model, keep_long=config.packing.cuts_samples, **options)
 
 

@@ -12,14 +12,14 @@ from typing import Any
 from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
-from sft_app.checkpoint.run_folder import CHECKPOINTS, refuse_newer
+from sft_app.checkpoint.run_folder import CHECKPOINTS, METRICS_FILE, read_record, refuse_newer
 from sft_app.checkpoint.schedule import Schedule
 from sft_app.checkpoint.state import TrainingState
 from sft_app.checkpoint.tensor_files import save_tensors
 from sft_app.console import slow_progress
 from sft_app.distributed.ranks import Ranks
 from sft_app.errors import CommandError, InputError, RunError
-from sft_app.storage import discard, publish, writing
+from sft_app.storage import discard, publish, read_lines, writing
 from sft_app.storage.mirror import working_folder
 from sft_app.storage.ownership import checksum, foreign_files, free_name
 from sft_app.storage.urls import Location, Url
@@ -61,6 +61,14 @@ def checkpoint_folders(run_dir: Location) -> dict[int, Location]:
         names = [path.name for path in root.glob("step-*")]
     steps = {int(match[1]): root / match[0] for match in map(_NAME.fullmatch, names) if match}
     return {step: steps[step] for step in sorted(steps, reverse=True)}
+
+
+def has_begun(run_dir: Location) -> bool:
+    """An attempt that never took a step binds no later command."""
+    if (record := read_record(run_dir)) is None:
+        return False
+    has_logged_a_step = any(line["step"] for line in read_lines(run_dir / METRICS_FILE))
+    return bool(record.finished_step or has_logged_a_step or checkpoint_folders(run_dir))
 
 
 def save_checkpoint(

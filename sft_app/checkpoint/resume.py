@@ -15,6 +15,7 @@ from sft_app.checkpoint.checkpoints import (
     CorruptCheckpointError,
     checkpoint_folders,
     folder_of_step,
+    has_begun,
     newest_valid,
     remove_uncommitted,
     set_aside,
@@ -47,7 +48,7 @@ from sft_app.errors import InputError
 from sft_app.notices import Notice, warning
 from sft_app.packing.plan import Plan
 from sft_app.storage import append_line, writing
-from sft_app.storage.mirror import pull, push, working_folder
+from sft_app.storage.mirror import pull, push
 from sft_app.storage.ownership import claim_growing, require_growable, require_replaceable, write_owned
 from sft_app.storage.urls import Location, location
 
@@ -208,11 +209,9 @@ def _claim(run_dir: Location, identity: dict[str, str], resume_from: str | None,
         return new_record
     is_same_branch = source in (None, record.branched_from)
     if record.identity == identity and is_same_branch:
-        return record
-    if not (
-        checkpoint_folders(run_dir) or record.finished_step or run_folder.last_logged_step(working_folder(run_dir))
-    ):
-        return new_record  # an attempt that never took a step
+        return record if has_begun(run_dir) else replace(record, automatic_length=automatic_length)
+    if not has_begun(run_dir):
+        return new_record
     if not is_same_branch:
         raise InputError(f"{run_dir} already holds a run that did not start from {resume_from}. Use a new run_dir.")
     require_identity(run_dir, record.identity, identity, _go_on_fix(run_dir))

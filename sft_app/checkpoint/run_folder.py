@@ -1,6 +1,7 @@
 """A run's folder: who may write to it, and the record of which run it holds."""
 
 import json
+import re
 import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -47,7 +48,9 @@ def read_record(run_dir: Location) -> RunRecord | None:
         content = json.loads(path.read_text(encoding="utf-8"))
         if {"run_id", "identity"} <= content.keys():
             refuse_newer(path, content.keys() - {spec.name for spec in fields(RunRecord)})
-        return RunRecord(**content)
+        if not re.fullmatch(r"[\w-]+", (record := RunRecord(**content)).run_id):  # it names folders
+            raise ValueError(record.run_id)
+        return record
     except (ValueError, TypeError, AttributeError) as error:
         raise InputError(f"{path} is corrupt, or is not this program's. Restore it, or use another run_dir.") from error
 
@@ -107,10 +110,6 @@ def locked(run_dir: Path) -> Iterator[None]:
 def growing_names(config: Config) -> list[str]:
     """The logs and folders that a run adds to. Each shipped logger has a folder of its name."""
     return [*STEP_LOGS, CHECKPOINTS, *config.logger.names, *["*-profiler*"] * bool(config.trainer.profiler)]
-
-
-def last_logged_step(run_dir: Path) -> int:
-    return max((line["step"] for line in read_lines(run_dir / METRICS_FILE)), default=0)
 
 
 def rewind(run_dir: Path, step: int) -> None:

@@ -1,9 +1,8 @@
 """`preview`: the samples as the model will see them."""
 
 from collections.abc import Sequence
-from contextlib import suppress
 
-from sft_app.autotune.hyperparameters import context_length, prepare_for
+from sft_app.autotune.hyperparameters import prepare_for
 from sft_app.checkpoint.run_folder import REJECTED_FILE, require_writable
 from sft_app.config import Config
 from sft_app.console import say, tokenizing_progress
@@ -17,11 +16,8 @@ from sft_app.report.preview import choose_samples, show_samples, write_samples
 def run(config: Config, argv: Sequence[str]) -> None:
     path, lists_bad_rows = config.run_folder / "preview.jsonl", config.data.bad_rows == "skip"
     require_writable(config.run_folder, path.name, *[REJECTED_FILE] * lists_bad_rows)
-    context = None
-    with suppress(InputError):  # a tokenizer is all that this needs
-        context = context_length(config.model)
     with tokenizing_progress() as progress:
-        data = prepare_for(config, context=context, progress=progress, enforce_limits=False)
+        data = prepare_for(config, progress=progress, enforce_limits=False)
     if not len(data.kept):
         raise InputError("\n".join(["No sample is left to show.", *texts(data.notices, warnings=True)]))
     chosen = choose_samples(data.kept, config.preview.samples)

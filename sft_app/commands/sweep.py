@@ -7,9 +7,11 @@ import traceback
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+from sft_app.config import Config
 from sft_app.config.compose import READ_SAVED_CONFIG, compose_command
 from sft_app.config.compose.overrides import is_file, key_of
 from sft_app.config.compose.sweep import sweep_jobs
+from sft_app.config.compose.unused import NoEffect
 from sft_app.config.fields import literal
 from sft_app.config.saved import holds_run
 from sft_app.console import say, show_table
@@ -20,8 +22,7 @@ from sft_app.storage.urls import location, spelled
 
 def plan_sweep(command: str, words: Sequence[str], folders: Sequence[Path]) -> tuple[list[list[str]], list[str]]:
     """Each job's words with its `run_dir`, and the words that resume the sweep. All are checked before one runs."""
-    jobs = sweep_jobs(words, folders)
-    configs = [compose_command(command, job, folders, new_run_dir=False)[0] for job in jobs.values()]
+    jobs, configs = _composed(command, sweep_jobs(words, folders), folders)
     run_dirs = [config.run_dir for config in configs]
     for key in ("path", "hub_id") if command == "train" else ():
         places = [place for config in configs if (place := getattr(config.export, key))]
@@ -42,9 +43,28 @@ def plan_sweep(command: str, words: Sequence[str], folders: Sequence[Path]) -> t
 
 def named_run_dirs(command: str, words: Sequence[str], folders: Sequence[Path], *, is_sweep: bool) -> list[str]:
     """The folders that files, recipes and overrides name for a command's jobs. A default is left out."""
-    jobs = list(sweep_jobs(words, folders).values()) if is_sweep else [list(words)]
-    run_dirs = (compose_command(command, job, folders, new_run_dir=False)[0].run_dir for job in jobs)
-    return list(dict.fromkeys(filter(None, run_dirs)))
+    configs = _composed(command, sweep_jobs(words, folders) if is_sweep else {"": list(words)}, folders)[1]
+    return list(dict.fromkeys(config.run_dir for config in configs if config.run_dir))
+
+
+def _composed(
+    command: str, jobs: dict[str, list[str]], folders: Sequence[Path]
+) -> tuple[dict[str, list[str]], list[Config]]:
+    """A word that has an effect in only some jobs, as in `lora=none,default lora.rank=8`, is left out of the others."""
+    configs, refusals = {}, {}
+    for name, job in jobs.items():
+        try:
+            configs[name] = compose_command(command, job, folders, new_run_dir=False)[0]
+        except NoEffect as refusal:
+            refusals[name] = refusal
+    for name, error in refusals.items():
+        if any(
+            len(refusals) == len(jobs) and all(key in other.keys for other in refusals.values()) for key in error.keys
+        ):
+            raise error
+        jobs = jobs | {name: [word for word in jobs[name] if is_file(word) or key_of(word) not in error.keys]}
+        configs[name] = compose_command(command, jobs[name], folders, new_run_dir=False)[0]
+    return jobs, [configs[name] for name in jobs]
 
 
 def run_sweep(jobs: Sequence[list[str]], run_job: Callable[[list[str]], int], resume: Sequence[str]) -> int:

@@ -22,6 +22,7 @@ class ColumnsConfig:
     system: str | None = option(None, "The column with the row's system prompt.")
     tools: str | None = option(None, "The column with tool definitions.")
     documents: str | None = option(None, "The column with documents, for a chat template that renders them.")
+    images: str | None = option(None, "Only text is trained. Leave this empty to pass over columns that name media.")
     text: str | None = option(None, "A column to train on as raw text, with no chat template.")
     domain: str | None = option(None, "The column that names the row's domain.")
     id: str | None = option(None, "The column with your own id for the row. Default: `id`.")
@@ -68,6 +69,8 @@ class ReadingConfig:
         for role in ("prompt", "response"):
             if getattr(self.format, role) is not None and getattr(self.columns, role):
                 yield f"format.{role} and columns.{role} are both set. Leave one of them out."
+        if self.columns.images:
+            yield "columns.images names a column, and only text can be trained on. Leave it empty, or out."
         if self.columns.text and self.format != FormatConfig():
             yield "format makes a prompt and a response, and columns.text raw text. Leave one of them out."
         try:

@@ -39,7 +39,8 @@ from sft_app.storage.ownership import write_owned
 
 TOKEN_IDS = "token ids"  # an entry of a run's identity. Runs of version 0.1 lack it
 # These stop a new run. One that began in spite of them goes on, with a warning.
-_STOPS = ("unread_data", "literal_newline", "unused_template_argument", "stop_stays_inside_answer")
+_DATA_STOPS = ("unread_data",)
+_SETTING_STOPS = ("literal_newline", "unused_template_argument", "stop_stays_inside_answer")
 
 
 @dataclass(frozen=True)
@@ -80,13 +81,14 @@ def prepare_data(
     sources: list[Source] | None = None,
     transform: Transform | None = None,
     begun_as: Mapping[str, str] = MappingProxyType({}),
+    as_trained: bool = False,
 ) -> PreparedData:
     """Tokenize what the cache lacks, apply `data.max_length`, and split. Many processes may call this at once.
 
     `context` is the model's, in tokens. With `keep_long`, long samples stay whole, for a packing strategy that cuts
     them. Without `enforce_limits`, losing too many samples to `data.max_length` is a warning. `sources` and
     `transform` are those of `options`, if more is known about them already. `begun_as` is the identity of the run that
-    this goes on with.
+    this goes on with. `as_trained` says that the settings are those of a trained model, and so have to be kept.
     """
     given = sources or find_sources(options)
     transform = Transform(options.transform) if transform is None else transform
@@ -116,7 +118,8 @@ def prepare_data(
         notices += describe_rows(source, store)
         if not begun_as:
             notices += require_answers(source, store, options.max_dropped_fraction, enforce=enforce_limits)
-    if not begun_as and (stops := [notice.text for notice in notices if notice.kind in _STOPS]):
+    stopping = () if begun_as else _DATA_STOPS if as_trained else _DATA_STOPS + _SETTING_STOPS
+    if stops := [notice.text for notice in notices if notice.kind in stopping]:
         raise InputError("\n".join(dict.fromkeys(stops)))
     # Before format 3, a run's split went by the prompts alone.
     groups = chat_groups([one.store for one in found]) if version >= 3 else [None] * len(found)

@@ -15,6 +15,10 @@ from sft_app.notices import Notice, warning
 _SPREAD = np.uint64(0x9E3779B97F4A7C15)
 # `auto` holds out the most of: a fifth of the chats up to 30, a tenth up to 100, and 2% up to 2,000.
 _AUTO_SHARES = ((5, 30), (10, 100), (50, 2000))
+_OTHER_GROUP = (
+    "If they only share a prompt, or a chat id that each file counts for itself, name a column that tells them apart "
+    "as data.columns.group, or leave that key empty."
+)
 _FEWEST_CHATS = 10
 _MOST_HELD_OUT = 0.3  # of the samples, since one chat may have given many
 
@@ -40,7 +44,7 @@ def split_samples(corpus: Corpus, options: DataConfig, *, keep_overlap: bool = F
         elif overlap.any():
             _require_enough_left(corpus, overlap, options)
             left_out = overlap
-            notices.append(Notice("validation_overlap", f"{subject}, and are not trained on."))
+            notices.append(Notice("validation_overlap", f"{subject}, and are not trained on. {_OTHER_GROUP}"))
     else:
         fraction = _auto_fraction(groups) if fraction == "auto" else fraction
         held_out = groups / 2.0**64 < fraction
@@ -100,5 +104,5 @@ def _require_enough_left(corpus: Corpus, overlap: NDArray[np.bool_], options: Da
             raise InputError(
                 f"{members.sum():,} of the {len(members):,} samples of source '{corpus.sources[source_id]}' have a "
                 "prompt or a chat that is in data.val_path too, and held-out rows are not trained on. Name other "
-                f"validation data. If different rows share a prompt, name their id as data.columns.group.{accept}"
+                f"validation data. {_OTHER_GROUP}{accept}"
             )

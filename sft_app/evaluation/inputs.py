@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from sft_app.autotune.hyperparameters import prepare_for
-from sft_app.checkpoint.checkpoints import Checkpoint
+from sft_app.checkpoint.checkpoints import Checkpoint, has_begun
 from sft_app.checkpoint.run_folder import EXPORT, SAMPLES_FILE
 from sft_app.config import Config
 from sft_app.config.compose import compose_config
@@ -116,6 +116,8 @@ def choose_rows(config: Config, typed: Collection[str], transform: Transform, pr
     is_given_again = config.data.path != saved_path == masked(str(config.data.path))
     is_whole_file = "data.path" in typed and config.data.path is not None and not is_given_again
     options = _for_another_file(config.data, typed) if is_whole_file else config.data
+    if "data.val_path" in typed and "data.max_length" not in typed:
+        options = replace(options, max_length="auto")
     if options.train_on == "all":  # prompt and answer cannot be told apart under this mask
         options = replace(options, train_on="assistant")
     data = prepare_for(
@@ -123,6 +125,7 @@ def choose_rows(config: Config, typed: Collection[str], transform: Transform, pr
         progress=progress,
         transform=transform,
         begun_as={} if is_whole_file else begun_identity(config),
+        as_trained=has_begun(location(config.run_dir)),
     )
     if not (is_whole_file or len(data.validation)):
         raise InputError("There is no validation split to evaluate on. Name a file with data.path=FILE.")

@@ -40,7 +40,7 @@ from sft_app.model.weights.loading import load_hollow_model, no_progress_bars
 from sft_app.notices import Notice, warning
 from sft_app.storage import discard, publish, writing
 from sft_app.storage.mirror import on_disk, working_folder
-from sft_app.storage.ownership import free_name
+from sft_app.storage.ownership import files_in, free_name
 from sft_app.storage.urls import Location, Url
 
 
@@ -83,16 +83,21 @@ def export_checkpoint(config: Config, checkpoint: Checkpoint, notify: Callable[[
 def _write(config: Config, checkpoint: Checkpoint) -> tuple[Location, list[Notice]]:
     folder, evidence = export_location(config), read_evidence(checkpoint)
     beside = folder.resolve().parent if isinstance(folder, Path) else working_folder(folder)
-    temporary, own = beside / f".{folder.name}.sft_app-partial", on_disk(checkpoint.folder / TOKENIZER_FOLDER)
+    temporary, tokenizer_folder = (
+        beside / f".{folder.name}.sft_app-partial",
+        on_disk(checkpoint.folder / TOKENIZER_FOLDER),
+    )
     # Not the run's lock: `export` may run beside the job that trains.
     with writing(folder), FileLock(temporary.with_suffix(".sft_app-lock")):
-        tokenizer = AutoTokenizer.from_pretrained(own, trust_remote_code=config.model.trust_remote_code)
+        tokenizer = AutoTokenizer.from_pretrained(tokenizer_folder, trust_remote_code=config.model.trust_remote_code)
+        if temporary.is_symlink():
+            temporary.unlink()
         shutil.rmtree(temporary, ignore_errors=True)
         try:
             endings = evidence["ending_ids"] if evidence else checkpoint.stop_ids[: bool(config.model.chat_template)]
             eos_id = endings[0] if endings and tokenizer.eos_token_id not in endings else None
             _save_model(config, checkpoint, tokenizer, temporary, endings)
-            shutil.copytree(own, temporary, dirs_exist_ok=True)
+            _copy_tokenizer(checkpoint, tokenizer_folder, temporary)
             rewrite_tokenizer_config(temporary, model_folder(config.model), tokenizer, eos_id)
             notices = [_checked(temporary, config, checkpoint, evidence, tokenizer), *loss_warnings(config, checkpoint)]
             (temporary / "README.md").write_text(model_card(config, checkpoint, notices), encoding="utf-8")
@@ -111,6 +116,14 @@ def _write(config: Config, checkpoint: Checkpoint) -> tuple[Location, list[Notic
         finally:
             shutil.rmtree(temporary, ignore_errors=True)
     return folder, notices
+
+
+def _copy_tokenizer(checkpoint: Checkpoint, source: Path, target: Path) -> None:
+    """Only files that passed their checksums: a link among the others could put a private file into an upload."""
+    for name in files_in(source):
+        if f"{TOKENIZER_FOLDER}/{name}" in checkpoint.checksums:
+            (target / name).parent.mkdir(exist_ok=True)
+            shutil.copyfile(source / name, target / name)
 
 
 def export_weights(

@@ -74,7 +74,7 @@ class RunReport(RankZeroCallback):
             outcome=self.checkpointing.outcome,
             completed_steps=module.state.step,
             warnings=texts([*spec.data.notices, *spec.plan.notices, *notices], warnings=True),
-            export_check=texts([own for own in notices if own.kind == "export_check"], warnings=False),
+            export_check=texts([own for own in notices if own.kind in ("export_check", "best_step")], warnings=False),
             cards=_cards(history, len(spikes)),
             quality=_quality_plots(history, sorted(actual, key=lambda name: -actual[name]), spikes),
             speed=_speed_plots(history, self._fill_counts, self._resumed_after),

@@ -90,7 +90,7 @@ def append_line(path: Path, record: Mapping[str, Any]) -> None:
         file.write(json.dumps(record, allow_nan=False) + "\n")
 
 
-def read_lines(path: Path) -> Iterator[dict[str, Any]]:
+def read_lines(path: Location) -> Iterator[dict[str, Any]]:
     return (record for record, _ in _whole_lines(path))
 
 
@@ -106,7 +106,7 @@ def keep_lines_through(path: Path, step: int) -> None:
     os.truncate(path, size)
 
 
-def _whole_lines(path: Path) -> Iterator[tuple[dict[str, Any], int]]:
+def _whole_lines(path: Location) -> Iterator[tuple[dict[str, Any], int]]:
     if not path.exists():
         return
     with path.open("rb") as file:

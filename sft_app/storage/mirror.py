@@ -90,7 +90,8 @@ def push(run_dir: str | Location) -> None:
             require_lease(mirror.url, mirror.job)
         files = {path.relative_to(root).as_posix(): path for root in mirror.sources for path in root.rglob("*")}
         # run.json first, since a folder with results and no run.json is taken for another program's.
-        for name in sorted(files, key=lambda name: name != "run.json"):
+        # Then the records, which know a file's old and new content.
+        for name in sorted(files, key=lambda name: (name != "run.json", not name.startswith(RECORDS))):
             if not files[name].is_symlink() and files[name].is_file() and _is_copied(name, _NOT_PUSHED):
                 _push_file(mirror, name, files[name])
 
@@ -158,7 +159,8 @@ def on_disk(folder: Location) -> Path:
 def _is_copied(name: str, left_out: tuple[str, ...]) -> bool:
     if name.startswith(f"{RECORDS}/"):
         return "/." not in name
-    return not name.startswith((".", f"{_DATABASE}-")) and name.partition("/")[0] not in left_out
+    is_left_out = "/" in name and name.partition("/")[0].partition(".")[0] in left_out  # also `export.1`
+    return not name.startswith((".", f"{_DATABASE}-")) and not is_left_out
 
 
 def _stamp(path: Path) -> tuple[int, int]:

@@ -4,8 +4,9 @@ from dataclasses import replace
 from typing import Any
 
 from sft_app.autotune.hyperparameters import context_length, prepare_for, with_hyperparameters, with_saved_choices
+from sft_app.checkpoint.checkpoints import has_begun
 from sft_app.checkpoint.identity import run_identity, with_pinned_revisions
-from sft_app.checkpoint.run_folder import METRICS_FILE, read_record
+from sft_app.checkpoint.run_folder import require_record
 from sft_app.config import Config
 from sft_app.config.saved import read_saved
 from sft_app.console import tokenizing_progress
@@ -77,13 +78,12 @@ def _earlier_config(config: Config) -> dict[str, Any] | None:
 
 def as_begun(config: Config) -> Config:
     """With the numbers that `auto` stood for in the run that this one goes on with, if there is one."""
-    return with_saved_choices(config, _earlier_config(config)) if begun_identity(config) else config
+    return with_saved_choices(config, _earlier_config(config))
 
 
 def begun_identity(config: Config) -> dict[str, str]:
-    """Of the run that this one goes on with. One that never took a step is begun anew."""
-    record = read_record(folder) if (folder := _earlier_run(config)) else None
-    return record.identity if folder and record and (record.finished_step or (folder / METRICS_FILE).is_file()) else {}
+    """Of the run that this one goes on with. Empty for a new one."""
+    return require_record(folder).identity if (folder := _earlier_run(config)) else {}
 
 
 def _earlier_run(config: Config) -> Location | None:
@@ -91,7 +91,7 @@ def _earlier_run(config: Config) -> Location | None:
     folders = [location(config.run_dir)]
     if config.checkpoint.resume_from:
         folders.append(location(config.checkpoint.resume_from).resolve().parent.parent)
-    return next((folder for folder in folders if read_record(folder)), None)
+    return next(filter(has_begun, folders), None)
 
 
 def _find_sources(config: Config, ranks: Ranks) -> list[Source]:

@@ -5,6 +5,7 @@ import shutil
 
 import numpy as np
 import pytest
+import torch
 import yaml
 
 import sft_app
@@ -15,6 +16,7 @@ from sft_app.errors import InputError
 from sft_app.packing.planning import plan_run
 from tests.checkpoint.test_resume import stop_at
 from tests.helpers import random_chats, save_tiny_model, write_jsonl
+from tests.training import faults
 from tests.training.support import Run, assert_same_curve
 
 LONG = {"messages": [{"role": "user", "content": "sing"}, {"role": "assistant", "content": "the bird sings " * 1000}]}
@@ -115,6 +117,15 @@ def test_defaults_are_saved_kept_on_a_resume_and_the_same_on_two_ranks(run, tmp_
         monkeypatch.setattr(hyperparameters, rule, lambda *_: 2)
     assert run.train() == 0
     assert_same_curve(run, two)
+
+
+def test_an_attempt_that_took_no_step_passes_no_number_on(run, monkeypatch):
+    run = Run(run.folder, (*run.words, "optimizer.lr=auto", "trainer.max_steps=1"))
+    with monkeypatch.context() as patch:
+        faults.before_step(patch, lambda *_: torch.empty(2**60, dtype=torch.uint8))
+        assert run.train() == 1 and run.series("step") == [0]
+    assert run.train("lora=default") == 0
+    assert run.series("train/lr") == [choose_learning_rate(32, 32)]
 
 
 def test_evaluate_has_room_for_long_answers_and_judges_long_rows(unbroken, tmp_path):

@@ -79,7 +79,9 @@ def test_lora_on_a_base_model_trains_the_new_tokens_and_exports_both_ways(run, t
     chat = random_chats(1, seed=3)
     held_out = write_jsonl(tmp_path / "held_out.jsonl", chat)
     words = (f"model.name={base}", "model.chat_template=chatml", "lora=default", "data.train_on=all")
-    run = run.at("alone", *words, f"data.val_path={held_out}", "optimizer.lr=1e-2", "trainer.max_steps=3")
+    run = run.at(
+        "alone", *words, f"data.val_path={held_out}", "data.val_fraction=0", "optimizer.lr=1e-2", "trainer.max_steps=3"
+    )
     assert run.train() == 0
     sharded = run.at("sharded")
     assert sharded.train_on_ranks(2, "trainer=fsdp") == [0, 0]

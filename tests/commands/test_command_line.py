@@ -88,8 +88,8 @@ def test_hydras_flags(tmp_path, capsys):
 def test_a_warning_comes_from_rank_0_alone(monkeypatch, capsys):
     for rank, count in (("0", 1), ("1", 0)):
         monkeypatch.setenv("RANK", rank)
-        assert main(["train", "lora.rank=8", "--show-config"]) == 0
-        assert capsys.readouterr().err.count("lora=default") == count
+        assert main(["train", "hydra.run.dir=x", "--show-config"]) == 0
+        assert capsys.readouterr().err.count("run_dir=FOLDER") == count
 
 
 def test_main_leaves_the_callers_state_as_it_was(monkeypatch):

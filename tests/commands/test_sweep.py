@@ -127,3 +127,9 @@ def test_a_bad_sweep_runs_no_job(jobs, capsys, monkeypatch, word, advice):
     monkeypatch.setenv("WORLD_SIZE", "2")
     assert (main(["train", "-m", *word.split()]), jobs) == (2, [])
     assert advice in capsys.readouterr().err
+
+
+def test_a_setting_needs_an_effect_in_only_one_job(capsys):
+    assert main(["train", "-m", "lora=none,default", "lora.rank=8", "-c", "job", "-p", "lora.rank"]) == 0
+    assert [word for word in capsys.readouterr().out.split() if word.isdigit()] == ["16", "8"]
+    assert main(["train", "-m", "seed=1,2", "lora.rank=8", "--show-config"]) == 2

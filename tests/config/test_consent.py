@@ -41,6 +41,13 @@ def test_saved_metrics_run_only_when_they_are_given_again(tmp_path):
     assert composed(tmp_path / "config.yaml", *words, command="evaluate")[0] == saved
 
 
+@pytest.mark.parametrize("command", ["prepare", "preview", "profile", "verify"])
+def test_no_command_runs_a_saved_transform(tmp_path, command):
+    saved_run(tmp_path, "data.transform._target_=their.code")
+    with pytest.raises(InputError, match="no consent"):
+        composed(tmp_path / "config.yaml", command=command)
+
+
 def test_code_among_the_arguments_of_a_shipped_target_needs_consent_too(tmp_path):
     saved_run(tmp_path, "callbacks=early_stopping", "loss=dft")
     assert composed(f"run_dir={tmp_path}")[0].callbacks

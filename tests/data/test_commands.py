@@ -55,3 +55,10 @@ def test_prepare_stops_at_a_bad_row_or_lists_it(command, tmp_path, capsys):
     assert "1 training samples" in capsys.readouterr().out
     [rejected] = read_jsonl(tmp_path / "run/rejected.jsonl")
     assert (rejected["id"], rejected["line"]) == ("data:2", 2)
+
+
+def test_a_column_that_only_mentions_media_can_be_passed_over(overrides, tmp_path, capsys):
+    rows = [{"prompt": "Who called?", "response": "A baker.", "source_file": "call.mp3"}]
+    words = ["preview", *overrides, f"data.path={write_jsonl(tmp_path / 'calls.jsonl', rows)}"]
+    assert sft_app.main(words) == 2 and "data.columns.images=" in capsys.readouterr().err
+    assert sft_app.main([*words, "data.columns.images="]) == 0 and "A baker." in capsys.readouterr().out

@@ -12,6 +12,7 @@ import pytest
 from sft_app import cli
 from sft_app.distributed import agreement
 from tests.distributed.nodes import as_node
+from tests.helpers import random_chats, write_jsonl
 from tests.training.faults import no_weights
 
 
@@ -79,7 +80,9 @@ def test_another_model_is_refused(run, second_node):
 
 
 def test_equal_copies_pass_a_shared_file_is_hashed_once_and_an_unshared_run_dir_is_refused(run, second_node):
-    output = refusal(run, "model.name=model", "data.val_path=local.jsonl", "run_dir=unshared")
+    for node in second_node.parent.glob("node*"):
+        write_jsonl(node / "local.jsonl", random_chats(5, seed=9))
+    output = refusal(run, "model.name=model", "data.val_path=local.jsonl", "data.val_fraction=0", "run_dir=unshared")
     assert "does not see what rank 0 writes to" in output and "Put run_dir on a disk that all nodes share" in output
     hashed = [[line for line in run.output(rank).splitlines() if line.startswith("hashed")] for rank in range(2)]
     assert hashed == [["hashed chats.jsonl", "hashed local.jsonl"], ["hashed local.jsonl"]]

@@ -18,7 +18,7 @@ def sweep(base_words, tmp_path_factory):
     marked = {"messages": [{"role": role, "content": MARKUP} for role in ("user", "assistant")]}
     held_out = write_jsonl(folder / "held_out.jsonl", [marked, *random_chats(11, seed=4)])
     words = [*base_words, f"data.val_path={held_out}", "trainer.max_steps=4", f"run_dir={folder / 'sweep'}"]
-    assert main(["train", "-m", *words, "optimizer.lr=1e-4,1e-2,1e-3"]) == 0
+    assert main(["train", "-m", *words, "data.val_fraction=0", "optimizer.lr=1e-4,1e-2,1e-3"]) == 0
     runs = sorted(path.parent for path in folder.glob("sweep/*/run.json"))
     for run in runs[:2]:
         assert main(["evaluate", f"run_dir={run}", "evaluate.max_new_tokens=3"]) == 0

@@ -13,6 +13,7 @@ from sft_app.export import check, export
 from tests.helpers import CHAT_TEMPLATE, random_chats, read_jsonl, save_tiny_model, write_jsonl
 from tests.training.faults import before_step
 from tests.training.support import Run
+from tests.training.test_outcomes import with_val_losses
 
 TUNED = ("optimizer.lr=2e-2", "trainer.max_steps=3")
 
@@ -48,7 +49,7 @@ def held_out(tmp_path):
     ids=lambda words: " ".join(words) or "full",
 )
 def test_the_export_has_the_last_validation_loss(run, held_out, words):
-    run = run.at("run", *TUNED, f"data.val_path={held_out}", "data.train_on=all", *words)
+    run = run.at("run", *TUNED, f"data.val_path={held_out}", "data.val_fraction=0", "data.train_on=all", *words)
     assert run.train_on_ranks(2) == [0, 0] if "trainer=fsdp" in words else run.train() == 0
     first, *_, last = run.series("val/loss")
     assert abs(first - last) > 0.01
@@ -169,8 +170,9 @@ def test_weights_that_are_not_finite_are_not_exported(run, monkeypatch, capsys):
     assert "finite" in capsys.readouterr().err and not (run.folder / "export").exists()
 
 
-def test_a_model_that_got_worse_is_exported_with_a_warning(run, capsys):
-    assert run.train("optimizer.lr=3", "trainer.max_steps=2", "logger.report=true") == 0
+def test_a_model_that_got_worse_on_held_out_rows_is_exported_with_a_warning(run, monkeypatch, capsys):
+    with_val_losses(monkeypatch, 4, 5)
+    assert run.train("trainer.max_steps=2", "logger.report=true") == 0
     pages = [(run.folder / name).read_text() for name in ("report.html", "export/README.md")]
     assert all("The validation loss rose" in text for text in ("".join(capsys.readouterr()), *pages))
 

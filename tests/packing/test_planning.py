@@ -42,7 +42,7 @@ def test_layout_settings_change_no_step(planned):
 
 
 def test_a_run_s_length_is_in_epochs_steps_or_tokens(planned):
-    _, data, plan = planned()
+    _, data, plan = planned("trainer.epochs=null")
     epoch = data.train.lengths.sum()
     assert plan.total_tokens == epoch
     assert planned("trainer.epochs=3")[2].total_tokens == 3 * epoch
@@ -53,12 +53,15 @@ def test_a_run_s_length_is_in_epochs_steps_or_tokens(planned):
     assert planned("trainer.max_steps=5", "batch.tokens_per_step=1000000")[2].total_tokens == 5 * epoch
 
 
-def test_either_budget_may_be_below_max_length_but_not_below_a_sample(planned):
-    longest = planned()[1].kept.lengths.max()
-    for key in ("batch.tokens_per_step", "batch.tokens_per_micro_batch"):
-        assert planned("data.max_length=4096", f"{key}={longest}")[2].total_steps > 0
-        with pytest.raises(InputError, match=f"Set {key}={longest} or more"):
-            planned(f"{key}={longest - 1}")
+def test_a_micro_batch_has_to_hold_a_sample_and_a_step_does_not(planned):
+    longest, key = planned()[1].kept.lengths.max(), "batch.tokens_per_micro_batch"
+    assert planned("data.max_length=4096", f"{key}={longest}")[2].total_steps > 0
+    with pytest.raises(InputError, match=f"Set {key}={longest} or more"):
+        planned(f"{key}={longest - 1}")
+    _, data, plan = planned("batch.tokens_per_step=40", "trainer.epochs=1")
+    steps = all_steps(plan)
+    assert sorted(sample for step in steps for sample in step.samples) == list(range(len(data.train)))
+    assert all(step.lengths.sum() <= 40 or len(step.samples) == 1 for step in steps)
 
 
 @pytest.mark.parametrize(

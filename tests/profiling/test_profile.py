@@ -50,7 +50,7 @@ def test_the_figures_equal_an_independent_count(overrides, tmp_path, capsys):
     chats += chats[:6]
     rows = [chat | {"topic": ("plain", HOSTILE)[i % 2], "task": f"t{i % 3}"} for i, chat in enumerate(chats)]
     changes = [f"data.path={write_jsonl(tmp_path / 'rows.jsonl', rows)}", "data.columns.domain=topic"]
-    changes += ["profile.group_by=[task]", "data.max_length=80", "data.val_fraction=0"]
+    changes += ["profile.group_by=[task]", "data.max_length=80", "data.val_fraction=0", "trainer.epochs=1"]
     profile = run_profile(overrides, tmp_path, *changes)
 
     tokenizer = tiny_tokenizer()

@@ -12,7 +12,7 @@ def test_events_equal_metrics_jsonl_after_a_resume_that_repeats_steps(overrides,
     words = ["train", *overrides, "logger=tensorboard", "checkpoint.every_steps=2", "checkpoint.keep_best=false"]
     assert main([*words, "trainer.max_steps=3"]) == 0
     shutil.rmtree(max((run_dir / "checkpoints").iterdir()))  # as if killed before the last save
-    assert main([*words, "trainer.max_steps=4", "logger.generations=1"]) == 0
+    assert main([*words, "trainer.max_steps=4", "logger.generations=1", "logger.send_text=true"]) == 0
 
     events = EventAccumulator(str(run_dir / "tensorboard")).Reload()
     logged = [(event.step, name, event.value) for name in events.Tags()["scalars"] for event in events.Scalars(name)]

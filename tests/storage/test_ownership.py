@@ -110,3 +110,9 @@ def test_compare_keeps_a_page_that_is_not_its_own(complete, copy, tmp_path):
     assert sft_app.main(words) == sft_app.main(words) == 0
     (tmp_path / "page.html").write_bytes(MINE)
     assert sft_app.main(words) == 2 and (tmp_path / "page.html").read_bytes() == MINE
+
+
+def test_a_link_in_a_checkpoint_brings_no_private_file_into_the_export(copy, tmp_path):
+    (tmp_path / "private").write_bytes(MINE)
+    (copy.folder / "checkpoints" / "step-00000002" / "tokenizer" / "notes.txt").symlink_to(tmp_path / "private")
+    assert command(copy, "export") == 0 and not (copy.folder / "export" / "notes.txt").exists()

@@ -244,8 +244,8 @@ def test_a_finished_run_says_that_a_new_rate_has_no_effect_and_a_stopped_one_kee
     assert run.train("trainer.max_steps=2", "trainer.profiler=simple", "scheduler.warmup_ratio=0.9") == 0
     assert "training_step" in next(run.folder.glob("*profiler*.txt")).read_text()
     assert run.series("train/lr") == pytest.approx([5e-4, 1e-3])
-    assert run.train("trainer.max_steps=2", "scheduler.warmup_ratio=0.9", "optimizer.lr=0.5") == 0
-    assert "optimizer.lr has no effect" in capsys.readouterr().err
+    assert run.train("trainer.max_steps=2", "scheduler.warmup_ratio=0.9", "optimizer.lr=0.5") == 2
+    assert "optimizer.lr would have no effect" in capsys.readouterr().err
     assert run.train("optimizer._target_=torch.optim.SGD") == 2
     assert "holds the state of torch.optim.AdamW" in capsys.readouterr().err
 

@@ -50,7 +50,7 @@ def test_the_comparison_needs_no_more_than_steps_with_a_small_optimizer(override
     model = save_tiny_model(tmp_path / "wider", hidden_size=256, intermediate_size=1024, num_hidden_layers=4)
     words = (f"model.name={model}", f"trainer.precision={precision}", "optimizer._target_=torch.optim.SGD")
     run = Run(tmp_path / "run", (*overrides, *words, "batch.tokens_per_step=256", "model.gradient_checkpointing=true"))
-    _, steps = peaks(run, 1, "trainer.max_steps=1")
+    _, steps = peaks(run, 1, "trainer.max_steps=1", "optimizer.lr=1e-3")
     assert max(json.loads((tmp_path / "peaks.json").read_text())["comparison"]) <= steps
 
 

@@ -130,7 +130,7 @@ def test_logged_counts_equal_an_independent_count(base_words, tiny_model, tmp_pa
     files = {name: write_jsonl(tmp_path / f"{name}.jsonl", random_chats(25, seed=len(name))) for name in ("a", "bb")}
     words = [word for word in base_words if not word.startswith(("data.path", "trainer.max_steps"))]
     run = Run(tmp_path / "run", (*words, *(f"data.sources.{name}.path={path}" for name, path in files.items())))
-    assert run.train("data.val_fraction=0", "packing.share_prefixes=false") == 0
+    assert run.train("data.val_fraction=0", "packing.share_prefixes=false", "trainer.epochs=1") == 0
 
     so_far, steps = Counter(), step_samples(run, AutoTokenizer.from_pretrained(tiny_model), files)
     for line, samples in zip(run.lines(), steps, strict=True):
@@ -163,7 +163,9 @@ def test_three_validation_rows_count_once_each_by_their_tokens(run, tiny_model, 
     chats = random_chats(3, seed=5)
     held_out = write_jsonl(tmp_path / "held_out.jsonl", chats)
     assert (
-        run.train_on_ranks(ranks, f"data.val_path={held_out}", "trainer.max_steps=10", "optimizer.lr=1e-2")
+        run.train_on_ranks(
+            ranks, f"data.val_path={held_out}", "data.val_fraction=0", "trainer.max_steps=10", "optimizer.lr=1e-2"
+        )
         == [0] * ranks
     )
 
@@ -202,7 +204,7 @@ def test_norms_and_biases_are_not_decayed():
     experts = torch.nn.Module()
     experts.up_bias = torch.nn.Parameter(torch.ones(2, 4))
     model = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.LayerNorm((2, 4)), experts)
-    optimizer = make_optimizer(model, OptimizerConfig(weight_decay=0.1))
+    optimizer = make_optimizer(model, OptimizerConfig(lr=1e-3, weight_decay=0.1))
     decayed = [id(weight) for group in optimizer.param_groups if group["weight_decay"] for weight in group["params"]]
     assert decayed == [id(model[0].weight)]
     assert sum(len(group["params"]) for group in optimizer.param_groups) == 5

@@ -30,6 +30,8 @@ _KNOWN_TARGETS = re.compile(
     r"|sft_app\.model\.losses\.(cross_entropy|dft)"
 )
 _TRAINING_CODE = ("optimizer", "loss", "callbacks", "loggers", "data")
+# `trace` and `evaluate` can do with a transform's cached rows, and ask for it only where those are missing.
+_CODE_THAT_RUNS = {"export": (), "trace": (), "dashboard": (), "evaluate": ("evaluate",)}
 
 
 def is_saved_config(path: Path) -> bool:
@@ -58,7 +60,7 @@ class SavedConfig:
         given, now = dict(leaves(asked)), dict(leaves(asdict(config)))
         inherited = {key: value for key, value in now.items() if value != given.get(key)}
         self._require_secrets(command, inherited, has_new_data=given.get("data.path") is not None)
-        sections = {"train": _TRAINING_CODE, "evaluate": ("evaluate",)}.get(command, ())
+        sections = _CODE_THAT_RUNS.get(command, _TRAINING_CODE)
         if words := _code_words({key: value for key, value in inherited.items() if key.startswith(sections)}):
             raise InputError(
                 f"The config saved in {self._run_dir} names code, and a saved config gives no consent to run any. "
@@ -97,7 +99,7 @@ class SavedConfig:
         return map_texts(restore, values)
 
     def _require_secrets(self, command: str, inherited: Values, *, has_new_data: bool) -> None:
-        reads = {"train": ("",), "export": ("model.",)}.get(command, ("model.", "data.", "evaluate."))
+        reads = {"train": ("",), "verify": ("",), "export": ("model.",)}.get(command, ("model.", "data.", "evaluate."))
         saved = dict(leaves(self.values))
         for key, text in self._lacking.items():
             is_place = key.endswith(("path", "decontaminate"))

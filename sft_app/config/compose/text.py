@@ -14,7 +14,7 @@ from sft_app.redaction import remember_variable
 
 # Whoever writes one of these means an interpolation.
 _RESOLVER = re.compile(r"\$\{(oc\.\w+|hydra|now):")
-_FREE_TEXTS = ("path", "system", "filter", "prompt", "response")
+_FREE_TEXTS = ("system", "filter", "prompt", "response")
 
 
 def storable(text: str) -> str:
@@ -34,7 +34,7 @@ def resolved(composed: DictConfig, notices: list[Notice]) -> Values:
             return [resolve(node[name], entry, index, f"{key}.{index}") for index, entry in enumerate(raw)]
         if not isinstance(raw, str) or "${" not in raw:
             return raw
-        if type_of(key) is Any or (key.startswith("data.") and key.endswith(_FREE_TEXTS)):
+        if type_of(key) is Any or (key.startswith("data.") and key.endswith(_FREE_TEXTS)) or "://" in raw:
             for variable in re.findall(r"\$\{\s*oc\.env:\s*['\"]?(\w+)", raw):
                 remember_variable(variable)
         try:

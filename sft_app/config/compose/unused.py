@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import asdict
 from typing import NamedTuple
 
@@ -15,6 +15,12 @@ from sft_app.notices import Notice, warning
 from sft_app.storage.urls import location
 
 _TRAINING_ONLY = "optimizer scheduler checkpoint callbacks loggers loss"
+
+
+class NoEffect(InputError):
+    def __init__(self, message: str, keys: Collection[str] = ()) -> None:
+        super().__init__(message)
+        self.keys = set(keys)
 
 
 class Given(NamedTuple):
@@ -55,8 +61,8 @@ def unused_settings(config: Config, given: Given, command: str) -> Iterator[Noti
         if f"{key}.system" in given.changed and _names_no_file(source.system or ""):
             text = f"{key}.system={source.system} looks like a path, but there is no such file. Check the path."
             problems[f"{text} If it is the prompt itself, write it into a file, and name that."] = [f"{key}.system"]
-    if problems and not _began_with(config, [key for keys in problems.values() for key in keys]):
-        raise InputError("\n".join(problems))
+    if (refused := [key for keys in problems.values() for key in keys]) and not _began_with(config, refused):
+        raise NoEffect("\n".join(problems), refused)
     yield from (warning("unused_setting", text) for text in problems)
 
 

@@ -86,8 +86,12 @@ class RecordReader:
                     maker.row(row)
         form = self._form(row)
         require_readable(row, (*form.columns.values(), *self.mapped.values(), *self.expressions.columns, *VERDICTS))
-        if name := next((name for name in form.unused if has_media(name, row[name])), None):
-            raise BadRow(f"the row has an image, audio or video in '{name}', and only text can be trained on")
+        may_hold_media = () if "images" in self._unwanted else form.unused
+        if name := next((name for name in may_hold_media if has_media(name, row[name])), None):
+            raise BadRow(
+                f"the row has an image, audio or video in '{name}', and only text can be trained on. "
+                f"If the text stands without it, set {self.key}.columns.images="
+            )
         told = [*form.notices, *(missing_column(name) for name in self._optional if name not in row)]
         columns = read_transcripts(row, form.columns, self.key, markers=self._markers, raw=self.raw)
         example, weight = self._example(row, columns, told), self._weight(row)

@@ -84,7 +84,7 @@ class Source:
         names = [self.relative_name(path) for path in self.files.values() if self.options.kind == "python"]
         options, columns = self.options, asdict(self.options.columns)
         # Options that came after the first release count only when set, so that its runs keep their fingerprints.
-        later = {role: columns.pop(role) for role in ("weight", "documents")}
+        later = {role: columns.pop(role) for role in ("weight", "documents", "images")}
         later |= {name: getattr(options, name) for name in ("encoding", "filter", "sheet", "hidden_rows")}
         later = {name: value for name, value in (later | asdict(options.format)).items() if value is not None}
         return digest(contents, names, options.kind, columns, options.raw, self.system, *([later] if later else []))

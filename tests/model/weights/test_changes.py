@@ -28,7 +28,14 @@ YARN = "model.config={rope_scaling:{type:yarn,factor:4.0,original_max_position_e
 @pytest.fixture
 def short(run, tmp_path):
     held_out = write_jsonl(tmp_path / "held_out.jsonl", CHAT)
-    return run.at("run", f"data.val_path={held_out}", "data.train_on=all", "optimizer.lr=1e-2", "trainer.max_steps=2")
+    return run.at(
+        "run",
+        f"data.val_path={held_out}",
+        "data.val_fraction=0",
+        "data.train_on=all",
+        "optimizer.lr=1e-2",
+        "trainer.max_steps=2",
+    )
 
 
 def stock_loss(folder):

@@ -20,7 +20,9 @@ EXPERTS = {"gpt_oss": {}, "qwen3_5_moe_text": {"layer_types": ["linear_attention
 def short(run, tmp_path):
     held_out = write_jsonl(tmp_path / "held_out.jsonl", CHAT)
     words = ("data.train_on=all", "optimizer.lr=1e-2", "scheduler=constant", "scheduler.warmup_steps=0")
-    return run.at("run", f"data.val_path={held_out}", "lora=default", "trainer.max_steps=2", *words)
+    return run.at(
+        "run", f"data.val_path={held_out}", "data.val_fraction=0", "lora=default", "trainer.max_steps=2", *words
+    )
 
 
 def loss_of(folder, model=None):
