@@ -21,7 +21,7 @@ from qualify.results import FAILED, NOT_RUN, CheckResult, PartResult
 from sft_app.console import say
 
 _WHOLE_PART, _LEFT = "the part as a whole", "the run ended before it did"
-_ENDING_SECONDS = 5  # to stop a part and delete its files
+_ENDING_SECONDS = 15  # to stop a part, delete its files and exit
 
 
 def run_parts(parts: Sequence[Part], machine: Machine, out: Path, deadline: float = math.inf) -> int:
