@@ -12,7 +12,6 @@ import torch
 from filelock import FileLock
 from safetensors import SafetensorError
 from torch import nn
-from transformers import AutoTokenizer
 
 from sft_app.checkpoint.checkpoints import (
     TOKENIZER_FOLDER,
@@ -25,6 +24,7 @@ from sft_app.checkpoint.run_folder import EXPORT
 from sft_app.checkpoint.tensor_files import model_tensors
 from sft_app.config import Config
 from sft_app.console import show
+from sft_app.data.chat.tokenizer import read_tokenizer
 from sft_app.distributed.ranks import Ranks
 from sft_app.errors import InputError
 from sft_app.export.check import Evidence, LossesDiffer, check_export, read_evidence
@@ -89,7 +89,7 @@ def _write(config: Config, checkpoint: Checkpoint) -> tuple[Location, list[Notic
     )
     # Not the run's lock: `export` may run beside the job that trains.
     with writing(folder), FileLock(temporary.with_suffix(".sft_app-lock")):
-        tokenizer = AutoTokenizer.from_pretrained(tokenizer_folder, trust_remote_code=config.model.trust_remote_code)
+        tokenizer = read_tokenizer(tokenizer_folder, config.model)
         if temporary.is_symlink():
             temporary.unlink()
         shutil.rmtree(temporary, ignore_errors=True)

@@ -8,6 +8,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from sft_app import main
 from sft_app.config.model import ModelConfig
 from sft_app.data.chat.tokenizer import load_tokenizer
 from sft_app.errors import InputError
@@ -64,3 +65,14 @@ def test_a_tokenizer_that_needs_its_code_names_the_key(folder, family, monkeypat
     with pytest.raises(InputError, match=r"model\.trust_remote_code=true"):
         load_tokenizer(ModelConfig(str(folder)))
     assert not (folder / "ran").exists()
+
+
+def test_exporting_a_checkpoint_whose_tokenizer_needs_its_code_names_the_key(folder, run, capsys):
+    code = "import transformers\n\nclass Custom(transformers.PreTrainedTokenizerFast): ...\n"
+    (folder / "custom.py").write_text(code)
+    settings = json.loads((folder / "tokenizer_config.json").read_text())
+    settings |= {"tokenizer_class": "Custom", "auto_map": {"AutoTokenizer": ["custom.Custom", None]}}
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+    assert run.train(f"model.name={folder}", "model.trust_remote_code=true", "trainer.max_steps=1") == 0
+    assert main(["export", f"run_dir={run.folder}", "model.trust_remote_code=false"]) == 2
+    assert "model.trust_remote_code=true" in capsys.readouterr().err
