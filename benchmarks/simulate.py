@@ -63,6 +63,9 @@ def main() -> None:
     )
     parser.add_argument("--lora", action="store_true", help="lora=default")
     parser.add_argument("--qlora", action="store_true", help="lora=qlora")
+    parser.add_argument(
+        "--attention", choices=("auto", "flash", "portable"), default="auto", help="`auto` is without FlashAttention"
+    )
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     options = vars(parser.parse_args())
     as_json = options.pop("json")

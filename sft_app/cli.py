@@ -21,6 +21,7 @@ COMMANDS = {
     "verify": "compare packed with unpacked, on your model and data",
     "trace": "list the samples of a step (run_dir=D step=N), or the steps of a sample (sample=ID)",
     "evaluate": "held-out loss, and metrics of generated answers",
+    "chat": "talk to a run's model (run_dir=D), or to it and its base side by side (chat.model=both)",
     "compare": "runs side by side: compare RUN RUN ..., or a sweep's folder",
     "export": "turn a checkpoint into a Hugging Face folder, and check it",
     "dashboard": "create the W&B workspace",

@@ -28,7 +28,7 @@ SMALL = {
     8: "qk_rope_head_dim qk_nope_head_dim rotary_dim state_size mamba_d_state ssm_state_size mamba_n_heads "
     "mamba_num_heads sliding_window",
     1: "n_group topk_group n_groups mamba_n_groups first_k_dense_replace",
-    0: "num_kv_shared_layers num_nextn_predict_layers pad_token_id",
+    0: "pad_token_id",
 }
 SMALL = [(name, value) for value, names in SMALL.items() for name in names.split()]
 NOISE = re.compile("dropout|pdrop|jitter|layerdrop")
@@ -69,6 +69,8 @@ def _shrunk(config):
     settings |= {name: 0.0 for name, value in given.items() if NOISE.search(name) and isinstance(value, float)}
     if "qk_rope_head_dim" in given:  # latent attention has one key head per query head
         settings |= {"num_key_value_heads": 4, "head_dim": 8}
+    if given.get("num_kv_shared_layers"):
+        settings |= {"num_kv_shared_layers": 2, "layer_types": ["sliding_attention", "full_attention"] * 2}
     if "is_decoder" in given:
         settings["is_decoder"] = True
     if "initializer_range" in given:  # large enough for attention to be uneven, and so for a fault to show

@@ -23,6 +23,7 @@ LAYERS = [
     "cli commands",
     "trainer",
     "report",
+    "chat",
     "evaluation profiling",
     "training",
     "export",

@@ -15,6 +15,8 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from benchmarks.simulated_cuda import card
+from sft_app.model.attention.segments import AttentionTerms
+from sft_app.model.attention.varlen import Offsets, torch_call
 
 DEVICE = torch.device("cuda", 0)
 _PROPERTIES = SimpleNamespace(
@@ -72,7 +74,18 @@ def patch_torch() -> None:
         if not torch._C._dispatch_has_kernel_for_dispatch_key(f"aten::{name}", "CUDA"):
             _KERNELS.impl(name, lambda grad, inputs: torch.empty_like(inputs), "CUDA")
     # The result must not depend on whether these are installed.
-    sys.modules.update(dict.fromkeys(("flash_attn", "flash_attn_interface")))  # type: ignore[arg-type]
+    sys.modules.update(dict.fromkeys(("flash_attn", "flash_attn.cute", "flash_attn_interface")))  # type: ignore[arg-type]
+
+
+def install_flash() -> None:
+    """As if FlashAttention 3 were installed. With no values to compute, torch's kernel stands for it."""
+
+    def attend(*tensors: Tensor, window_size: tuple[int, int], softmax_scale: float, **given: Any) -> Tensor:
+        offsets = Offsets(*(given[f"{name}_{side}"] for name in ("cu_seqlens", "max_seqlen") for side in "qk"))
+        window = None if window_size[0] < 0 else window_size[0] + 1
+        return torch_call(*tensors, offsets, AttentionTerms(softmax_scale, window))
+
+    sys.modules["flash_attn_interface"] = SimpleNamespace(flash_attn_varlen_func=attend)  # type: ignore[assignment]
 
 
 class _FakeCuda(FakeTensorMode):

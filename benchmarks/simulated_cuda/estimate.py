@@ -46,15 +46,18 @@ def estimate(
     qlora: bool,
     auto: int | None,
     context_parallel: int,
+    attention: str,
     **chosen: Any,
 ) -> dict[str, Any]:
     """Speed and memory are those of one rank. `chosen` has the fields of `Settings`, unless `auto` picks them."""
     shape, lora = _shape(model, layers), lora or qlora
     device.patch_torch()
+    if attention == "flash":
+        device.install_flash()
     with tempfile.TemporaryDirectory() as folder, device.process_group(ranks):
         shape.save_pretrained(folder)
         config = Config(
-            model=ModelConfig(name=folder, quantize="nf4" if qlora else None),
+            model=ModelConfig(name=folder, attention=attention, quantize="nf4" if qlora else None),
             lora=LoraConfig(enabled=lora),
             data=DataConfig(max_length=max(sample_tokens, _PACK_TOKENS)),
             trainer=TrainerConfig(
@@ -121,6 +124,8 @@ def _shape(model: str, layers: int | None) -> Any:
         for name, value in text.to_dict().items():
             if isinstance(value, list) and "layer" in name and len(value) == text.num_hidden_layers:
                 setattr(text, name, value[:layers])
+        if "per_layer_config" in text.to_dict():
+            raise InputError(f"The layers of {model} have sizes of their own. Leave out --layers.")
         text.num_hidden_layers = layers
     return config
 

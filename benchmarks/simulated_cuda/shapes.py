@@ -40,6 +40,24 @@ SHAPES: dict[str, dict[str, Any]] = {
         "intermediate_size": 9216,
         "tie_word_embeddings": True,
     },
+    "gemma2": {"model_type": "gemma2"},  # Gemma-2-2B
+    "gemma4": {  # Gemma-4-26B-A4B
+        "model_type": "gemma4_text",
+        "hidden_size": 2816,
+        "intermediate_size": 2112,
+        "hidden_size_per_layer_input": 0,
+        "num_attention_heads": 16,
+        "num_key_value_heads": 8,
+        "num_global_key_value_heads": 2,
+        "attention_k_eq_v": True,
+        "sliding_window": 1024,
+        "enable_moe_block": True,
+        "num_experts": 128,
+        "top_k_experts": 8,
+        "moe_intermediate_size": 704,
+        "final_logit_softcapping": 30.0,
+    },
+    "gptoss20b": {"model_type": "gpt_oss", "num_hidden_layers": 24, "num_local_experts": 32},  # gpt-oss-20b
     "llama70b": {  # Llama-3-70B
         "model_type": "llama",
         "vocab_size": 128256,

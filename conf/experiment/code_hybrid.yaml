@@ -1,6 +1,6 @@
 # @package _global_
 # The data of code_7b_fsdp, on all weights of a hybrid of gated delta nets and attention, on eight 80 GB GPUs.
-# Fast only with its kernels: pip install --no-build-isolation 'sft-app[hybrid]'
+# Fast only with its kernels: pip install 'sft-app[hybrid]'
 defaults:
   - code_7b_fsdp
 

@@ -1,6 +1,6 @@
 """Each attention back end, forward and backward, against dense attention in fp64 on one sample at a time."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -31,6 +31,7 @@ class Case:
     prefix: int = 0
     window: int | None = None
     large_scores: bool = False
+    sinks: bool = False
 
 
 def cases(on_gpu: bool) -> dict[str, Case]:
@@ -43,6 +44,8 @@ def cases(on_gpu: bool) -> dict[str, Case]:
         "shared prefixes": Case(branches, heads, prefix),
         "shared prefixes, window": Case(branches, heads, prefix, window),
         "large scores": Case(lengths, heads, large_scores=True),
+        "sinks": Case(lengths, heads, sinks=True),
+        "sinks, shared prefixes, window": Case(branches, heads, prefix, window, sinks=True),
     }
 
 
@@ -63,6 +66,8 @@ def _check_backend(context: Context, name: str) -> None:
             context.record(CheckResult(title, NOT_RUN, str(reason)))
             continue
         for case_name, case in cases(context.machine.cards > 0).items():
+            if case.sinks and "sinks" not in chosen.features:
+                continue
             with context.check(f"{title}, {case_name}") as check:
                 compare(check, chosen.kernel, case, dtype, context.machine.device)
                 check.detail += f"; {chosen.label}"
@@ -81,19 +86,23 @@ def compare(check: CheckResult, kernel: Kernel, case: Case, dtype: torch.dtype, 
         query[..., 0] = key[..., 0] = LARGE_COMPONENT
         tolerance += _SCORE_STEPS * torch.finfo(torch.float32).eps * LARGE_COMPONENT**2 * terms.scale
 
-    ours = [tensor.clone().requires_grad_() for tensor in (query, key, value)]
-    out = kernel(ours[0], ours[1], ours[2], Segments(PackedBatch.from_arrays(arrays).to(device)), terms)
+    sinks = [2 + 2 * torch.randn(query_heads, generator=generator).to(device)] * case.sinks
+    ours = [tensor.clone().requires_grad_() for tensor in (query, key, value, *sinks)]
+    segments = Segments(PackedBatch.from_arrays(arrays).to(device))
+    out = kernel(ours[0], ours[1], ours[2], segments, replace(terms, sinks=ours[3] if sinks else None))
     found = [out.detach(), *torch.autograd.grad(out, ours, incoming)]
-    exact = [tensor.double().requires_grad_() for tensor in (query, key, value)]
-    out = _dense(exact[0], exact[1], exact[2], arrays, terms)
+    exact = [tensor.double().requires_grad_() for tensor in (query, key, value, *sinks)]
+    out = _dense(exact[0], exact[1], exact[2], arrays, replace(terms, sinks=exact[3] if sinks else None))
     wanted = [out.detach(), *torch.autograd.grad(out, exact, incoming.double())]
+    for tensors in (found, wanted) if sinks else ():
+        tensors[4] = tensors[4][None]
     if case.large_scores:
         for tensors in (found, wanted):
             # Along the constant, dq is rounding noise in any half-precision kernel, and dk would drown out the rest.
             tensors[1][..., 0] = 0
             tensors[2][..., 0] /= LARGE_COMPONENT
 
-    errors = dict(zip(("out", "dq", "dk", "dv"), map(_worst_token_error, found, wanted), strict=True))
+    errors = dict(zip(("out", "dq", "dk", "dv", "dsinks"), map(_worst_token_error, found, wanted), strict=False))
     check.figures |= errors | {"tolerance": tolerance}
     check.detail = ", ".join(f"{name} {error:.1e}" for name, error in errors.items()) + f" (limit {tolerance:.1e})"
     require(all(error <= tolerance for error in errors.values()), check.detail)
@@ -118,7 +127,10 @@ def _dense(query: Tensor, key: Tensor, value: Tensor, arrays: PackArrays, terms:
         distance = places[:, None] - places
         hidden = (distance < 0) | (distance >= (terms.window or len(tokens)))
         scores = torch.einsum("qhd,khd->hqk", query[tokens], key[tokens]) * terms.scale
-        weights = scores.masked_fill(hidden, -torch.inf).softmax(-1)
+        scores = scores.masked_fill(hidden, -torch.inf)
+        if terms.sinks is not None:
+            scores = torch.cat([scores, terms.sinks[:, None, None].expand(-1, len(tokens), 1)], dim=2)
+        weights = scores.softmax(-1)[..., : len(tokens)]
         out = out.index_copy(0, tokens, torch.einsum("hqk,khd->qhd", weights, value[tokens]))
     return out
 

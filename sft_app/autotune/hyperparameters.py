@@ -77,6 +77,8 @@ def with_saved_choices(config: Config, saved: Mapping[str, Any] | None) -> Confi
     config, keys = copy.deepcopy(config), set(automatic_keys(config))
     if config.batch.samples_per_step and config.batch.samples_per_step != saved["batch"].get("samples_per_step"):
         keys -= {"batch.tokens_per_step"}
+    if config.model.adapter:  # version 0.1 gave a PiSSA adapter another rank
+        keys |= {"lora.rank", "lora.alpha", "lora.options"}
     if "trainer.epochs" in keys:
         keys |= {"trainer.max_steps", "trainer.max_tokens"}
     for key in keys:

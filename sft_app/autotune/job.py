@@ -1,6 +1,7 @@
 """What the estimates know of a run, and the settings among which `auto` picks."""
 
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,7 @@ from sft_app.config import Config
 from sft_app.data.corpus import Corpus
 from sft_app.model.attention.context import heads_per_rank
 from sft_app.model.losses.chunking import CHUNK_LOGITS
-from sft_app.model.packability import ruled_out_modes
+from sft_app.model.packability import obstacle_in_modules, obstacles_at_length
 from sft_app.model.parts import decoder_layers
 from sft_app.model.traits import expert_counts, head_size, setting
 from sft_app.model.weights.nf4 import BYTES_PER_WEIGHT
@@ -91,6 +92,11 @@ class ModelShape:
             vocabulary=vocabulary,
             has_experts=bool(experts),
         )
+
+    @cached_property
+    def is_packable(self) -> bool:
+        """As far as its modules tell. A search asks hundreds of times, and a large model has thousands."""
+        return obstacle_in_modules(self.model) is None
 
     def mixers(self, width: int, *, on_gpu: bool) -> MixerMemory:
         """Counted once and on demand, since it can take seconds."""
@@ -179,6 +185,5 @@ class Job:
         """In micro-batches of so many tokens on each rank."""
         if not self.can_pack or self.config.packing.strategy in PADDED:
             return False
-        return "packed" not in ruled_out_modes(
-            self.shape.model, longest=self.workload.longest, pack_length=tokens * self.context
-        )
+        config, longest = self.shape.model.config.get_text_config(), self.workload.longest
+        return self.shape.is_packable and "packed" not in obstacles_at_length(config, longest, tokens * self.context)

@@ -36,6 +36,16 @@ def open_strategies(trainer: TrainerConfig, *, ranks_per_node: int, nodes: int, 
     return ("ddp", "hsdp", "fsdp") if has_groups else ("ddp", "fsdp")
 
 
+def sharded_in_fp32_if_needed(job: Job) -> Job:
+    """FSDP cannot scale an fp16 loss, so an automatic precision gives way where the model does not fit under DDP."""
+    trainer = job.config.trainer
+    is_open = (trainer.precision, trainer.strategy, job.precision) == ("auto", "auto", "16-mixed") and job.ranks > 1
+    if not (is_open and job.limit_gib and gib(job, choose_settings(job)) > USABLE_SHARE * job.limit_gib):
+        return job
+    strategies = open_strategies(trainer, ranks_per_node=job.ranks_per_node, nodes=job.nodes, precision="32-true")
+    return replace(job, precision="32-true", strategies=strategies)
+
+
 def choose_settings(job: Job, allowance_gib: float | None = None) -> Settings:
     """The leanest settings, if none has an estimate within `allowance_gib`. That is the limit's usable share."""
     model = job.config.model

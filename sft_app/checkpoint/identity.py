@@ -121,6 +121,7 @@ def portable(config: Config, data: PreparedData) -> Config:
     config.run_dir = config.run_dir if is_url(config.run_dir) else str(Path(config.run_dir).absolute())
     config.model.name = _absolute(config.model.name) or config.model.name
     config.model.chat_template = _absolute(config.model.chat_template)
+    config.export.llama_cpp = _absolute(config.export.llama_cpp)
     config.model.adapter = _absolute(config.model.adapter)
     config.export.path = config.export.path and spelled(location(config.export.path).resolve())
     config.checkpoint.resume_from = _absolute(config.checkpoint.resume_from)

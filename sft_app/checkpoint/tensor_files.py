@@ -2,7 +2,7 @@
 
 import json
 import pickle
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from contextlib import contextmanager
 from itertools import count
 from pathlib import Path
@@ -22,6 +22,7 @@ from torch.optim import AdamW, Optimizer
 from sft_app.console import slow_progress
 from sft_app.distributed.experts import without_padding
 from sft_app.errors import CommandError, InputError
+from sft_app.model.parts import text_only_name
 from sft_app.storage.urls import Location
 
 # What an optimizer holds besides tensors, as the bytes of a JSON object: torch would pickle it.
@@ -122,19 +123,24 @@ def load_tensors(tensors: dict[str, Tensor], folder: Location, group: dist.Proce
 
 def require_places(folder: Location, names: list[str]) -> None:
     with _reading(folder):
-        if unused := sorted(saved_weights(folder).difference(names)):
+        if unused := sorted(saved_weights(folder).difference(names, map(text_only_name, names))):
             raise pickle.UnpicklingError(f"this model has no place for model.{unused[0]}")
 
 
 def load_some_tensors(tensors: dict[str, Tensor], folder: Location, group: dist.ProcessGroup | None = None) -> None:
     with _reading(folder):
+        saved = _Reader(folder).read_metadata().state_dict_metadata
         load(
-            dict(tensors),
+            {_as_saved(key, saved): tensor for key, tensor in tensors.items()},
             storage_reader=_Reader(folder),
             planner=_LoadProgress(),
             process_group=group,
             no_dist=group is None,
         )
+
+
+def _as_saved(key: str, saved: Container[str]) -> str:
+    return text_only_name(key) if key not in saved and text_only_name(key) in saved else key
 
 
 def model_tensors(model: nn.Module) -> dict[str, Tensor]:
@@ -187,8 +193,10 @@ def load_training_state(
         for state in optimizer.state.values():
             state["step"].fill_(updates)
 
-    places = _state_places(model, optimizer)
     keys = {key for key in saved if not key.startswith("model.") and key != _VALUES} | values.keys()
+    now = _state_places(model, optimizer)
+    names = {_as_saved(key, keys): key for key in now}
+    places = {key: now[name] for key, name in names.items()}
     if differing := sorted(
         (keys - places.keys()) | {key for key in places.keys() - keys if key.startswith("optimizer.")}
     ):
@@ -201,7 +209,7 @@ def load_training_state(
         if key in values:
             holder[index] = values[key]
         elif key in keys:
-            tensors[key] = holder[index]
+            tensors[names[key]] = holder[index]
     load_tensors(without_padding(model, tensors), folder, group)
 
 

@@ -9,7 +9,7 @@ from sft_app.config.data import DataConfig, PrepareConfig, PreviewConfig
 from sft_app.config.fields import option, picked
 from sft_app.config.model import LoraConfig, ModelConfig, VerifyConfig
 from sft_app.config.packing import BatchConfig, PackingConfig, PlanningConfig, ProfileConfig, micro_batch_tokens
-from sft_app.config.reporting import EvaluateConfig, LoggerConfig
+from sft_app.config.reporting import ChatConfig, EvaluateConfig, LoggerConfig
 from sft_app.config.training import CheckpointConfig, ExportConfig, OptimizerConfig, SchedulerConfig, TrainerConfig
 from sft_app.storage.mirror import working_folder
 from sft_app.storage.urls import location
@@ -45,6 +45,7 @@ class Config:
     verify: VerifyConfig = field(default_factory=VerifyConfig)
     evaluate: EvaluateConfig = field(default_factory=EvaluateConfig)
     export: ExportConfig = field(default_factory=ExportConfig)
+    chat: ChatConfig = field(default_factory=ChatConfig)
 
     @property
     def tokens_per_micro_batch(self) -> int:
@@ -82,6 +83,8 @@ class Config:
             yield "model.quantize freezes the weights, so only adapters can be trained. Use lora=qlora."
         if self.model.config and self.lora.enabled and not self.export.merge_lora:
             yield "An adapter's folder cannot hold the changes of model.config. Use export.merge_lora=true."
+        if self.export.gguf and self.lora.enabled and not self.export.merge_lora:
+            yield "export.gguf converts a whole model, and not an adapter. Use export.merge_lora=true."
         if self.model.adapter and not self.lora.enabled:
             yield "model.adapter needs the adapter's own LoRA settings. Name its folder as model.name instead."
         for key, slots in (("callbacks", self.callbacks), ("loggers", self.loggers)):

@@ -55,3 +55,12 @@ class EvaluateConfig:
             yield f"evaluate.k={self.k} needs numbers from 1 to evaluate.num_answers, which is {self.num_answers}."
         if self.num_answers > 1 and not self.temperature:
             yield "evaluate.num_answers would repeat one greedy answer. Set evaluate.temperature too, such as to 0.8."
+
+
+@dataclass
+class ChatConfig:
+    model: str = option("tuned", "Who answers. `both` are side by side.", choices=("tuned", "base", "both"))
+    max_new_tokens: int = option(1024, "The longest answer.", at_least=1)
+    temperature: float = option(
+        0.0, "0 takes the likeliest token. Above it, answers are sampled.", at_least=0, below=100
+    )

@@ -119,3 +119,5 @@ class ExportConfig:
     hub_private: bool = option(True, "Whether that repository has to be private.")
     check: bool = option(True, "Load the export with plain transformers, and compare it with the trained model.")
     merge_lora: bool = option(True, "Merge LoRA into the weights. `false` exports the adapter alone.")
+    gguf: str | None = option(None, "Also write a GGUF file of this type, and a Modelfile.", choices=("f16", "q8_0"))
+    llama_cpp: str | None = option(None, "The folder with llama.cpp's `convert_hf_to_gguf.py`. Default: on the PATH.")

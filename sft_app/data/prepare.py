@@ -5,19 +5,20 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from types import MappingProxyType
-from typing import Any
+from typing import Any, cast
 
 from sft_app.config.data import DataConfig
 from sft_app.config.model import ModelConfig
 from sft_app.console import ProgressCallback
-from sft_app.data.chat.chat_format import load_chat_format, without_stops
+from sft_app.data.chat.chat_format import load_chat_format, serve_system_prompt, without_stops
 from sft_app.data.chat.encoding import INNER_STOP, Encoder
+from sft_app.data.chat.serving import Answers
 from sft_app.data.corpus import Corpus, StoredSource
 from sft_app.data.overflow import DroppedTokens, apply_max_length, check_overflow, choose_max_length, count_dropped
 from sft_app.data.records.expressions import RowExpressions
 from sft_app.data.row_summary import describe_rows, require_answers
 from sft_app.data.selection import Selection
-from sft_app.data.sources.files import Source, find_sources
+from sft_app.data.sources.files import VALIDATION_SOURCE, Source, find_sources
 from sft_app.data.split import split_samples
 from sft_app.data.store.cache import cached_store
 from sft_app.data.store.earlier_formats import (
@@ -32,12 +33,14 @@ from sft_app.data.store.earlier_formats import (
 )
 from sft_app.data.store.format import EXAMPLES, FORMAT_VERSION, digest
 from sft_app.data.store.groups import chat_groups
+from sft_app.data.store.survey import survey_answers
 from sft_app.data.transform import Transform, output_name
 from sft_app.errors import InputError
 from sft_app.notices import Notice
 from sft_app.storage.ownership import write_owned
 
 TOKEN_IDS = "token ids"  # an entry of a run's identity. Runs of version 0.1 lack it
+ANSWERS = "kind of answers"  # another, where the template depends on it
 # These stop a new run. One that began in spite of them goes on, with a warning.
 _DATA_STOPS = ("unread_data",)
 _SETTING_STOPS = ("literal_newline", "unused_template_argument", "stop_stays_inside_answer")
@@ -58,6 +61,7 @@ class PreparedData:
     new_token_ids: tuple[int, ...]  # tokens that the model has never been trained on
     token_pieces: dict[int, list[int]]  # for each of `model.add_tokens`, the ids that spelled it before
     template_hash: str
+    system: str | None  # the prompt that the tokenizer's template adds to a chat with none
     source_weights: dict[str, float] | None
     losses: dict[str, DroppedTokens]  # to `data.max_length`, by domain
     rows: dict[str, int]  # those read, and those that each stage dropped
@@ -68,6 +72,11 @@ class PreparedData:
     identity: dict[str, str]  # named fingerprints, so that a resume can say what differs
     sources: list[Source]
     revisions: dict[str, str]  # the commit of each Hub data set, by source
+
+    @property
+    def is_from_version_0_1(self) -> bool:
+        """Whether they are for a run that began under that version, and keeps its ways."""
+        return FORMAT not in self.identity
 
 
 def prepare_data(
@@ -81,20 +90,29 @@ def prepare_data(
     sources: list[Source] | None = None,
     transform: Transform | None = None,
     begun_as: Mapping[str, str] = MappingProxyType({}),
-    as_trained: bool = False,
+    judged: Mapping[str, str] | None = None,
 ) -> PreparedData:
     """Tokenize what the cache lacks, apply `data.max_length`, and split. Many processes may call this at once.
 
     `context` is the model's, in tokens. With `keep_long`, long samples stay whole, for a packing strategy that cuts
     them. Without `enforce_limits`, losing too many samples to `data.max_length` is a warning. `sources` and
     `transform` are those of `options`, if more is known about them already. `begun_as` is the identity of the run that
-    this goes on with. `as_trained` says that the settings are those of a trained model, and so have to be kept.
+    this goes on with. With `judged`, the rows are for judging a model, which keeps its settings and its template: it
+    is the identity of that model's run, or is empty.
     """
     given = sources or find_sources(options)
     transform = Transform(options.transform) if transform is None else transform
-    chat = load_chat_format(model)
+    version, known = format_of(begun_as), judged or begun_as or transform.recorded
+
+    def answers(closing: list[str]) -> Answers:
+        if ANSWERS in known or judged is not None:
+            return cast(Answers, known.get(ANSWERS, "none"))
+        return survey_answers(given, closing, options, transform, progress)
+
+    chat = load_chat_format(model, answers if format_of(judged or begun_as) >= 3 else None)
+    prompts = {source.system for source in given if source.name != VALIDATION_SOURCE and not source.options.raw}
+    system, told_of_system = serve_system_prompt(chat, prompts)
     selection = Selection(options, chat.tokenizer, progress)
-    version = format_of(begun_as)
 
     def read(encoder: Encoder) -> list[SourceStore]:
         if version < FORMAT_VERSION:
@@ -112,13 +130,13 @@ def prepare_data(
         before, chat = chat, without_stops(chat, inner)
         if chat.tokenizer_hash != before.tokenizer_hash:
             found = read(encoder := Encoder(chat, options))
-    sources, notices = [one.source for one in found], [*chat.notices]
+    sources, notices = [one.source for one in found], [*chat.notices, *told_of_system]
     for source, store, _, told in found:
         notices += [*source.notices, *told, *RowExpressions(source.options, source.key).notices]
         notices += describe_rows(source, store)
         if not begun_as:
             notices += require_answers(source, store, options.max_dropped_fraction, enforce=enforce_limits)
-    stopping = () if begun_as else _DATA_STOPS if as_trained else _DATA_STOPS + _SETTING_STOPS
+    stopping = () if begun_as else _DATA_STOPS if judged else _DATA_STOPS + _SETTING_STOPS
     if stops := [notice.text for notice in notices if notice.kind in stopping]:
         raise InputError("\n".join(dict.fromkeys(stops)))
     # Before format 3, a run's split went by the prompts alone.
@@ -150,6 +168,7 @@ def prepare_data(
         # Not the cache's hash, which follows the library's file format: an upgrade must not forbid a resume.
         "tokenizer": digest(chat.tokenizer.get_vocab(), chat.stop_ids),
         "chat template": chat.template_hash,
+        **({ANSWERS: chat.answers} if chat.answers else {}),
         **{f"data.{key}": str(value) for key, value in encoder.mask_options.items()},
         "data.overflow": options.overflow,
         "validation split": digest(options.val_path is not None or split.fraction, options.val_max_samples),
@@ -171,6 +190,7 @@ def prepare_data(
         new_token_ids=chat.new_token_ids,
         token_pieces=chat.token_pieces,
         template_hash=chat.template_hash,
+        system=system,
         source_weights=weights or None,
         losses=losses,
         rows=dict(selection.rows),

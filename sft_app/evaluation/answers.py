@@ -14,9 +14,9 @@ from sft_app.data.corpus import Corpus
 from sft_app.data.prepare import PreparedData
 from sft_app.errors import InputError
 from sft_app.evaluation.generate import Sampler, generate
-from sft_app.model.weights.adapter import attach_adapter
+from sft_app.model.weights.adapter import SavedAdapter
 from sft_app.model.weights.loading import load_model
-from sft_app.model.weights.trainable import start_added_tokens
+from sft_app.model.weights.trainable import Vocabulary, start_added_tokens
 
 
 @dataclass(frozen=True)
@@ -52,13 +52,16 @@ class SavedModel:
             raise InputError(f"{path} does not name a base model ({error}). Export the adapter again.") from error
         return cls(base, path.parent)
 
-    def load(self, data: PreparedData, dtype: torch.dtype, device: torch.device) -> Any:
-        def adapt(model: Any) -> None:
-            start_added_tokens(model, data.token_pieces if self.options.add_tokens else {})
-            if self.adapter is not None:
-                attach_adapter(model, self.adapter)
+    def load(self, vocabulary: Vocabulary, dtype: torch.dtype, device: torch.device) -> Any:
+        adapter = SavedAdapter(self.adapter) if self.adapter else None
+        size = max(vocabulary.size, adapter.vocabulary_size if adapter else 0)
 
-        model: Any = load_model(self.options, dtype=dtype, vocab_size=len(data.tokenizer), adapt=adapt)
+        def adapt(model: Any) -> None:
+            start_added_tokens(model, vocabulary.pieces if self.options.add_tokens else {})
+            if adapter:
+                adapter.attach(model)
+
+        model: Any = load_model(self.options, dtype=dtype, vocab_size=size, adapt=adapt)
         return model.to(device).eval()
 
 

@@ -32,6 +32,7 @@ from sft_app.notices import warning
 from sft_app.packing.assemble import assemble
 from sft_app.packing.layout import PADDED, lay_out
 from sft_app.packing.planning import layout_options, validation_steps
+from sft_app.training.spec import vocabulary_of
 
 # Prefixes are shared within a step, and with no optimizer a step may be large.
 _TOKENS_PER_STEP = 2**18
@@ -65,8 +66,9 @@ def evaluate(
     config = _for_scoring(replace(config, model=base), data.max_length)
     longest = min(int(corpus.lengths.max()), data.max_length)
     notices = [*data.notices, *rows.notices]
+    vocabulary = vocabulary_of(data, model_config := load_model_config(base))
     notices += check_before_loading(
-        config.model, load_model_config(base), longest=longest, device_type=device.type, precision=precision
+        config.model, model_config, longest=longest, device_type=device.type, precision=precision
     )
     if lost := sum(loss.dropped_samples + loss.truncated_samples for loss in data.losses.values()):
         text = f"{lost:,} samples of the data are over data.max_length, and were left out or cut."
@@ -82,7 +84,7 @@ def evaluate(
 
     def judge(label: str, saved: SavedModel) -> Judged:
         gc.collect()  # lean layers tie a model into cycles, so the one before may still be on the device
-        model, count = saved.load(data, compute_dtype(precision), device), options.num_answers
+        model, count = saved.load(vocabulary, compute_dtype(precision), device), options.num_answers
         own = questions[ranks.rank :: ranks.world_size]
         # Generation comes first, since PackedLM replaces the model's attention.
         answers = ask(
@@ -192,7 +194,7 @@ def _losses(
         part = corpus.where(corpus.domain_ids == domain)
         for step in validation_steps(config.planning, part):
             for micro_batch in lay_out(step, part, options).ranks[ranks.rank]:
-                arrays = assemble(micro_batch, step, part, data.tokenizer.pad_token_id)
+                arrays = assemble(micro_batch, step, part)
                 result: Any = model(PackedBatch.from_arrays(arrays).to(ranks.device), accuracy=True)
                 counts = np.bincount(arrays.target_samples, minlength=len(arrays.sample_ids)).tolist()
                 for name, loss, count in zip(arrays.sample_ids, result.sample_losses.tolist(), counts, strict=True):

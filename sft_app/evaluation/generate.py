@@ -82,7 +82,7 @@ def generate(
                 progress(len(written))
     else:
         for index, prompt in enumerate(prompts):
-            written[index] = _generate_alone(model, prompt, limits[index], samplers[index], stop_ids)
+            written[index] = generate_alone(model, prompt, limits[index], samplers[index], stop_ids)
             progress(len(written))
     return [
         Generation(tuple(tokens[:-1]), True) if tokens[-1] in stop_ids else Generation(tuple(tokens), False)
@@ -185,9 +185,11 @@ def _decode(
         position += 1
 
 
-def _generate_alone(
-    model: Any, prompt: Tokens, limit: int, sample: Sampler | None, stop_ids: Collection[int]
+def generate_alone(
+    model: Any, prompt: Tokens, limit: int, sample: Sampler | None, stop_ids: Collection[int], streamer: Any = None
 ) -> list[int]:
+    """With the stop token, if it came. `streamer` is one of transformers."""
+
     def draw(_: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
         assert sample
         return torch.nn.functional.one_hot(torch.tensor([sample(scores[0])]), scores.shape[1]).to(scores)
@@ -200,7 +202,10 @@ def _generate_alone(
     )
     try:
         output = model.generate(
-            input_ids, attention_mask=torch.ones_like(input_ids), logits_processor=[draw] * bool(sample)
+            input_ids,
+            attention_mask=torch.ones_like(input_ids),
+            logits_processor=[draw] * bool(sample),
+            streamer=streamer,
         )
     finally:
         model.generation_config = own_settings

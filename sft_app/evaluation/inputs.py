@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from sft_app.autotune.hyperparameters import prepare_for
-from sft_app.checkpoint.checkpoints import Checkpoint, has_begun
+from sft_app.checkpoint.checkpoints import Checkpoint
 from sft_app.checkpoint.run_folder import EXPORT, SAMPLES_FILE
 from sft_app.config import Config
 from sft_app.config.compose import compose_config
@@ -106,7 +106,7 @@ def _temporary_export(config: Config, checkpoint: Checkpoint, ranks: Ranks) -> I
 
 
 def _exporting_to(config: Config, path: str | None) -> Config:
-    return replace(config, export=replace(config.export, path=path, hub_id=None))
+    return replace(config, export=replace(config.export, path=path, hub_id=None, gguf=None))
 
 
 def choose_rows(config: Config, typed: Collection[str], transform: Transform, progress: ProgressCallback) -> Rows:
@@ -125,7 +125,7 @@ def choose_rows(config: Config, typed: Collection[str], transform: Transform, pr
         progress=progress,
         transform=transform,
         begun_as={} if is_whole_file else begun_identity(config),
-        as_trained=has_begun(location(config.run_dir)),
+        judged=begun_identity(config),
     )
     if not (is_whole_file or len(data.validation)):
         raise InputError("There is no validation split to evaluate on. Name a file with data.path=FILE.")

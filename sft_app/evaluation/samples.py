@@ -8,6 +8,7 @@ import torch
 from sft_app.console import say, warn
 from sft_app.evaluation.answers import Answer, SavedModel, ask, before_and_after, draw, questions_in, text_of
 from sft_app.model.precision import compute_dtype
+from sft_app.model.weights import nf4
 from sft_app.model.weights.loading import load_model
 from sft_app.storage.mirror import on_disk
 from sft_app.training.callbacks.checkpointing import Checkpointing
@@ -43,7 +44,8 @@ class SampleGenerations(RankZeroCallback):
         if export_dir is None or not options.generations or not has_reader:
             return
         try:
-            self.rows += _compare(module.spec, on_disk(export_dir))
+            with nf4.reusing_codes(module.model.model if hasattr(module, "model") else None):
+                self.rows += _compare(module.spec, on_disk(export_dir))
         except Exception as error:  # the model is trained and saved, and nothing here may fail the run
             warn(f"No sample generations were made: {error}")
 
@@ -64,7 +66,7 @@ def _compare(spec: RunSpec, export_dir: Path) -> list[Comparison]:
         "before and after training (logger.generations=0 skips this)."
     )
     before, after = (
-        ask(saved.load(data, dtype, device), questions, data, max_new_tokens=NEW_TOKENS, batch_size=count)
+        ask(saved.load(spec.vocabulary, dtype, device), questions, data, max_new_tokens=NEW_TOKENS, batch_size=count)
         for saved in models.values()
     )
     rows = []

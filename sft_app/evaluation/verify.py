@@ -90,6 +90,6 @@ def _real_packs(spec: RunSpec, execution: Execution) -> Iterator[tuple[str, Pack
                 samples.append(
                     Sample(corpus.sample_id(index), corpus.tokens(index)[span], corpus.loss_mask(index)[span])
                 )
-            arrays = assemble(micro_batch, step, corpus, spec.data.tokenizer.pad_token_id or 0)
+            arrays = assemble(micro_batch, step, corpus)
             if len(arrays.target_ids):
                 yield f"step {number}, micro-batch {count}", arrays, samples

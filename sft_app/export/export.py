@@ -12,6 +12,7 @@ import torch
 from filelock import FileLock
 from safetensors import SafetensorError
 from torch import nn
+from transformers import AutoModelForCausalLM
 
 from sft_app.checkpoint.checkpoints import (
     TOKENIZER_FOLDER,
@@ -26,22 +27,33 @@ from sft_app.config import Config
 from sft_app.console import show
 from sft_app.data.chat.tokenizer import read_tokenizer
 from sft_app.distributed.ranks import Ranks
-from sft_app.errors import InputError
-from sft_app.export.check import Evidence, LossesDiffer, check_export, read_evidence
+from sft_app.errors import InputError, RunError
+from sft_app.export.check import Evidence, RoundedAway, check_export, read_evidence
 from sft_app.export.choice import require_no_later_export_lost
 from sft_app.export.destinations import MARKER, check_folder, export_location, write_manifest
+from sft_app.export.gguf import find_converter, write_gguf
 from sft_app.export.model_card import loss_warnings, model_card
-from sft_app.export.settings_files import generation_config, rewrite_model_config, rewrite_tokenizer_config
+from sft_app.export.settings_files import (
+    copy_code,
+    copy_processor,
+    rewrite_tokenizer_config,
+    write_generation_config,
+    write_model_config,
+)
+from sft_app.export.tensor_check import Written
 from sft_app.export.upload import upload
 from sft_app.export.weights import TrainedWeights
 from sft_app.hub.models import model_folder
-from sft_app.model.weights.configs import base_dtype, load_model_config
+from sft_app.model.stored.quantized import is_dequantized, quantization_label
+from sft_app.model.weights.configs import auto_class, base_dtype, load_model_config
 from sft_app.model.weights.loading import load_hollow_model, no_progress_bars
 from sft_app.notices import Notice, warning
 from sft_app.storage import discard, publish, writing
 from sft_app.storage.mirror import on_disk, working_folder
 from sft_app.storage.ownership import files_in, free_name
 from sft_app.storage.urls import Location, Url
+
+_NO_GGUF = "no_gguf"
 
 
 def export_checkpoint(config: Config, checkpoint: Checkpoint, notify: Callable[[Notice], None]) -> Location:
@@ -58,29 +70,29 @@ def export_checkpoint(config: Config, checkpoint: Checkpoint, notify: Callable[[
         )
     check_folder(config)
     require_no_later_export_lost(config, checkpoint)
+    if config.export.gguf:
+        find_converter(config)
     try:
         folder, notices = _write(config, checkpoint)
-    except LossesDiffer:
-        dtype, is_adapter = (
-            base_dtype(load_model_config(config.model)),
-            config.lora.enabled and not config.export.merge_lora,
-        )
-        if config.export.dtype or is_adapter or dtype == torch.float32:
+    except RoundedAway:
+        if config.export.dtype:
             raise
         # Updates below the spacing of half-precision numbers are lost, as in a short run at a low rate.
-        folder, notices = _write(replace(config, export=replace(config.export, dtype="float32")), checkpoint)
+        folder, notices = _write(config, checkpoint, in_fp32=True)
         text = (
             "The export is in float32, since the base model's half precision would round away too much of the training."
         )
         notices.append(warning("export_dtype", text))
     for notice in notices:
         notify(notice)
+    if any(notice.kind == _NO_GGUF for notice in notices):
+        raise RunError(f"{folder} has no GGUF file, and is otherwise whole. Update llama.cpp, or set export.gguf=null.")
     if config.export.hub_id:
         notify(Notice("uploaded", upload(on_disk(folder), config)))
     return folder
 
 
-def _write(config: Config, checkpoint: Checkpoint) -> tuple[Location, list[Notice]]:
+def _write(config: Config, checkpoint: Checkpoint, *, in_fp32: bool = False) -> tuple[Location, list[Notice]]:
     folder, evidence = export_location(config), read_evidence(checkpoint)
     beside = folder.resolve().parent if isinstance(folder, Path) else working_folder(folder)
     temporary, tokenizer_folder = (
@@ -96,10 +108,24 @@ def _write(config: Config, checkpoint: Checkpoint) -> tuple[Location, list[Notic
         try:
             endings = evidence["ending_ids"] if evidence else checkpoint.stop_ids[: bool(config.model.chat_template)]
             eos_id = endings[0] if endings and tokenizer.eos_token_id not in endings else None
-            _save_model(config, checkpoint, tokenizer, temporary, endings)
+            temporary.mkdir()
+            vocabulary = evidence.get("vocabulary", len(tokenizer))
+            written = _save_model(config, checkpoint, tokenizer, temporary, endings, vocabulary, in_fp32)
             _copy_tokenizer(checkpoint, tokenizer_folder, temporary)
             rewrite_tokenizer_config(temporary, model_folder(config.model), tokenizer, eos_id)
-            notices = [_checked(temporary, config, checkpoint, evidence, tokenizer), *loss_warnings(config, checkpoint)]
+            copy_processor(temporary, model_folder(config.model))
+            if config.model.trust_remote_code:
+                copy_code(temporary, model_folder(config.model))
+            notices = [
+                *_storage_notices(config, temporary),
+                _checked(temporary, config, checkpoint, evidence, tokenizer, written),
+            ]
+            notices += loss_warnings(config, checkpoint)
+            try:
+                notices += write_gguf(temporary, config)
+            except RunError as error:  # the export is worth keeping without it
+                notices.append(warning(_NO_GGUF, str(error)))
+            copy_code(temporary, model_folder(config.model))  # only now, since the converter would run it
             (temporary / "README.md").write_text(model_card(config, checkpoint, notices), encoding="utf-8")
             write_manifest(temporary, config, checkpoint.state.step)
             if check_folder(config):  # again, since writing may have taken an hour
@@ -153,33 +179,71 @@ def export_weights(
             shutil.rmtree(run_dir, ignore_errors=True)
 
 
-def _checked(folder: Path, config: Config, checkpoint: Checkpoint, evidence: Evidence, tokenizer: Any) -> Notice:
+def _checked(
+    folder: Path, config: Config, checkpoint: Checkpoint, evidence: Evidence, tokenizer: Any, written: Written | None
+) -> Notice:
     if not config.export.check:
         return warning("export_check", "export.check=false: nothing has compared the export with the trained model.")
-    return Notice("export_check", f"Export checked. {check_export(folder, config, checkpoint, evidence, tokenizer)}")
+    found = check_export(folder, config, checkpoint, evidence, tokenizer, written)
+    return Notice("export_check", f"Export checked. {found}")
+
+
+def _storage_notices(config: Config, folder: Path) -> list[Notice]:
+    """What the export holds, where that is not the kind of weights that its base has."""
+    label = quantization_label(load_model_config(config.model))
+    if (folder / "config.json").is_file():
+        dtype = json.loads((folder / "config.json").read_bytes()).get("dtype")
+        text = label and f"The base is stored in {label}. The export is not quantized: its weights are {dtype}."
+    elif config.model.quantize:
+        text = (
+            "The adapter was trained on its base in 4 bits (NF4), and makes up for that rounding. On the base "
+            "in another form it gives other results, which a merged export does not."
+        )
+    else:
+        text = label and f"The base is stored in {label}. The adapter was trained on its dequantized weights."
+    return [Notice("export_storage", text)] if text else []
 
 
 @no_progress_bars()
-def _save_model(config: Config, checkpoint: Checkpoint, tokenizer: Any, folder: Path, endings: list[int]) -> None:
-    base_config = load_model_config(replace(config.model, config={}))
-    dtype = getattr(torch, config.export.dtype) if config.export.dtype else base_dtype(base_config)
+def _save_model(
+    config: Config,
+    checkpoint: Checkpoint,
+    tokenizer: Any,
+    folder: Path,
+    endings: list[int],
+    vocabulary: int,
+    in_fp32: bool,
+) -> Written | None:
+    """None for an adapter alone."""
+    base, base_config = model_folder(config.model), load_model_config(replace(config.model, config={}))
+    typed = getattr(torch, config.export.dtype) if config.export.dtype else None
     options = replace(config.model, dropout=None)  # a setting of this training, which the export must not inherit
-    model = load_hollow_model(options, dtype=dtype, vocab_size=len(tokenizer))
+    # A dequantized value may need more digits than the export's type has.
+    read_as = torch.float32 if is_dequantized(base_config) else base_dtype(base_config)
+    model = load_hollow_model(options, dtype=read_as, vocab_size=vocabulary)
     weights = TrainedWeights(model, replace(config, model=options), checkpoint)
     adapted, stop_ids = weights.adapted, list(dict.fromkeys([*endings, *checkpoint.stop_ids]))
-    model.generation_config = generation_config(model, stop_ids, tokenizer.pad_token_id)
+    write_generation_config(folder, base, model, stop_ids, tokenizer.pad_token_id)
 
     if adapted is not None and not config.export.merge_lora:
         adapted.peft_config["default"].revision = config.model.revision
-        adapted.save_pretrained(str(folder), save_embedding_layers=False)
-        model.generation_config.save_pretrained(folder)
-        return
+        if auto_class(base_config) is not AutoModelForCausalLM:
+            # peft then names the class. AutoPeftModelForCausalLM would load the text-only one, and no adapter.
+            adapted.peft_config["default"].task_type = None
+        adapted.save_pretrained(str(folder), save_embedding_layers=weights.adapter_brings_weights)
+        return None
+    text_config = model.config.get_text_config()
     if stop_ids:
         # Some servers read only config.json, where not every architecture takes a list.
-        text_config = model.config.get_text_config()
         text_config.eos_token_id = (
             stop_ids if isinstance(getattr(text_config, "eos_token_id", None), list) else stop_ids[0]
         )
-    weights.write(folder, dtype)
-    values = (json.loads(own.to_json_string(use_diff=False)) for own in (base_config, model.config))
-    rewrite_model_config(folder, model_folder(config.model), *values)
+    written = weights.write(folder, typed, in_fp32=in_fp32)
+    dtype = typed or (torch.float32 if in_fp32 else torch.bfloat16 if is_dequantized(base_config) else None)
+    parts = [(model.config, base_config)]
+    parts += [(getattr(model.config, name, None), getattr(base_config, name, None)) for name in base_config.sub_configs]
+    for part, as_published in parts:
+        if part is not None:
+            part.dtype = dtype or getattr(as_published, "dtype", None)
+    write_model_config(folder, base, base_config, model)
+    return written

@@ -2,41 +2,79 @@
 
 import json
 import shutil
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from transformers import GenerationConfig, PreTrainedModel
+import transformers
+from transformers.dynamic_module_utils import get_relative_import_files
 
-_PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
+_PROCESSOR_FILES = ("*processor_config.json", "feature_extractor_config.json")
 _SENTENCEPIECE_FILES = ("tokenizer.model", "spiece.model", "sentencepiece.bpe.model")
+_GENERATION = "generation_config.json"
 
 
-def generation_config(model: PreTrainedModel, stop_ids: list[int], pad_id: int | None) -> GenerationConfig:
-    """The base model's own, with the run's stop ids. Those include the base's, unless one occurs inside answers."""
-    generation = model.generation_config
-    generation.eos_token_id = stop_ids or generation.eos_token_id
-    if pad_id is not None:
-        generation.pad_token_id = pad_id
-    generation._from_model_config = False
-    try:
-        generation.validate(strict=True)
-    except ValueError:
-        # Many models ship sampling settings without do_sample. They load, but transformers refuses to save them.
-        ids = {name: getattr(generation, name) for name in ("bos_token_id", "eos_token_id", "pad_token_id")}
-        return GenerationConfig(**ids)
-    return generation
+def write_generation_config(folder: Path, base: Path, model: Any, stop_ids: list[int], pad_id: int | None) -> None:
+    """The base's own file, with the run's stop ids. Those include the base's, unless one occurs inside answers."""
+    content = _read(base / _GENERATION) if (base / _GENERATION).is_file() else model.generation_config.to_diff_dict()
+    content.pop("_from_model_config", None)  # with it, transformers takes the stop ids from config.json
+    content |= {"eos_token_id": stop_ids} if stop_ids else {}
+    if pad_id is not None and pad_id < model.config.get_text_config().vocab_size:
+        content["pad_token_id"] = pad_id
+    _write(folder / _GENERATION, content)
 
 
-def rewrite_model_config(folder: Path, base: Path, base_values: dict[str, Any], values: dict[str, Any]) -> None:
-    """The base's own file, with what differs between its `base_values` and the export's."""
-    written = _read(folder / "config.json")
-    content = _changed(_read(base / "config.json"), base_values, values)
-    content.pop("quantization_config", None)
-    content |= {key: written[key] for key in ("architectures", "auto_map", "transformers_version") if key in written}
+def write_model_config(folder: Path, base: Path, base_config: Any, model: Any) -> None:
+    """The base's own file, with what differs between its `base_config` and the export's."""
+    values = (json.loads(config.to_json_string(use_diff=False)) for config in (base_config, model.config))
+    content = _changed(_read(base / "config.json"), *values)
+    # Servers go by this name, also where it is that of the repository's own code.
+    if hasattr(transformers, name := next(iter(content.get("architectures") or ()), "")) or not name:
+        content["architectures"] = [type(model).__name__]
     _write(folder / "config.json", content)
-    for name in _PROCESSOR_FILES:  # a server cannot load a multimodal model without them
-        if (base / name).is_file():
-            shutil.copyfile(base / name, folder / name)
+    without_storage_keys(folder / "config.json")
+
+
+def without_storage_keys(path: Path) -> None:
+    """Takes out of a config.json what describes the base's weight files, and not the model."""
+    content = _read(path)
+    for part in (content, *(value for value in content.values() if isinstance(value, dict))):
+        for key in ("quantization_config", "expert_dtype", "transformers_weights"):
+            part.pop(key, None)
+    _write(path, content)
+
+
+def copy_processor(folder: Path, base: Path) -> None:
+    """A server cannot load a multimodal model without it. Its template is now the tokenizer's."""
+    for path in (path for pattern in _PROCESSOR_FILES for path in base.glob(pattern)):
+        if "chat_template" in (content := _read(path)):
+            _write(folder / path.name, {key: value for key, value in content.items() if key != "chat_template"})
+        else:
+            shutil.copyfile(path, folder / path.name)
+
+
+def copy_code(folder: Path, base: Path) -> None:
+    """The modules that the export's configs name, and those that they import."""
+    entries = json.dumps([_read(path).get("auto_map") for path in folder.glob("*config.json")])
+    for path in (path for path in base.glob("*.py") if f'"{path.stem}.' in entries):
+        imported = []
+        with suppress(OSError):  # the code may name a file that its repository lacks
+            imported = get_relative_import_files(path)
+        for file in (path, *map(Path, imported)):
+            if file.parent == base:
+                shutil.copyfile(file, folder / file.name)
+
+
+def lost_settings(folder: Path, base: Path) -> list[str]:
+    """The base's processor files and generation settings that the export lacks, or has otherwise."""
+
+    def settings(path: Path) -> dict[str, Any]:
+        content = _read(path) if path.is_file() else {}
+        changed = ("chat_template", "eos_token_id", "pad_token_id", "_from_model_config")
+        return {key: value for key, value in content.items() if key not in changed}
+
+    files = [path for pattern in (*_PROCESSOR_FILES, _GENERATION) for path in base.glob(pattern)]
+    return [path.name for path in files if settings(path) != settings(folder / path.name)]
 
 
 def _changed(content: dict[str, Any], before: dict[str, Any], after: dict[str, Any]) -> dict[str, Any]:

@@ -1,13 +1,12 @@
-"""Writes a checkpoint's model a layer at a time, with its adapters merged, so that the whole never has to fit."""
+"""Writes the base model with its trained tensors replaced, a layer at a time, so that the whole never has to fit."""
 
-import json
 import re
-import shutil
+from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import safe_open
 from torch import Tensor, nn
 
 from sft_app.checkpoint.checkpoints import Checkpoint
@@ -15,33 +14,65 @@ from sft_app.checkpoint.tensor_files import load_some_tensors, require_places, s
 from sft_app.config import Config
 from sft_app.console import slow_progress
 from sft_app.errors import RunError
-from sft_app.model.parts import base_layer, decoder_layers, plain_name
+from sft_app.export.tensor_check import Written, sampled
+from sft_app.export.weight_files import WeightFiles
+from sft_app.model.parts import base_layer, decoder_layers, plain_name, token_layers
+from sft_app.model.stored.names import StoredNames
+from sft_app.model.stored.quantized import PlainTensors
+from sft_app.model.traits import setting
 from sft_app.model.weights import nf4
+from sft_app.model.weights.adapter import SavedAdapter
+from sft_app.model.weights.configs import base_dtype, load_model_config
 from sft_app.model.weights.loading import load_model
+from sft_app.model.weights.lora import as_list
 from sft_app.model.weights.streaming import hollow, is_finite, is_hollow
 from sft_app.model.weights.trainable import choose_trained
 
-# A model up to this size is one file. A larger one has about 16, so that a file is a small part of it.
-ONE_FILE_BYTES = 2**30
-_FILES, _LARGEST_FILE = 16, 2**32
-_WEIGHTS = "model.safetensors"
 _OF_ADAPTER = re.compile(r"\.(lora_|trainable_tokens_|original_module\.)")
+_LAYER = re.compile(r"(?!mtp)\D*\.(\d+)\.")
 _COPY, _MAGNITUDE = ".modules_to_save.default", ".lora_magnitude_vector.default.weight"
 
 
 class TrainedWeights:
-    """`model` is hollow. It gets the checkpoint's adapters at once, and its layers' matrices only in `write`."""
+    """`model` is hollow. It gets the checkpoint's adapters at once, and all other trained weights only in `write`."""
 
     def __init__(self, model: Any, config: Config, checkpoint: Checkpoint) -> None:
         self._model, self._config, self._checkpoint = model, config, checkpoint
-        self._dtypes = {name: tensor.dtype for name, tensor in model.state_dict().items()}
+        self._base = PlainTensors(config.model, load_model_config(config.model))
+        self._names = StoredNames(model, self._base)
+        self._base.leave_out(self._cut_layers())
         self._ends = model.get_input_embeddings(), model.get_output_embeddings()
+        brought = SavedAdapter(config.model.adapter).replaced_weights(model) if config.model.adapter else set()
+        whole = [f".{name}." for name in as_list(config.lora.options.get("modules_to_save"))]
+        self.adapter_brings_weights = any(
+            name.endswith(".weight") and not any(part in f".{name}" for part in whole) for name in brought
+        )
+        self._changed = brought | self._changed_before_training()
         self.adapted = choose_trained(model, config, checkpoint.new_token_ids, saved_weights(checkpoint.folder))
         trained = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
         require_places(checkpoint.folder, list(trained))
-        if not config.model.adapter:  # whose own values these have
-            self._restore_frozen_adapters()
-        self._load({name: weight for name, weight in trained.items() if not is_hollow(weight)})
+        if self.adapted:
+            if not config.model.adapter:  # whose own values these have
+                self._restore_frozen_adapters()
+            self._load({name: weight for name, weight in trained.items() if not is_hollow(weight)})
+
+    def _cut_layers(self) -> list[str]:
+        """The tensors of the layers that `model.config` takes away. A server would refuse them."""
+        configs = (self._model.config, load_model_config(replace(self._config.model, config={})))
+        cut = range(*(setting(config.get_text_config(), "num_hidden_layers", default=0) for config in configs))
+        unused = (key for key, names in self._names.loaded_into.items() if not names)
+        return [key for key in unused if (number := _LAYER.match(key)) and int(number[1]) in cut]
+
+    def _changed_before_training(self) -> set[str]:
+        """Grown embeddings, and the weights that QLoRA rounded."""
+        model, options = self._model, self._config.model
+        rows = load_model_config(options).get_text_config().vocab_size
+        grown = {weight for layer in token_layers(model) for weight in layer.parameters() if len(weight) > rows}
+        names = {name for name, weight in model.named_parameters(remove_duplicate=False) if weight in grown}
+        if options.quantize:
+            codes = load_model(options, dtype=torch.float32, empty=True).state_dict()
+            names |= {name.removesuffix(nf4.SUFFIX) for name in codes if name.endswith(nf4.SUFFIX)}
+        return names
 
     @torch.no_grad()
     def _restore_frozen_adapters(self) -> None:
@@ -65,11 +96,57 @@ class TrainedWeights:
             load_model(self._config.model, dtype=torch.float32, take=take)
 
     @torch.no_grad()
-    def write(self, folder: Path, dtype: torch.dtype) -> None:
-        model, layers = self._model, decoder_layers(self._model)
+    def write(self, folder: Path, dtype: torch.dtype | None, *, in_fp32: bool = False) -> Written:
+        """Each tensor keeps its type, unless `dtype` names one for all, or `in_fp32` widens the trained ones."""
+        base, usual, touched = self._base, dtype or base_dtype(load_model_config(self._config.model)), self._touched()
+        written = Written(base, dtype, usual, coarsest=usual if dtype or base.dequantized else torch.float32)
+        replaced = {key for key, names in self._names.loaded_into.items() if names & touched}
+        needed = touched.union(*(self._names.loaded_into[key] for key in replaced))
+        width = 4 if in_fp32 else usual.itemsize
+        files = WeightFiles(folder, sum(weight.numel() for weight in self._model.parameters()) * width)
+
+        def add(state: dict[str, Tensor]) -> None:
+            for key, tensor in self._names.as_stored({k: v for k, v in state.items() if k in needed}).items():
+                if key in replaced or key not in base:
+                    before = written.untrained(key) if key in base else tensor.new_empty(0, dtype=usual)
+                    written.trained[key] = sampled(tensor, before.numel())
+                    self._require_finite(key, tensor := tensor.to(torch.float32 if in_fp32 else before.dtype))
+                    written.coarsest = max(written.coarsest, tensor.dtype, key=lambda kind: torch.finfo(kind).eps)
+                    files.add(key, tensor)
+
+        self._write_layers(add)
+        self._write_outside_layers(add)
+        if lost := sorted(replaced - written.trained.keys()):
+            raise RunError(
+                f"Nothing was exported: transformers cannot store this model's {lost[0]} as its base has it."
+            )
+        for key in base:
+            if key not in replaced:
+                files.add(key, written.untrained(key))
+        files.close()
+        return written
+
+    def _touched(self) -> set[str]:
+        """The model's tensors that may differ from the base's, by their names without adapters."""
+        named = self._model.named_parameters(remove_duplicate=False)
+        names = {name for name, weight in named if weight.requires_grad or _COPY in name}
+        names = {plain_name(name).replace(_COPY, "") for name in names if not _OF_ADAPTER.search(name)}
+        for name, module in self._model.named_modules():
+            if "merged_adapters" in vars(module):
+                leaves = [
+                    getattr(module, "parameter_name", "weight"),
+                    *["bias"] * any(getattr(module, "lora_bias", {}).values()),
+                ]
+                names |= {f"{plain_name(name)}.{leaf}" for leaf in leaves}
+        names |= self._changed
+        # Either of two tied layers may be the one that is stored.
+        ends = {f"{plain_name(name)}.weight" for name, module in self._model.named_modules() if module in self._ends}
+        is_tied = self._ends[1] is not None and self._ends[0].weight is self._ends[1].weight
+        return names | ends if is_tied and names & ends else names
+
+    def _write_layers(self, add: Callable[[dict[str, Tensor]], None]) -> None:
+        model, layers, progress = self._model, decoder_layers(self._model), slow_progress()
         names = {module: name for name, module in model.named_modules()}
-        total = sum(weight.numel() for weight in model.parameters()) * dtype.itemsize
-        files, progress = _Files(model, folder, total), slow_progress()
         waiting = {
             layer: {
                 plain_name(name): weight
@@ -78,74 +155,73 @@ class TrainedWeights:
             }
             for layer in layers
         }
-        owners = {name: layer for layer, own in waiting.items() for name in own}
+        owners = {name: layer for layer, weights in waiting.items() for name in weights}
 
         def finish(layer: nn.Module) -> None:
-            own = dict(layer.named_parameters(names[layer]))
-            self._load({name: weight for name, weight in own.items() if is_hollow(weight) and weight.requires_grad})
-            files.add(self._merged(list(layer.modules()), layer.state_dict(prefix=f"{names[layer]}.")))
-            for weight in streamed.intersection(own.values()):
-                weight.data = hollow(weight.shape, dtype)
+            weights = dict(layer.named_parameters(names[layer]))
+            trained = {name: weight for name, weight in weights.items() if weight.requires_grad}
+            self._load({name: weight for name, weight in trained.items() if is_hollow(weight) or not self.adapted})
+            add(self._merged(list(layer.modules()), layer.state_dict(prefix=f"{names[layer]}.")))
+            for weight in streamed.intersection(weights.values()):
+                weight.data = hollow(weight.shape, weight.dtype)
             del waiting[layer]
             progress("Exporting", len(layers) - len(waiting), len(layers))
 
         def take(name: str, value: Tensor) -> None:
-            if layer := owners.get(own := name.removesuffix(nf4.SUFFIX)):
-                weight = waiting[layer].pop(own)
+            if layer := owners.get(plain := name.removesuffix(nf4.SUFFIX)):
+                weight = waiting[layer].pop(plain)
                 # The adapters were trained against the quantized weights, and make up for their error.
-                weight.data = value if own == name else nf4.dequantize(value, weight.shape, torch.float32)
+                weight.data = value if plain == name else nf4.dequantize(value, weight.shape, torch.float32)
                 if not waiting[layer]:
                     finish(layer)
 
         streamed = set(filter(is_hollow, model.parameters()))
-        for layer in [layer for layer, own in waiting.items() if not own]:
+        for layer in [layer for layer, weights in waiting.items() if not weights]:
             finish(layer)
         if waiting:
             load_model(self._config.model, dtype=torch.float32, take=take)
         assert not waiting
-        files.add(self._outside_layers(tuple(f"{names[layer]}." for layer in layers)))
-        files.close()
-        model.config.dtype = dtype
-        model.config.save_pretrained(folder)
+
+    def _write_outside_layers(self, add: Callable[[dict[str, Tensor]], None]) -> None:
+        """An adapter on one of two tied layers unties them."""
+        model, (embeddings, head), layers = self._model, self._ends, decoder_layers(self._model)
+        prefixes = tuple(f"{name}." for name, module in model.named_modules() if module in layers)
+        is_tied = head is not None and head.weight is embeddings.weight
+        if is_tied and self.adapted:
+            head.weight = nn.Parameter(head.weight.clone())
+        elif not self.adapted:
+            outside = ((name, weight) for name, weight in model.named_parameters() if not name.startswith(prefixes))
+            self._load({name: weight for name, weight in outside if weight.requires_grad})
+        modules = [module for name, module in model.named_modules() if not f"{name}.".startswith(prefixes)]
+        state = self._merged(modules, {k: v for k, v in model.state_dict().items() if not k.startswith(prefixes)})
+        stored = set[str]().union(*self._names.loaded_into.values())
+        names = {base_layer(module): plain_name(name) for name, module in model.named_modules()}
+        ends = [f"{names[layer]}.weight" for layer in self._ends if is_tied]
+        if is_tied and not torch.equal(state[ends[0]].float(), state[ends[1]].float()):
+            model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = False
+            stored |= {*ends}
+        add({name: tensor for name, tensor in state.items() if name in stored})
 
     def _load(self, weights: dict[str, nn.Parameter]) -> None:
-        for weight in filter(is_hollow, weights.values()):
-            weight.data = torch.empty(weight.shape, dtype=weight.dtype)
+        """In fp32, as they were trained."""
+        for weight in weights.values():
+            weight.data = torch.empty(weight.shape, dtype=torch.float32)
         if tensors := {f"model.{name}": weight.detach() for name, weight in weights.items()}:
             load_some_tensors(tensors, self._checkpoint.folder)
         for name, weight in weights.items():
             self._require_finite(name, weight)
 
-    def _outside_layers(self, prefixes: tuple[str, ...]) -> dict[str, Tensor]:
-        """An adapter on one of two tied layers unties them."""
-        model, (embeddings, head) = self._model, self._ends
-        is_tied = head is not None and head.weight is embeddings.weight
-        if is_tied and self.adapted:
-            head.weight = nn.Parameter(head.weight.clone())
-        modules = [module for name, module in model.named_modules() if not f"{name}.".startswith(prefixes)]
-        state = self._merged(modules, {k: v for k, v in model.state_dict().items() if not k.startswith(prefixes)})
-        if is_tied:
-            names = {base_layer(module): plain_name(name) for name, module in model.named_modules()}
-            first, second = (f"{names[layer]}.weight" for layer in self._ends)
-            if torch.equal(state[first], state[second]):
-                del state[second]
-            else:
-                model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = False
-        return state
-
     def _merged(self, modules: list[nn.Module], state: dict[str, Tensor]) -> dict[str, Tensor]:
-        """`state` under its plain names and in its final types, once the adapters among `modules` are merged."""
+        """`state` under its plain names, once the adapters among `modules` are merged."""
         adapters: list[Any] = [module for module in modules if "merged_adapters" in vars(module)]
         for adapter in adapters:
             adapter.float().merge()  # rounding comes once, after the sum
         current = dict(self._model.named_parameters(remove_duplicate=False)) if adapters else {}
-        result = {}
-        for name, tensor in state.items():
-            if not _OF_ADAPTER.search(name):
-                plain = plain_name(name).replace(_COPY, "")
-                result[plain] = current.get(name, tensor).detach().to(self._dtypes[plain])
-                self._require_finite(plain, result[plain])
-        return result
+        return {
+            plain_name(name).replace(_COPY, ""): current.get(name, tensor).detach()
+            for name, tensor in state.items()
+            if not _OF_ADAPTER.search(name)
+        }
 
     def _require_finite(self, name: str, weight: Tensor) -> None:
         if not is_finite(weight):
@@ -161,38 +237,3 @@ def _start_magnitude(dora: Any, weight: Tensor) -> None:
     magnitude = dora.lora_magnitude_vector["default"]
     update = dora.lora_B["default"].weight.float() @ dora.lora_A["default"].weight.float()
     magnitude.weight.data = magnitude.get_weight_norm(weight, update, dora.scaling["default"])
-
-
-class _Files:
-    """transformers writes each file, since it knows the names and shapes that a family has on disk."""
-
-    def __init__(self, model: Any, folder: Path, total_bytes: int) -> None:
-        self._model, self._folder = model, folder
-        self._limit = min(total_bytes // _FILES, _LARGEST_FILE) if total_bytes > ONE_FILE_BYTES else 4 * ONE_FILE_BYTES
-        self._pending: dict[str, Tensor] = {}
-        self._written: list[Path] = []
-
-    def add(self, tensors: dict[str, Tensor]) -> None:
-        self._pending |= tensors
-        if sum(tensor.nbytes for tensor in self._pending.values()) >= self._limit:
-            self._flush()
-
-    def _flush(self) -> None:
-        if self._pending:
-            scratch, pending, self._pending = self._folder / ".part", self._pending, {}
-            self._model.save_pretrained(scratch, state_dict=pending, max_shard_size=2**62)
-            self._written.append((scratch / _WEIGHTS).rename(self._folder / f"{len(self._written)}.part"))
-            shutil.copytree(scratch, self._folder, dirs_exist_ok=True)
-            shutil.rmtree(scratch)
-
-    def close(self) -> None:
-        self._flush()
-        count, places = len(self._written), dict[str, str]()
-        size = sum(path.stat().st_size for path in self._written)
-        for number, path in enumerate(self._written, 1):
-            name = f"model-{number:05}-of-{count:05}.safetensors" if count > 1 else _WEIGHTS
-            with safe_open(path.rename(self._folder / name), "pt") as file:
-                places |= dict.fromkeys(file.keys(), name)
-        if count > 1:
-            index = {"metadata": {"total_size": size}, "weight_map": places}
-            (self._folder / f"{_WEIGHTS}.index.json").write_text(json.dumps(index, indent=2) + "\n", encoding="utf-8")

@@ -16,7 +16,7 @@ from sft_app.hub.calls import is_offline, one_line, with_retries
 
 _SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken", "tokenizer.model.*"]
 _MORE_TEMPLATES = "additional_chat_templates/*.jinja"
-_WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")  # in transformers' order of preference
+WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")  # in transformers' order of preference
 
 
 def is_on_hub(model: ModelConfig) -> bool:
@@ -31,7 +31,8 @@ def fetch_model(model: ModelConfig, *, weights: bool = False) -> str | None:
         raise InputError(f"model.name={model.name} is not a folder. Name a model's folder, or a Hub id (owner/name).")
     folder = _config_folder(model, model.revision)
     if not is_offline():  # a cache that another program filled has only the files that transformers reads
-        code = ["*.py"] if model.trust_remote_code else []
+        # Code runs only with consent. An export copies it either way, since its config.json names it.
+        code = ["*.py"] if model.trust_remote_code or "auto_map" in _read_json(folder / "config.json") else []
         _fetch_files(model, folder.name, _SMALL_FILES + code, ignore=["*/*"])
         if templates := fnmatch.filter(_listed_files(model, folder.name), _MORE_TEMPLATES):
             _fetch_files(model, folder.name, templates)
@@ -64,7 +65,7 @@ def _borrows_code(model: ModelConfig, commit: str) -> bool:
 def _fetch_weights(model: ModelConfig, folder: Path) -> None:
     """One set only: a repository may hold the same weights in several formats."""
     named = _read_json(folder / "config.json").get("transformers_weights")
-    for single in [named.removesuffix(".index.json")] if named else _WEIGHT_FILES:
+    for single in [named.removesuffix(".index.json")] if named else WEIGHT_FILES:
         names = sorted(set(_read_json(folder / f"{single}.index.json").get("weight_map", {}).values())) or [single]
         if not is_offline():
             _fetch_files(model, folder.name, names)
@@ -72,7 +73,7 @@ def _fetch_weights(model: ModelConfig, folder: Path) -> None:
             return
     if is_offline():
         raise _not_cached(f"The weights of {model.name} are")
-    raise InputError(f"{model.name} has no {' or '.join(_WEIGHT_FILES)}. Set model.name to a model with its weights.")
+    raise InputError(f"{model.name} has no {' or '.join(WEIGHT_FILES)}. Set model.name to a model with its weights.")
 
 
 def _config_folder(model: ModelConfig, revision: str | None) -> Path:

@@ -14,8 +14,8 @@ _STATEFUL_LAYER = re.compile("linear|mamba|conv|recurrent")
 
 def ruled_out_modes(model: Any, *, longest: int, pack_length: int) -> dict[str, str]:
     """Each mode that is known to be wrong for this model, with the reason. It holds with or without a probe."""
-    reason = _from_modules(model)
-    by_length = _from_lengths(model.config.get_text_config(), longest, pack_length)
+    reason = obstacle_in_modules(model)
+    by_length = obstacles_at_length(model.config.get_text_config(), longest, pack_length)
     return by_length | ({"packed": reason} if reason else {})
 
 
@@ -23,7 +23,7 @@ def first_open_mode(ruled_out: dict[str, str]) -> str:
     return next(mode for mode in MODES if mode not in ruled_out)
 
 
-def _from_modules(model: Any) -> str | None:
+def obstacle_in_modules(model: Any) -> str | None:
     kinds = " ".join(map(str, getattr(model.config.get_text_config(), "layer_types", None) or []))
     mixers = find_mixers(model)
     if not mixers and (_STATEFUL_LAYER.search(kinds) or getattr(model, "_is_stateful", False)):
@@ -41,7 +41,7 @@ def _from_modules(model: Any) -> str | None:
     return None
 
 
-def _from_lengths(config: Any, longest: int, pack_length: int) -> dict[str, str]:
+def obstacles_at_length(config: Any, longest: int, pack_length: int) -> dict[str, str]:
     """What goes wrong only on long inputs, where a short probe cannot see it."""
     ruled_out: dict[str, str] = {}
     for rope in rope_variants(config):

@@ -7,6 +7,7 @@ from torch import nn
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 ROUTER_NAMES = ("gate", "router")
+_TEXT_MODEL = re.compile(r"\b(language_model|text_model)\.")
 _WRAPPERS = re.compile(r"\.(base_layer|token_adapter|original_module)\b")
 
 
@@ -19,6 +20,17 @@ def decoder_layers(model: nn.Module) -> list[nn.Module]:
     layers: list[nn.Module] = [module for module in body.modules() if isinstance(module, GradientCheckpointingLayer)]
     stacks = [list(module) for module in body.modules() if isinstance(module, nn.ModuleList)]
     return layers or max(stacks, key=len, default=[])
+
+
+def token_layers(model: Any) -> list[nn.Module]:
+    """Those with a row for each token: the embeddings, the head, and Gemma's embeddings for each layer."""
+    per_layer = getattr(text_model(model), "embed_tokens_per_layer", None)
+    return [layer for layer in (model.get_input_embeddings(), model.get_output_embeddings(), per_layer) if layer]
+
+
+def text_only_name(name: str) -> str:
+    """What a multimodal model's part is called in its text-only class, which version 0.1 used in some families."""
+    return _TEXT_MODEL.sub("", name, count=1)
 
 
 def plain_name(name: str) -> str:

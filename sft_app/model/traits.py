@@ -40,10 +40,23 @@ def head_size(config: Any) -> int:
     return int(setting(config, "qk_head_dim", "head_dim") or setting(config, "hidden_size", default=0) // heads)
 
 
+def head_sizes(config: Any) -> list[int]:
+    """Each size that a layer has."""
+    sizes = _given(config, "head_dim")
+    return sorted(
+        {
+            *(sizes if isinstance(sizes, list | tuple) else ()),
+            head_size(config),
+            setting(config, "global_head_dim", default=0),
+        }
+        - {0}
+    )
+
+
 def expert_counts(config: Any) -> tuple[int, int]:
     """Experts in a layer, and how many of them a token uses."""
     experts = setting(config, "num_local_experts", "num_experts", "n_routed_experts", "moe_num_experts", default=0)
-    return int(experts), int(setting(config, "num_experts_per_tok", "moe_k", "moe_topk", default=1))
+    return int(experts), int(setting(config, "num_experts_per_tok", "top_k_experts", "moe_k", "moe_topk", default=1))
 
 
 def is_fused_experts(module: Any) -> bool:

@@ -40,7 +40,7 @@ class _Segments:
         return np.concatenate([np.arange(self.offsets[segment], self.offsets[segment + 1]) for segment in chain])
 
 
-def assemble(micro_batch: MicroBatch, step: Step, samples: Samples, pad_id: int) -> PackArrays:
+def assemble(micro_batch: MicroBatch, step: Step, samples: Samples, pad_id: int = 0) -> PackArrays:
     """The validated arrays of one micro-batch of a laid-out step."""
     pieces = []
     for index in micro_batch.pieces.tolist():

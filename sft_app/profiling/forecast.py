@@ -7,10 +7,11 @@ from typing import Any
 from sft_app.autotune.cards import CPU, card_like, named_card
 from sft_app.autotune.job import Job, ModelShape, Settings, Workload
 from sft_app.autotune.remedies import remedies
-from sft_app.autotune.search import USABLE_SHARE, describe, gib, open_strategies
+from sft_app.autotune.search import USABLE_SHARE, describe, gib, open_strategies, sharded_in_fp32_if_needed
 from sft_app.autotune.speed import step_seconds
 from sft_app.config import Config
 from sft_app.distributed.mesh import ParallelDims
+from sft_app.distributed.parallel import SHARDED
 from sft_app.distributed.placement import Placement
 from sft_app.errors import InputError
 from sft_app.notices import Notice, warning
@@ -35,14 +36,16 @@ def job_on_paper(config: Config, model: Any, workload: Workload) -> Job:
     """`trainer.precision=auto` is taken as bf16 unless the card has none, since no device is at hand."""
     trainer, name = config.trainer, config.profile.gpu
     card = named_card(name) if name else CPU if trainer.accelerator == "cpu" else card_like("")
-    precision = {"auto": "bf16-mixed" if card.has_bf16 else "32-true"}.get(trainer.precision, trainer.precision)
+    without_bf16 = "32-true" if trainer.strategy in SHARDED or trainer.cpu_offload else "16-mixed"
+    precision = {"auto": "bf16-mixed" if card.has_bf16 else without_bf16}.get(trainer.precision, trainer.precision)
     if precision == "bf16-mixed" and not card.has_bf16:
         raise InputError(f"A {card.name} has no bf16. Use trainer.precision=16-mixed or trainer.precision=32-true.")
     limit_gib = trainer.memory_limit_gib or (card.memory_gib if name else None)
     per_node, nodes = trainer.shape_on_paper
     ParallelDims.of(trainer, trainer.strategy, Placement("self", ranks_per_node=per_node, nodes=nodes))
     strategies = open_strategies(trainer, ranks_per_node=per_node, nodes=nodes, precision=precision)
-    return Job(config, ModelShape.of(model), workload, precision, card, limit_gib, per_node, nodes, strategies)
+    job = Job(config, ModelShape.of(model), workload, precision, card, limit_gib, per_node, nodes, strategies)
+    return sharded_in_fp32_if_needed(job)
 
 
 def estimate_notices(job: Job) -> list[Notice]:
@@ -54,7 +57,7 @@ def estimate_notices(job: Job) -> list[Notice]:
         )
     elif job.mixers.counted:
         text = (
-            "The memory estimate is for this hybrid in plain PyTorch; the kernels of the extra `hybrid` need less. "
+            "The memory estimate is for this hybrid in plain PyTorch; its kernels need less. "
             "Without them, a step can take twice the estimated time, and very short samples twice the memory."
         )
     else:

@@ -17,6 +17,7 @@ from sft_app.data.transform import Transform
 from sft_app.errors import InputError
 from sft_app.model.packability import first_open_mode, ruled_out_modes
 from sft_app.model.traits import hidden_size
+from sft_app.model.weights.configs import load_model_config
 from sft_app.model.weights.trainable import trainable_model
 from sft_app.notices import Notice, texts, warning
 from sft_app.packing.plan import MixRow, Plan
@@ -88,7 +89,9 @@ def profile_run(config: Config, data: PreparedData) -> Profile:
     automatic, config = automatic_keys(config), with_hyperparameters(config, data)
     planning = config.planning
     world_size = math.prod(config.trainer.shape_on_paper)
-    model = trainable_model(config, vocabulary_of(data), torch.float32, empty=True)
+    model = trainable_model(
+        config, vocabulary_of(data, load_model_config(config.model), config.model.adapter), torch.float32, empty=True
+    )
     notices: list[Notice] = []
     try:
         plan = plan_run(config.planning, data)

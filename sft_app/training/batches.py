@@ -29,10 +29,10 @@ class StepBatch:
     wait_seconds: float = 0.0
 
 
-def build_batch(step: Step, samples: Samples, options: LayoutOptions, ranks: Ranks, pad_id: int) -> StepBatch:
+def build_batch(step: Step, samples: Samples, options: LayoutOptions, ranks: Ranks) -> StepBatch:
     layout = lay_out(step, samples, options)
     own = ranks.rank * len(layout.ranks) // ranks.world_size  # neighbours may share their micro-batches
-    packs = [assemble(micro_batch, step, samples, pad_id) for micro_batch in layout.ranks[own]]
+    packs = [assemble(micro_batch, step, samples) for micro_batch in layout.ranks[own]]
     micro_batches = [PackedBatch.from_arrays(pack) for pack in packs]
     if ranks.device.type == "cuda":
         # A new thread starts on GPU 0, where pinning would create a context for every rank.

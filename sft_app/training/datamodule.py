@@ -84,25 +84,25 @@ class SftDataModule(LightningDataModule):
             trainer=replace(config.trainer, **{key: getattr(settled.trainer, key) for key in keys}),
         )
         # The module may have another method than this config, and so another rate.
-        optimizer = ranks.on_rank_zero(lambda: with_learning_rate(as_begun(resolved)).optimizer)
-        return replace(resolved, optimizer=optimizer)
+        begun = ranks.on_rank_zero(lambda: with_learning_rate(as_begun(resolved)))
+        return replace(resolved, optimizer=begun.optimizer, lora=begun.lora)
 
     def train_dataloader(self) -> StepLoader:
         """The whole run is one Lightning epoch, which goes on after `global_step`."""
         module, options, corpus = self._module, self._layout_options(), self.data.train
         if module.ranks.rank == 0 and (advice := filler_advice(corpus, self.plan, options)):
             module.notify(advice)
-        ranks, pad_id = module.ranks, self.data.tokenizer.pad_token_id
+        ranks = module.ranks
         return StepLoader(
             self.plan.total_steps,
-            lambda index: build_batch(self.plan.step(index + 1), corpus, options, ranks, pad_id),
+            lambda index: build_batch(self.plan.step(index + 1), corpus, options, ranks),
             first=lambda: module.global_step,
         )
 
     def val_dataloader(self) -> StepLoader:
-        options, corpus, pad_id = self._layout_options(), self.data.validation, self.data.tokenizer.pad_token_id
+        options, corpus = self._layout_options(), self.data.validation
         ranks, steps = self._module.ranks, validation_steps(self._module.spec.config.planning, corpus)
-        return StepLoader(len(steps), lambda index: build_batch(steps[index], corpus, options, ranks, pad_id))
+        return StepLoader(len(steps), lambda index: build_batch(steps[index], corpus, options, ranks))
 
     def transfer_batch_to_device(self, batch: StepBatch, device: torch.device, dataloader_idx: int) -> StepBatch:
         return replace(batch, micro_batches=[micro_batch.to(device) for micro_batch in batch.micro_batches])

@@ -2,6 +2,7 @@
 
 import json
 from collections import Counter
+from typing import Any
 
 import numpy as np
 import torch
@@ -22,40 +23,57 @@ _SAMPLES, _TOKENS, _SURVEYED_SAMPLES = 3, 64, 200
 class Evidence:
     """The trained model's loss at each token of the ends of a few samples, and how answers end."""
 
-    def __init__(self, spec: RunSpec) -> None:
+    def __init__(self, spec: RunSpec, model: PackedLM) -> None:
+        """`model` has not been trained yet. All ranks have to call this."""
         self._spec, corpus = spec, spec.data.train
         self._samples = [corpus.tokens(index)[-_TOKENS:] for index in _spread(len(corpus), _SAMPLES)]
         surveyed = _spread(len(corpus), _SURVEYED_SAMPLES)
         ends = Counter(end for own in surveyed for end in corpus.tokens(own)[corpus.flags(own) & TURN_END > 0].tolist())
         self._ending_ids = [end for end, _ in ends.most_common() if end in spec.data.stop_ids]
         self._noise: float | None = None
+        self._before = np.concatenate(self._losses(model)).tolist()
+
+    @property
+    def is_finite(self) -> bool:
+        """Whether the losses were, before training."""
+        return bool(np.isfinite(self._before).all())
 
     def of(self, model: PackedLM) -> dict[str, bytes]:
         """As files of the checkpoint. All ranks have to call this."""
-        was_training = model.training
-        try:
-            losses = self._losses(model.eval())
-            if self._noise is None and model.dtype != torch.float32:
-                with rounding_nudged(model):
-                    self._noise = float(np.std(np.concatenate(self._losses(model)) - np.concatenate(losses)))
-        finally:
-            reshard(model.train(was_training))
+        losses, spec = self._losses(model), self._spec
+        if self._noise is None and model.dtype != torch.float32:
+            with rounding_nudged(model):
+                self._noise = float(np.std(np.concatenate(self._losses(model)) - np.concatenate(losses)))
+        chats = [self._as_sent(chat) for chat in spec.data.chat_examples]
         content = {
             "samples": [{"ids": ids.tolist(), "losses": own} for ids, own in zip(self._samples, losses, strict=True)],
             "dtype": str(model.dtype).removeprefix("torch."),
             "noise": self._noise or 0.0,
             "ending_ids": self._ending_ids,
-            "chats": [chat for chat in self._spec.data.chat_examples if masked_values(chat) == chat],
+            "losses_before": self._before,
+            "vocabulary": spec.vocabulary.size,
+            "arguments": {},  # the template has its own
+            "chats": [chat for chat in chats if masked_values(chat) == chat],
         }
         return {CHECK_FILE: json.dumps(content).encode()}
+
+    def _as_sent(self, chat: dict[str, Any]) -> dict[str, Any]:
+        """By a client that leaves the system prompt to the export."""
+        system, first = self._spec.data.system, chat["messages"][0]
+        is_default = (
+            system and first["role"] == "system" and first["content"] in (system, [{"type": "text", "text": system}])
+        )
+        return chat | {"messages": chat["messages"][1:]} if is_default and len(chat["messages"]) > 1 else chat
 
     @torch.no_grad()
     def _losses(self, model: PackedLM) -> list[list[float]]:
         packs = (pack_samples([("", ids, np.ones(len(ids), bool))]) for ids in self._samples)
-        with model.same_weights():
-            return [
-                model(PackedBatch.from_arrays(own).to(self._spec.ranks.device)).token_losses.tolist() for own in packs
-            ]
+        was_training, device = model.training, self._spec.ranks.device
+        try:
+            with model.eval().same_weights():
+                return [model(PackedBatch.from_arrays(pack).to(device)).token_losses.tolist() for pack in packs]
+        finally:
+            reshard(model.train(was_training))
 
 
 def _spread(count: int, most: int) -> list[int]:

@@ -115,7 +115,7 @@ def _most_samples(spec: RunSpec, options: LayoutOptions) -> PackArrays:
     corpus, steps = spec.data.train, spec.plan.spread_steps(_SURVEYED_STEPS)
     found = ((part, step) for step in steps for part in lay_out(step, corpus, options).micro_batches)
     part, step = max(found, key=lambda own: len(own[0].pieces))
-    return assemble(part, step, corpus, spec.data.tokenizer.pad_token_id or 0)
+    return assemble(part, step, corpus)
 
 
 def _most_targets(spec: RunSpec, options: LayoutOptions) -> int:

@@ -1,5 +1,6 @@
 """The LightningModule: it loads, shards and checks the model, takes optimizer steps, and validates."""
 
+import gc
 import math
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -38,7 +39,7 @@ from sft_app.training.datamodule import SftDataModule
 from sft_app.training.evidence import Evidence
 from sft_app.training.optim import check_optimizer, make_optimizer, set_lr, trained_parameters
 from sft_app.training.results import StepClock, StepResult, collect, total, validation_metrics
-from sft_app.training.spec import RunSpec, build_model, prepare_run
+from sft_app.training.spec import RunSpec, build_model, in_fp32, prepare_run
 from sft_app.training.startup import check_at_start
 from sft_app.training.trainer_settings import (
     adopt_trainer,
@@ -68,6 +69,7 @@ class SftModule(LightningModule):
     state: TrainingState
     model: PackedLM  # from `configure_model` on
     execution: Execution
+    evidence: Evidence
 
     def __init__(self, config: Config) -> None:
         super().__init__()
@@ -95,7 +97,7 @@ class SftModule(LightningModule):
 
     def export(self, folder: str | Path) -> None:
         """Write the weights as they are now into a new folder, as `train` exports them. Call it on every rank."""
-        spec, evidence = self.spec, Evidence(self.spec).of(self.model)
+        spec, evidence = self.spec, self.evidence.of(self.model)
         facts = run_identity(spec.config, spec.data, spec.plan), changeable_settings(spec.config, spec.plan)
         ids = list(spec.data.stop_ids), list(spec.vocabulary.new_ids)
         checkpoint = Checkpoint(Path(folder), *facts, *ids, self.state, spec.data.rows)
@@ -154,15 +156,32 @@ class SftModule(LightningModule):
         if not hasattr(self, "model"):
             self.spec, notices = with_trained_rows(self.prepare_run())  # a callback may call this ahead of `setup`
             self.notify(*notices)
-            self.model = build_model(self.spec)
-            # The check sees the base weights on a resume too, so that it decides as it did the first time.
-            check = partial(check_at_start, self.spec, self.model)
-            self.spec, self.execution = self.ranks.on_all_ranks(check, long_timeout=False)
+            if cause := self._load_and_check():
+                self.notify(Notice("precision", f"This model runs in fp32, since fp16 {cause}."))
+                del self.model
+                gc.collect()  # lean layers tie a model into cycles
+                self.spec = in_fp32(self.spec)
+                self._load_and_check()
             self.notify(*self.model.notices, *self.execution.notices)
-            reshard(self.model)
         if self.spec.strategy == "ddp" and self.trainer.state.fn == "fit":
             # DDP takes over gradients that exist when it makes its buckets. Later ones would be a second set.
             self._fill_missing_gradients()
+
+    def _load_and_check(self) -> str | None:
+        """Returns what is wrong with fp16, if `auto` picked that and it will not do."""
+        is_on_trial = self.config.trainer.precision == "auto" and self.spec.precision == "16-mixed"
+        self.model = build_model(self.spec)
+        try:
+            # The check sees the base weights on a resume too, so that it decides as it did the first time.
+            check = partial(check_at_start, self.spec, self.model)
+            self.spec, self.execution = self.ranks.on_all_ranks(check, long_timeout=False)
+        except InputError:
+            if not is_on_trial:
+                raise
+            return "failed the check"
+        reshard(self.model)
+        self.evidence = Evidence(self.spec, self.model)
+        return "overflows on the data" if is_on_trial and not all(self.ranks.gather(self.evidence.is_finite)) else None
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         self.optimizer = make_optimizer(self.model, self.spec.config.optimizer)

@@ -9,7 +9,7 @@ from transformers import PretrainedConfig, PreTrainedModel
 from sft_app.autotune.cards import CPU, Card, card_like
 from sft_app.autotune.job import GIB, Job, ModelShape, Settings, Workload
 from sft_app.autotune.remedies import does_not_fit
-from sft_app.autotune.search import SURELY_TOO_LARGE, choose_settings, gib, open_strategies
+from sft_app.autotune.search import SURELY_TOO_LARGE, choose_settings, gib, open_strategies, sharded_in_fp32_if_needed
 from sft_app.config import Config
 from sft_app.data.prepare import PreparedData
 from sft_app.distributed.agreement import require_same
@@ -24,7 +24,8 @@ from sft_app.model.mixers.finding import find_mixers
 from sft_app.model.packability import ruled_out_modes
 from sft_app.model.packed_lm import PackedLM
 from sft_app.model.precision import compute_dtype, resolve_precision
-from sft_app.model.traits import hidden_size
+from sft_app.model.traits import hidden_size, setting
+from sft_app.model.weights.adapter import SavedAdapter
 from sft_app.model.weights.configs import check_before_loading, load_model_config
 from sft_app.model.weights.lora_checks import require_effective_lora
 from sft_app.model.weights.trainable import Vocabulary, reads_base_weights, trainable_model
@@ -72,7 +73,10 @@ class RunSpec:
 
 
 def choose_precision(requested: str, strategy: str, device_type: str) -> str:
+    """`auto` tries fp16 on a card without bf16. `prepare_run` and the check before step 1 may go back to fp32."""
     precision = resolve_precision(requested, device_type)
+    if (requested, precision, device_type) == ("auto", "32-true", "cuda") and strategy not in SHARDED:
+        return "16-mixed"
     if strategy in SHARDED and precision == "16-mixed":
         raise InputError(
             f"This GPU has no bf16, and trainer={strategy} cannot scale an fp16 loss. "
@@ -86,6 +90,8 @@ def prepare_run(
 ) -> tuple[RunSpec, list[Notice]]:
     """Makes every check that needs no weights. `strategy` may be "auto". All ranks have to call this."""
     require_same(ranks, {"precision": precision}, what="another precision", fix="Give every node the same kind of GPU.")
+    if config.trainer.precision == "auto" and precision == "16-mixed" and data.is_from_version_0_1:
+        precision = "32-true"  # as that run began
     card, limit_gib, notices = _smallest_device(ranks, config.trainer.memory_limit_gib)
 
     def check() -> RunSpec:
@@ -95,7 +101,7 @@ def prepare_run(
                 config.model, model_config, longest=longest, device_type=ranks.device.type, precision=precision
             )
         )
-        vocabulary, dtype = vocabulary_of(data), compute_dtype(precision)
+        vocabulary, dtype = vocabulary_of(data, model_config, config.model.adapter), compute_dtype(precision)
         shape = ModelShape.of(trainable_model(config, vocabulary, dtype, empty=True))  # also shows wrong LoRA targets
         nodes = {"ranks_per_node": ranks.placement.ranks_per_node, "nodes": ranks.placement.nodes}
         ParallelDims.of(config.trainer, strategy, ranks.placement)
@@ -104,13 +110,19 @@ def prepare_run(
         strategies = open_strategies(trainer, **nodes, precision=precision) if ranks.world_size > 1 else (strategy,)
         work = workload_of(config, data, plan)
         job = Job(config, shape, work, precision, card, limit_gib, strategies=strategies, **nodes)  # type: ignore[arg-type]
+        job = sharded_in_fp32_if_needed(job) if strategy == "auto" else job
         settings = choose_settings(job)
         if limit_gib and (needed := gib(job, settings)) > SURELY_TOO_LARGE * limit_gib:
             raise RunError(does_not_fit(job, f"an estimated {needed:.3g} GiB at the least"))
         job = replace(job, strategies=(settings.strategy,))
-        return RunSpec(config, model_config, data, plan, ranks, precision, job, settings, vocabulary)
+        return RunSpec(config, model_config, data, plan, ranks, job.precision, job, settings, vocabulary)
 
     return ranks.on_all_ranks(check), notices
+
+
+def in_fp32(spec: RunSpec) -> RunSpec:
+    job = replace(spec.job, precision="32-true", can_pack=True)
+    return replace(spec, precision=job.precision, job=job, settings=choose_settings(job))
 
 
 def require_splittable(config: Config, model: PreTrainedModel, longest: int) -> None:
@@ -145,8 +157,14 @@ def _smallest_device(ranks: Ranks, asked_gib: float | None) -> tuple[Card, float
     return card_like(name), free_gib, [warning("memory_limit", text)]
 
 
-def vocabulary_of(data: PreparedData) -> Vocabulary:
-    return Vocabulary(len(data.tokenizer), data.new_token_ids, data.token_pieces)
+def vocabulary_of(data: PreparedData, model_config: PretrainedConfig, adapter: str | None = None) -> Vocabulary:
+    """A tokenizer may have spare tokens past the embeddings. Those grow only for one that the run uses."""
+    size, rows = len(data.tokenizer), setting(model_config.get_text_config(), "vocab_size", default=0)
+    if size > rows and not data.is_from_version_0_1:
+        highest = (int(source.store.tokens.max(initial=0)) for source in data.rendered.stored)
+        size = max(rows - 1, *data.new_token_ids, *data.stop_ids, *highest) + 1
+        size = max(size, SavedAdapter(adapter).vocabulary_size if adapter else 0)
+    return Vocabulary(size, data.new_token_ids, data.token_pieces)
 
 
 def build_model(spec: RunSpec) -> PackedLM:
@@ -166,7 +184,7 @@ def build_model(spec: RunSpec) -> PackedLM:
     parallelize(model, spec.strategy, config, ranks, spec.precision)
     if spec.is_sharded:
         allocate(model, ranks.device, offload=config.trainer.cpu_offload)
-        streams = not reads_base_weights(model.model)
+        streams = not reads_base_weights(model.model, config)
         fill_from_rank_zero(model.model, lambda send: load(take=send if streams else None), ranks)
     if ranks.device.type == "cpu":
         keep_freed_memory()

@@ -40,11 +40,11 @@ def _rows_to_train(spec: RunSpec) -> list[int]:
     seen = set(np.unique(np.concatenate([corpus.tokens(index) for index in chosen])).tolist())
     special = {*tokenizer.added_tokens_decoder, *range(len(tokenizer), size)}
     unlearned = untrained_rows(model_folder(options, weights=True), size, special & seen, special - seen)
-    needed = {*data.new_token_ids, *range(size, len(tokenizer))}
+    needed = {*data.new_token_ids, *range(size, spec.vocabulary.size)}
     if options.adapter:
-        own = SavedAdapter(options.adapter).token_ids
-        if more := sorted(needed - set(own)):
+        adapter = SavedAdapter(options.adapter)
+        if more := sorted(needed - {*adapter.token_ids, *range(adapter.whole_rows)}):
             token = tokenizer.convert_ids_to_tokens(more[0])
             raise InputError(f"The adapter has no row for the new token {token}. Merge it, and name the result.")
-        return own
+        return adapter.token_ids
     return sorted({*needed, *unlearned})

@@ -56,12 +56,13 @@ def test_a_prompt_that_is_written_unasked_is_no_part_of_the_answer(under):
     turn = "<|to|>{{ m.role }}:{{ '<|say|>' if m.role == 'assistant' }}{{ m.content }}" + END
     data = under("{% for m in messages %}" + turn + "{% endfor %}<|to|>assistant:<|hm|>", [chat("q", "a")])
     assert supervised(data) == [["<|say|>a" + END]]
-    assert "<|hm|>" in texts(data.notices, warnings=True)[0]
+    assert "<|to|>assistant:<|hm|>«" in marked(data)[0]
 
 
-def test_a_context_that_differs_in_white_space_gets_a_warning(under):
-    (text,) = texts(under(template("{{ m.content }}", opening="{{ ' ' }}"), [chat("q", "a")]).notices, warnings=True)
-    assert "differs in white space" in text and "'' in place of ' '" in text
+def test_a_context_that_differs_in_white_space_is_the_served_one(under):
+    data = under(template("{{ m.content }}", opening="{{ '\\t' }}"), [chat("q", "a")])
+    served = data.tokenizer.apply_chat_template(chat("q")["messages"], add_generation_prompt=True, tokenize=False)
+    assert marked(data)[0].startswith(f"{served}«a") and served.endswith("\t")
 
 
 def test_a_stop_token_inside_an_answer_no_longer_stops(under):

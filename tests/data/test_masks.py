@@ -81,8 +81,8 @@ def test_eos_is_added_where_a_template_has_no_stop_token(under):
         "{% for m in messages %}{{ m.role }}: {{ m.content }}. {% endfor %}{{ 'assistant: ' * add_generation_prompt }}"
     )
     data = under(template, [chat("q", "x", "r", "y")])
-    assert marked(data)[1] == f"user: q. assistant: x. user: r. assistant: «y. {END}»"
-    assert supervised(data)[0] == [f"x. {END}"]
+    assert marked(data)[1] == f"user: q. assistant: x. user: r. assistant:« y. {END}»"
+    assert supervised(data)[0] == [f" x. {END}"]
     assert "no stop token" in texts(data.notices, warnings=True)[0]
 
 
@@ -90,7 +90,7 @@ def test_a_header_has_no_loss_even_if_the_template_has_no_generation_prompt(unde
     assert marked(under(CHAT_TEMPLATE.removesuffix(PROMPT), [chat("q", "a")])) == [exchange("q", "a")]
 
 
-def test_a_token_across_the_join_has_loss(prepare, saved):
+def test_a_token_across_the_join_has_loss_in_raw_text_and_is_split_in_a_chat(prepare, saved):
     assert marked(prepare([{"prompt": "the ", "completion": "cat"}], raw=True)) == [f"the« cat{END}»"]
     vocabulary = {token: number for number, token in enumerate([*sorted(pre_tokenizers.ByteLevel.alphabet()), "ĊĊ"])}
     core = Tokenizer(models.BPE(vocabulary, [("Ċ", "Ċ")]))
@@ -99,8 +99,8 @@ def test_a_token_across_the_join_has_loss(prepare, saved):
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=core, eos_token=END, chat_template=CHAT_TEMPLATE)
     rows = [chat("q", "\nx"), chat("q", "  x ")]
     data = prepare(rows, model__name=saved(tokenizer))
-    assert supervised(data) == [["\n\nx" + END], ["  x " + END]]
-    assert data.train.tokens(0).tolist() == own_ids(data, rows[0])
+    assert supervised(data) == [["\nx" + END], ["  x " + END]]
+    assert data.train.tokens(1).tolist() == own_ids(data, rows[1])
 
 
 def test_a_header_token_that_swallows_white_space_has_no_loss(prepare, saved):
@@ -138,7 +138,8 @@ def test_template_arguments_and_a_prompt_that_the_turn_does_not_continue(under):
     template = CHAT_TEMPLATE.replace("assistant\n{% endif", "assistant\n{{ '<think>' if thinks is not false }}{% endif")
     data = under(template, [chat("q", "<b>a")])
     assert marked(data) == [exchange("q", "<b>a")]
-    assert "'<think>'" in texts(data.notices, warnings=True)[0]
+    served = data.tokenizer.apply_chat_template(chat("q")["messages"], add_generation_prompt=True, tokenize=False)
+    assert served == marked(data)[0].partition("«")[0]
     assert not texts(under(template, [chat("q", "a")], model__template_args={"thinks": False}).notices, warnings=True)
     assert not texts(under(template, [chat("q", "a", chat_template_kwargs={"thinks": False})]).notices, warnings=True)
 

@@ -134,13 +134,9 @@ def check_masks(name, tokenizer, row, samples):
         if message.keys() == {"role", "content"}:
             assert LEAD_IN.fullmatch(text.partition(message["content"])[0]), "no role header is supervised"
 
-        # The context is the prompt that a server would build, less a think block that the finished turn lacks.
-        prompts = list(references(tokenizer, row, index, prompt=True))
-        if name == "diffusion_gemma" and row["messages"][index - 1]["role"] == "tool":
-            context = context.removesuffix("<|turn>model\n")  # its prompt lacks the header that its turn has
-        if context not in prompts:
-            assert any(p.startswith(context) and re.fullmatch(THINK_BLOCK, p[len(context) :]) for p in prompts), context
-            assert not any((context + text).startswith(p) for p in prompts if p.startswith(context))
+        assert context in references(tokenizer, row, index, prompt=True), "the context is the served one"
+        if "thinking" not in json.dumps(row):
+            assert not re.search("think>|<channel", text), "an empty thought carries no loss"
 
 
 def loses_content(tokenizer, row):
@@ -165,15 +161,19 @@ def outcomes():
     reader = RecordReader(SourceConfig(), None, "data")
     results = {}
     for path in TEMPLATES:
-        tokenizer = tokenizer_for(path.read_text(encoding="utf-8"))
-        encoder = None
+        encoders = {}
         for kind, row in CHATS.items():
+            answers = "reasoned" if kind == "reasoning" else "direct"
+            tokenizer = (
+                encoders[answers].chat.tokenizer if answers in encoders else tokenizer_for(path.read_text("utf-8"))
+            )
             try:
-                chat_format = (
-                    encoder.chat if encoder else build_chat_format(tokenizer, ModelConfig(name=path.stem), None, [])
-                )
-                encoder = encoder or Encoder(chat_format, DataConfig())
-                results[path.stem, kind] = tokenizer, encoder.encode(reader.read(row).example, [])
+                if answers not in encoders:
+                    built = build_chat_format(
+                        tokenizer, ModelConfig(name=path.stem), None, [], lambda _, kind=answers: kind
+                    )
+                    encoders[answers] = Encoder(built, DataConfig())
+                results[path.stem, kind] = tokenizer, encoders[answers].encode(reader.read(row).example, [])
             except (InputError, BadRow) as refusal:
                 results[path.stem, kind] = tokenizer, str(refusal)
     return results
@@ -195,7 +195,7 @@ def test_no_template_gets_a_wrong_mask_or_a_needless_refusal(outcomes, kind):
     accepted = sum(not isinstance(outcomes[path.stem, kind][1], str) for path in TEMPLATES)
     print(f"{kind}: {accepted} of {len(TEMPLATES)} accepted")
     assert not faults, "\n".join(faults)
-    assert accepted >= {"plain": 100, "system": 100, "tool": 60, "reasoning": 45}[kind]
+    assert accepted >= {"plain": 108, "system": 106, "tool": 72, "reasoning": 56}[kind]
 
 
 @pytest.mark.parametrize("shift", [-1, 1])

@@ -129,7 +129,8 @@ def test_a_faulty_transform_is_refused_and_leaves_no_store(prepare, slot, tmp_pa
     assert not list(tmp_path.glob("cache/*/store.json"))
 
 
-def test_a_runs_transform_is_imported_only_when_typed(run, slot, tmp_path, capsys):
+def test_a_runs_transform_is_imported_only_when_typed(run, slot, tmp_path, capsys, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "home"))  # which is used once the run's own cache is gone
     rows = [{"Ask": row["messages"][0]["content"], "Say": "a"} for row in random_chats(40)]
     path, target = write_jsonl(tmp_path / "rows.jsonl", rows), "data.transform._target_=notebook.function"
     words = (f"data.path={path}", f"data.cache_dir={tmp_path / 'cache'}", "data.val_fraction=0.3", target)

@@ -9,8 +9,10 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import sft_app
-from sft_app.export import check, export
+from sft_app.export import check, export, loss_check
 from tests.helpers import CHAT_TEMPLATE, random_chats, read_jsonl, save_tiny_model, write_jsonl
+from tests.large_scores import save_with_large_scores
+from tests.published import edit_json
 from tests.training.faults import before_step
 from tests.training.support import Run
 from tests.training.test_outcomes import with_val_losses
@@ -75,13 +77,30 @@ def unmerged_layer(folder, base):
     save_file(weights, folder / "model.safetensors", {"format": "pt"})
 
 
+def changed_tensors(change):
+    def fault(folder, base):
+        weights = {name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()}
+        change(weights)
+        save_file(weights, folder / "model.safetensors", {"format": "pt"})
+
+    return fault
+
+
 def other_stop(folder, base):
     path = folder / "generation_config.json"
     path.write_text(json.dumps(json.loads(path.read_text()) | {"eos_token_id": 0}))
 
 
 FAULTS = {
-    "merge": (unmerged_layer, "its loss on a few samples"),
+    "merge": (unmerged_layer, "k_proj.weight is not the trained one"),
+    "untrained": (lambda folder, base: shutil.copy(base / "model.safetensors", folder), "is not the trained one"),
+    "dropped": (
+        changed_tensors(lambda weights: weights.pop("model.norm.weight")),
+        "lacks the base's tensor model.norm",
+    ),
+    "frozen": (changed_tensors(lambda weights: weights["model.norm.weight"].mul_(1 + 1e-6)), "was not trained"),
+    "extra": (changed_tensors(lambda weights: weights.update(more=torch.ones(1))), "that the base lacks, more"),
+    "settings": (lambda folder, _: edit_json(folder / "generation_config.json", top_p=0.5), "has in generation_config"),
     "rope": (lambda folder, _: edit(folder / "config.json", "10000.0", "500.0"), "its loss on a few samples"),
     "template": (lambda folder, _: edit(folder / "chat_template.jinja", "|>\n", "|>"), "its chat template writes"),
     "stop": (other_stop, "its stop tokens are <|endoftext|>"),
@@ -144,20 +163,41 @@ def test_a_few_wrong_stop_tokens_do_not_hide_in_half_precisions_tolerance(lora_r
         return [torch.tensor(losses) + 0.25 * (torch.tensor(ids[1:]) == 2) for ids, losses in pairs]
 
     shutil.copytree(lora_run.folder, run.folder)
-    own = check._token_losses
-    monkeypatch.setattr(check, "_NOISE_FACTOR", 1)  # a tenth of these short chats are stop tokens
-    monkeypatch.setattr(check, "_token_losses", token_losses)
+    own = loss_check.token_losses
+    monkeypatch.setattr(loss_check, "_NOISE_FACTOR", 1)  # a tenth of these short chats are stop tokens
+    monkeypatch.setattr(loss_check, "_LEAST_TOLERANCE", 0.15)
+    monkeypatch.setattr(loss_check, "token_losses", token_losses)
     assert export_again(run, "export.dtype=bfloat16") == 1
     assert "its loss on the stop tokens" in " ".join(capsys.readouterr().err.split())
 
 
 def test_training_that_half_precision_would_round_away_is_exported_in_fp32(run, tmp_path, monkeypatch, capsys):
     base = save_tiny_model(tmp_path / "base", dtype="bfloat16")
-    monkeypatch.setitem(check._TOLERANCES, "bfloat16", 1.1e-3)  # a tiny model loses less than a real one
     assert run.train(f"model.name={base}", "optimizer.lr=2e-5") == 0
     assert "The export is in float32" in capsys.readouterr().err
     assert export_again(run, "export.dtype=bfloat16") == 1
+    assert "rounding leaves only" in " ".join(capsys.readouterr().err.split())
     assert {weight.dtype for weight in run.weights().values()} == {torch.float32}
+
+
+@pytest.mark.parametrize("lora", ["none", "default"])
+@pytest.mark.parametrize("precision", ["32-true", "bf16-mixed", "16-mixed"])
+@pytest.mark.parametrize("scores", [pytest.param("usual", marks=pytest.mark.slow), "large"])
+def test_a_right_export_passes_in_every_pair_of_precisions(run, tiny_model, tmp_path, scores, precision, lora):
+    base = shutil.copytree(tiny_model, tmp_path / "base")
+    if scores == "large":
+        save_with_large_scores(tiny_model, base)
+    words = (f"model.name={base}", f"trainer.precision={precision}", f"lora={lora}", "data.val_fraction=0")
+    assert run.train(*words, "trainer.max_steps=2") == 0
+    assert [export_again(run, f"export.dtype={dtype}") for dtype in ("bfloat16", "float16")] == [0, 0]
+
+
+def test_an_export_that_never_got_a_tiny_training_fails(run, monkeypatch, capsys):
+    """The writer itself is at fault here, so only the losses can tell, and they moved by less than the tolerance."""
+    assert run.train("lora=default", "optimizer.lr=1e-6", "trainer.max_steps=2") == 0
+    monkeypatch.setattr("peft.tuners.lora.Linear.merge", lambda self: None)
+    assert export_again(run) == 1
+    assert "those from before the training" in " ".join(capsys.readouterr().err.split())
 
 
 def test_weights_that_are_not_finite_are_not_exported(run, monkeypatch, capsys):

@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 from dataclasses import replace
+from functools import partial
 from itertools import pairwise
 from unittest import mock
 
@@ -68,14 +69,15 @@ def no_key_gradient(query, key, value, offsets, terms):
         (rounded_scores, {"large scores"}),
         (wide_window, {"window", "shared prefixes, window"}),
         (lost_prefix, {"shared prefixes", "shared prefixes, window"}),
-        (no_key_gradient, set(attention.cases(on_gpu=False))),
+        (no_key_gradient, {name for name, case in attention.cases(on_gpu=False).items() if not case.sinks}),
     ],
 )
 def test_attention_fails_exactly_the_cases_that_a_kernel_gets_wrong(qualify, monkeypatch, call, failing):
     def choose(name, needs, device, precision):
         if name != "varlen":
             return backends.choose_backend(name if call is fused_call else "flash", needs, device, precision)
-        return replace(backends.PORTABLE, kernel=lambda *args: varlen.varlen_attention(call, *args)), None
+        kernel = partial(varlen.varlen_attention, call)
+        return replace(backends.PORTABLE, kernel=kernel, features=frozenset()), None
 
     monkeypatch.setattr("qualify.small_runs.choose_backend", choose)
     found = qualify(PART["attention"])

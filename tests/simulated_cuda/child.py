@@ -23,8 +23,9 @@ from lightning.pytorch import Callback
 from benchmarks.simulated_cuda import device, product
 from benchmarks.simulated_cuda.watch import Watch
 from sft_app.config import Config
+from sft_app.config.data import DataConfig
 from sft_app.config.model import LoraConfig, ModelConfig
-from sft_app.config.training import TrainerConfig
+from sft_app.config.training import OptimizerConfig, TrainerConfig
 from sft_app.packing.layout import LayoutOptions
 from tests.families import tiny_config
 from tests.simulated_cuda import plants
@@ -63,6 +64,8 @@ def train(scenario, folder, phases):
             quantize=scenario.quantize,
         ),
         lora=LoraConfig(enabled=scenario.lora),
+        data=DataConfig(max_length=512),
+        optimizer=OptimizerConfig(lr=1e-4),
         trainer=TrainerConfig(
             strategy="auto" if scenario.strategy == "single" else scenario.strategy,
             shard_size=2 if scenario.strategy == "hsdp" else None,

@@ -25,6 +25,7 @@ SCENARIOS = {
     "single": Scenario(steps=2),
     "single-lora-recompute-prefixes": Scenario(lora=True, recompute=True, share_prefixes=True),
     "single-fp16-portable-softcap": Scenario(family="gemma2", precision="16-mixed", attention="portable", layers=2),
+    "single-sinks-prefixes": Scenario(family="gpt_oss", share_prefixes=True, layers=2),
     "single-experts": Scenario(family="qwen3_moe"),
     "single-experts-lora": Scenario(family="qwen3_moe", lora=True),
     "single-qlora-experts": Scenario(family="qwen3_moe", lora=True, quantize="nf4"),

@@ -45,7 +45,7 @@ def test_the_scenario_runs_what_it_names(outcomes, name):
         "_varlen_attn_backward": scenario.attention == "varlen",
         "_amp_update_scale_": scenario.precision == "16-mixed",
         "embedding_dense_backward": not scenario.lora and scenario.strategy in ("fsdp", "hsdp"),
-        "_grouped_mm": scenario.family == "qwen3_moe",
+        "_grouped_mm": scenario.family in ("qwen3_moe", "gpt_oss"),
         "_reduce_scatter_base_": scenario.strategy in ("fsdp", "hsdp"),
         "allreduce_": scenario.strategy in ("ddp", "hsdp") or scenario.context_parallel > 1,
         "alltoall_base_": scenario.context_parallel > 1,

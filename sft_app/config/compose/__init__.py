@@ -29,7 +29,7 @@ from sft_app.storage.urls import Location, Url, location, spelled
 __all__ = ["READ_SAVED_CONFIG", "compose_command", "compose_config", "conf_dir", "load_config", "search_path"]
 
 # These start from the config that the run in `run_dir` saved. So does `train`, when it is given no data.
-READ_SAVED_CONFIG = ("trace", "export", "evaluate")
+READ_SAVED_CONFIG = ("trace", "export", "evaluate", "chat")
 _PATH_KEYS = (
     "run_dir",
     "model.name",
@@ -116,7 +116,7 @@ def compose_command(
         if command == "train":
             notices.append(Notice("saved_config", f"Using the config saved in {saved.values['run_dir']}."))
     _settle_paths(config)
-    if command != "evaluate":  # which judges the adapter as it is
+    if command not in ("evaluate", "chat"):  # which run the adapter as it is
         adopt_adapter(config, written)
     if new_run_dir and not config.run_dir:
         config.run_dir = str(_new_run_dir(config.name))

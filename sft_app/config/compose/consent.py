@@ -23,7 +23,13 @@ from sft_app.redaction import has_hidden_part, remember_variable
 from sft_app.storage.urls import Location, is_url, location, spelled
 
 # These go back to their defaults. Where one is needed after all, the error names it.
-_CONSENTS = ("model.trust_remote_code", "evaluate.allow_code_execution", "export.overwrite", "logger.send_text")
+_CONSENTS = (
+    "model.trust_remote_code",
+    "evaluate.allow_code_execution",
+    "export.overwrite",
+    "export.llama_cpp",
+    "logger.send_text",
+)
 # What the shipped groups name, and torch's optimizers.
 _KNOWN_TARGETS = re.compile(
     r"torch\.optim\.[A-Z]\w+|torchao\.optim\.AdamW8bit|lightning\.pytorch\.callbacks\.EarlyStopping"
@@ -31,7 +37,7 @@ _KNOWN_TARGETS = re.compile(
 )
 _TRAINING_CODE = ("optimizer", "loss", "callbacks", "loggers", "data")
 # `trace` and `evaluate` can do with a transform's cached rows, and ask for it only where those are missing.
-_CODE_THAT_RUNS = {"export": (), "trace": (), "dashboard": (), "evaluate": ("evaluate",)}
+_CODE_THAT_RUNS = {"export": (), "trace": (), "dashboard": (), "chat": (), "evaluate": ("evaluate",)}
 
 
 def is_saved_config(path: Path) -> bool:
@@ -99,7 +105,9 @@ class SavedConfig:
         return map_texts(restore, values)
 
     def _require_secrets(self, command: str, inherited: Values, *, has_new_data: bool) -> None:
-        reads = {"train": ("",), "verify": ("",), "export": ("model.",)}.get(command, ("model.", "data.", "evaluate."))
+        reads = {"train": ("",), "verify": ("",), "export": ("model.",), "chat": ("model.", "data.system")}.get(
+            command, ("model.", "data.", "evaluate.")
+        )
         saved = dict(leaves(self.values))
         for key, text in self._lacking.items():
             is_place = key.endswith(("path", "decontaminate"))
@@ -118,7 +126,7 @@ def consent_words(config: Config) -> list[str]:
     """The overrides that a command which starts from this config, once it is saved, has to give again."""
     values = dict(leaves(asdict(config)))
     code = _code_words({key: value for key, value in values.items() if key.startswith(_TRAINING_CODE)})
-    keys = ("model.trust_remote_code", "export.path", "export.hub_id")
+    keys = ("model.trust_remote_code", "export.path", "export.hub_id", "export.llama_cpp")
     return code + [f"{key}={_written(values[key])}" for key in keys if values[key]]
 
 

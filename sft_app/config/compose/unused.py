@@ -90,7 +90,7 @@ def _rules(config: Config, given: Given, command: str) -> list[_Rule]:
         _Rule(True, "hydra", "Hydra composes the config, and does not run the job. Leave it out."),
         _Rule(command != "trace", "step sample", "only `trace` reads it. A run's length is trainer.max_steps.", ""),
         _Rule(
-            command in ("export", "trace", "evaluate"),
+            command in ("export", "trace", "evaluate", "chat"),
             _TRAINING_ONLY,
             f"`{command}` does not train. Give it to `train`, with a new run_dir.",
             ""
@@ -157,6 +157,12 @@ def _rules(config: Config, given: Given, command: str) -> list[_Rule]:
             f"packing={config.packing.strategy} cuts no sample. Add packing=bfd_split.",
             # In a sweep over strategies, it is the consent for those that cut.
             None if "packing" in given.written else "",
+        ),
+        _Rule(
+            config.export.gguf is None,
+            "export.llama_cpp",
+            "no GGUF file is asked for. Add export.gguf=q8_0.",
+            "export.gguf",
         ),
         _Rule(config.export.hub_id is None, "export.hub_private", "nothing is uploaded. Set export.hub_id.", ""),
         _Rule(

@@ -14,6 +14,7 @@ from sft_app.data.chat.endings import any_of
 BREAK = "\ufdd0"
 _SHORTEST_OPENING = 64
 _KEPT_OPENINGS = 64
+_END, _KEPT_ENDS = 32, 4096  # characters; texts
 _WINDOW, _OVERLAP = 2**17, 3 * 2**10  # characters
 
 
@@ -34,6 +35,7 @@ class FastTokenizer:
         }
         self._divider = any_of(self._dividers)
         self._openings: dict[str, list[int]] = {}
+        self._ends: dict[str, list[int]] = {}
 
     def encode(self, text: str, repeated: int) -> tuple[list[int], int, Any]:
         """Encode `text`, whose first `repeated` characters many samples may share (system prompt, tools).
@@ -47,6 +49,14 @@ class FastTokenizer:
             if opening[-1] == rest.ids[0] == self._dividers[divider[0]]:
                 return opening[:-1], divider.start(), rest
         return [], 0, self._encode(text)
+
+    def last_ids(self, text: str) -> list[int]:
+        """The last two that `text` has on its own, which may differ once more text follows it."""
+        if (end := text[-_END:]) not in self._ends:
+            if len(self._ends) >= _KEPT_ENDS:
+                self._ends.clear()
+            self._ends[end] = self._encode(end).ids[-2:]
+        return self._ends[end]
 
     def _opening(self, text: str) -> list[int]:
         if text not in self._openings:

@@ -1,23 +1,30 @@
 """The tokenizer and the chat template of a run, made to fit each other."""
 
+import json
 import re
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from sft_app.config.model import ModelConfig
 from sft_app.data.chat.endings import between, find_endings
+from sft_app.data.chat.serving import Answers, fitted, with_defaults, with_system_prompt
 from sft_app.data.chat.template import ANSWER, CALL, FOLLOW_UP, QUESTION, RESULT, USE_CHATML, Template
-from sft_app.data.chat.tokenizer import generation_stop_ids, load_tokenizer
+from sft_app.data.chat.thoughts import closing_markers
+from sft_app.data.chat.tokenizer import generation_stop_ids, load_tokenizer, processor_template
 from sft_app.data.chat.turns import TurnRenderer
 from sft_app.data.records.conversation import Conversation, Message
 from sft_app.data.store.format import digest
 from sft_app.errors import InputError
 from sft_app.notices import Notice, warning
+from sft_app.redaction import masked, masked_values
 
 _MARKER = re.compile(r"<[|｜][^<>\s]+>|<[^<>\s]+[|｜]>")
 _END_MARKER = re.compile(r"<[^<>\s]+>")
 _SET_PER_RENDER = {"messages", "tools", "add_generation_prompt"}
+# From the markers that close a thought: what the answers are like.
+Survey = Callable[[list[str]], Answers]
 
 
 @dataclass
@@ -32,6 +39,8 @@ class ChatFormat:
     template_hash: str
     tokenizer_hash: str
     notices: list[Notice]
+    leading_ids: list[int]  # before raw text: BOS, or nothing
+    answers: Answers | None = None  # what the template was fitted to, where that makes a difference
 
     def renderer(self, chat: Conversation) -> TurnRenderer:
         if not self.renderers:
@@ -39,26 +48,46 @@ class ChatFormat:
         return self.renderers["tool_use" if chat.tools and "tool_use" in self.renderers else "default"]
 
 
-def load_chat_format(model: ModelConfig) -> ChatFormat:
-    text = _template_text(model.chat_template)
-    return build_chat_format(load_tokenizer(model), model, text, generation_stop_ids(model))
+def load_chat_format(model: ModelConfig, answers: Survey | None = lambda _: "none") -> ChatFormat:
+    """`answers` is called only if the template has to know. With None, it is read as version 0.1 read it."""
+    text, tokenizer = _template_text(model.chat_template), load_tokenizer(model)
+    if answers and (served := processor_template(model)):
+        known = tokenizer.chat_template
+        has_tools_too = isinstance(known, str) and "tools" in known and "tools" not in served
+        tokenizer.chat_template = {"default": served, "tool_use": known} if has_tools_too else served
+    return build_chat_format(tokenizer, model, text, generation_stop_ids(model), answers)
 
 
-def build_chat_format(tokenizer: Any, model: ModelConfig, text: str | None, known_stop_ids: list[int]) -> ChatFormat:
-    """Changes `tokenizer`: it gets the template `text`, if given, the markers that needs, and a pad token."""
+def build_chat_format(
+    tokenizer: Any,
+    model: ModelConfig,
+    text: str | None,
+    known_stop_ids: list[int],
+    answers: Survey | None = lambda _: "none",
+) -> ChatFormat:
+    """Changes `tokenizer`: it gets the template as it is to be served, the markers that needs, and a pad token."""
     if reserved := sorted(_SET_PER_RENDER & model.template_args.keys()):
         raise InputError(f"model.template_args.{reserved[0]} comes from the data. Leave it out.")
-    had_template = bool(tokenizer.chat_template)
+    had_template, added_by_tokenizer = bool(tokenizer.chat_template), _leading_ids(tokenizer)
+    leading_ids = added_by_tokenizer or [tokenizer.bos_token_id] * bool(answers and _template_writes_bos(tokenizer))
     if text is not None:
-        wants_bos = model.chat_template == "chatml" and leading_ids(tokenizer) == [tokenizer.bos_token_id]
+        wants_bos = model.chat_template == "chatml" and leading_ids == [tokenizer.bos_token_id]
         tokenizer.chat_template = "{{- bos_token -}}\n" + text if wants_bos else text
-    texts = tokenizer.chat_template or {}
-    texts = (
-        {"default": texts} if isinstance(texts, str) else {k: texts[k] for k in ("default", "tool_use") if k in texts}
-    )
+    if model.chat_template == "chatml":
+        tokenizer.response_template = json.loads(Path(__file__).with_name("chatml_response.json").read_bytes())
     name = model.chat_template or f"of {model.name}"
     variables = {**tokenizer.special_tokens_map, **model.template_args}
-    templates = {kind: Template(source, name, variables) for kind, source in texts.items()}
+    templates = {kind: Template(source, name, variables) for kind, source in _sources(tokenizer).items()}
+
+    def fit(kind: Answers) -> dict[str, str]:
+        return {key: fitted(template, kind, model.template_args, tokenizer) for key, template in templates.items()}
+
+    texts, chosen = fit("none"), None
+    if answers and not texts == fit("direct") == fit("reasoned"):
+        texts = fit(chosen := answers(closing_markers("".join(texts.values()))))
+        templates = {kind: Template(source, name, variables) for kind, source in texts.items()}
+    unsecret = {key: value for key, value in model.template_args.items() if masked_values(value, key) == value}
+    _serve(tokenizer, {kind: with_defaults(source, unsecret) for kind, source in texts.items()})
 
     notices, new_ids = [], []
     if text is not None:
@@ -90,6 +119,7 @@ def build_chat_format(tokenizer: Any, model: ModelConfig, text: str | None, know
         for argument in model.template_args
         if not any(argument in source for source in texts.values())
     ]
+    written_bos = [] if added_by_tokenizer else leading_ids
     return ChatFormat(
         model_name=model.name,
         tokenizer=tokenizer,
@@ -99,9 +129,52 @@ def build_chat_format(tokenizer: Any, model: ModelConfig, text: str | None, know
         token_pieces=pieces,
         control_tokens=frozenset(token for token in control if len(token.strip()) > 1),
         template_hash=digest(texts, model.template_args),
-        tokenizer_hash=digest(tokenizer.backend_tokenizer.to_str(), tokenizer.special_tokens_map, stops),
+        tokenizer_hash=digest(tokenizer.backend_tokenizer.to_str(), tokenizer.special_tokens_map, stops, *written_bos),
         notices=notices,
+        leading_ids=leading_ids,
+        answers=chosen,
     )
+
+
+def serve_system_prompt(chat: ChatFormat, prompts: set[str | None]) -> tuple[str | None, list[Notice]]:
+    """Gives the tokenizer's template a default system prompt, if all sources have the same one of `prompts`."""
+    if not (any(prompts) and chat.renderers):
+        return None, []
+    prompt = next(filter(None, prompts))
+    if len(prompts) > 1 or masked(prompt) != prompt:
+        cause = "The sources differ in theirs" if len(prompts) > 1 else "It holds a secret"
+        return None, [Notice("system_prompt", f"The export has no default system prompt. {cause}, so clients send it.")]
+    sources = {
+        kind: with_system_prompt(source, chat.renderers[kind].template.as_dict(Message("system", prompt)))
+        for kind, source in _sources(chat.tokenizer).items()
+    }
+    _serve(chat.tokenizer, sources)
+    return prompt, []
+
+
+def _sources(tokenizer: Any) -> dict[str, str]:
+    texts = tokenizer.chat_template or {}
+    return (
+        {"default": texts} if isinstance(texts, str) else {k: texts[k] for k in ("default", "tool_use") if k in texts}
+    )
+
+
+def _serve(tokenizer: Any, sources: dict[str, str]) -> None:
+    if isinstance(tokenizer.chat_template, dict):
+        tokenizer.chat_template = tokenizer.chat_template | sources
+    elif sources:
+        tokenizer.chat_template = sources["default"]
+
+
+def _template_writes_bos(tokenizer: Any) -> bool:
+    """At the start alone: some models' `bos_token` opens every turn."""
+    if not (tokenizer.bos_token and (source := _sources(tokenizer).get("default"))):
+        return False
+    try:
+        text = Template(source, "", tokenizer.special_tokens_map).try_probe([QUESTION, ANSWER])
+    except InputError:
+        return False
+    return text.rfind(tokenizer.bos_token) == 0
 
 
 def without_stops(chat: ChatFormat, inner: set[int]) -> ChatFormat:
@@ -152,7 +225,7 @@ def _add_tokens(tokenizer: Any, tokens: list[str], notices: list[Notice]) -> dic
     return {tokenizer.convert_tokens_to_ids(token): spelled[token] for token in new}
 
 
-def leading_ids(tokenizer: Any) -> list[int]:
+def _leading_ids(tokenizer: Any) -> list[int]:
     """What the tokenizer puts before a plain text: BOS, or nothing."""
     ids: list[int] = tokenizer.encode("a")
     return ids[: ids.index(tokenizer.encode("a", add_special_tokens=False)[0])]

@@ -8,9 +8,9 @@ from typing import Any
 
 from sft_app.config.data import DataConfig
 from sft_app.data.chat.backend import BREAK, FastTokenizer
-from sft_app.data.chat.chat_format import ChatFormat, leading_ids
+from sft_app.data.chat.chat_format import ChatFormat
 from sft_app.data.chat.endings import any_of
-from sft_app.data.chat.turns import Rendered, Span
+from sft_app.data.chat.turns import Rendered, Span, moved
 from sft_app.data.notices import EMPTY_ANSWER, ESCAPED, NO_ANSWER, OPENING_ANSWER, SEVERAL_SAMPLES
 from sft_app.data.records.conversation import BadRow, Conversation, Example, RawText, SkippedRow, Tokenized, map_text
 from sft_app.data.store.format import LOSS, TURN_END
@@ -19,7 +19,7 @@ from sft_app.notices import Notice, warning
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 INNER_STOP = "inner_stop:"  # begins the kind of a notice, and the token's id ends it
-_UNSERVED = ("unmet_prompt", "unserved_context", ESCAPED.kind)
+_NO_START = "\0"  # put before a text, so that the tokenizer adds no space as it would at a start
 _LONGEST_EXAMPLE = 16384
 
 EncodedSample = tuple[list[int], bytearray]  # ids, and a byte of flags for each
@@ -33,7 +33,7 @@ class Encoder:
         self._control = any_of(chat.control_tokens)
         self._control_ids = frozenset(tokenizer.convert_tokens_to_ids(list(chat.control_tokens)))
         self._vocabulary_size = len(tokenizer)
-        self._leading_ids = leading_ids(tokenizer)
+        self._leading_ids = chat.leading_ids
         self._stop_ids = set(chat.stop_ids)
         self._eos: str | None = tokenizer.eos_token
 
@@ -55,7 +55,11 @@ class Encoder:
                 question = next((message.content[:40] for message in example.messages if message.role == "user"), "")
                 inner: set[int] = set()
                 rendered = self._render(example, notices)
-                samples = [(weight, self._tokenize(text, backend, question, inner)) for weight, text in rendered]
+                samples = [
+                    (weight, sample)
+                    for weight, text in rendered
+                    for sample in self._as_served(text, backend, question, inner)
+                ]
                 notices += (self._inner_stop(number, is_spelled) for number in inner)
         for _, (_, flags) in samples:
             flags[:1] = bytes(len(flags[:1]))  # nothing predicts the first token
@@ -71,11 +75,7 @@ class Encoder:
     def example(self, chat: Example, samples: list[EncodedSample], notices: list[Notice]) -> dict[str, Any] | None:
         """What an export is checked on: a server's request for a chat's last answer, and the ids that were trained."""
         ids, flags = samples[-1]
-        if (
-            not isinstance(chat, Conversation)
-            or len(ids) > _LONGEST_EXAMPLE
-            or any(own.kind in _UNSERVED for own in notices)
-        ):
+        if not isinstance(chat, Conversation) or len(ids) > _LONGEST_EXAMPLE or ESCAPED in notices:
             return None
         template, index = self.chat.renderer(chat).template, max(self._answers(chat, []))
         if template.dialect.no_tools == "undefined" or len({message.weight for message in chat.messages}) > 1:
@@ -191,12 +191,40 @@ class Encoder:
                 flags[index] |= TURN_END
         return example.ids, flags
 
-    def _tokenize(
-        self, rendered: Rendered, backend: FastTokenizer, question: str = "", inner: set[int] | None = None
-    ) -> EncodedSample:
-        """The ids are those of the whole text, as when served. A token with any of an answer in it carries loss.
+    def _as_served(
+        self, rendered: Rendered, backend: FastTokenizer, question: str, inner: set[int]
+    ) -> list[EncodedSample]:
+        """A server tokenizes a prompt before its answer exists. An answer that would change those ids is set apart."""
+        joined: list[Span] = []
+        whole = self._tokenize(rendered, backend, question, inner, joined)
+        if not joined or self.options.train_on == "all":
+            return [whole]
+        samples = {}
+        if others := [span for span in rendered.answers if span not in joined]:
+            text = rendered.text[: others[-1].end] if others[-1] < joined[-1] else rendered.text
+            samples[others[-1]] = self._tokenize(Rendered(text, others, rendered.masked), backend, question)
+        for span in joined:
+            prompt, lead = (backend.encode(text, 0)[2].ids for text in (rendered.text[: span.start], _NO_START))
+            by, text = len(_NO_START) - span.start, rendered.text[span.start : span.end]
+            masked = moved([part for part in rendered.masked if span.start <= part.start < span.end], by)
+            ids, flags = self._tokenize(Rendered(_NO_START + text, moved([span], by), masked), backend)
+            if ids[: len(lead)] != lead:
+                raise BadRow("the tokenizer cannot encode an answer apart from its prompt")
+            samples[span] = prompt + ids[len(lead) :], bytearray(len(prompt)) + flags[len(lead) :]
+        return [samples[span] for span in sorted(samples)]
 
-        `inner` gets the stop ids that occur inside an answer.
+    def _tokenize(
+        self,
+        rendered: Rendered,
+        backend: FastTokenizer,
+        question: str = "",
+        inner: set[int] | None = None,
+        joined: list[Span] | None = None,
+    ) -> EncodedSample:
+        """The ids of the whole text. A token with any of an answer in it carries loss.
+
+        `inner` gets the stop ids that occur inside an answer, and `joined` the answers whose prompts end in other ids
+        on their own.
         """
         repeated = rendered.text.find(question, 0, rendered.answers[0].start)
         opening, skipped, encoding = backend.encode(rendered.text, max(repeated, 0))
@@ -212,6 +240,10 @@ class Encoder:
                 first += 1  # a header token that swallows the white space after it
             flags[first:stop] = bytes([LOSS]) * (stop - first)
             flags[stop] = TURN_END | (LOSS if self.options.train_on_eos else 0)
+            if joined is not None:
+                last = backend.last_ids(rendered.text[max(0, span.start - 256) : span.start])
+                if (opening[-2:] + ids[max(0, first - 2) : first])[-len(last) :] != last:
+                    joined.append(span)
             if inner is not None:
                 inner |= self._stop_ids.intersection(ids[first:stop])
         for span in rendered.masked:

@@ -21,7 +21,6 @@ class Ending:
 class Endings:
     plain: Ending
     call: Ending  # of a turn with tool calls
-    header: str  # opens the assistant's turn, and carries no loss even where the prompt fails to supply it
     turn_markers: frozenset[str]  # tokens that mark turns, even if the tokenizer does not call them special
     warning: Notice | None
     unasked_prompt: str = ""  # the generation prompt, if the template writes it whether asked or not
@@ -90,11 +89,8 @@ def find_endings(template: Template, added: Collection[str], known_stops: Collec
 
     lead = between(finished, QUESTION.content, ANSWER.content)
     opening = common_prefix(after_question, lead)
-    header = opening[len(between(template.try_probe([QUESTION]), QUESTION.content)) :]
-    if not has_prompt and lead.startswith(after_question):
-        header = lead[len(after_question) :]
     markers = {plain.stop, call.stop, *tokens.findall(mid_chat), *tokens.findall(opening)[:1]}
     unasked = (
         plain.trailer if not has_prompt and plain.trailer.strip() and after_question.endswith(plain.trailer) else ""
     )
-    return Endings(plain, call, header if header.strip() else "", frozenset(markers), warning, unasked)
+    return Endings(plain, call, frozenset(markers), warning, unasked)

@@ -63,6 +63,13 @@ class Template:
         self._find_call_dialect()
         self.renders_reasoning = self._find_reasoning_dialect()
 
+    def with_source(self, text: str) -> "Template | None":
+        """None if that text fails on a plain chat."""
+        try:
+            return Template(text, self.name, self._variables)
+        except InputError:
+            return None
+
     def refusal(self, reason: str) -> InputError:
         return InputError(f"The chat template {self.name} {reason}. Use another, such as {USE_CHATML}.")
 

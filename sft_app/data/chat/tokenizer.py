@@ -7,7 +7,7 @@ from typing import Any
 
 from sft_app.config.model import ModelConfig
 from sft_app.errors import InputError
-from sft_app.hub.models import cached_arguments
+from sft_app.hub.models import cached_arguments, model_folder
 
 
 def load_tokenizer(model: ModelConfig) -> Any:
@@ -57,6 +57,19 @@ def generation_stop_ids(model: ModelConfig) -> list[int]:
     except (OSError, ValueError):  # the file is optional
         return []
     return [ids] if isinstance(ids, int) else list(ids or [])
+
+
+def processor_template(model: ModelConfig) -> str | None:
+    """A server prompts a multimodal model with this one, which may differ from its tokenizer's."""
+    folder = Path(_location(model))
+    for name in ("chat_template.json", "processor_config.json"):
+        with suppress(OSError, ValueError, KeyError, TypeError):  # the files are optional
+            text = json.loads(((folder if folder.is_dir() else model_folder(model)) / name).read_bytes())[
+                "chat_template"
+            ]
+            if isinstance(text, str):
+                return text
+    return None
 
 
 def _location(model: ModelConfig) -> str:

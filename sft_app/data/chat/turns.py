@@ -10,6 +10,7 @@ from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from typing import Any, NamedTuple
 
+from sft_app.data.chat import thoughts
 from sft_app.data.chat.content import (
     KINDS,
     WORD,
@@ -26,7 +27,7 @@ from sft_app.data.chat.template import ANSWER, QUESTION, USE_CHATML, Template
 from sft_app.data.notices import unused_key
 from sft_app.data.records.conversation import MASK_END, MASK_START, BadRow, Conversation, Message
 from sft_app.errors import InputError
-from sft_app.notices import Notice, warning
+from sft_app.notices import Notice
 
 _ANCHOR = "QzxAnchor"
 _UNIT = re.compile(r"<[^<>\s]{1,40}>|\w+|\S")
@@ -60,15 +61,15 @@ class TurnRenderer:
         for name, value in chat.template_args.items():
             if name not in self.template.source or name in ("messages", "add_generation_prompt"):
                 notices.append(unused_key(name, "the template's arguments", value))
-        return self._render(chat, answers, notices)
+        return self._render(chat, answers)
 
-    def _render(self, chat: Conversation, answers: list[int], notices: list[Notice]) -> list[Rendered]:
+    def _render(self, chat: Conversation, answers: list[int]) -> list[Rendered]:
         entries = [self.template.as_dict(message) for message in chat.messages]
-        if len(answers) > _FEW_ANSWERS and (whole := self._by_windows(chat, entries, answers, notices)):
+        if len(answers) > _FEW_ANSWERS and (whole := self._by_windows(chat, entries, answers)):
             return [whole]
         samples: list[Rendered] = []
         for index in answers:
-            prompt, sample = self._turn(chat, entries, index, notices)
+            prompt, sample = self._turn(chat, entries, index)
             for earlier in samples[::-1]:
                 if prompt.startswith(earlier.text[: earlier.answers[-1].end]):
                     samples.remove(earlier)
@@ -78,50 +79,44 @@ class TurnRenderer:
         require_pieces(pieces_of_prompt(chat, answers[-1]), prompt, self.template.name)
         return samples
 
-    def _by_windows(
-        self, chat: Conversation, entries: list[dict[str, Any]], answers: list[int], notices: list[Notice]
-    ) -> Rendered | None:
+    def _by_windows(self, chat: Conversation, entries: list[dict[str, Any]], answers: list[int]) -> Rendered | None:
         """In linear time: each answer is rendered after the chat's opening and the answer before it alone.
 
         The pieces have to add up to the whole chat's own text, at its end and at lengths that double. Otherwise, None.
         """
-        told: list[Notice] = []
         opening = next(index for index, message in enumerate(chat.messages) if message.role == "assistant")
-        _, whole = self._turn(chat, entries, answers[0], told)
+        _, whole = self._turn(chat, entries, answers[0])
         texts, length = [whole.text[: whole.answers[0].end]], whole.answers[0].end
         for number, (before, index) in enumerate(pairwise(answers), 1):
             window = replace(chat, messages=chat.messages[:opening] + chat.messages[before : index + 1])
             own = entries[:opening] + entries[before : index + 1]
             try:
-                earlier = self._turn(window, own, opening, [])[1]
-                prompt, turn = self._turn(window, own, len(own) - 1, told)
+                earlier = self._turn(window, own, opening)[1]
+                prompt, turn = self._turn(window, own, len(own) - 1)
             except BadRow:
                 return None
             start, end = earlier.answers[0].end, turn.answers[0].end
             if not prompt.startswith(earlier.text[:start]):
                 return None
-            whole.answers += _moved(turn.answers, length - start)
-            whole.masked += _moved(turn.masked, length - start)
+            whole.answers += moved(turn.answers, length - start)
+            whole.masked += moved(turn.masked, length - start)
             texts.append(turn.text[start:end])
             length += end - start
             if number.bit_count() == 1 or index == answers[-1]:
-                prompt, exact = self._turn(chat, entries, index, told)
+                prompt, exact = self._turn(chat, entries, index)
                 if exact.answers != whole.answers[-1:] or exact.text[:length] != "".join(texts):
                     return None
         require_pieces(pieces_of_prompt(chat, answers[-1]), prompt, self.template.name)
-        notices += told
         return replace(whole, text=exact.text)
 
-    def _turn(
-        self, chat: Conversation, entries: list[dict[str, Any]], index: int, notices: list[Notice]
-    ) -> tuple[str, Rendered]:
+    def _turn(self, chat: Conversation, entries: list[dict[str, Any]], index: int) -> tuple[str, Rendered]:
         """One answer's context, and the text through that answer."""
         message = chat.messages[index]
-        prompt, answer = self._answer(chat, entries, index, message, notices)
+        prompt, answer = self._answer(chat, entries, index, message)
         masked = []
         if message.marked:
             twin = [*entries[:index], self.template.as_dict(message.marked)]
-            marked = "".join(self._answer(chat, twin, index, message.marked, []))
+            marked = "".join(self._answer(chat, twin, index, message.marked))
             if _MARKS.sub("", marked) != prompt + answer or marked.count(MASK_START) != marked.count(MASK_END):
                 raise BadRow(f"the chat template {self.template.name} rewrites a turn that is only partly trained")
             places = [found.start() - number for number, found in enumerate(_MARKS.finditer(marked))]
@@ -131,24 +126,18 @@ class TurnRenderer:
         return prompt, Rendered(prompt + answer + trailer, [Span(len(prompt), len(prompt) + len(answer))], masked)
 
     def _answer(
-        self, chat: Conversation, entries: list[dict[str, Any]], index: int, message: Message, notices: list[Notice]
+        self, chat: Conversation, entries: list[dict[str, Any]], index: int, message: Message
     ) -> tuple[str, str]:
-        served, told = self._run(chat, entries[:index], prompt=True), list[Notice]()
-        context, answer = self._prompt_and_answer(chat, entries, index, served, told)
+        """The prompt that a server writes, and what the model has to write after it."""
+        served = self._run(chat, entries[:index], prompt=True)
+        finished = self._run(chat, entries[: index + 1], prompt=False)
+        is_appended = finished.startswith(served)
+        answer = finished[len(served) :] if is_appended else self._past_header(chat, entries, index, served, finished)
         if (message.reasoning or "</" in message.content) and (
             thought := self._with_reasoning(served, answer, message)
         ):
             return served, thought
-        if context != served and not told:
-            shared = len(common_prefix(context, served))
-            ours, theirs = context[shared:], served[shared:]
-            blank = " in white space" * ("".join(ours.split()) == "".join(theirs.split()))
-            text = (
-                f"with an answer whose context differs{blank} from the prompt that a server renders: see docs/masks.md"
-            )
-            told.append(warning("unserved_context", text, f"{ours[:60]!r} in place of {theirs[:60]!r}"))
-        notices += told
-        return context, answer
+        return served, thoughts.following(served, answer)
 
     def _with_reasoning(self, served: str, answer: str, message: Message) -> str | None:
         """Some templates take reasoning out of every turn, though the model writes it. It goes after the prompt."""
@@ -173,27 +162,10 @@ class TurnRenderer:
     def _run(self, chat: Conversation, entries: list[dict[str, Any]], *, prompt: bool) -> str:
         return self.template.render(entries, prompt=prompt, tools=chat.tools, arguments=chat.template_args)
 
-    def _prompt_and_answer(
-        self, chat: Conversation, entries: list[dict[str, Any]], index: int, prompt: str, notices: list[Notice]
-    ) -> tuple[str, str]:
-        finished = self._run(chat, entries[: index + 1], prompt=False)
-        if not finished.startswith(prompt):
-            return self._join_at_header(chat, entries, index, prompt, finished, notices)
-        start, header = len(prompt), self.endings.header
-        if finished.startswith(header, start) and not prompt.endswith(header):
-            start += len(header)
-        return finished[:start], finished[start:]
-
-    def _join_at_header(
-        self,
-        chat: Conversation,
-        entries: list[dict[str, Any]],
-        index: int,
-        prompt: str,
-        finished: str,
-        notices: list[Notice],
-    ) -> tuple[str, str]:
-        """The two renders differ, in the history or at the prompt's end. Take the history from the prompt."""
+    def _past_header(
+        self, chat: Conversation, entries: list[dict[str, Any]], index: int, prompt: str, finished: str
+    ) -> str:
+        """The finished turn's answer, where the two renders differ in the history or at the prompt's end."""
         # A mark at the end of the previous message shows where the history ends in each render.
         previous = chat.messages[index - 1]
         marked = [*entries[: index - 1], self.template.as_dict(replace(previous, content=previous.content + _ANCHOR))]
@@ -206,7 +178,7 @@ class TurnRenderer:
         if not (prompt.endswith(prompt_tail) and finished.endswith(answer)):
             raise self._unclear()
         if unmet.strip() and (header := _closing_header(unmet, answer)):
-            return prompt, answer.partition(header)[2]  # the prompt has more before the header, such as an instruction
+            return answer.partition(header)[2]  # the prompt has more before the header, such as an instruction
         if unmet.strip():
             history = self._run(chat, entries[:index], prompt=False)
             generation_prompt = prompt[len(common_prefix(prompt, history)) :] or self.endings.unasked_prompt
@@ -217,9 +189,8 @@ class TurnRenderer:
                 if not own_text or own_text not in answer or unmet.strip() != generation_prompt.strip():
                     raise self._unclear()
                 answer_start += answer.index(own_text)
-            found = f"with an answer that the template writes without the end of its generation prompt, {unmet[:60]!r}"
-            notices.append(warning("unmet_prompt", f"{found}. They are trained as written: see docs/masks.md"))
-        return prompt[: len(prompt) - len(prompt_tail)] + turn_tail[:answer_start], turn_tail[answer_start:]
+        answer = turn_tail[answer_start:]
+        return answer.lstrip() if prompt[-1:].isspace() and unmet.isspace() else answer
 
     def _unclear(self) -> BadRow:
         return BadRow(
@@ -266,7 +237,7 @@ class TurnRenderer:
         # Of answers that look alike, and follow turns that look alike, the last stands for all.
         distinct = {turns[max(index - 2, 0) : index + 1]: index for index in answers}
         try:
-            self._render(with_placeholders(chat), sorted(distinct.values()), [])
+            self._render(with_placeholders(chat), sorted(distinct.values()))
         except Dropped as dropped:
             raise InputError(
                 f"the chat template {self.template.name} does not render {dropped.kind}, so that part of the row "
@@ -298,7 +269,7 @@ def _stripped_tag(template: Template) -> str | None:
     return None
 
 
-def _moved(spans: list[Span], by: int) -> list[Span]:
+def moved(spans: list[Span], by: int) -> list[Span]:
     return [Span(span.start + by, span.end + by) for span in spans]
 
 

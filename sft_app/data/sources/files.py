@@ -156,7 +156,7 @@ def _source(
         told = (replace(own, text=own.text.replace(str(folder), str(root))) for own in found.notices)
         return replace(found, files=named, notices=tuple(told))
     notices: list[Notice] = []
-    source = Source(name, key, options, {}, options.domain or name, _system_prompt(options, key, notices))
+    source = Source(name, key, options, {}, options.domain or name, system_prompt(options, key, notices))
     splits = VALIDATION_SPLITS if validation else (options.split or "train",)
     path = Path(options.path).expanduser() if options.path else standard_library()
 
@@ -208,7 +208,7 @@ def _exists(path: Path) -> bool:
         return False
 
 
-def _system_prompt(options: SourceConfig, key: str, notices: list[Notice]) -> str | None:
+def system_prompt(options: SourceConfig, key: str, notices: list[Notice]) -> str | None:
     if not (value := options.system):
         return None
     path = Path(value).expanduser() if value.startswith("~/") else Path(value)

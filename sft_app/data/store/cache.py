@@ -77,6 +77,11 @@ def cached_store(
     return store, output
 
 
+def record_reader(source: Source, options: DataConfig) -> RecordReader:
+    markers = options.special_tokens == "escape"
+    return RecordReader(source.options, source.system, source.key, source.fingerprint, markers=markers)
+
+
 def _has_changed(source: Source) -> bool:
     """By size and time of modification alone: some mounts renumber their inodes."""
     pairs = zip(source.stamps, map(file_stamp, source.files.values()), strict=True)
@@ -87,7 +92,7 @@ def _output_hash(source: Source, transform: Transform, progress: ProgressCallbac
     _ = transform.function  # built before the fork, so that the workers share it
     output = hashlib.sha256()
     label = f"Transforming {source.name}"
-    for hashes in _results(source, transform, lambda _, hashes: hashes, label, progress):
+    for hashes in batch_results(source, transform, lambda _, hashes: hashes, label, progress):
         output.update(hashes)
     return output.hexdigest()
 
@@ -100,8 +105,7 @@ def _chunks(
     on_row_hashes: Callable[[bytes], None],
     progress: ProgressCallback | None,
 ) -> Iterator[Chunk]:
-    markers, names = encoder.options.special_tokens == "escape", source.file_names
-    reader = RecordReader(source.options, source.system, source.key, source.fingerprint, markers=markers)
+    reader, names = record_reader(source, encoder.options), source.file_names
     _ = encoder.backend  # built before the fork, too
     examples_left = iter(range(EXAMPLES, 0, -1))
 
@@ -110,7 +114,7 @@ def _chunks(
 
     rejections: list[Rejection] = []
     about_files: list[tuple[int, Notice]] = []
-    with closing(_results(source, transform, tokenize, f"Tokenizing {source.name}", progress)) as results:
+    with closing(batch_results(source, transform, tokenize, f"Tokenizing {source.name}", progress)) as results:
         for chunk, hashes in results:
             if bad_rows == "error":
                 rejections += chunk.rejections
@@ -123,7 +127,7 @@ def _chunks(
         raise bad_rows_error(rejections, names, about_files)
 
 
-def _results(
+def batch_results(
     source: Source,
     transform: Transform,
     finish: Callable[[Batch, bytes], Result],

@@ -1,34 +1,42 @@
 """Chooses the attention back end from the device, the precision and what the model needs."""
 
 import importlib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from sft_app.errors import InputError
 from sft_app.model.attention.portable import portable_attention
-from sft_app.model.attention.segments import Kernel
-from sft_app.model.attention.varlen import flash_call, torch_call, varlen_attention
-from sft_app.model.traits import head_size, setting
+from sft_app.model.attention.segments import AttentionTerms, Kernel, Segments
+from sft_app.model.attention.varlen import FLASH_4, flash_call, torch_call, varlen_attention
+from sft_app.model.traits import head_sizes, setting
 
 _MAX_HEAD_SIZE = 256
-_AMPERE, _HOPPER = 8, 9
+_AMPERE, _HOPPER, _BLACKWELL = 8, 9, 10
 
 
 @dataclass(frozen=True)
 class AttentionNeeds:
-    head_size: int
+    head_size: int  # the largest that a fused kernel can take, if there is one
     features: frozenset[str] = frozenset()  # of "dropout", "softcap" and "sinks"
+    unfused_sizes: tuple[int, ...] = ()  # of the other layers' heads, which no fused kernel can take
 
     @classmethod
     def of(cls, config: Any, dropout: float | None, *, sinks: bool = False) -> "AttentionNeeds":
         if dropout is None:
             dropout = setting(config, "attention_dropout", "attn_pdrop")
         wanted = {"dropout": dropout, "softcap": setting(config, "attn_logit_softcapping"), "sinks": sinks}
-        size = max(head_size(config), setting(config, "global_head_dim", default=0))
-        return cls(size, frozenset(name for name, value in wanted.items() if value))
+        sizes = head_sizes(config) or [0]
+        size = max(filter(_is_fusable, sizes), default=max(sizes))
+        unfused = tuple(other for other in sizes if other != size and not _is_fusable(other))
+        return cls(size, frozenset(name for name, value in wanted.items() if value), unfused)
+
+
+def _is_fusable(head_size: int) -> bool:
+    return head_size <= _MAX_HEAD_SIZE and not head_size % 8
 
 
 @dataclass(frozen=True)
@@ -54,7 +62,7 @@ def usable_backends(
             if isinstance(found, str):
                 reasons.append(f"{name} {found}")
             else:
-                usable += found
+                usable += (_by_layer(backend, needs.unfused_sizes) for backend in found)
     why = "; ".join(reasons)
     is_slow = requested == "auto" and device_type == "cuda" and not usable
     if requested in ("auto", "portable"):
@@ -72,6 +80,19 @@ def choose_backend(
     return usable[0], warning
 
 
+def _by_layer(fused: Backend, unfused_sizes: tuple[int, ...]) -> Backend:
+    """Only the layers that the fused kernel cannot serve get the portable one."""
+    if not unfused_sizes:
+        return fused
+
+    def attend(query: Tensor, key: Tensor, value: Tensor, segments: Segments, terms: AttentionTerms) -> Tensor:
+        kernel = fused.kernel if _is_fusable(query.shape[2]) else PORTABLE.kernel
+        return kernel(query, key, value, segments, terms)
+
+    label = f"{fused.label} (portable for heads of {' and '.join(map(str, unfused_sizes))})"
+    return replace(fused, label=label, kernel=attend)
+
+
 def _unsupported_reason(needs: AttentionNeeds, device_type: str, precision: str) -> str | None:
     if device_type != "cuda":
         return "needs a CUDA device"
@@ -79,7 +100,7 @@ def _unsupported_reason(needs: AttentionNeeds, device_type: str, precision: str)
         return "needs an Ampere GPU or a later one"
     if precision == "32-true":
         return "needs trainer.precision=bf16-mixed or 16-mixed"
-    if needs.head_size > _MAX_HEAD_SIZE or needs.head_size % 8:
+    if not _is_fusable(needs.head_size):
         return f"needs a head size that is a multiple of 8 up to {_MAX_HEAD_SIZE}, not {needs.head_size}"
     return None
 
@@ -97,17 +118,20 @@ def _flash(needs: AttentionNeeds) -> list[Backend] | str:
     if needs.features >= {"dropout", "softcap"}:
         return "cannot combine dropout with soft-capping"
     versions = [("FlashAttention 2", "flash_attn", frozenset({"softcap", "dropout"}))]
-    if torch.cuda.get_device_capability()[0] == _HOPPER:
+    generation = torch.cuda.get_device_capability()[0]
+    if generation == _HOPPER or (generation == _BLACKWELL and not 128 < needs.head_size < 256):
+        versions.insert(0, ("FlashAttention 4", FLASH_4, frozenset({"softcap"})))
+    if generation == _HOPPER:
         versions.insert(0, ("FlashAttention 3", "flash_attn_interface", frozenset({"softcap"})))
     usable = [
         Backend("flash", label, partial(varlen_attention, flash_call(module)), features)
         for label, module, features in versions
         if needs.features <= features and _importable(module)
     ]
-    return usable or "is not installed (pip install --no-build-isolation flash-attn)"
+    return usable or "is not installed (see docs/architectures.md)"
 
 
 def _varlen(needs: AttentionNeeds) -> list[Backend] | str:
-    if needs.features:
-        return f"has no {' or '.join(sorted(needs.features))}"
-    return [Backend("varlen", "torch varlen", partial(varlen_attention, torch_call), frozenset())]
+    if lacking := needs.features - {"sinks"}:
+        return f"has no {' or '.join(sorted(lacking))}"
+    return [Backend("varlen", "torch varlen", partial(varlen_attention, torch_call), frozenset({"sinks"}))]

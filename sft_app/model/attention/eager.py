@@ -17,6 +17,8 @@ from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.masking_utils import eager_mask
 
+from sft_app.model.attention.interface import MaskRequest
+
 EAGER = "eager"
 # The same function on a few queries at a time, so that its memory is linear in the length.
 EAGER_IN_BLOCKS = "sft_app_eager_in_blocks"
@@ -58,8 +60,9 @@ def fp32_score_patches(model: nn.Module) -> Iterator[tuple[nn.Module, Callable[.
             yield module, partial(with_fp32_products, module.forward)
 
 
-class _LazyMask:
+class _LazyMask(MaskRequest):
     def __init__(self, **arguments: Any) -> None:
+        super().__init__(arguments.get("local_size"))
         self._arguments = arguments
 
     def rows(self, start: int, end: int) -> Tensor:

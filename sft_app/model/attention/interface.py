@@ -23,6 +23,7 @@ _UNRELATED = {
     "return_dict",
     "use_cache",
 }
+_WHOLE = (slice(None), slice(0, None))
 
 
 class MaskRequest:
@@ -30,6 +31,12 @@ class MaskRequest:
 
     def __init__(self, window: int | None) -> None:
         self.window = window
+
+    def __getitem__(self, index: tuple[slice, ...]) -> "MaskRequest":
+        """Gemma 4 takes the rows that it needs logits for, which in training are all."""
+        if not (isinstance(index, tuple) and all(isinstance(part, slice) and part in _WHOLE for part in index)):
+            raise NotPackable("it edits the attention mask")
+        return self
 
 
 def _mask_request(local_size: int | None = None, **_: Any) -> MaskRequest:

@@ -1,4 +1,4 @@
-"""The CUDA varlen kernels: flash-attn 2 and 3, and torch's own.
+"""The CUDA varlen kernels: FlashAttention 2, 3 and 4, and torch's own.
 
 All of them align the causal mask bottom-right when a segment has more keys than queries. A branch of a shared prefix
 is therefore a plain segment whose keys begin with a copy of the prefix's.
@@ -9,6 +9,7 @@ import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
+from typing import Any
 
 import numpy as np
 import torch
@@ -20,6 +21,7 @@ from sft_app.model.attention.segments import AttentionTerms, Segments
 
 # One call gathers at most this many keys per token of the micro-batch.
 GATHER_BOUND = 2
+FLASH_4 = "flash_attn.cute"
 
 
 @dataclass(frozen=True)
@@ -33,13 +35,13 @@ class Offsets:
 VarlenCall = Callable[[Tensor, Tensor, Tensor, Offsets, AttentionTerms], Tensor]
 
 
-def _window(terms: AttentionTerms, unlimited: tuple[int, int]) -> tuple[int, int]:
+def _window(terms: AttentionTerms, unlimited: tuple[Any, Any]) -> tuple[Any, Any]:
     """The kernels count the keys to the left of the query, and not the query itself."""
     return unlimited if terms.window is None else (terms.window - 1, 0)
 
 
 def flash_call(module: str) -> VarlenCall:
-    """`flash_attn` is version 2; `flash_attn_interface` is version 3, which has no dropout."""
+    """`flash_attn` is version 2; `flash_attn_interface` is version 3. From that one on, there is no dropout."""
     function = importlib.import_module(module).flash_attn_varlen_func
 
     def call(query: Tensor, key: Tensor, value: Tensor, offsets: Offsets, terms: AttentionTerms) -> Tensor:
@@ -53,12 +55,12 @@ def flash_call(module: str) -> VarlenCall:
             max_seqlen_k=offsets.max_keys,
             softmax_scale=terms.scale,
             causal=True,
-            window_size=_window(terms, (-1, -1)),
+            window_size=_window(terms, (None, None) if module == FLASH_4 else (-1, -1)),
             softcap=terms.softcap or 0.0,
             deterministic=torch.are_deterministic_algorithms_enabled(),
             **({"dropout_p": terms.dropout} if terms.dropout else {}),
         )
-        # Early builds of version 3 also return the log-sum-exp.
+        # Version 4, and early builds of version 3, also return the log-sum-exp.
         out: Tensor = result[0] if isinstance(result, tuple) else result
         return out
 
@@ -73,24 +75,56 @@ def _torch_has_gqa() -> bool:
 
 
 def torch_call(query: Tensor, key: Tensor, value: Tensor, offsets: Offsets, terms: AttentionTerms) -> Tensor:
-    from torch.nn.attention.varlen import varlen_attn
-
     if not _torch_has_gqa():
         key, value = (t.repeat_interleave(query.shape[1] // t.shape[1], dim=1) for t in (key, value))
-    out = varlen_attn(
-        query,
-        key,
-        value,
-        offsets.queries,
-        offsets.keys,
-        offsets.max_queries,
-        offsets.max_keys,
-        scale=terms.scale,
-        window_size=_window(terms, (-1, 0)),
-        **({"enable_gqa": True} if _torch_has_gqa() else {}),  # type: ignore[arg-type]
-    )
-    assert isinstance(out, Tensor)
+    if terms.sinks is None:
+        out: Tensor = _torch_kernel(query, key, value, offsets, terms)
+    else:
+        out = _WithSinks.apply(query, key, value, terms.sinks, offsets, terms)  # type: ignore[no-untyped-call]
     return out
+
+
+def _torch_kernel(
+    query: Tensor, key: Tensor, value: Tensor, offsets: Offsets, terms: AttentionTerms, **options: Any
+) -> Any:
+    from torch.nn.attention.varlen import varlen_attn
+
+    options |= {"enable_gqa": True} if _torch_has_gqa() else {}
+    lengths = offsets.queries, offsets.keys, offsets.max_queries, offsets.max_keys
+    return varlen_attn(query, key, value, *lengths, scale=terms.scale, window_size=_window(terms, (-1, 0)), **options)
+
+
+class _WithSinks(torch.autograd.Function):
+    """A sink is one more term in the softmax's sum, so it only rescales the kernel's output and its log-sum-exp.
+
+    The kernel's backward pass makes the attention weights again from those two, and so gets the ones with the sink.
+    Autograd cannot do this: torch drops the gradient of the log-sum-exp.
+    """
+
+    @staticmethod
+    def forward(
+        ctx: Any, query: Tensor, key: Tensor, value: Tensor, sinks: Tensor, offsets: Offsets, terms: AttentionTerms
+    ) -> Tensor:
+        from torch.nn.attention.varlen import AuxRequest
+
+        out, without = _torch_kernel(query, key, value, offsets, terms, return_aux=AuxRequest(lse=True))
+        total = torch.logaddexp(without, sinks.to(without.dtype)[:, None])  # (heads, tokens)
+        result: Tensor = (out * (without - total).exp().T[..., None]).to(out.dtype).contiguous()
+        ctx.save_for_backward(query, key, value, result, total, sinks)
+        ctx.offsets, ctx.terms = offsets, terms
+        return result
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        *tensors, out, total, sinks = ctx.saved_tensors
+        offsets, window = ctx.offsets, _window(ctx.terms, (-1, 0))
+        lengths = offsets.queries, offsets.keys, offsets.max_queries, offsets.max_keys
+        no_dropout = torch.zeros(2, dtype=torch.uint64, device=grad.device)
+        gradients = torch.ops.torch_attn._varlen_attn_backward(
+            grad.contiguous(), *tensors, out, total, *lengths, window == (-1, 0), no_dropout, ctx.terms.scale, [*window]
+        )
+        sunk = (sinks[:, None] - total).exp()
+        return *gradients, -(sunk * (grad.to(total.dtype) * out).sum(-1).T).sum(1), None, None
 
 
 def varlen_attention(

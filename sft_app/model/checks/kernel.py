@@ -17,7 +17,7 @@ from sft_app.model.batch import PackedBatch
 from sft_app.model.checks.replay import device_of
 from sft_app.model.checks.verdict import Check
 from sft_app.model.packed_lm import PackedLM
-from sft_app.model.traits import head_size, sliding_windows
+from sft_app.model.traits import head_sizes, sliding_windows
 from sft_app.packing.arrays import PackArrays
 from sft_app.packing.assemble import pack_samples
 
@@ -42,10 +42,16 @@ class RunLengths:
 
 
 def check_kernel(model: PackedLM, arrays: PackArrays, windows: Sequence[int] | None = None) -> list[Check]:
-    """The kernel of the model's current path: with no window, and with each one that a sample exceeds."""
+    """The kernels of the model's current path: for each head size, the worst of each check."""
+    found = [_check_at(size, model, arrays, windows) for size in head_sizes(model.text_config) or [64]]
+    return [max(checks, key=lambda check: check.value or 0.0) for checks in zip(*found, strict=True)]
+
+
+def _check_at(size: int, model: PackedLM, arrays: PackArrays, windows: Sequence[int] | None) -> list[Check]:
+    """With no window, and with each one that a sample exceeds."""
     longest, features = int(arrays.position_ids.max()) + 1, model.attention_needs.features
     windows = sliding_windows(model.text_config) if windows is None else windows
-    plain = AttentionTerms((head_size(model.text_config) or 64) ** -0.5)
+    plain = AttentionTerms(size**-0.5)
     sinks = torch.arange(1.0, _QUERY_HEADS + 1, device=device_of(model)) if "sinks" in features else None
     terms = replace(plain, softcap=_SOFTCAP if "softcap" in features else None, sinks=sinks)
     variants = [terms, *(replace(terms, window=window) for window in windows if window < longest)]

@@ -38,9 +38,7 @@ class Mixers:
         self.stateful: dict[str, Callable[..., Any]] = {}
         self.notices: list[Notice] = []
         if len(self._kernels) < len(wanted):
-            text = (
-                "This GPU runs some mixers in slow, plain PyTorch: pip install --no-build-isolation 'sft-app[hybrid]'"
-            )
+            text = "This GPU runs some mixers in slow, plain PyTorch. Install the extras `hybrid` and `mamba`."
             self.notices.append(warning("slow_mixers", text))
         for mixer in self.found:
             _replace_functions(mixer.namespace)

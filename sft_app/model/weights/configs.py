@@ -1,5 +1,6 @@
 """A model's config, with the user's overrides, and what it rules out before any weight is read."""
 
+import copy
 import difflib
 from collections.abc import Collection
 from typing import Any, cast
@@ -14,6 +15,7 @@ from sft_app.config.model import ModelConfig
 from sft_app.errors import InputError
 from sft_app.hub.models import cached_arguments
 from sft_app.model.attention.backends import AttentionNeeds, choose_backend
+from sft_app.model.stored.quantized import NF4, is_dequantized, quantization_label
 from sft_app.model.traits import rope_variants, setting
 from sft_app.notices import Notice, warning
 
@@ -35,14 +37,8 @@ def load_model_config(options: ModelConfig) -> Any:
             "Give a Hub id or a folder with a config.json."
         ) from error
     auto_class(config)
-    if stored := getattr(config, "quantization_config", None):
-        if not (stored.get("load_in_4bit") and stored.get("bnb_4bit_quant_type") == "nf4"):
-            raise InputError(
-                f"{options.name} is quantized in another way than bitsandbytes' NF4, and cannot be trained. "
-                "Use its unquantized checkpoint, with lora=qlora to save memory."
-            )
-        if not options.quantize:
-            raise InputError(f"{options.name} is quantized, so only adapters can be trained on it. Add lora=qlora.")
+    if quantization_label(config) == NF4 and not options.quantize:
+        raise InputError(f"{options.name} is quantized, so only adapters can be trained on it. Add lora=qlora.")
     return _overridden(config, options.config) if options.config else config
 
 
@@ -95,17 +91,29 @@ def _require_known(key: str, name: str, known: Collection[str]) -> None:
 
 
 def auto_class(config: Any) -> Any:
-    if type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or "AutoModelForCausalLM" in (
-        getattr(config, "auto_map", None) or {}
-    ):
+    """Of the model as it is published. For some multimodal families, AutoModelForCausalLM leaves the towers out."""
+    kind, causal_types = type(config), transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    causal: Any = causal_types.get(kind, None)
+    if kind in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING and not config.is_encoder_decoder:
+        is_whole = causal and (causal.config_class is kind or causal.__name__ in (config.architectures or ()))
+        return AutoModelForCausalLM if is_whole else AutoModelForImageTextToText
+    if causal or "AutoModelForCausalLM" in (getattr(config, "auto_map", None) or {}):
         return AutoModelForCausalLM
-    if type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING and not config.is_encoder_decoder:
-        return AutoModelForImageTextToText
     raise InputError(f"A {config.model_type} model is not a causal language model. Set model.name to one that is.")
 
 
 def base_dtype(config: Any) -> torch.dtype:
+    """Of a dequantized checkpoint, the type that it is written in."""
+    if is_dequantized(config):
+        return torch.bfloat16
     return cast(torch.dtype, config.dtype or config.get_text_config().dtype or torch.float32)
+
+
+def without_quantization(config: Any) -> Any:
+    config = copy.deepcopy(config)
+    for part in (config, config.get_text_config()):
+        vars(part).pop("quantization_config", None)
+    return config
 
 
 def check_before_loading(

@@ -1,15 +1,17 @@
 """Weights from the Hub or a folder."""
 
 import copy
+import os
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any, cast
+from unittest import mock
 
 import torch
 import transformers
 from safetensors import SafetensorError
 from torch import Tensor
-from transformers import PreTrainedModel
+from transformers import GenerationConfig, PreTrainedModel
 from transformers.dynamic_module_utils import get_class_from_dynamic_module
 from transformers.initialization import meta_device_safe_creation_ops
 
@@ -17,10 +19,18 @@ from sft_app.config.model import ModelConfig
 from sft_app.errors import InputError
 from sft_app.hub.models import cached_arguments, model_folder
 from sft_app.model.dropout import set_dropout
-from sft_app.model.parts import text_model
+from sft_app.model.parts import text_model, token_layers
+from sft_app.model.stored.quantized import (
+    NF4,
+    PlainTensors,
+    is_dequantized,
+    quantization_label,
+    quantization_settings,
+    require_no_scales,
+)
 from sft_app.model.traits import setting
 from sft_app.model.weights import nf4
-from sft_app.model.weights.configs import auto_class, load_model_config
+from sft_app.model.weights.configs import auto_class, load_model_config, without_quantization
 from sft_app.model.weights.pickles import require_plain_pickles
 from sft_app.model.weights.streaming import Take, hand_over, intercepted, is_finite, is_hollow
 
@@ -40,7 +50,7 @@ def load_model(
     `adapt` may add adapters. It sees quantized matrices as hollow ones too, which peft can wrap.
     """
     config, codes = load_model_config(options), dict[str, Tensor]()
-    skipped = (getattr(config, "quantization_config", None) or {}).get("llm_int8_skip_modules") or []
+    skipped = quantization_settings(config).get("llm_int8_skip_modules") or []
     if options.quantize:
         nf4.require_bitsandbytes()
 
@@ -50,7 +60,9 @@ def load_model(
             return False
         weight = weight if is_quantized else nf4.in_floats(weight).to(dtype if options.quantize else weight.dtype)
         _require_finite(options, name, weight)
-        (take or codes.__setitem__)(*((name + nf4.SUFFIX, nf4.quantize(weight)) if is_quantized else (name, weight)))
+        (take or codes.__setitem__)(
+            *((name + nf4.SUFFIX, nf4.codes_of(name, weight)) if is_quantized else (name, weight))
+        )
         return True
 
     if empty:
@@ -81,14 +93,20 @@ def load_hollow_model(options: ModelConfig, *, dtype: torch.dtype, vocab_size: i
 
 
 def _read(options: ModelConfig, config: Any, dtype: torch.dtype, take_in: Callable[..., bool] | None) -> Any:
-    is_stored_quantized = bool(getattr(config, "quantization_config", None))
+    is_nf4 = quantization_label(config) == NF4
     # What is quantized is the stored values, whatever the precision of the run.
     read_as = torch.float32 if options.quantize else dtype
-    with intercepted(None if is_stored_quantized else take_in), _building(options):
+    with intercepted(None if is_nf4 else take_in), _building(options):
         model = _read_weights(options, config, read_as)
-    if is_stored_quantized:
+    if is_nf4:
         stored, model = model, _empty_model(options, config, dtype)
         model.generation_config = stored.generation_config
+        # An export stores its tensors by these rules. Those of the quantizer only read.
+        model._weight_conversions = [
+            rule
+            for rule in stored._weight_conversions
+            if not any(hasattr(operation, "hf_quantizer") for operation in getattr(rule, "operations", ()))
+        ]
         nf4.adopt_weights(model, stored)
     if take_in:
         hand_over(model, take_in)
@@ -109,8 +127,7 @@ def _building(options: ModelConfig) -> Iterator[None]:
 
 def _empty_model(options: ModelConfig, config: Any, dtype: torch.dtype) -> Any:
     """As `from_pretrained` builds it. accelerate's `init_empty_weights` would first allocate each weight on the CPU."""
-    kind, config = auto_class(config), copy.deepcopy(config)
-    vars(config).pop("quantization_config", None)
+    kind, config = auto_class(config), without_quantization(config)
     own_class = (getattr(config, "auto_map", None) or {}).get(kind.__name__)
     with _building(options), torch.device("meta"), meta_device_safe_creation_ops():
         if options.trust_remote_code and own_class and (cached := cached_arguments(options)):
@@ -135,24 +152,21 @@ def no_progress_bars() -> Iterator[None]:
 
 @no_progress_bars()
 def _read_weights(options: ModelConfig, config: Any, dtype: torch.dtype) -> Any:
+    arguments: dict[str, Any] = {
+        "dtype": dtype,
+        "output_loading_info": True,
+        "ignore_mismatched_sizes": True,  # so that they are listed, and can be named below
+        "use_kernels": False,  # or, on a GPU, transformers fetches code from the Hub and runs it in place of layers
+    }
     try:
-        model, info = auto_class(config).from_pretrained(
-            options.name,
-            trust_remote_code=options.trust_remote_code,
-            dtype=dtype,
-            output_loading_info=True,
-            ignore_mismatched_sizes=True,  # so that they are listed, and can be named below
-            use_kernels=False,  # or, on a GPU, transformers fetches code from the Hub and runs it in place of layers
-            adapter_kwargs={"local_files_only": True},  # the search for an adapter's config has its own setting
-            **cached_arguments(options, weights=True),
-            **({"config": copy.deepcopy(config)} if options.config else {}),
-            **({"device_map": {"": "cpu"}} if getattr(config, "quantization_config", None) else {}),
-        )
+        model, info = (_from_dequantized if is_dequantized(config) else _from_files)(options, config, arguments)
     except (OSError, SafetensorError) as error:
         raise InputError(f"The weights of {options.name} could not be read: {error}\nFetch them again.") from error
     except Exception:  # unpickling fails in many ways, so the files are asked whether they are the cause
         require_plain_pickles(model_folder(options), "pytorch_model*.bin", "model.safetensors")
         raise
+    if not quantization_label(config):
+        require_no_scales(options, list(info["unexpected_keys"]))
     if mismatched := sorted(info["mismatched_keys"]):
         name, stored, wanted = mismatched[0]
         size = setting(config.get_text_config(), "vocab_size")
@@ -170,6 +184,31 @@ def _read_weights(options: ModelConfig, config: Any, dtype: torch.dtype) -> Any:
     return model
 
 
+def _from_files(options: ModelConfig, config: Any, arguments: dict[str, Any]) -> Any:
+    return auto_class(config).from_pretrained(
+        options.name,
+        trust_remote_code=options.trust_remote_code,
+        adapter_kwargs={"local_files_only": True},  # the search for an adapter's config has its own setting
+        **arguments,
+        **cached_arguments(options, weights=True),
+        **({"config": copy.deepcopy(config)} if options.config else {}),
+        **({"device_map": {"": "cpu"}} if quantization_settings(config) else {}),
+    )
+
+
+def _from_dequantized(options: ModelConfig, config: Any, arguments: dict[str, Any]) -> Any:
+    empty, tensors = _empty_model(options, config, arguments["dtype"]), PlainTensors(options, config)
+    # Threads would dequantize ahead of the loader, and hold the whole model in fp32.
+    with mock.patch.dict(os.environ, HF_DEACTIVATE_ASYNC_LOAD="1"):
+        model, info = type(empty).from_pretrained(
+            None, config=empty.config, state_dict=tensors.as_slices(), **arguments
+        )
+    model.name_or_path = model.config.name_or_path = options.name
+    with suppress(OSError):  # the file is optional
+        model.generation_config = GenerationConfig.from_pretrained(model_folder(options))
+    return model, info
+
+
 def _require_finite(options: ModelConfig, name: str, weight: Tensor) -> None:
     if not is_finite(weight):
         raise InputError(
@@ -185,7 +224,7 @@ def _grow_embeddings(model: Any, vocab_size: int) -> None:
         return
     model.resize_token_embeddings(vocab_size, mean_resizing=False)
     # The mean of the known rows is the same on every rank, and hardly moves the model's predictions.
-    for layer in (model.get_input_embeddings(), model.get_output_embeddings()):
+    for layer in token_layers(model):
         for rows in layer.parameters():
             rows[known:] = rows[:known].float().mean(0)
 

@@ -10,7 +10,7 @@ from transformers import PreTrainedModel
 
 from sft_app.config.model import LoraConfig
 from sft_app.errors import InputError
-from sft_app.model.parts import plain_name
+from sft_app.model.parts import ROUTER_NAMES, plain_name, text_only_name, token_layers
 from sft_app.model.traits import is_fused_experts
 from sft_app.model.weights import nf4
 from sft_app.model.weights.bnb import import_bitsandbytes
@@ -35,11 +35,17 @@ _NEVER_CALLED = "dt_proj"  # Mamba reads this layer's weight, and so would skip 
 
 
 def add_lora(
-    model: PreTrainedModel, options: LoraConfig, token_ids: Sequence[int] = (), saved: Collection[str] | None = None
+    model: PreTrainedModel,
+    options: LoraConfig,
+    token_ids: Sequence[int] = (),
+    saved: Collection[str] | None = None,
+    *,
+    exact: bool = False,
 ) -> "PeftModel":
     """Freeze `model` and inject fp32 adapters in place. The wrapper is needed only to save them.
 
     The rows of `token_ids` are trained too. `saved` names a checkpoint's weights, whose targets outrank the defaults.
+    With `exact`, the adapters are on what `options` names, and nothing is added or left out.
     """
     import peft  # slow to import, and most runs do without
 
@@ -51,19 +57,23 @@ def add_lora(
     for name, _ in model.named_parameters():
         if name.endswith(nf4.SUFFIX) and any(f".{own}." in f".{name}" for own in whole):
             raise InputError(f"lora.options.modules_to_save covers the quantized {name}. Leave that layer out.")
-    if any(_NEVER_CALLED in target for target in targets) and saved is None:
+    if any(_NEVER_CALLED in target for target in targets) and saved is None and not exact:
         raise InputError(f"lora.target_modules names {_NEVER_CALLED}, whose adapter would never be called. Remove it.")
     if extra.get("use_dora"):  # it starts from the norms of the weights
         nf4.compute_from_codes(model, experts=False)
-    experts = _expert_weights(model, options, saved)
+    for name, module in model.named_modules():
+        if _only_looks_linear(name, module) and any(f".{name}".endswith(f".{target}") for target in targets):
+            raise InputError(f"lora.target_modules covers {name}, which peft cannot adapt. Remove it.")
+    experts = [] if exact else _expert_weights(model, options, saved)
+    left_out = [] if exact else _left_out(model, options, saved)
     arguments: dict[str, Any] = extra | {
         "task_type": "CAUSAL_LM",
         "r": options.rank,
         "lora_alpha": options.alpha,
         "lora_dropout": options.dropout,
-        "target_modules": options.target_modules or "all-linear",
+        "target_modules": options.target_modules if exact else options.target_modules or "all-linear",
         "target_parameters": [*as_list(extra.get("target_parameters")), *experts] or None,
-        "exclude_modules": [*as_list(extra.get("exclude_modules")), *_left_out(model, options, saved)] or None,
+        "exclude_modules": [*as_list(extra.get("exclude_modules")), *left_out] or None,
         "modules_to_save": whole or None,
         "trainable_token_indices": _token_rows(model, token_ids, [*whole, *targets]),
     }
@@ -117,7 +127,8 @@ def _expert_weights(model: PreTrainedModel, options: LoraConfig, saved: Collecti
     """peft finds them by itself only in the families whose checkpoints have a layer for each expert."""
     blocks = {name: module for name, module in model.named_modules() if is_fused_experts(module)}
     # A run that began with no adapters on its experts goes on so. Those of frozen layers are never saved.
-    if saved is not None and not any(plain_name(name).partition(".lora_")[0] in blocks for name in saved):
+    owners = {text_only_name(plain_name(name)).partition(".lora_")[0] for name in saved or ()}
+    if saved is not None and owners.isdisjoint(map(text_only_name, blocks)):
         return []
     if not_for_experts(options):
         return []
@@ -149,19 +160,29 @@ def experts_refuse(key: str) -> InputError:
 def _left_out(model: PreTrainedModel, options: LoraConfig, saved: Collection[str] | None) -> list[str]:
     names = _frozen_layers(model)
     if not options.target_modules:
+        names += [name for name, module in model.named_modules() if _only_looks_linear(name, module)]
         names += _MAMBA_LAYERS if model.config.model_type in _MAMBA_TYPES else ()
         has_layer = any(name.endswith(_NEVER_CALLED) for name, _ in model.named_modules())
         names += [_NEVER_CALLED] * (has_layer and not any(_NEVER_CALLED in name for name in saved or ()))
     return names
 
 
+def _only_looks_linear(name: str, module: torch.nn.Module) -> bool:
+    """A router that also returns its choice, or a product in groups. peft takes either for a plain linear layer."""
+    if not isinstance(module, torch.nn.Linear) or type(module).forward is torch.nn.Linear.forward:
+        return False
+    return name.rpartition(".")[2] in ROUTER_NAMES or "Grouped" in type(module).__name__
+
+
 def _token_rows(model: Any, token_ids: Sequence[int], trained: Sequence[str]) -> dict[str, list[int]] | None:
     """A new token starts untrained. Its rows are trained in the embeddings and the head, unless those are anyway."""
     embeddings, head = model.get_input_embeddings(), model.get_output_embeddings()
-    names = {module: name for name, module in model.named_modules() if module in (embeddings, head)}
+    layers = token_layers(model)
+    names = {module: name for name, module in model.named_modules() if module in layers}
     left = [module for module, name in names.items() if not any(f".{name}".endswith(f".{own}") for own in trained)]
     if head is not None and head.weight is embeddings.weight:  # peft gives a tied head the embeddings' rows
-        left = [embeddings] if len(left) == 2 else []
+        tied = (head,) if head in left and embeddings in left else (head, embeddings)
+        left = [module for module in left if module not in tied]
     return {names[module]: list(token_ids) for module in left} if token_ids and left else None
 
 

@@ -6,7 +6,9 @@ and nothing repacks a weight between training and validation, as the layers of b
 
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -14,7 +16,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from sft_app.errors import InputError
-from sft_app.model.parts import ROUTER_NAMES
+from sft_app.model.parts import ROUTER_NAMES, plain_name
 from sft_app.model.traits import is_fused_experts
 from sft_app.model.weights.bnb import import_bitsandbytes
 from sft_app.model.weights.experts import compute_with, expert_blocks
@@ -25,6 +27,7 @@ BLOCK = 64
 BYTES_PER_WEIGHT = 1 / 2 + 4 / BLOCK
 # Weights in one call: quantizing takes several times their size, and the CUDA kernels count in 32 bits.
 _QUANTIZED_AT_ONCE, _DEQUANTIZED_AT_ONCE = 2**22, 2**30
+_KNOWN: ContextVar[dict[str, Any] | None] = ContextVar("codes", default=None)
 
 
 def require_bitsandbytes() -> None:
@@ -43,7 +46,7 @@ def is_quantized(model: Any, name: str, skipped: Sequence[str]) -> bool:
 
 
 def quantize(weight: Any) -> Tensor:
-    """On the CPU, so that training and every later export get the same codes."""
+    """On the card, if this process uses one. The result is on the host."""
     if state := getattr(weight, "quant_state", None):
         if state.blocksize % BLOCK:
             raise InputError(f"This checkpoint has blocks of {state.blocksize} weights. Use its unquantized version.")
@@ -51,9 +54,37 @@ def quantize(weight: Any) -> Tensor:
         scales[0] = scales[0][: math.prod(state.shape) // BLOCK]
     else:
         parts = weight.detach().reshape(-1, BLOCK).split(_QUANTIZED_AT_ONCE // BLOCK)
-        found = [torch.ops.bitsandbytes.quantize_4bit(part.float(), BLOCK, "nf4", torch.uint8) for part in parts]
-        codes, scales = map(list, zip(*found, strict=True))
-    return torch.cat([part.flatten().view(torch.uint8) for part in (*codes, *scales)])
+        device = torch.device("cuda" if torch.cuda.is_initialized() else "cpu")
+        codes, scales = map(list, zip(*(_quantize_blocks(part.to(device).float()) for part in parts), strict=True))
+    return torch.cat([part.flatten().view(torch.uint8) for part in (*codes, *scales)]).cpu()
+
+
+def _quantize_blocks(blocks: Tensor) -> tuple[Tensor, Tensor]:
+    """What bitsandbytes gives on a CPU. Its CUDA kernel may round otherwise, and an export needs training's codes."""
+    from bitsandbytes.functional import get_4bit_type
+
+    levels, scales = get_4bit_type("nf4", device=blocks.device), blocks.abs().amax(1)
+    scaled = blocks * scales.clamp(min=1e-38).reciprocal()[:, None]
+    codes = torch.bucketize(scaled.flatten(), (levels[:-1] + levels[1:]) / 2, out_int32=True).to(torch.uint8)
+    return codes[::2] << 4 | codes[1::2], scales
+
+
+@contextmanager
+def reusing_codes(model: nn.Module | None) -> Iterator[None]:
+    """Inside, loading the base of `model` takes the codes that it has. A sharded one has none whole."""
+    weights = ((plain_name(name), weight) for name, weight in (model.named_parameters() if model else ()))
+    token = _KNOWN.set(
+        {name: weight for name, weight in weights if name.endswith(SUFFIX) and type(weight) is nn.Parameter}
+    )
+    try:
+        yield
+    finally:
+        _KNOWN.reset(token)
+
+
+def codes_of(name: str, weight: Any) -> Tensor:
+    known = (_KNOWN.get() or {}).get(name + SUFFIX)
+    return quantize(weight) if known is None else known.detach().cpu()
 
 
 def _scales(state: Any) -> Tensor:

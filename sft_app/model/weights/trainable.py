@@ -9,8 +9,9 @@ import torch
 from transformers import PreTrainedModel
 
 from sft_app.config import Config
+from sft_app.config.compose.adapter import adapter_settings, rewrites_base
 from sft_app.errors import InputError
-from sft_app.model.parts import base_layer, plain_name
+from sft_app.model.parts import base_layer, plain_name, text_only_name, token_layers
 from sft_app.model.weights.adapter import SavedAdapter
 from sft_app.model.weights.loading import load_model
 from sft_app.model.weights.lora import add_lora
@@ -49,7 +50,7 @@ def trainable_model(
 
 def _require_free_rows(model: Any, targets: Collection[str]) -> None:
     """peft cannot train rows of a layer that has an adapter, and rows that are not trained are not saved."""
-    ends = (model.get_input_embeddings(), model.get_output_embeddings())
+    ends = token_layers(model)
     for name in (name for name, module in model.named_modules() if module in ends):
         if any(f".{name}".endswith(f".{own}") for own in targets):
             raise InputError(
@@ -61,15 +62,18 @@ def _require_free_rows(model: Any, targets: Collection[str]) -> None:
 def choose_trained(model: Any, config: Config, new_ids: Sequence[int], saved: Collection[str] | None) -> Any:
     """Returns peft's wrapper, under LoRA. `saved` names the weights of a checkpoint that has to fit the model."""
     torch.manual_seed(config.seed)
-    start = SavedAdapter(config.model.adapter) if config.model.adapter else None
-    options = start.options_for(model, config.lora) if start else config.lora
-    adapted = add_lora(model, options, new_ids, start.names if start else saved) if options.enabled else None
-    if start and not any(weight.is_meta for weight in model.parameters()):
-        start.load_into(adapted)
+    if config.model.adapter:
+        start = SavedAdapter(config.model.adapter)
+        if config.model.freeze and start.is_doubled(config.lora):  # no checkpoint would hold the frozen part
+            raise InputError(
+                "model.freeze does not go with an adapter from PiSSA or OLoRA. Merge it, and name the result."
+            )
+        adapted = start.add_to(model, config.lora, new_ids)
+    else:
+        adapted = add_lora(model, config.lora, new_ids, saved) if config.lora.enabled else None
     if config.model.freeze:
         _freeze(model, config.model.freeze, saved or ())
-        layers = filter(None, (model.get_input_embeddings(), model.get_output_embeddings()))
-        if new_ids and not all(any(own.requires_grad for own in layer.parameters()) for layer in layers):
+        if new_ids and not all(any(row.requires_grad for row in layer.parameters()) for layer in token_layers(model)):
             raise InputError(
                 "model.freeze covers the embeddings or the head, so the new tokens could not be learned. "
                 "Leave those out of it."
@@ -77,10 +81,11 @@ def choose_trained(model: Any, config: Config, new_ids: Sequence[int], saved: Co
     return adapted
 
 
-def reads_base_weights(model: PreTrainedModel) -> bool:
+def reads_base_weights(model: PreTrainedModel, config: Config) -> bool:
     """Whether its trained weights start from the matrices of its layers, as DoRA's and `modules_to_save` do."""
-    outside = (model.get_input_embeddings(), model.get_output_embeddings())
-    ends = {weight for layer in outside if layer is not None for weight in layer.parameters()}
+    if config.model.adapter and rewrites_base(adapter_settings(config.model.adapter)):
+        return True
+    ends = {weight for layer in token_layers(model) for weight in layer.parameters()}
     return any(
         "lora_magnitude" in name or (".modules_to_save." in name and weight.ndim > 1 and weight not in ends)
         for name, weight in model.named_parameters()
@@ -90,7 +95,7 @@ def reads_base_weights(model: PreTrainedModel) -> bool:
 @torch.no_grad()
 def start_added_tokens(model: Any, pieces: Mapping[int, Sequence[int]]) -> None:
     """From the mean of the tokens that spelled each one until now."""
-    for layer in filter(None, (model.get_input_embeddings(), model.get_output_embeddings())):
+    for layer in token_layers(model):
         for rows in base_layer(layer).parameters():
             for token, own in pieces.items():
                 rows[token] = rows[list(own)].float().mean(0)
@@ -107,11 +112,12 @@ def _freeze(model: PreTrainedModel, patterns: Sequence[str], saved: Collection[s
             examples = ", ".join(dict.fromkeys([names[0], names[len(names) // 2], names[-1]]))
             raise InputError(f"model.freeze has {pattern}, which matches no weight. Their names are like: {examples}.")
         for name in found:
-            if name not in saved:
+            if name not in saved and text_only_name(name) not in saved:
                 named[name].requires_grad_(False)
     if not any(weight.requires_grad for weight in named.values()):
         raise InputError("model.freeze leaves nothing to train. Take a pattern out of it.")
 
 
 def _matches(name: str, pattern: str) -> bool:
-    return fnmatchcase(name, pattern) or fnmatchcase(f".{name}.", f"*.{pattern}.*")
+    names = (name, text_only_name(name))
+    return any(fnmatchcase(name, pattern) or fnmatchcase(f".{name}.", f"*.{pattern}.*") for name in names)

@@ -8,6 +8,7 @@ from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Literal
 
+import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.utilities.exceptions import _TunerExitException
 from torch import Tensor
@@ -25,7 +26,9 @@ from sft_app.errors import CommandError, InputError, RunError, Stopped
 from sft_app.export.choice import choose_checkpoint
 from sft_app.export.destinations import check_folder, export_location, has_export, note_dependence
 from sft_app.export.export import export_checkpoint
+from sft_app.export.gguf import try_converter
 from sft_app.export.upload import check_repository
+from sft_app.model.weights import nf4
 from sft_app.notices import Notice, warning
 from sft_app.storage import writing
 from sft_app.storage.mirror import leased, pull, push, write_as
@@ -34,7 +37,6 @@ from sft_app.training.callbacks.base import StepCallback, sft_module
 from sft_app.training.callbacks.divergence import find_divergence
 from sft_app.training.callbacks.finished import diverged_error, finished_notice, refuse_changes
 from sft_app.training.callbacks.stopping import StopSignals
-from sft_app.training.evidence import Evidence
 from sft_app.training.results import StepResult
 from sft_app.training.spec import RunSpec
 
@@ -95,7 +97,7 @@ class Checkpointing(StepCallback):
             raise _TunerExitException  # ends `fit` in good order, before any weights load
         ranks.on_rank_zero(lambda: check_folder(spec.config))
         ranks.on_rank_zero(lambda: check_repository(spec.config))
-        self._evidence = Evidence(spec)
+        ranks.on_rank_zero(lambda: try_converter(spec.config))
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         module, resumption = sft_module(pl_module), self.resumption
@@ -182,7 +184,7 @@ class Checkpointing(StepCallback):
         checkpoint = self.resumption.describe(state, spec.vocabulary.new_ids)
         callback_states, problems = dump_states(_callbacks(module)) if ranks.rank == 0 else (None, [])
         module.notify(*(warning("callback_state", f"{problem} It is left out.") for problem in problems))
-        files = self._evidence.of(module.model) | ({CALLBACKS_FILE: callback_states} if callback_states else {})
+        files = module.evidence.of(module.model) | ({CALLBACKS_FILE: callback_states} if callback_states else {})
 
         def secure_logs() -> None:
             run_folder.sync_logs(config.run_folder)
@@ -213,7 +215,8 @@ class Checkpointing(StepCallback):
         config = portable(module.spec.config, module.spec.data)
         run_dir = location(config.run_dir)
         last = read_checkpoint(checkpoint_folders(run_dir)[module.state.step])
-        export_dir = export_checkpoint(config, choose_checkpoint(config, module.notify, last), module.notify)
+        with nf4.reusing_codes(module.model.model if hasattr(module, "model") else None):
+            export_dir = export_checkpoint(config, choose_checkpoint(config, module.notify, last), module.notify)
         run_folder.write_record(config.run_folder, replace(self.resumption.record, finished_step=module.state.step))
         push(run_dir)
         return export_dir
@@ -273,7 +276,8 @@ def _free_memory_at_teardown(module: "SftModule") -> None:
             optimizer.state.clear()
         for parameter in module.parameters():
             parameter.grad = None
-            if not keeps_weights:
+            # The export needs QLoRA's codes again.
+            if not (keeps_weights or (parameter.dtype == torch.uint8 and module.ranks.rank == 0)):
                 parameter.data = parameter.data.new_empty(0)
         teardown()
 

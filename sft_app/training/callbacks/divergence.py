@@ -56,7 +56,7 @@ def _losses_before(run_dir: Path) -> tuple[float | None, tuple[int, float] | Non
 def _loss_of_step(module: "SftModule", number: int) -> float | None:
     spec, model, execution = module.spec, module.model, module.execution
     options = spec.layout_options(execution.mode, share_prefixes=execution.can_share)
-    batch = build_batch(spec.plan.step(number), spec.data.train, options, spec.ranks, spec.data.tokenizer.pad_token_id)
+    batch = build_batch(spec.plan.step(number), spec.data.train, options, spec.ranks)
     was_training = model.training
     try:
         with model.eval().same_weights():

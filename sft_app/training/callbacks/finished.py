@@ -61,9 +61,10 @@ def refuse_changes(spec: RunSpec, resumption: Resumption) -> None:
     words = [
         f"export.{key}={value}"
         for key, value in asdict(config.export).items()
-        if key not in ("path", "overwrite") and value not in (exported.get(key), defaults[key])
+        if key not in ("path", "overwrite", "llama_cpp") and value not in (exported.get(key), defaults[key])
     ]
     if words:
+        words += [f"export.llama_cpp={config.export.llama_cpp}"] * bool(config.export.llama_cpp)
         command = shlex.join(["sft-app", "export", f"run_dir={config.run_dir}", *words])
         raise InputError(f"The run is exported already. For the new settings of its export: {command}")
 

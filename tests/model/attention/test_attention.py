@@ -1,5 +1,6 @@
 """The three back ends against a plain dense attention. Without a GPU, the CUDA kernels are stood in for."""
 
+import contextlib
 import inspect
 import sys
 import types
@@ -11,7 +12,9 @@ import pytest
 import torch
 from torch.nn.attention import varlen as torch_varlen
 from torch.utils._python_dispatch import TorchDispatchMode
+from transformers import Gemma4TextConfig
 
+from qualify.parts import attention as qualify
 from sft_app.errors import InputError
 from sft_app.model.attention import portable, varlen
 from sft_app.model.attention.backends import AttentionNeeds, choose_backend
@@ -66,14 +69,20 @@ def flash_3(*args, **kwargs):
     return flash_2(*args, **kwargs)
 
 
+def flash_4(q, k, v, *, window_size, **kwargs):
+    """As in flash-attn-4 4.0.0b43, where a negative window is no longer an unlimited one."""
+    assert window_size == (None, None) or min(window_size) >= 0
+    return flash_3(q, k, v, window_size=(-1, -1) if None in window_size else window_size, **kwargs), None
+
+
 def pretend_gpu(monkeypatch, *, capability=(8, 0), **packages):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: capability)
-    for name in ("flash_attn", "flash_attn_interface"):
+    for name in ("flash_attn", "flash_attn_interface", "flash_attn.cute"):
         module = types.SimpleNamespace(flash_attn_varlen_func=packages[name]) if name in packages else None
         monkeypatch.setitem(sys.modules, name, module)
 
 
-@pytest.fixture(params=["portable", "flash 2", "flash 3", "varlen"])
+@pytest.fixture(params=["portable", "flash 2", "flash 3", "flash 4", "varlen"])
 def kernel(request, monkeypatch):
     if request.param == "portable":
         return portable_attention
@@ -88,6 +97,7 @@ def kernel(request, monkeypatch):
     varlen_attn.__signature__ = signature
     monkeypatch.setattr(torch_varlen, "varlen_attn", varlen_attn)
     packages = {"flash 2": {"flash_attn": flash_2}, "flash 3": {"flash_attn_interface": flash_3}, "varlen": {}}
+    packages["flash 4"] = {"flash_attn.cute": flash_4}
     pretend_gpu(monkeypatch, capability=(9, 0), **packages[request.param])
     return choose_backend("auto", AttentionNeeds(16), "cuda", "bf16-mixed")[0].kernel
 
@@ -130,6 +140,58 @@ def test_torch_varlen_accepts_our_call_forward_and_backward():
     gradients = torch.autograd.grad(out.sum(), tensors)
     assert (out.shape, out.dtype) == (tensors[0].shape, torch.bfloat16)
     assert [gradient.shape for gradient in gradients] == [tensor.shape for tensor in tensors]
+
+
+def flash_scores(q, k, cu_q, cu_k, scale, window_size):
+    """(heads, queries, keys) over all segments, with minus infinity where a query may not look."""
+    seen = torch.zeros(len(q), len(k), dtype=torch.bool)
+    for (a, b), (c, d) in zip(pairwise(cu_q.tolist()), pairwise(cu_k.tolist()), strict=True):
+        distance = torch.arange(d - c)[a - b :, None] - torch.arange(d - c)
+        seen[a:b, c:d] = (distance >= 0) & (distance <= (len(k) if window_size[0] < 0 else window_size[0]))
+    return (torch.einsum("qhd,khd->hqk", q, k.repeat_interleave(2, 1)) * scale).masked_fill(~seen, -torch.inf)
+
+
+def flash_forward(q, k, v, cu_q, cu_k, max_q, max_k, *, scale, window_size, return_aux, enable_gqa):
+    scores = flash_scores(q, k, cu_q, cu_k, scale, window_size)
+    return torch.einsum("hqk,khd->qhd", scores.softmax(-1), v.repeat_interleave(2, 1)), scores.logsumexp(-1)
+
+
+def flash_backward(grad, q, k, v, out, lse, cu_q, cu_k, max_q, max_k, is_causal, rng_state, scale, window_size):
+    """As FlashAttention computes it: from the `out` and the `lse` that it is given."""
+    weights = (flash_scores(q, k, cu_q, cu_k, scale, window_size) - lse[..., None]).exp()
+    to_values = torch.einsum("qhd,khd->hqk", grad, v.repeat_interleave(2, 1))
+    to_scores = weights * (to_values - (grad * out).sum(-1).T[..., None]) * scale
+    dk, dv = (
+        torch.einsum("hqk,qhd->khd", a, b).unflatten(1, (-1, 2)).sum(2) for a, b in ((to_scores, q), (weights, grad))
+    )
+    return torch.einsum("hqk,khd->qhd", to_scores, k.repeat_interleave(2, 1)), dk, dv
+
+
+@pytest.mark.parametrize("window", [None, 5])
+@pytest.mark.parametrize(("lengths", "prefix"), [([7, 30, 2], 0), ([43] * 9, 40)])
+def test_sinks_around_the_fused_kernel_equal_a_softmax_with_one_more_term(monkeypatch, lengths, prefix, window):
+    monkeypatch.setattr(varlen, "_torch_has_gqa", lambda: True)
+    monkeypatch.setattr(torch_varlen, "varlen_attn", flash_forward)
+    monkeypatch.setattr(torch.ops.torch_attn, "_varlen_attn_backward", flash_backward)
+    check = types.SimpleNamespace(figures={})
+    case = qualify.Case(lengths, (4, 2, 16), prefix, window, sinks=True)
+    with contextlib.suppress(Exception):  # its own limit is four steps of fp32
+        qualify.compare(check, partial(varlen.varlen_attention, varlen.torch_call), case, torch.float32, "cpu")
+    assert max(check.figures[name] for name in ("out", "dq", "dk", "dv", "dsinks")) < 1e-5
+
+
+def test_only_the_layers_with_heads_too_large_for_a_fused_kernel_are_portable(monkeypatch):
+    fused = []
+    pretend_gpu(
+        monkeypatch, flash_attn=lambda *args, **kwargs: fused.append(args[0].shape[2]) or flash_2(*args, **kwargs)
+    )
+    backend, warning = choose_backend("auto", AttentionNeeds.of(Gemma4TextConfig(), 0.0), "cuda", "bf16-mixed")
+    assert (backend.label, warning) == ("FlashAttention 2 (portable for heads of 512)", None)
+    for size in (256, 512):
+        assert_equals_dense(
+            backend.kernel, *make_inputs([7, 9], 0, size=size, value_size=size), AttentionTerms(0.1), 1e-6
+        )
+    assert fused == [256]
 
 
 def test_portable_dropout_soft_cap_and_sinks_have_the_right_gradient():
@@ -231,7 +293,9 @@ def test_gathered_keys_are_bounded_with_hundreds_of_branches_on_a_long_prefix():
         (["flash_attn", "flash_attn_interface"], 8, "16-mixed", ["softcap"], "FlashAttention 2"),
         ([], 8, "bf16-mixed", [], "torch varlen"),
         ([], 8, "bf16-mixed", ["softcap"], "portable"),
-        (["flash_attn"], 8, "bf16-mixed", ["sinks"], "portable"),
+        (["flash_attn"], 8, "bf16-mixed", ["sinks"], "torch varlen"),
+        (["flash_attn", "flash_attn.cute"], 10, "bf16-mixed", ["softcap"], "FlashAttention 4"),
+        (["flash_attn", "flash_attn.cute"], 8, "bf16-mixed", [], "FlashAttention 2"),
         (["flash_attn"], 8, "32-true", [], "portable"),
         (["flash_attn"], 7, "16-mixed", [], "portable"),
     ],

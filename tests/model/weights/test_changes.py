@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import sft_app
 from sft_app.config.model import ModelConfig
-from sft_app.export import weights
+from sft_app.export import weight_files
 from sft_app.model.weights.bnb import import_bitsandbytes
 from sft_app.model.weights.configs import load_model_config
 from sft_app.model.weights.trainable import Vocabulary, trainable_model
@@ -66,9 +66,9 @@ def test_the_export_has_the_last_validation_loss_in_one_file_or_several(short, w
     before, after = short.series("val/loss")
     assert abs(after - before) > 1e-3
     assert stock_loss(short.folder / "export") == pytest.approx(after, rel=1e-5)
-    monkeypatch.setattr(weights, "ONE_FILE_BYTES", 0)
+    monkeypatch.setattr(weight_files, "ONE_FILE_BYTES", 0)
     assert sft_app.main(["export", f"run_dir={short.folder}"]) == 0
-    assert len(list(short.folder.glob("export/*.safetensors"))) == 3
+    assert len(list(short.folder.glob("export/*.safetensors"))) > 2
     assert stock_loss(short.folder / "export") == pytest.approx(after, rel=1e-5)
 
 

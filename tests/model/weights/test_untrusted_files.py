@@ -12,7 +12,7 @@ from sft_app import main
 from sft_app.config.model import ModelConfig
 from sft_app.data.chat.tokenizer import load_tokenizer
 from sft_app.errors import InputError
-from sft_app.model.weights.adapter import attach_adapter
+from sft_app.model.weights.adapter import SavedAdapter
 from sft_app.model.weights.loading import load_model
 from tests.families import tiny_config
 
@@ -41,10 +41,12 @@ def test_pickled_weights_are_read_only_if_they_are_plain_tensors(folder, run, ca
     assert run.train(f"model.name={folder}") == 2
     assert "could run code" in capsys.readouterr().err
     (folder / "adapter_model.bin").write_bytes(pickled.read_bytes())
+    (folder / "adapter_config.json").write_text('{"peft_type": "LORA", "base_model_name_or_path": "base"}')
     with pytest.raises(InputError, match=r"adapter_model\.bin is a pickle"):
-        attach_adapter(loaded, folder)
+        SavedAdapter(folder)
     assert not (folder / "ran").exists()
 
+    (folder / "adapter_config.json").unlink()
     torch.save(list(weights.values()), pickled)
     with pytest.raises(InputError, match="no named tensors"):
         load_model(ModelConfig(str(folder)), dtype=torch.float32)
@@ -68,10 +70,10 @@ def test_a_tokenizer_that_needs_its_code_names_the_key(folder, family, monkeypat
 
 
 def test_exporting_a_checkpoint_whose_tokenizer_needs_its_code_names_the_key(folder, run, capsys):
-    code = "import transformers\n\nclass Custom(transformers.PreTrainedTokenizerFast): ...\n"
+    code = "import transformers\n\nclass CustomTokenizer(transformers.PreTrainedTokenizerFast): ...\n"
     (folder / "custom.py").write_text(code)
     settings = json.loads((folder / "tokenizer_config.json").read_text())
-    settings |= {"tokenizer_class": "Custom", "auto_map": {"AutoTokenizer": ["custom.Custom", None]}}
+    settings |= {"tokenizer_class": "CustomTokenizer", "auto_map": {"AutoTokenizer": [None, "custom.CustomTokenizer"]}}
     (folder / "tokenizer_config.json").write_text(json.dumps(settings))
     assert run.train(f"model.name={folder}", "model.trust_remote_code=true", "trainer.max_steps=1") == 0
     assert main(["export", f"run_dir={run.folder}", "model.trust_remote_code=false"]) == 2

@@ -1,0 +1,48 @@
+"""`chat`: talk to the tuned model, its base, or both."""
+
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+
+from sft_app.chat import Chat
+from sft_app.config import Config
+from sft_app.console import say, warn
+from sft_app.errors import InputError
+from sft_app.evaluation.inputs import chosen_models
+from sft_app.report.chat import show_answers
+from sft_app.training.job import start_job
+
+_RESET, _EXIT = "/reset", "/exit"
+
+
+def run(config: Config, argv: Sequence[str]) -> None:
+    typed = {word.partition("=")[0].lstrip("+") for word in argv}
+    one_device = replace(config.trainer, devices=1, num_nodes=None, shard_size=None, context_parallel=1)
+    config = replace(config, trainer=one_device)
+    with start_job(config, argv) as ranks, chosen_models(config, typed, ranks) as (models, _):
+        chat = Chat(config, models, typed, ranks.device)
+
+    def answer(question: str, label: str, show: Callable[[str], None]) -> bool:
+        return chat.answer(label, question, show)
+
+    for line in _lines():
+        if line == _RESET:
+            chat.reset()
+            continue
+        try:
+            show_answers(chat.labels, partial(answer, line))
+        except (InputError, KeyboardInterrupt) as error:
+            if not sys.stdin.isatty():
+                raise
+            warn(str(error) or "Stopped. That answer is not part of the chat.")
+
+
+def _lines() -> Iterator[str]:
+    if is_typed := sys.stdin.isatty():
+        say(f"Each line is a message. {_RESET} starts a new chat, and {_EXIT} or Ctrl-D ends.", style="dim")
+    with suppress(EOFError):
+        while (line := input("> " * is_typed).strip()) != _EXIT:
+            if line:
+                yield line

@@ -1,0 +1,69 @@
+"""Whether a run's answers have reasoning. A thinking template has to know before the first row is tokenized."""
+
+import contextlib
+from collections.abc import Sequence
+from typing import get_args
+
+from sft_app.config.data import DataConfig
+from sft_app.console import ProgressCallback
+from sft_app.data.chat.serving import Answers
+from sft_app.data.chat.thoughts import has_reasoning
+from sft_app.data.readers.reading import Batch
+from sft_app.data.records.conversation import BadRow, Conversation, SkippedRow
+from sft_app.data.sources.files import VALIDATION_SOURCE, Source, cache_folder
+from sft_app.data.store.cache import batch_results, record_reader
+from sft_app.data.store.format import FORMAT_VERSION, digest
+from sft_app.data.transform import Transform
+from sft_app.errors import InputError
+
+_KINDS: tuple[Answers, ...] = get_args(Answers)
+
+
+def survey_answers(
+    sources: Sequence[Source],
+    closing: list[str],
+    options: DataConfig,
+    transform: Transform,
+    progress: ProgressCallback | None,
+) -> Answers:
+    """`closing` are the markers that end a thought."""
+    trained = (source for source in sources if source.name != VALIDATION_SOURCE)
+    return _KINDS[max(_of_source(source, closing, options, transform, progress) for source in trained)]
+
+
+def _of_source(
+    source: Source, closing: list[str], options: DataConfig, transform: Transform, progress: ProgressCallback | None
+) -> int:
+    """As an index of `_KINDS`."""
+    path = (
+        cache_folder(options)
+        / f"v{FORMAT_VERSION}-{digest(source.fingerprint, options.special_tokens, closing)}.answers"
+    )
+    with contextlib.suppress(OSError, ValueError):
+        if not transform:  # whose code may have changed
+            return _KINDS.index(path.read_text(encoding="utf-8"))
+    reader, kind = record_reader(source, options), 0
+
+    def of_row(value: object) -> int:
+        try:
+            chat = reader.read(value, []).example
+        except (BadRow, SkippedRow, InputError):  # tokenizing will name it
+            return 0
+        if not isinstance(chat, Conversation):
+            return 0
+        return 1 + any(
+            turn.wants_loss and (turn.reasoning or has_reasoning(turn.content, closing)) for turn in chat.messages
+        )
+
+    def of_batch(batch: Batch, _: bytes) -> int:
+        return max((of_row(row.value) for row in batch.rows), default=0)
+
+    with contextlib.closing(batch_results(source, transform, of_batch, f"Reading {source.name}", progress)) as results:
+        for found in results:
+            if (kind := max(kind, found)) == len(_KINDS) - 1:
+                break
+    with contextlib.suppress(OSError):
+        if not transform:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_text(_KINDS[kind], encoding="utf-8")
+    return kind

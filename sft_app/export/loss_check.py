@@ -1,0 +1,81 @@
+"""An export gives the trained model's losses, as closely as rounding allows."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
+from torch.nn import functional
+from transformers.pytorch_utils import Conv1D
+
+from sft_app.export.tensor_check import MaybeRounding
+from sft_app.model.parts import decoder_layers
+
+# Token losses may differ by a root mean square of so many times the rounding noise, and always by the least.
+_NOISE_FACTOR, _LEAST_TOLERANCE = 4, 1e-3
+_SMALLEST_CHANGE = 1e-5  # in a token's loss, that fp32 can show
+
+
+def check_losses(model: Any, stored_as: torch.dtype, evidence: dict[str, Any], watched: list[int]) -> str:
+    """What was found, in words. `watched` tokens are few, and matter too much to be averaged away."""
+    samples = [sample["ids"] for sample in evidence["samples"]]
+    spacing = max(torch.finfo(dtype).eps for dtype in (stored_as, getattr(torch, evidence["dtype"])))
+    with _nudged_copies(model, len(samples), spacing):
+        found, nudged = np.split(np.concatenate(token_losses(model, samples * 2)), 2)
+    wanted = np.concatenate([sample["losses"] for sample in evidence["samples"]])
+
+    def distance(one: NDArray[Any], other: NDArray[Any]) -> float:
+        """In half precision, without the worst twentieth: rounding may send a few tokens to another expert."""
+        count = len(one) - len(one) // 20 * (spacing > torch.finfo(torch.float32).eps)
+        return float(np.sqrt(np.mean(np.sort(np.abs(one - other))[:count] ** 2)))
+
+    error, noise = distance(found, wanted), max(evidence["noise"], distance(found, nudged))
+    tolerance = max(_LEAST_TOLERANCE, _NOISE_FACTOR * noise)
+    if not (error <= tolerance and abs(found.mean() - wanted.mean()) <= tolerance / 2):
+        raise MaybeRounding(
+            f"its loss on a few samples is {found.mean():.4f}, and the trained model's {wanted.mean():.4f} "
+            f"(token losses differ by {error:.1e}, and {tolerance:.1e} is allowed)"
+        )
+    # However little training changed, the export has to be on that side of the change.
+    if (before := evidence.get("losses_before")) and distance(found, np.array(before)) < (error - _SMALLEST_CHANGE) / 2:
+        raise MaybeRounding("its losses on a few samples are those from before the training")
+    is_watched = np.isin(np.concatenate([ids[1:] for ids in samples]), watched)
+    if is_watched.any() and (rise := (found - wanted)[is_watched].mean()) > _NOISE_FACTOR * tolerance:
+        raise MaybeRounding(f"its loss on the stop tokens and new tokens is {rise:.2f} above the trained model's")
+    return f"(within {error:.1e}; allowed {tolerance:.1e})"
+
+
+@torch.no_grad()
+def token_losses(model: Any, samples: Sequence[list[int]]) -> list[list[float]]:
+    """In one pass, since that may read every layer from the disk. Padding on the right changes nothing before it."""
+    ids = torch.tensor([[*sample, *sample[-1:] * (max(map(len, samples)) - len(sample))] for sample in samples])
+    logits = model.eval()(input_ids=ids, use_cache=False).logits
+    return [
+        functional.cross_entropy(rows[: len(sample) - 1].float(), torch.tensor(sample[1:]), reduction="none").tolist()
+        for rows, sample in zip(logits, samples, strict=True)
+    ]
+
+
+@contextmanager
+def _nudged_copies(model: nn.Module, count: int, spacing: float) -> Iterator[None]:
+    """After the first `count` rows of a batch, each layer's output is off as if it had been rounded to `spacing`.
+
+    That shows what rounding does to this model, whose attention may magnify it a hundredfold.
+    """
+    generator = torch.Generator().manual_seed(0)
+
+    def nudge(_module: Any, _inputs: Any, output: Any) -> None:
+        if isinstance(output, Tensor) and output.ndim > 2 and len(output) == 2 * count:
+            copies = output[count:]
+            copies.copy_(copies * (1 + torch.randn(copies.shape, generator=generator) * spacing / 4))
+
+    products = [module for module in model.modules() if isinstance(module, nn.Linear | nn.Embedding | Conv1D)]
+    # These feed the routers and the fused experts, whose own outputs are not by rows of the batch.
+    norms = [module for module in model.modules() if type(module).__name__.endswith("Norm")]
+    with ExitStack() as stack:
+        for module in (*products, *norms, *decoder_layers(model)):
+            stack.enter_context(module.register_forward_hook(nudge))
+        yield
