@@ -12,6 +12,12 @@ repos:
         entry: .venv/bin/ruff format
         language: system
         types: [python]
+      - id: import-linter
+        name: import-linter
+        entry: .venv/bin/lint-imports --no-cache
+        language: system
+        files: ^sft_app/
+        pass_filenames: false
       - id: mypy
         name: mypy
         entry: .venv/bin/mypy

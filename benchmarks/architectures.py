@@ -19,10 +19,10 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 
 from sft_app.errors import InputError
 from sft_app.model.checks.compare import judge, make_reference
-from sft_app.model.checks.execution import choose_execution
+from sft_app.model.checks.path_choice import choose_path
 from sft_app.model.checks.replay import SHORT_SAMPLE, Sample
-from sft_app.model.forward_path import Patch
 from sft_app.model.packed_lm import PackedLM
+from sft_app.model.patches.registry import PATCHES
 from tests.families import VOCABULARY, tiny_family_model
 from tests.reference import errors, packed_lm, packs_for, random_samples, reference_step, training_step
 
@@ -42,27 +42,27 @@ def examine(model_type: str) -> tuple[str, str, float]:
         return "not built", f"{type(error).__name__}: {str(error)[:150]!r}", 0.0
     trained = packed_lm(model)
     try:
-        execution = choose_execution(trained, np.arange(3, VOCABULARY), longest=64, pack_length=128, share=True)
+        choice = choose_path(trained, np.arange(3, VOCABULARY), longest=64, pack_length=128, share=True)
     except InputError as error:
         return "refused", _cause(str(error).removesuffix(". Set model.name to a causal language model.")), 0.0
-    if execution.mode != "packed" and _unchecked_mode(model_type) == "packed":
+    if choice.mode != "packed" and _unchecked_mode(model_type) == "packed":
         return "WRONG", "packed under verify.at_start=false", 0.0
     error = max(
-        max(errors(training_step(trained, packs_for(execution.mode, samples, share)), wanted))
-        for share in {False, execution.can_share}
+        max(errors(training_step(trained, packs_for(choice.mode, samples, share)), wanted))
+        for share in {False, choice.can_share}
     )
-    reason = execution.dropped.get("packed") or execution.dropped.get("sharing", "")
-    if not reason and any(isinstance(part, Patch) for part in execution.dropped):
+    reason = choice.dropped.get("packed") or choice.dropped.get("sharing", "")
+    if not reason and any(patch.name in choice.dropped for patch in PATCHES):
         reason = "without some lean layers, which fail the check"
     if error <= TOLERANCE:
         if failure := _long_sample_failure(trained):
             return "WRONG", f"verify fails: {failure}", error
-        return OUTCOMES[execution.mode], _cause(reason), error
+        return OUTCOMES[choice.mode], _cause(reason), error
     # A random model can amplify rounding so much that it differs from itself by more than the tolerance.
     exact = tiny_family_model(model_type).double()
     exact.set_experts_implementation("eager")
     if error <= max(errors(wanted, reference_step(exact, samples))):
-        return OUTCOMES[execution.mode], "; ".join(filter(None, [_cause(reason), ROUNDING])), error
+        return OUTCOMES[choice.mode], "; ".join(filter(None, [_cause(reason), ROUNDING])), error
     return "WRONG", _cause(reason), error
 
 
@@ -75,7 +75,7 @@ def _long_sample_failure(model: PackedLM) -> str | None:
 
 def _unchecked_mode(model_type: str) -> str:
     model, tokens = packed_lm(tiny_family_model(model_type)), np.arange(3, VOCABULARY)
-    return choose_execution(model, tokens, longest=64, pack_length=128, share=False, compare=False).mode
+    return choose_path(model, tokens, longest=64, pack_length=128, share=False, compare=False).mode
 
 
 def _cause(complaint: str) -> str:

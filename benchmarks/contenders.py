@@ -33,7 +33,7 @@ def run_sft_app(*overrides: str) -> None:
 
     class Marker(Callback):
         def on_train_batch_end(self, trainer, module, *_):
-            metrics = module.last_step.metrics
+            metrics = module.run.last_step.metrics
             tokens = metrics["tokens/per_step"]
             # The logged rates count the time that the process was stopped. Their ratio does not.
             seconds = tokens / metrics["throughput/effective_tokens_per_s"]

@@ -16,13 +16,14 @@ import torch
 import sft_app
 from sft_app.autotune.live_memory import LiveMemory
 from sft_app.data.prepare import prepare_data
-from sft_app.distributed.parallel import parallelize
+from sft_app.distributed.parallelism import DDP
 from sft_app.distributed.ranks import join_ranks
 from sft_app.model.batch import PackedBatch
 from sft_app.model.packed_lm import PackedLM
+from sft_app.model.weights.configs import load_model_config
 from sft_app.model.weights.trainable import trainable_model
 from sft_app.packing.assemble import pack_samples
-from sft_app.training.spec import vocabulary_of
+from sft_app.run.spec import vocabulary_of
 
 
 def run_rank(rank: int, count: int, port: int, words: list[str], samples: int) -> None:
@@ -32,9 +33,12 @@ def run_rank(rank: int, count: int, port: int, words: list[str], samples: int) -
     config = sft_app.load_config([*words, f"trainer.context_parallel={count}", "trainer.accelerator=cpu"])
     with join_ranks(config.trainer, []) as ranks:
         data = prepare_data(config.data, config.model)
-        base, corpus = trainable_model(config, vocabulary_of(data), torch.float32), data.kept
+        base, corpus = (
+            trainable_model(config, vocabulary_of(data, load_model_config(config.model)), torch.float32),
+            data.kept,
+        )
         model = PackedLM(base, config.model, precision="32-true", device_type="cpu")
-        parallelize(model, "ddp", config, ranks, "32-true")
+        DDP(config, ranks).wrap(model)
         for weight in model.parameters():
             weight.grad = torch.zeros_like(weight) if weight.requires_grad else None
         for index in np.argsort(-corpus.lengths)[:samples]:

@@ -21,7 +21,7 @@ from torch.distributed.tensor import DTensor
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 import sft_app
-from sft_app.training.callbacks.metrics import peak_memory_bytes
+from sft_app.run.metrics import peak_memory_bytes
 from tests.helpers import random_chats, write_jsonl
 
 PARTS = ("weights", "gradients", "optimizer")

@@ -124,11 +124,11 @@ def main() -> int:
 
         run_dir = on_disk(run.run_dir)
         ours, theirs = (load_file(own / "export" / "model.safetensors") for own in (run_dir, unbroken))
-        same_weights = ours.keys() == theirs.keys() and all(torch.equal(ours[key], theirs[key]) for key in ours)
+        cached_weight_casts = ours.keys() == theirs.keys() and all(torch.equal(ours[key], theirs[key]) for key in ours)
         same_logs = learned(run_dir) == learned(folder / "unbroken")
     print(f"{args.kills} kills in {steps} steps, {in_saves} in a save; a killed job ended within {slowest:.1f} s")
-    print(f"weights bit-equal: {same_weights}; metrics equal: {same_logs}")
-    return 0 if same_weights and same_logs else 1
+    print(f"weights bit-equal: {cached_weight_casts}; metrics equal: {same_logs}")
+    return 0 if cached_weight_casts and same_logs else 1
 
 
 if __name__ == "__main__":

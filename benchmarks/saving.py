@@ -14,7 +14,7 @@ from statistics import median
 from unittest import mock
 
 import sft_app
-from sft_app.training.callbacks.checkpointing import Checkpointing
+from sft_app.run.run import Run
 from tests.helpers import random_chats, write_jsonl
 
 EVERY, CYCLES = 5, 9  # the first cycle allocates the snapshot, and is shown apart
@@ -25,17 +25,17 @@ class Measured(BaseException):
 
 
 def main() -> None:
-    save, pauses, ends = Checkpointing._save, [], []
+    save, pauses, ends = Run.save, [], []
 
-    def timed(self: Checkpointing, module: object, *, blocking: bool) -> None:
+    def timed(self: Run, files: dict[str, bytes], *, blocking: bool) -> None:
         start = time.perf_counter()
-        save(self, module, blocking=len(pauses) % 2 == 1)
+        save(self, files, blocking=len(pauses) % 2 == 1)
         ends.append(time.perf_counter())
         pauses.append(ends[-1] - start)
         if len(pauses) == CYCLES + 1:
             raise Measured
 
-    with tempfile.TemporaryDirectory() as name, mock.patch.object(Checkpointing, "_save", timed):
+    with tempfile.TemporaryDirectory() as name, mock.patch.object(Run, "save", timed):
         words = [
             *("train", "logger=none", "logger.report=false", "verify.at_start=false", "data.val_fraction=0"),
             *("data.max_length=256", "batch.tokens_per_step=256", "trainer.max_steps=1000", "checkpoint.keep=1"),

@@ -23,7 +23,7 @@ _SLOW_IMPORTS = (
     "pyarrow.compute",
     "sft_app.config.compose",
     "sft_app.commands.verify",
-    "sft_app.trainer",
+    "sft_app.lightning.trainer",
     "transformers.models.llama.modeling_llama",
     "transformers.models.qwen2.modeling_qwen2",
 )

@@ -5,16 +5,18 @@ from typing import TYPE_CHECKING, Any
 
 from sft_app.cli import main
 from sft_app.errors import InputError, RunError, Stopped
+from sft_app.version import __version__
 
 if TYPE_CHECKING:
     from sft_app.config import Config
     from sft_app.config.compose import load_config
-    from sft_app.trainer import make_trainer
-    from sft_app.training.datamodule import SftDataModule
-    from sft_app.training.module import SftModule
+    from sft_app.lightning.callbacks.ema import EMA
+    from sft_app.lightning.datamodule import SftDataModule
+    from sft_app.lightning.module import SftModule
+    from sft_app.lightning.trainer import make_trainer
 
-__version__ = "0.2.0"
 __all__ = [
+    "EMA",
     "Config",
     "InputError",
     "RunError",
@@ -30,10 +32,11 @@ __all__ = [
 # Imported on first use, so that `sft-app --help` does not wait for torch.
 _HOMES = {
     "Config": "sft_app.config",
+    "EMA": "sft_app.lightning.callbacks.ema",
     "load_config": "sft_app.config.compose",
-    "make_trainer": "sft_app.trainer",
-    "SftDataModule": "sft_app.training.datamodule",
-    "SftModule": "sft_app.training.module",
+    "make_trainer": "sft_app.lightning.trainer",
+    "SftDataModule": "sft_app.lightning.datamodule",
+    "SftModule": "sft_app.lightning.module",
 }
 
 if not TYPE_CHECKING:  # or a type checker would accept any name

@@ -5,11 +5,11 @@ from typing import Self
 
 class CommandError(Exception):
     exit_code = 1
-    is_on_all_ranks = False
+    is_collective = False
 
-    def on_all_ranks(self) -> Self:
+    def as_collective(self) -> Self:
         """Marks an error that every rank raises at the same point, so that they can leave in order."""
-        self.is_on_all_ranks = True
+        self.is_collective = True
         return self
 
 

@@ -6,8 +6,8 @@ import os
 from dataclasses import dataclass
 
 from sft_app.autotune.live_memory import LiveMemory
-from sft_app.training import startup, tuning
-from sft_app.training.module import SftModule
+from sft_app.lightning.module import SftModule
+from sft_app.run import startup, tuning
 
 
 @dataclass
@@ -31,7 +31,7 @@ class RecordPeaks:
 
             return call
 
-        patch.setattr(startup, "choose_execution", recorded("comparison", startup.choose_execution))
+        patch.setattr(startup, "choose_path", recorded("comparison", startup.choose_path))
         patch.setattr(tuning, "run_memory_trial", recorded("trial", tuning.run_memory_trial))
         patch.setattr(SftModule, "training_step", recorded("steps", SftModule.training_step))
         memory.__enter__()

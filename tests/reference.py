@@ -5,6 +5,7 @@ import torch
 
 from sft_app.config.model import ModelConfig
 from sft_app.model.batch import PackedBatch
+from sft_app.model.losses.objective import TokenObjective
 from sft_app.model.packed_lm import PackedLM
 from sft_app.packing.assemble import pack_samples
 
@@ -50,7 +51,11 @@ def reference_step(model, samples, token_loss=None):
 
 def packed_lm(model, precision="32-true", token_loss=None, **options):
     return PackedLM(
-        model, ModelConfig(**options), precision=precision, device_type=model.device.type, token_loss=token_loss
+        model,
+        ModelConfig(**options),
+        precision=precision,
+        device_type=model.device.type,
+        objective=TokenObjective(token_loss),
     )
 
 
@@ -62,7 +67,7 @@ def packs_for(mode, samples, share=False):
 
 def training_step(model, packs):
     supervised, total = sum(len(pack.target_ids) for pack in packs), 0.0
-    with model.same_weights():
+    with model.cached_weight_casts():
         for pack in packs:
             loss = model(PackedBatch.from_arrays(pack).to(model.model.device)).total / supervised
             loss.backward()

@@ -22,6 +22,7 @@ from sft_app.config.data import DataConfig
 from sft_app.config.model import LoraConfig, ModelConfig
 from sft_app.config.packing import ProfileConfig
 from sft_app.config.training import TrainerConfig
+from sft_app.distributed.parallelism import PARALLELISMS
 from sft_app.errors import InputError
 from sft_app.model.batch import PackedBatch
 from sft_app.model.flops import training_flops
@@ -29,8 +30,8 @@ from sft_app.model.packed_lm import PackedLM
 from sft_app.model.weights.configs import load_model_config
 from sft_app.packing.arrays import PackArrays
 from sft_app.packing.assemble import pack_samples
-from sft_app.profiling.forecast import job_on_paper
-from sft_app.training.tuning import apply_settings
+from sft_app.profiling.forecast import estimated_job
+from sft_app.run.tuning import apply_settings
 
 SUPERVISED_SHARE = 0.65
 _PACK_TOKENS, _STEPS = 4096, 1000  # of the run for which `auto` picks
@@ -70,7 +71,7 @@ def estimate(
         )
         step_tokens = auto or 2 * ranks * chosen["tokens_per_micro_batch"]
         work = Workload(_STEPS, step_tokens, sample_tokens, SUPERVISED_SHARE, sample_tokens / 2)
-        job = job_on_paper(config, product.empty_model(config), work)
+        job = estimated_job(config, product.empty_model(config), work)
         chosen["recomputed_layers"] = min(chosen["recomputed_layers"], job.shape.layers)
         settings = choose_settings(job) if auto else Settings(job.strategies[0], **chosen)
 
@@ -82,9 +83,10 @@ def estimate(
         )
         roofline = Roofline(pairs)
         with device.fake_tensors(), simulated_inductor(roofline.launch):
-            packed = product.build_model(config, product.build_ranks(ranks), settings.strategy)
-            apply_settings(packed, job, settings)
-            packed.path = packed.path.with_compiling() if settings.compile else packed.path
+            parallelism = PARALLELISMS[settings.strategy](config, product.build_ranks(ranks))
+            packed = product.build_model(config, parallelism)
+            apply_settings(packed, parallelism, job, settings)
+            packed.switch.use(packed.path.with_compiling() if settings.compile else packed.path)
             _run(packed, arrays, roofline, settings)
 
     seconds = sum(roofline.seconds.values())
@@ -135,7 +137,7 @@ def _run(model: PackedLM, arrays: PackArrays, roofline: Roofline, settings: Sett
     shards = [(getattr(weight, "_local_tensor", weight), weight.requires_grad) for weight in model.parameters()]
     for shard, _ in shards:
         roofline.follow(shard)
-    with roofline, roofline.following_resizes(), model.same_weights():
+    with roofline, roofline.following_resizes(), model.cached_weight_casts():
         adam_moments = [torch.empty_like(shard) for shard, trained in shards * 2 if trained]
         batch = PackedBatch.from_arrays(arrays).to(device.DEVICE)
         for is_last in (False, True):

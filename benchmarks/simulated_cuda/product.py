@@ -16,13 +16,13 @@ from torch._subclasses.fake_tensor import unset_fake_temporarily
 
 from benchmarks.simulated_cuda.device import DEVICE, move_to_device
 from sft_app.autotune.job import Settings
-from sft_app.checkpoint.schedule import Schedule
-from sft_app.checkpoint.state import TrainingState
 from sft_app.config import Config
-from sft_app.distributed import parallel, strategies
 from sft_app.distributed.mesh import ParallelDims
+from sft_app.distributed.parallelism import Parallelism, choose_parallelism
 from sft_app.distributed.placement import Placement
 from sft_app.distributed.ranks import Ranks
+from sft_app.lightning import strategies
+from sft_app.lightning.module import SftModule
 from sft_app.model.batch import PackedBatch
 from sft_app.model.head import LogitTransform
 from sft_app.model.packed_lm import PackedLM
@@ -33,10 +33,9 @@ from sft_app.packing.arrays import FILLER_TOKENS, Ints
 from sft_app.packing.assemble import assemble
 from sft_app.packing.layout import LayoutOptions, lay_out
 from sft_app.packing.step import MicroBatch, Step
-from sft_app.training.batches import StepBatch
-from sft_app.training.module import SftModule
-from sft_app.training.spec import RunSpec
-from sft_app.training.trainer_settings import adopt_trainer
+from sft_app.run.batches import StepBatch
+from sft_app.run.optim import trained_parameters
+from sft_app.run.spec import RunSpec
 
 T = TypeVar("T")
 
@@ -74,7 +73,7 @@ def empty_model(config: Config) -> Any:
         return trainable_model(config, Vocabulary(), compute_dtype(config.trainer.precision), empty=True)
 
 
-def build_model(config: Config, ranks: Ranks, strategy: str) -> PackedLM:
+def build_model(config: Config, parallelism: Parallelism) -> PackedLM:
     precision = config.trainer.precision
     with unset_fake_temporarily():
         model = PackedLM(empty_model(config), config.model, precision=precision, device_type=DEVICE.type)
@@ -82,29 +81,19 @@ def build_model(config: Config, ranks: Ranks, strategy: str) -> PackedLM:
     model._transform = LogitTransform(cap=setting(model.text_config, "final_logit_softcapping"))
     move_to_device(model)
     with mock.patch.object(ParallelDims, "build_mesh", _mesh):
-        parallel.parallelize(model, strategy, config, ranks, precision)
+        parallelism.wrap(model)
     return model
 
 
-class _Module(SftModule):
-    """Its model and its batches are given, since loading, the check and the metrics all read values."""
-
-    def configure_callbacks(self) -> list[Callback]:
-        adopt_trainer(self.trainer, replace(self.config.trainer, devices=None))
-        return []
-
-    def setup(self, stage: str) -> None: ...
-
-
 def build_module(config: Config, ranks: Ranks, *, steps: int, keep_gathered: bool = False) -> SftModule:
-    module, strategy = _Module(config), parallel.strategy_name(config.trainer, ranks.world_size)
-    data = SimpleNamespace(train=SimpleNamespace(domains=["all"], domain_ids=np.zeros(2**10, dtype=int)))
-    unread: tuple[Any, Any, Any] = None, data, SimpleNamespace(total_steps=steps)
-    settings = Settings(strategy, config.tokens_per_micro_batch, keep_gathered=keep_gathered)
-    module.spec = RunSpec(config, *unread, ranks, config.trainer.precision, unread[0], settings)
-    module.model = build_model(config, ranks, strategy)
-    module.state = TrainingState(Schedule.of(config.scheduler, steps))
-    parallel.keep_gathered(module.model, keep_gathered)
+    """Its model and its batches are given, since loading, the check and the metrics all read values."""
+    module, parallelism = SftModule(config), choose_parallelism(config.trainer, ranks.world_size)(config, ranks)
+    unread: tuple[Any, Any, Any] = None, None, SimpleNamespace(total_steps=steps)
+    settings, run = Settings(parallelism.name, config.tokens_per_micro_batch, keep_gathered=keep_gathered), module.run
+    run.prepare(RunSpec(config, *unread, ranks, config.trainer.precision, unread[0], settings, parallelism))
+    module.model = run.model = build_model(config, parallelism)
+    run.trained = list(trained_parameters(run.model))
+    parallelism.keep_gathered(run.model, keep_gathered)
     return module
 
 
@@ -122,11 +111,11 @@ def build_batch(number: int, samples: Samples, options: LayoutOptions) -> StepBa
 
 def fit(module: SftModule, batches: Sequence[StepBatch], callbacks: list[Callback]) -> None:
     """Lightning's loop, with the run's own strategy."""
-    ranks = module.ranks
+    run, spec, ranks = module.run, module.run.spec, module.run.spec.ranks
     devices = [DEVICE] * ranks.world_size
     trainer = Trainer(
-        strategy=strategies.lightning_strategy(module.spec.strategy, module.config.trainer, devices),
-        plugins=[strategies.PlacedEnvironment(ranks.placement), strategies.ModelPrecision(module.spec.precision)],
+        strategy=strategies.lightning_strategy(type(spec.parallelism), module.config.trainer, devices),
+        plugins=[strategies.PlacedEnvironment(ranks.placement), strategies.ModelPrecision(spec.precision)],
         accelerator=DEVICE.type,
         devices=1,
         max_epochs=1,
@@ -137,6 +126,9 @@ def fit(module: SftModule, batches: Sequence[StepBatch], callbacks: list[Callbac
     if isinstance(trainer.strategy, DDPStrategy):
         trainer.strategy._ddp_comm_hook = _all_reduce
     with (
+        mock.patch.object(module, "setup", lambda stage: None),
+        mock.patch.object(run, "train", lambda *arguments: run.step(*arguments)),
+        mock.patch("sft_app.run.run.peak_flops"),
         # All is on the device already, and `Module.to` fails on fake tensors.
         mock.patch.object(module, "_apply", lambda *_: module),
         mock.patch.object(module, "transfer_batch_to_device", lambda batch, *_: batch),
@@ -148,11 +140,7 @@ def fit(module: SftModule, batches: Sequence[StepBatch], callbacks: list[Callbac
 
 
 def validate(module: SftModule, batch: StepBatch) -> None:
-    module.model.eval()
-    with torch.no_grad():
-        module.validation_step(batch)
-    module.model.train()
-    parallel.reshard(module.model)
+    module.run.validate(batch)
 
 
 def _all_reduce(state: Any, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:

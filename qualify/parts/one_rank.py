@@ -15,6 +15,7 @@ from qualify.commands import Run
 from qualify.context import Context, require
 from qualify.machine import BF16, FP32
 from qualify.small_runs import PRECISION_NAMES, backend_labels, compare_curves, curves, make_inputs, require_fast_path
+from sft_app.distributed.parallelism import PARALLELISMS
 
 _WRAPPERS = {"ddp": DistributedDataParallel, "fsdp": FSDPModule}
 
@@ -46,7 +47,7 @@ def _main_in_a_group(strategy: str, transport: str, argv: Sequence[str]) -> int:
     kinds: set[type] = set()
     register_module_forward_pre_hook(lambda module, _: kinds.add(type(module)))
     # Left to itself, the command treats one rank as a single device.
-    with mock.patch("sft_app.trainer.strategy_name", return_value=strategy):
+    with mock.patch("sft_app.lightning.trainer.choose_parallelism", return_value=PARALLELISMS[strategy]):
         code = sft_app.main(argv)
     require(code or any(issubclass(kind, _WRAPPERS[strategy]) for kind in kinds), f"error: {strategy} was not used")
     dist.destroy_process_group()

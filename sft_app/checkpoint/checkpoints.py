@@ -111,7 +111,7 @@ def save_checkpoint(
 
     try:
         checksums = {
-            name: value for share in ranks.gather(ranks.on_all_ranks(write_shards)) for name, value in share.items()
+            name: value for share in ranks.gather(ranks.share_errors(write_shards)) for name, value in share.items()
         }
         ranks.on_rank_zero(commit)
     except CommandError:
@@ -209,9 +209,9 @@ def valid_checkpoint(folder: Location, ranks: Ranks | None = None) -> Checkpoint
         checkpoint = read_checkpoint(folder)
         problems = [corruption(checkpoint)]
     else:
-        checkpoint = ranks.on_all_ranks(lambda: read_checkpoint(folder))
+        checkpoint = ranks.share_errors(lambda: read_checkpoint(folder))
         problems = ranks.gather(
-            ranks.on_all_ranks(lambda: corruption(checkpoint, rank=ranks.rank, world_size=ranks.world_size))
+            ranks.share_errors(lambda: corruption(checkpoint, rank=ranks.rank, world_size=ranks.world_size))
         )
     for problem in filter(None, problems):
         raise CorruptCheckpointError(problem)

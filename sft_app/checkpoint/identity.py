@@ -17,7 +17,8 @@ from sft_app.data.prepare import PreparedData
 from sft_app.data.sources.files import VALIDATION_SOURCE
 from sft_app.errors import InputError
 from sft_app.hub.models import fetch_model
-from sft_app.model.losses.per_token import TokenLoss, build_token_loss, losses_and_gradient
+from sft_app.model.losses.objective import build_objective
+from sft_app.model.losses.per_token import TokenLoss, losses_and_gradient
 from sft_app.packing.plan import Plan
 from sft_app.redaction import masked_values
 from sft_app.storage.urls import is_url, location, spelled
@@ -32,6 +33,8 @@ SETTINGS_BEFORE_THEY_EXISTED: dict[str, Any] = {
     "optimizer._target_": "torch.optim.AdamW",
     "optimizer.arguments": {},
     "scheduler.warmup_ratio": None,
+    "scheduler._target_": None,
+    "scheduler.arguments": {},
     "loss": "cross-entropy",
 }
 
@@ -80,7 +83,7 @@ def changeable_settings(config: Config, plan: Plan) -> dict[str, Any]:
     """What alters the training, yet may change on a resume."""
     is_plain = config.loss.get("_target_") in (None, "sft_app.model.losses.cross_entropy")
     loss_setting = "cross-entropy" if is_plain else config.loss
-    token_loss = build_token_loss(config.loss)
+    token_loss = getattr(build_objective(config.loss), "token_loss", None)
     sections = {"optimizer": asdict(config.optimizer), "scheduler": asdict(config.scheduler)}
     settings = {f"{section}.{key}": value for section, values in sections.items() for key, value in values.items()} | {
         "data.exclude": sorted(config.data.exclude),

@@ -240,4 +240,4 @@ def _branch_point(folder: Location, ranks: Ranks) -> Checkpoint:
         raise InputError(
             f"checkpoint.resume_from={folder} is not a valid checkpoint: {error}. "
             f"Name a folder such as {known or 'RUN/checkpoints/step-00000100'}."
-        ).on_all_ranks() from error
+        ).as_collective() from error

@@ -28,7 +28,10 @@ from sft_app.storage.urls import Location
 # What an optimizer holds besides tensors, as the bytes of a JSON object: torch would pickle it.
 _VALUES = "optimizer_values"
 # The entries of a parameter group that the config and the schedule set.
-_GROUP_SETTINGS = ("params", "lr", "initial_lr", "weight_decay")
+_GROUP_SETTINGS = ("params", "lr", "initial_lr", "weight_decay", "max_lr", "min_lr", "max_momentum", "base_momentum")
+# With an average of the weights, "model." holds that, and this prefix the weights that training goes on from.
+_LATEST = "latest."
+Average = dict[str, Tensor] | None  # of the trained weights, by their names
 _INDEX_FILE = ".metadata"
 _INDEX_PARTS = {
     ("torch", "Size"),
@@ -143,10 +146,10 @@ def _as_saved(key: str, saved: Container[str]) -> str:
     return text_only_name(key) if key not in saved and text_only_name(key) in saved else key
 
 
-def model_tensors(model: nn.Module) -> dict[str, Tensor]:
+def model_tensors(model: nn.Module, average: Average = None, prefix: str = "model.") -> dict[str, Tensor]:
     """Only what training changes: frozen weights come from the base model again."""
-    trained = {f"model.{name}": weight.detach() for name, weight in model.named_parameters() if weight.requires_grad}
-    return without_padding(model, trained)
+    trained = average or {name: weight.detach() for name, weight in model.named_parameters() if weight.requires_grad}
+    return without_padding(model, {prefix + name: tensor for name, tensor in trained.items()})
 
 
 def optimizer_tensors(model: nn.Module, optimizer: Optimizer) -> dict[str, Tensor]:
@@ -163,25 +166,42 @@ def optimizer_tensors(model: nn.Module, optimizer: Optimizer) -> dict[str, Tenso
     return tensors
 
 
-def training_tensors(model: nn.Module, optimizer: Optimizer) -> dict[str, Tensor]:
+def training_tensors(model: nn.Module, optimizer: Optimizer, average: Average = None) -> dict[str, Tensor]:
     """The trained weights and the optimizer's state."""
-    tensors = model_tensors(model) | optimizer_tensors(model, optimizer)
+    tensors = optimizer_tensors(model, optimizer)
     if type(optimizer) is AdamW:  # the format has its moments even before the first update
+        fresh = {weight for weight in _optimized(optimizer) if not optimizer.state.get(weight)}
         for name, weight in model.named_parameters():
-            if weight.requires_grad and not optimizer.state.get(weight):
+            if weight in fresh:
                 tensors |= {f"optimizer.{name}.{key}": torch.zeros_like(weight) for key in ("exp_avg", "exp_avg_sq")}
-    return without_padding(model, tensors)
+    latest = model_tensors(model, prefix=_LATEST) if average else {}
+    return model_tensors(model, average) | latest | without_padding(model, tensors)
 
 
 def load_training_state(
-    model: nn.Module, optimizer: Optimizer, folder: Location, group: dist.ProcessGroup | None, *, updates: int
+    model: nn.Module,
+    optimizer: Optimizer,
+    folder: Location,
+    group: dist.ProcessGroup | None,
+    *,
+    updates: int,
+    average: Average = None,
 ) -> None:
     """Into a new optimizer, from a checkpoint that was saved after `updates` of its steps."""
-    if not updates:
-        load_tensors(model_tensors(model), folder, group)
-        return
     with _reading(folder):
         saved: dict[str, Any] = _Reader(folder).read_metadata().state_dict_metadata
+    weights = model_tensors(model, prefix=_LATEST if any(key.startswith(_LATEST) for key in saved) else "model.")
+    require_places(folder, [key.partition(".")[2] for key in weights])
+    if average:
+        load_some_tensors(model_tensors(model, average), folder, group)
+    state = _optimizer_state_to_load(model, optimizer, folder, saved, updates) if updates else {}
+    load_some_tensors(weights | without_padding(model, state), folder, group)
+
+
+def _optimizer_state_to_load(
+    model: nn.Module, optimizer: Optimizer, folder: Location, saved: dict[str, Any], updates: int
+) -> dict[str, Tensor]:
+    """Creates the state, restores what is no tensor, and returns the tensors by checkpoint key."""
     values = {}
     if _VALUES in saved:
         text = torch.empty(saved[_VALUES].size, dtype=torch.uint8)
@@ -193,7 +213,7 @@ def load_training_state(
         for state in optimizer.state.values():
             state["step"].fill_(updates)
 
-    keys = {key for key in saved if not key.startswith("model.") and key != _VALUES} | values.keys()
+    keys = {key for key in saved if not key.startswith(("model.", _LATEST)) and key != _VALUES} | values.keys()
     now = _state_places(model, optimizer)
     names = {_as_saved(key, keys): key for key in now}
     places = {key: now[name] for key, name in names.items()}
@@ -204,13 +224,17 @@ def load_training_state(
             f"{folder} holds other state than this {type(optimizer).__name__} keeps, such as {differing[0]}. "
             "Resume with the optimizer and the arguments that saved it, or use a new run_dir."
         )
-    tensors = model_tensors(model)
+    tensors = {}
     for key, (holder, index) in places.items():
         if key in values:
             holder[index] = values[key]
         elif key in keys:
             tensors[names[key]] = holder[index]
-    load_tensors(without_padding(model, tensors), folder, group)
+    return tensors
+
+
+def _optimized(optimizer: Optimizer) -> list[Tensor]:
+    return [weight for group in optimizer.param_groups for weight in group["params"] if weight.requires_grad]
 
 
 def _state_places(model: nn.Module, optimizer: Optimizer) -> dict[str, tuple[Any, Any]]:
@@ -230,8 +254,8 @@ def _state_places(model: nn.Module, optimizer: Optimizer) -> dict[str, tuple[Any
         places.update(walk(f"optimizer.{names.get(owner, owner)}", optimizer.state, owner))
     if type(optimizer) is AdamW:  # its step counters all equal the run's count of updates
         return {key: place for key, place in places.items() if place[1] != "step"}
-    for number, own in enumerate(optimizer.param_groups):  # some optimizers keep their running estimates here
-        places |= {f"optimizer_group.{number}.{name}": (own, name) for name in own if name not in _GROUP_SETTINGS}
+    for number, group in enumerate(optimizer.param_groups):  # some optimizers keep their running estimates here
+        places |= {f"optimizer_group.{number}.{name}": (group, name) for name in group if name not in _GROUP_SETTINGS}
     return places
 
 
@@ -240,15 +264,15 @@ def _create_state(optimizer: Optimizer) -> None:
 
     With a learning rate and gradients of zero, the step moves no weight.
     """
-    groups = [dict(own) for own in optimizer.param_groups]
-    gradients = {weight: weight.grad for own in groups for weight in own["params"]}
+    groups = [dict(group) for group in optimizer.param_groups]
+    gradients = {weight: weight.grad for weight in _optimized(optimizer)}
     for weight, gradient in gradients.items():
         weight.grad = torch.zeros_like(weight) if gradient is None else gradient.zero_()
-    for own in optimizer.param_groups:
-        own["lr"] = own["lr"] * 0
+    for group in optimizer.param_groups:
+        group["lr"] = group["lr"] * 0
     optimizer.step()
-    for own, before in zip(optimizer.param_groups, groups, strict=True):
-        own.update(before)
+    for group, before in zip(optimizer.param_groups, groups, strict=True):
+        group.update(before)
     for weight, gradient in gradients.items():
         weight.grad = gradient
 

@@ -6,13 +6,13 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
-from sft_app.chat import Chat
 from sft_app.config import Config
 from sft_app.console import say, warn
 from sft_app.errors import InputError
+from sft_app.evaluation.chat import Chat
 from sft_app.evaluation.inputs import chosen_models
 from sft_app.report.chat import show_answers
-from sft_app.training.job import start_job
+from sft_app.run.job import start_job
 
 _RESET, _EXIT = "/reset", "/exit"
 

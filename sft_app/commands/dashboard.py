@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from sft_app.config import Config
 from sft_app.console import say
-from sft_app.report.dashboard import create_workspace
+from sft_app.lightning.loggers.wandb_dashboard import create_workspace
 
 
 def run(config: Config, argv: Sequence[str]) -> None:

@@ -14,8 +14,8 @@ from sft_app.evaluation.inputs import choose_rows, chosen_models, on_these_devic
 from sft_app.evaluation.metrics import Metrics
 from sft_app.evaluation.saved_transform import allowed_transform
 from sft_app.report.evaluation import show_evaluation
+from sft_app.run.job import start_job
 from sft_app.storage.ownership import write_json
-from sft_app.training.job import start_job
 
 
 def run(config: Config, argv: Sequence[str]) -> None:
@@ -32,7 +32,7 @@ def run(config: Config, argv: Sequence[str]) -> None:
         progress = bar if ranks.rank == 0 else lambda *_: None
         rows = ranks.in_turn(lambda: choose_rows(config, typed, transform, progress))
         ranks.on_rank_zero(lambda: require_writable(path.parent, path.name))
-        evaluation = ranks.on_all_ranks(lambda: evaluate(config, rows, models, metrics, ranks, progress))
+        evaluation = ranks.share_errors(lambda: evaluate(config, rows, models, metrics, ranks, progress))
         if ranks.rank == 0:
             write_json(path, {"step": step} | evaluation.to_json(), keep_earlier=True)
     if ranks.rank == 0:

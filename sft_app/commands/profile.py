@@ -10,7 +10,7 @@ from sft_app.config import Config
 from sft_app.console import say, tokenizing_progress
 from sft_app.profiling.profile import profile_run
 from sft_app.report.data_summary import show_data_summary
-from sft_app.report.profile.page import show_profile, write_profile_page
+from sft_app.report.profile_page import show_profile, write_profile_page
 from sft_app.storage.ownership import write_json
 
 

@@ -11,14 +11,14 @@ from sft_app.signals import resume_command, stop_signals
 def run(config: Config, argv: Sequence[str]) -> None:
     # The imports take many seconds, and a job that is preempted meanwhile must still exit as one to restart.
     with stop_signals(), surviving_closed_output():
-        from sft_app.trainer import make_trainer
-        from sft_app.training.datamodule import SftDataModule
-        from sft_app.training.job import start_job
-        from sft_app.training.module import SftModule
+        from sft_app.lightning.datamodule import SftDataModule
+        from sft_app.lightning.module import SftModule
+        from sft_app.lightning.trainer import make_trainer
+        from sft_app.run.job import start_job
 
         try:
             with start_job(config, argv) as ranks:
-                trainer, module = ranks.on_all_ranks(lambda: (make_trainer(config), SftModule(config)))
+                trainer, module = ranks.share_errors(lambda: (make_trainer(config), SftModule(config)))
                 trainer.fit(module, datamodule=SftDataModule(config))
         except Stopped as stop:
             if not str(stop):  # only rank 0 has the message

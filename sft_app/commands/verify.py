@@ -6,33 +6,29 @@ from collections.abc import Sequence
 from sft_app.checkpoint.run_folder import require_writable
 from sft_app.config import Config
 from sft_app.console import say
-from sft_app.distributed.parallel import SHARDED, strategy_name
-from sft_app.distributed.ranks import open_group_of_one
+from sft_app.distributed.parallelism import choose_parallelism
 from sft_app.errors import RunError
 from sft_app.evaluation.verify import verify
 from sft_app.model.packed_lm import PackedLM
 from sft_app.report.verdict import show_verification
+from sft_app.run.inputs import prepare_inputs
+from sft_app.run.job import start_job
+from sft_app.run.spec import RunSpec, build_model, choose_precision, make_spec
+from sft_app.run.vocabulary import with_trained_rows
 from sft_app.storage.ownership import write_json
-from sft_app.training.inputs import prepare_inputs
-from sft_app.training.job import start_job
-from sft_app.training.spec import RunSpec, build_model, choose_precision, prepare_run
-from sft_app.training.vocabulary import with_trained_rows
 
 _RESULT = "verify.json"
 
 
 def run(config: Config, argv: Sequence[str]) -> None:
     with start_job(config, argv) as ranks:
-        strategy = strategy_name(config.trainer, ranks.world_size)
-        precision = ranks.on_all_ranks(lambda: choose_precision(config.trainer.precision, strategy, ranks.device.type))
-        strategy = config.trainer.strategy if strategy == "ddp" else strategy
-        if strategy in SHARDED:
-            open_group_of_one(ranks.placement.world_size, ranks.device)
-        spec, _ = prepare_run(*prepare_inputs(config, ranks), ranks, strategy=strategy, precision=precision)
+        kind = choose_parallelism(config.trainer, ranks.world_size)
+        precision = ranks.share_errors(lambda: choose_precision(config.trainer.precision, kind, ranks.device.type))
+        spec, _ = make_spec(*prepare_inputs(config, ranks), ranks, kind, precision)
         ranks.on_rank_zero(lambda: require_writable(config.run_folder, _RESULT))
         spec, _ = with_trained_rows(spec)
         model = build_model(spec)
-        ranks.on_all_ranks(lambda: _verify_and_report(spec, model))
+        ranks.share_errors(lambda: _verify_and_report(spec, model))
 
 
 def _verify_and_report(spec: RunSpec, model: PackedLM) -> None:

@@ -48,7 +48,7 @@ class TrainerConfig:
     timeout_minutes: float = option(30.0, "How long a rank waits for the others during training.", above=0, below=10**7)
 
     @property
-    def shape_on_paper(self) -> tuple[int, int]:
+    def assumed_layout(self) -> tuple[int, int]:
         """Ranks per node, and nodes, where no launcher or device is at hand."""
         nodes = self.num_nodes or 1
         return self.devices or -(-self.context_parallel // nodes), nodes
@@ -86,6 +86,10 @@ class SchedulerConfig:
     warmup_ratio: float | None = option(None, "The warm-up as a share of the run.", at_least=0, below=1)
     min_lr_ratio: float = option(0.1, "Where the decay ends, as a share of `optimizer.lr`.", at_least=0, below=1)
     decay_fraction: float = option(0.2, "Under `wsd`, the last share of the run, which decays.", above=0, below=1)
+    _target_: str | None = option(
+        None, "Any torch scheduler, in place of the keys above. Its arguments are further keys."
+    )
+    arguments: dict[str, Any] = option({}, "Holds the further keys: `scheduler.gamma=0.99` arrives here.")
 
     def problems(self) -> Iterator[str]:
         if self.warmup_steps is not None and self.warmup_ratio is not None:

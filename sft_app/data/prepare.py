@@ -89,34 +89,34 @@ def prepare_data(
     enforce_limits: bool = True,
     sources: list[Source] | None = None,
     transform: Transform | None = None,
-    begun_as: Mapping[str, str] = MappingProxyType({}),
+    saved_identity: Mapping[str, str] = MappingProxyType({}),
     judged: Mapping[str, str] | None = None,
 ) -> PreparedData:
     """Tokenize what the cache lacks, apply `data.max_length`, and split. Many processes may call this at once.
 
     `context` is the model's, in tokens. With `keep_long`, long samples stay whole, for a packing strategy that cuts
     them. Without `enforce_limits`, losing too many samples to `data.max_length` is a warning. `sources` and
-    `transform` are those of `options`, if more is known about them already. `begun_as` is the identity of the run that
+    `transform` are those of `options`, if more is known about them already. `saved_identity` is that of the run that
     this goes on with. With `judged`, the rows are for judging a model, which keeps its settings and its template: it
     is the identity of that model's run, or is empty.
     """
     given = sources or find_sources(options)
     transform = Transform(options.transform) if transform is None else transform
-    version, known = format_of(begun_as), judged or begun_as or transform.recorded
+    version, known = format_of(saved_identity), judged or saved_identity or transform.recorded
 
     def answers(closing: list[str]) -> Answers:
         if ANSWERS in known or judged is not None:
             return cast(Answers, known.get(ANSWERS, "none"))
         return survey_answers(given, closing, options, transform, progress)
 
-    chat = load_chat_format(model, answers if format_of(judged or begun_as) >= 3 else None)
+    chat = load_chat_format(model, answers if format_of(judged or saved_identity) >= 3 else None)
     prompts = {source.system for source in given if source.name != VALIDATION_SOURCE and not source.options.raw}
     system, told_of_system = serve_system_prompt(chat, prompts)
     selection = Selection(options, chat.tokenizer, progress)
 
     def read(encoder: Encoder) -> list[SourceStore]:
         if version < FORMAT_VERSION:
-            return [store_as_then(source, encoder, transform, progress, begun_as) for source in given]
+            return [store_as_then(source, encoder, transform, progress, saved_identity) for source in given]
         return [SourceStore(source, *cached_store(source, encoder, options, transform, progress)) for source in given]
 
     found = read(encoder := Encoder(chat, options))
@@ -134,9 +134,9 @@ def prepare_data(
     for source, store, _, told in found:
         notices += [*source.notices, *told, *RowExpressions(source.options, source.key).notices]
         notices += describe_rows(source, store)
-        if not begun_as:
+        if not saved_identity:
             notices += require_answers(source, store, options.max_dropped_fraction, enforce=enforce_limits)
-    stopping = () if begun_as else _DATA_STOPS if judged else _DATA_STOPS + _SETTING_STOPS
+    stopping = () if saved_identity else _DATA_STOPS if judged else _DATA_STOPS + _SETTING_STOPS
     if stops := [notice.text for notice in notices if notice.kind in stopping]:
         raise InputError("\n".join(dict.fromkeys(stops)))
     # Before format 3, a run's split went by the prompts alone.
@@ -154,7 +154,7 @@ def prepare_data(
     notices += check_overflow(rendered, limited, options, context, enforce=enforce_limits)
     kept = limited.where(limited.supervised > 0)
     selection.count_too_long(rendered, kept)
-    split = split_samples(kept, options, keep_overlap=bool(begun_as) and TOKEN_IDS not in begun_as)
+    split = split_samples(kept, options, keep_overlap=bool(saved_identity) and TOKEN_IDS not in saved_identity)
     losses = count_dropped(rendered, limited)
     tokens = sum(loss.tokens for loss in losses.values())
     weights = {source.name: source.options.weight for source in sources if source.options.weight is not None}
@@ -173,11 +173,11 @@ def prepare_data(
         "data.overflow": options.overflow,
         "validation split": digest(options.val_path is not None or split.fraction, options.val_max_samples),
         # A tokenizer may keep its vocabulary, and still give a text other ids.
-        **({TOKEN_IDS: token_ids} if TOKEN_IDS in begun_as or not begun_as else {}),
+        **({TOKEN_IDS: token_ids} if TOKEN_IDS in saved_identity or not saved_identity else {}),
     }
     if version < FORMAT_VERSION:
         sizes = {LENGTHS: split.train.lengths_hash, "data.max_length": str(max_length)}
-        require_same_samples(found, identity | sizes, begun_as)
+        require_same_samples(found, identity | sizes, saved_identity)
     return PreparedData(
         train=split.train,
         validation=split.validation,

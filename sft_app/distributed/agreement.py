@@ -32,7 +32,7 @@ def require_same(ranks: Ranks, values: Mapping[str, str], *, what: str, fix: str
             if own.get(name) != first.get(name)
         )
         if listing:
-            raise InputError(f"Rank {rank}, on {host}, has {what} than rank 0:{listing}\n{fix}").on_all_ranks()
+            raise InputError(f"Rank {rank}, on {host}, has {what} than rank 0:{listing}\n{fix}").as_collective()
 
 
 def require_same_config(config: Config, ranks: Ranks) -> None:
@@ -68,7 +68,7 @@ def require_shared_run_dir(run_dir: Location, ranks: Ranks) -> None:
 
     marker = ranks.on_rank_zero(write_marker)
     try:
-        ranks.on_all_ranks(find_marker)
+        ranks.share_errors(find_marker)
     finally:
         if ranks.rank == 0:
             marker.unlink(missing_ok=True)
@@ -82,9 +82,9 @@ def _require_bucket(run_dir: Url, ranks: Ranks) -> None:
         if not Url(f"{marker.address}-0").is_file():
             raise InputError(f"Rank {ranks.rank} does not see what rank 0 writes to {run_dir}. Check its endpoint.")
 
-    ranks.on_all_ranks(lambda: own.write_bytes(b"sft_app"))
-    ranks.on_all_ranks(find_first)
-    ranks.on_all_ranks(own.unlink)
+    ranks.share_errors(lambda: own.write_bytes(b"sft_app"))
+    ranks.share_errors(find_first)
+    ranks.share_errors(own.unlink)
 
 
 def _settings(tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:

@@ -1,10 +1,9 @@
 """Where this process stands in the job: as torchrun or srun says, or else as the config asks."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal
-
-from lightning.fabric.plugins.environments.slurm import SLURMEnvironment
 
 from sft_app.config.training import TrainerConfig
 from sft_app.errors import InputError
@@ -65,9 +64,7 @@ def _from_launcher(environment: Mapping[str, str]) -> Placement | None:
         world_size, rank = int(environment["SLURM_STEP_NUM_TASKS"]), int(environment["SLURM_PROCID"])
         local_rank, nodes = int(environment["SLURM_LOCALID"]), int(environment["SLURM_STEP_NUM_NODES"])
         per_node = world_size // nodes
-        first_node = (
-            LOOPBACK if nodes == 1 else SLURMEnvironment.resolve_root_node_address(environment["SLURM_STEP_NODELIST"])
-        )
+        first_node = LOOPBACK if nodes == 1 else _first_node(environment["SLURM_STEP_NODELIST"])
         address = environment.get("MASTER_ADDR", first_node)
         port = int(environment.get("MASTER_PORT", 15000 + int(environment["SLURM_JOB_ID"]) % 10000))
     else:
@@ -77,6 +74,11 @@ def _from_launcher(environment: Mapping[str, str]) -> Placement | None:
             f"{launcher} spread {world_size} ranks unevenly over {nodes} nodes. Start the same number on every node."
         )
     return Placement(launcher, rank, local_rank, per_node, nodes, address, port)
+
+
+def _first_node(nodes: str) -> str:
+    """Of one of SLURM's node lists, such as `gpu[03-05,09],login`."""
+    return re.sub(r"\[(\d+)[^]]*]", r"\1", nodes).replace(" ", ",").partition(",")[0]
 
 
 def _contradictions(trainer: TrainerConfig, placement: Placement, gpus: int) -> list[str]:

@@ -59,12 +59,12 @@ class Ranks:
         dist.all_gather_object(values, value, group=self.long_timeout_group if long_timeout else self.host_group)
         return values
 
-    def on_all_ranks(self, work: Callable[[], T], *, long_timeout: bool = True) -> T:
+    def share_errors(self, work: Callable[[], T], *, long_timeout: bool = True) -> T:
         """Do `work` on every rank. If it fails on any, all raise that error."""
         try:
             result = work()
         except CommandError as error:
-            if not error.is_on_all_ranks:
+            if not error.is_collective:
                 self._share(error, long_timeout)
             raise
         self._share(None, long_timeout)
@@ -72,7 +72,7 @@ class Ranks:
 
     def on_rank_zero(self, work: Callable[[], T]) -> T:
         """Do `work` on rank 0, and give every rank its result or its error."""
-        results: list[Any] = self.gather(self.on_all_ranks(lambda: work() if self.rank == 0 else None))
+        results: list[Any] = self.gather(self.share_errors(lambda: work() if self.rank == 0 else None))
         first: T = results[0]
         return first
 
@@ -88,7 +88,7 @@ class Ranks:
                     raise
                 raise type(error)(f"On {socket.gethostname()} (rank {self.rank}), unlike on rank 0: {error}") from error
 
-        results: list[Any] = [self.on_all_ranks(named_work if turn == own_turn else lambda: None) for turn in range(3)]
+        results: list[Any] = [self.share_errors(named_work if turn == own_turn else lambda: None) for turn in range(3)]
         result: T = results[own_turn]
         return result
 
@@ -105,7 +105,7 @@ class Ranks:
 
     def _share(self, error: CommandError | None, long_timeout: bool) -> None:
         for first in filter(None, self.gather(error, long_timeout=long_timeout)):
-            raise first.on_all_ranks() from (error.__cause__ if error else None)
+            raise first.as_collective() from (error.__cause__ if error else None)
 
 
 _JOINED: ContextVar[Ranks | None] = ContextVar("joined ranks", default=None)
@@ -156,7 +156,7 @@ def join_ranks(trainer: TrainerConfig, argv: Sequence[str]) -> Iterator[Ranks]:
             stack.callback(_JOINED.reset, _JOINED.set(ranks))
             yield ranks
         except CommandError as error:
-            if error.is_on_all_ranks:
+            if error.is_collective:
                 _leave(ranks, started)
                 if ranks.rank > 0:  # only rank 0 gives the message
                     raise type(error)("") from None

@@ -21,8 +21,7 @@ from sft_app.evaluation.inputs import Rows, original_rows
 from sft_app.evaluation.matching import tool_calls
 from sft_app.evaluation.metrics import TOOL_CALL, Attempt, Metrics
 from sft_app.evaluation.results import AnsweredQuestion, Evaluation, Judged
-from sft_app.model.batch import PackedBatch
-from sft_app.model.checks.execution import choose_execution
+from sft_app.model.checks.path_choice import choose_path
 from sft_app.model.memory import keep_freed_memory
 from sft_app.model.packed_lm import PackedLM
 from sft_app.model.precision import compute_dtype, resolve_precision
@@ -32,7 +31,7 @@ from sft_app.notices import warning
 from sft_app.packing.assemble import assemble
 from sft_app.packing.layout import PADDED, lay_out
 from sft_app.packing.planning import layout_options, validation_steps
-from sft_app.training.spec import vocabulary_of
+from sft_app.run.spec import vocabulary_of
 
 # Prefixes are shared within a step, and with no optimizer a step may be large.
 _TOKENS_PER_STEP = 2**18
@@ -109,7 +108,7 @@ def evaluate(
         return judged
 
     judged = {
-        label: Judged.joined(ranks.gather(ranks.on_all_ranks(partial(judge, label, saved)), long_timeout=True))
+        label: Judged.joined(ranks.gather(ranks.share_errors(partial(judge, label, saved)), long_timeout=True))
         for label, saved in models.items()
     }
     generations = [
@@ -174,7 +173,7 @@ def _losses(
     ranks: Ranks,
     progress: Callable[[int, int], None],
 ) -> Judged:
-    execution = choose_execution(
+    choice = choose_path(
         model,
         np.concatenate([corpus.tokens(index) for index in range(min(8, len(corpus)))]),
         longest=min(int(corpus.lengths.max()), data.max_length),
@@ -185,8 +184,8 @@ def _losses(
         config.planning,
         hidden_size=hidden_size(model.model.config),
         world_size=ranks.world_size,
-        mode=execution.mode,
-        share_prefixes=execution.can_share,
+        mode=choice.mode,
+        share_prefixes=choice.can_share,
     )
     model.eval()
     judged, done = Judged(), 0
@@ -195,7 +194,7 @@ def _losses(
         for step in validation_steps(config.planning, part):
             for micro_batch in lay_out(step, part, options).ranks[ranks.rank]:
                 arrays = assemble(micro_batch, step, part)
-                result: Any = model(PackedBatch.from_arrays(arrays).to(ranks.device), accuracy=True)
+                result: Any = model(model.encode(arrays).to(ranks.device), accuracy=True)
                 counts = np.bincount(arrays.target_samples, minlength=len(arrays.sample_ids)).tolist()
                 for name, loss, count in zip(arrays.sample_ids, result.sample_losses.tolist(), counts, strict=True):
                     judged.losses[name] += loss

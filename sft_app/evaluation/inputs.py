@@ -34,10 +34,10 @@ from sft_app.export.destinations import export_location, has_export, read_manife
 from sft_app.export.export import export_checkpoint
 from sft_app.notices import Notice, warning
 from sft_app.redaction import masked
+from sft_app.run.inputs import read_saved_identity
 from sft_app.storage import read_lines
 from sft_app.storage.mirror import on_disk
 from sft_app.storage.urls import location
-from sft_app.training.inputs import begun_identity
 
 # These say where a run's own data is, and do not carry over to another file.
 _PLACE_KEYS = ("kind", "config", "split", "revision", "domain", "encoding", "sheet", "filter", "fraction", "max_rows")
@@ -124,8 +124,8 @@ def choose_rows(config: Config, typed: Collection[str], transform: Transform, pr
         replace(config, data=options),
         progress=progress,
         transform=transform,
-        begun_as={} if is_whole_file else begun_identity(config),
-        judged=begun_identity(config),
+        saved_identity={} if is_whole_file else read_saved_identity(config),
+        judged=read_saved_identity(config),
     )
     if not (is_whole_file or len(data.validation)):
         raise InputError("There is no validation split to evaluate on. Name a file with data.path=FILE.")
@@ -156,7 +156,10 @@ def _trained_on(config: Config, corpus: Corpus, progress: ProgressCallback) -> l
     try:
         saved = compose_config([f"run_dir={literal(config.run_dir)}"], from_saved=True)
         saved.data.cache_dir = config.data.cache_dir
-        options: dict[str, Any] = {"transform": allowed_transform(saved, []), "begun_as": begun_identity(saved)}
+        options: dict[str, Any] = {
+            "transform": allowed_transform(saved, []),
+            "saved_identity": read_saved_identity(saved),
+        }
         train = prepare_for(replace(saved, model=config.model), progress=progress, **options).train
     except CommandError as error:
         text = f"Whether the run trained on these rows is not known, as its data cannot be read: {error}"

@@ -10,11 +10,9 @@ from sft_app.evaluation.answers import Answer, SavedModel, ask, before_and_after
 from sft_app.model.precision import compute_dtype
 from sft_app.model.weights import nf4
 from sft_app.model.weights.loading import load_model
+from sft_app.run.run import Run
+from sft_app.run.spec import RunSpec
 from sft_app.storage.mirror import on_disk
-from sft_app.training.callbacks.checkpointing import Checkpointing
-from sft_app.training.callbacks.rank_zero import RankZeroCallback
-from sft_app.training.module import SftModule
-from sft_app.training.spec import RunSpec
 
 NEW_TOKENS = 32
 # The shortest of so many prompts per generation are taken, since a long one can take minutes on a CPU.
@@ -31,23 +29,18 @@ class Comparison(NamedTuple):
     after: str
 
 
-class SampleGenerations(RankZeroCallback):
-    """Fills `rows` when a run ends with an export, so it has to come before the callbacks that read them."""
-
-    def __init__(self, checkpointing: Checkpointing) -> None:
-        super().__init__(checkpointing)
-        self.rows: list[Comparison] = []
-
-    def on_run_end(self, module: SftModule) -> None:
-        options, export_dir = module.config.logger, self.checkpointing.export_dir
-        has_reader = options.report or set(options.names) - {"csv"}
-        if export_dir is None or not options.generations or not has_reader:
-            return
-        try:
-            with nf4.reusing_codes(module.model.model if hasattr(module, "model") else None):
-                self.rows += _compare(module.spec, on_disk(export_dir))
-        except Exception as error:  # the model is trained and saved, and nothing here may fail the run
-            warn(f"No sample generations were made: {error}")
+def sample_generations(run: Run) -> list[Comparison]:
+    """Empty unless the run has ended with an export, and the report or a logger would show them."""
+    options = run.spec.config.logger
+    has_reader = options.report or set(options.names) - {"csv"}
+    if run.export_dir is None or not options.generations or not has_reader:
+        return []
+    try:
+        with nf4.reusing_codes(run.model.model):
+            return _compare(run.spec, on_disk(run.export_dir))
+    except Exception as error:  # the model is trained and saved, and nothing here may fail the run
+        warn(f"No sample generations were made: {error}")
+        return []
 
 
 def _compare(spec: RunSpec, export_dir: Path) -> list[Comparison]:

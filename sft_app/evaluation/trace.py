@@ -63,7 +63,7 @@ class Tracer:
         self._plan: Plan | None = None
         self._notices: list[Notice] = []
         try:
-            data = prepare_for(config, progress=progress, transform=transform, begun_as=identity)
+            data = prepare_for(config, progress=progress, transform=transform, saved_identity=identity)
             plan = plan_run(with_hyperparameters(config, data).planning, data)
             changed = [name for name, value in data_identity(data, plan).items() if identity.get(name) != value]
             if changed:

@@ -6,7 +6,7 @@ from itertools import islice
 from typing import Any
 
 from sft_app.model.checks.compare import judge, make_reference
-from sft_app.model.checks.execution import SHARING, Execution
+from sft_app.model.checks.path_choice import SHARING, PathChoice
 from sft_app.model.checks.probe import CRASH, preserving_state
 from sft_app.model.checks.replay import Sample
 from sft_app.model.checks.verdict import Check, Verdict
@@ -15,9 +15,9 @@ from sft_app.notices import Notice
 from sft_app.packing.arrays import PackArrays
 from sft_app.packing.assemble import assemble
 from sft_app.packing.layout import lay_out
-from sft_app.training.spec import RunSpec
-from sft_app.training.startup import decide, enforce_demands, real_tokens
-from sft_app.training.tuning import tune
+from sft_app.run.spec import RunSpec
+from sft_app.run.startup import choose_forward_path, enforce_demands, real_tokens
+from sft_app.run.tuning import tune
 
 
 @dataclass(frozen=True)
@@ -43,41 +43,41 @@ class Verification:
 def verify(spec: RunSpec, model: PackedLM) -> Verification:
     """Every rank replays the same micro-batches, since a sharded model needs them all in each pass."""
     config = spec.config
-    execution = decide(spec, model)
-    if execution.unexpected:
+    choice = choose_forward_path(spec, model)
+    if choice.unexpected:
         # `train` would go on without what failed. This command is the gate, so it looks into the failure instead.
         if model.mode != "packed":
-            model.path = model.paths("packed")[-1]
-        execution.mode, execution.can_share = "packed", execution.can_share or SHARING in execution.dropped
+            model.switch.use(model.switch.paths("packed")[-1])
+        choice.mode, choice.can_share = "packed", choice.can_share or SHARING in choice.dropped
     else:
-        enforce_demands(config, execution)
+        enforce_demands(config, choice)
         if spec.job.limit_gib or spec.settings.compile:
-            spec = tune(spec, model, execution, real_tokens(spec), compare=True)
-    crashed = any(verdict.checks[0].name == CRASH for verdict in execution.unexpected)
+            spec = tune(spec, model, choice, real_tokens(spec), compare=True)
+    crashed = any(verdict.checks[0].name == CRASH for verdict in choice.unexpected)
     verdicts = []
     with preserving_state(model):
-        for title, arrays, samples in islice(_real_packs(spec, execution), 0 if crashed else config.verify.packs):
+        for title, arrays, samples in islice(_real_packs(spec, choice), 0 if crashed else config.verify.packs):
             verdicts.append(judge(model, [arrays], make_reference(model, samples, arrays.sample_weights), title))
     settings = {
         "model": config.model.name,
-        "mode": execution.mode,
+        "mode": choice.mode,
         "attention": model.attention,
         "precision": spec.precision,
-        "share_prefixes": execution.can_share,
-        "gradient_checkpointing": model.recomputed_layers > 0,
+        "share_prefixes": choice.can_share,
+        "gradient_checkpointing": model.switch.recomputed_layers > 0,
         "compiled": model.path.compiled,
         "lean_layers": model.path.lean,
         "lora": config.lora.enabled,
         "ranks": spec.ranks.world_size,
-        "sharded": spec.is_sharded,
+        "sharded": spec.parallelism.is_sharded,
     }
-    verdicts += execution.unexpected or execution.verdicts
-    return Verification(settings, verdicts, execution.notices)
+    verdicts += choice.unexpected or choice.verdicts
+    return Verification(settings, verdicts, choice.notices)
 
 
-def _real_packs(spec: RunSpec, execution: Execution) -> Iterator[tuple[str, PackArrays, list[Sample]]]:
+def _real_packs(spec: RunSpec, choice: PathChoice) -> Iterator[tuple[str, PackArrays, list[Sample]]]:
     corpus = spec.data.train
-    options = spec.layout_options(execution.mode, share_prefixes=execution.can_share)
+    options = spec.layout_options(choice.mode, share_prefixes=choice.can_share)
     for number in range(1, spec.plan.total_steps + 1):
         step = spec.plan.step(number)
         micro_batches = [batch for rank in lay_out(step, corpus, options).ranks for batch in rank if len(batch.pieces)]

@@ -23,12 +23,12 @@ from sft_app.export.settings_files import lost_settings
 from sft_app.export.tensor_check import MaybeRounding, Mismatch, Written, check_tensors
 from sft_app.hub.models import cached_arguments, model_folder
 from sft_app.model.dropout import set_dropout
-from sft_app.model.stored.files import StoredTensors
-from sft_app.model.stored.quantized import is_dequantized
 from sft_app.model.traits import setting
 from sft_app.model.weights.adapter import SavedAdapter
 from sft_app.model.weights.configs import auto_class, base_dtype, load_model_config
 from sft_app.model.weights.loading import load_model, no_progress_bars
+from sft_app.model.weights.quantized import is_dequantized
+from sft_app.model.weights.stored_files import StoredTensors
 from sft_app.model.weights.trainable import Vocabulary, trainable_model
 
 CHECK_FILE = "check.json"
@@ -37,10 +37,10 @@ _BUILT_IN = (
     "The lighthouse keeper counted 142 steps, wrote the number down, and went back to check it the next morning.",
     "def mean(values):\n    return sum(values) / len(values)\n",
 )
-Evidence = dict[str, Any]
+SavedLosses = dict[str, Any]
 
 
-def read_evidence(checkpoint: Checkpoint) -> Evidence:
+def read_saved_losses(checkpoint: Checkpoint) -> SavedLosses:
     """Empty for a checkpoint from before the check."""
     return dict(json.loads((checkpoint.folder / CHECK_FILE).read_bytes())) if CHECK_FILE in checkpoint.checksums else {}
 
@@ -50,7 +50,7 @@ def check_export(
     folder: Path,
     config: Config,
     checkpoint: Checkpoint,
-    evidence: Evidence,
+    saved_losses: SavedLosses,
     trained_tokenizer: Any,
     written: Written | None,
 ) -> str:
@@ -60,15 +60,15 @@ def check_export(
         if lost := lost_settings(folder, model_folder(config.model)):
             raise Mismatch(f"it lacks what the base has in {lost[0]}")
         tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=config.model.trust_remote_code)
-        has_samples = bool(evidence)
-        evidence = evidence or _built_in(config, checkpoint, trained_tokenizer)
-        arguments = evidence.get("arguments", config.model.template_args)  # version 0.1 left them to the client
-        examples = evidence["chats"] or _built_in_chats(trained_tokenizer, arguments)
+        has_samples = bool(saved_losses)
+        saved_losses = saved_losses or _built_in(config, checkpoint, trained_tokenizer)
+        arguments = saved_losses.get("arguments", config.model.template_args)  # version 0.1 left them to the client
+        examples = saved_losses["chats"] or _built_in_chats(trained_tokenizer, arguments)
         _check_tokenizer(tokenizer, trained_tokenizer, examples, arguments)
-        stops = _check_stops(folder, tokenizer, checkpoint.stop_ids, evidence)
-        with _loaded(folder, config, evidence.get("vocabulary", len(tokenizer))) as model:
+        stops = _check_stops(folder, tokenizer, checkpoint.stop_ids, saved_losses)
+        with _loaded(folder, config, saved_losses.get("vocabulary", len(tokenizer))) as model:
             watched, kind = [*checkpoint.stop_ids, *checkpoint.new_token_ids], type(model).__name__
-            losses = check_losses(model, written.coarsest if written else model.dtype, evidence, watched)
+            losses = check_losses(model, written.coarsest if written else model.dtype, saved_losses, watched)
     except CommandError:
         raise
     except Exception as failure:
@@ -78,9 +78,9 @@ def check_export(
             f"The export failed its check, and was not written: {cause}. {checkpoint.folder} is kept. "
             f"{'export.dtype=float32 rules out rounding. ' * is_rounding}export.check=false writes it unchecked."
         ) from failure
-    count = sum(len(sample["losses"]) for sample in evidence["samples"])
+    count = sum(len(sample["losses"]) for sample in saved_losses["samples"])
     source = "the training data" if has_samples else "built-in text, since this checkpoint holds no samples"
-    compared = f"{len(examples)} of the data's chats" if evidence["chats"] else "a built-in chat"
+    compared = f"{len(examples)} of the data's chats" if saved_losses["chats"] else "a built-in chat"
     chats = f"its template and tokenizer give the trained ids on {compared}"
     if not examples:
         chats = "its tokenizer is the trained one, and no chat was compared"
@@ -117,9 +117,9 @@ def _check_tokenizer(tokenizer: Any, trained: Any, chats: list[dict[str, Any]], 
             raise Mismatch("its tokenizer gives other ids for a chat than those that were trained")
 
 
-def _check_stops(folder: Path, tokenizer: Any, stop_ids: list[int], evidence: Evidence) -> str:
+def _check_stops(folder: Path, tokenizer: Any, stop_ids: list[int], saved_losses: SavedLosses) -> str:
     own = GenerationConfig.from_pretrained(folder).eos_token_id
-    found, endings = {own} if isinstance(own, int) else set(own or ()), evidence["ending_ids"]
+    found, endings = {own} if isinstance(own, int) else set(own or ()), saved_losses["ending_ids"]
 
     def names(ids: Any) -> str:
         return " ".join(map(str, tokenizer.convert_ids_to_tokens(sorted(ids)))) or "no token"
@@ -178,7 +178,7 @@ def _with_adapter(folder: Path, config: Config, settings: Any, vocabulary: int, 
     return model
 
 
-def _built_in(config: Config, checkpoint: Checkpoint, tokenizer: Any) -> Evidence:
+def _built_in(config: Config, checkpoint: Checkpoint, tokenizer: Any) -> SavedLosses:
     """The trained model is put together as for a resume, with its adapters not merged."""
     vocabulary = Vocabulary(len(tokenizer), checkpoint.new_token_ids)
     model = trainable_model(config, vocabulary, torch.float32, saved=saved_weights(checkpoint.folder))

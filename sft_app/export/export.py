@@ -2,7 +2,6 @@
 
 import json
 import shutil
-import tempfile
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
@@ -11,24 +10,17 @@ from typing import Any
 import torch
 from filelock import FileLock
 from safetensors import SafetensorError
-from torch import nn
 from transformers import AutoModelForCausalLM
 
 from sft_app.checkpoint.checkpoints import (
     TOKENIZER_FOLDER,
     Checkpoint,
-    read_checkpoint,
-    save_checkpoint,
 )
 from sft_app.checkpoint.identity import MODEL_KEYS, differences, model_identity
-from sft_app.checkpoint.run_folder import EXPORT
-from sft_app.checkpoint.tensor_files import model_tensors
 from sft_app.config import Config
-from sft_app.console import show
 from sft_app.data.chat.tokenizer import read_tokenizer
-from sft_app.distributed.ranks import Ranks
 from sft_app.errors import InputError, RunError
-from sft_app.export.check import Evidence, RoundedAway, check_export, read_evidence
+from sft_app.export.check import RoundedAway, SavedLosses, check_export, read_saved_losses
 from sft_app.export.choice import require_no_later_export_lost
 from sft_app.export.destinations import MARKER, check_folder, export_location, write_manifest
 from sft_app.export.gguf import find_converter, write_gguf
@@ -44,9 +36,9 @@ from sft_app.export.tensor_check import Written
 from sft_app.export.upload import upload
 from sft_app.export.weights import TrainedWeights
 from sft_app.hub.models import model_folder
-from sft_app.model.stored.quantized import is_dequantized, quantization_label
 from sft_app.model.weights.configs import auto_class, base_dtype, load_model_config
-from sft_app.model.weights.loading import load_hollow_model, no_progress_bars
+from sft_app.model.weights.loading import load_without_matrices, no_progress_bars
+from sft_app.model.weights.quantized import is_dequantized, quantization_label
 from sft_app.notices import Notice, warning
 from sft_app.storage import discard, publish, writing
 from sft_app.storage.mirror import on_disk, working_folder
@@ -93,7 +85,7 @@ def export_checkpoint(config: Config, checkpoint: Checkpoint, notify: Callable[[
 
 
 def _write(config: Config, checkpoint: Checkpoint, *, in_fp32: bool = False) -> tuple[Location, list[Notice]]:
-    folder, evidence = export_location(config), read_evidence(checkpoint)
+    folder, saved_losses = export_location(config), read_saved_losses(checkpoint)
     beside = folder.resolve().parent if isinstance(folder, Path) else working_folder(folder)
     temporary, tokenizer_folder = (
         beside / f".{folder.name}.sft_app-partial",
@@ -106,10 +98,12 @@ def _write(config: Config, checkpoint: Checkpoint, *, in_fp32: bool = False) -> 
             temporary.unlink()
         shutil.rmtree(temporary, ignore_errors=True)
         try:
-            endings = evidence["ending_ids"] if evidence else checkpoint.stop_ids[: bool(config.model.chat_template)]
+            endings = (
+                saved_losses["ending_ids"] if saved_losses else checkpoint.stop_ids[: bool(config.model.chat_template)]
+            )
             eos_id = endings[0] if endings and tokenizer.eos_token_id not in endings else None
             temporary.mkdir()
-            vocabulary = evidence.get("vocabulary", len(tokenizer))
+            vocabulary = saved_losses.get("vocabulary", len(tokenizer))
             written = _save_model(config, checkpoint, tokenizer, temporary, endings, vocabulary, in_fp32)
             _copy_tokenizer(checkpoint, tokenizer_folder, temporary)
             rewrite_tokenizer_config(temporary, model_folder(config.model), tokenizer, eos_id)
@@ -118,7 +112,7 @@ def _write(config: Config, checkpoint: Checkpoint, *, in_fp32: bool = False) -> 
                 copy_code(temporary, model_folder(config.model))
             notices = [
                 *_storage_notices(config, temporary),
-                _checked(temporary, config, checkpoint, evidence, tokenizer, written),
+                _checked(temporary, config, checkpoint, saved_losses, tokenizer, written),
             ]
             notices += loss_warnings(config, checkpoint)
             try:
@@ -152,39 +146,17 @@ def _copy_tokenizer(checkpoint: Checkpoint, source: Path, target: Path) -> None:
             shutil.copyfile(source / name, target / name)
 
 
-def export_weights(
-    config: Config, checkpoint: Checkpoint, model: nn.Module, tokenizer: Any, files: dict[str, bytes], ranks: Ranks
-) -> None:
-    """Into `checkpoint.folder`, for a run with no folder of its own. The checkpoint itself is thrown away."""
-    folder = Path(str(checkpoint.folder))
-
-    def make_room() -> Path:
-        if folder.exists():
-            raise InputError(f"{folder} exists. Export into a new folder.")
-        with writing(folder):
-            folder.parent.mkdir(parents=True, exist_ok=True)
-            return Path(tempfile.mkdtemp(prefix=f".{folder.name}.", dir=folder.parent))
-
-    def export() -> None:
-        own = replace(config, run_dir=str(run_dir), export=replace(config.export, path=None))
-        export_checkpoint(own, read_checkpoint(run_dir / "weights"), show)
-        (run_dir / EXPORT).rename(folder)
-
-    run_dir = ranks.on_rank_zero(make_room)
-    try:
-        save_checkpoint(replace(checkpoint, folder=run_dir / "weights"), model_tensors(model), tokenizer, files, ranks)
-        ranks.on_rank_zero(export)
-    finally:
-        if ranks.rank == 0:
-            shutil.rmtree(run_dir, ignore_errors=True)
-
-
 def _checked(
-    folder: Path, config: Config, checkpoint: Checkpoint, evidence: Evidence, tokenizer: Any, written: Written | None
+    folder: Path,
+    config: Config,
+    checkpoint: Checkpoint,
+    saved_losses: SavedLosses,
+    tokenizer: Any,
+    written: Written | None,
 ) -> Notice:
     if not config.export.check:
         return warning("export_check", "export.check=false: nothing has compared the export with the trained model.")
-    found = check_export(folder, config, checkpoint, evidence, tokenizer, written)
+    found = check_export(folder, config, checkpoint, saved_losses, tokenizer, written)
     return Notice("export_check", f"Export checked. {found}")
 
 
@@ -220,7 +192,7 @@ def _save_model(
     options = replace(config.model, dropout=None)  # a setting of this training, which the export must not inherit
     # A dequantized value may need more digits than the export's type has.
     read_as = torch.float32 if is_dequantized(base_config) else base_dtype(base_config)
-    model = load_hollow_model(options, dtype=read_as, vocab_size=vocabulary)
+    model = load_without_matrices(options, dtype=read_as, vocab_size=vocabulary)
     weights = TrainedWeights(model, replace(config, model=options), checkpoint)
     adapted, stop_ids = weights.adapted, list(dict.fromkeys([*endings, *checkpoint.stop_ids]))
     write_generation_config(folder, base, model, stop_ids, tokenizer.pad_token_id)
@@ -240,7 +212,7 @@ def _save_model(
         )
     written = weights.write(folder, typed, in_fp32=in_fp32)
     dtype = typed or (torch.float32 if in_fp32 else torch.bfloat16 if is_dequantized(base_config) else None)
-    parts = [(model.config, base_config)]
+    parts: list[tuple[Any, Any]] = [(model.config, base_config)]
     parts += [(getattr(model.config, name, None), getattr(base_config, name, None)) for name in base_config.sub_configs]
     for part, as_published in parts:
         if part is not None:

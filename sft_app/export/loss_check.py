@@ -19,20 +19,20 @@ _NOISE_FACTOR, _LEAST_TOLERANCE = 4, 1e-3
 _SMALLEST_CHANGE = 1e-5  # in a token's loss, that fp32 can show
 
 
-def check_losses(model: Any, stored_as: torch.dtype, evidence: dict[str, Any], watched: list[int]) -> str:
+def check_losses(model: Any, stored_as: torch.dtype, saved_losses: dict[str, Any], watched: list[int]) -> str:
     """What was found, in words. `watched` tokens are few, and matter too much to be averaged away."""
-    samples = [sample["ids"] for sample in evidence["samples"]]
-    spacing = max(torch.finfo(dtype).eps for dtype in (stored_as, getattr(torch, evidence["dtype"])))
+    samples = [sample["ids"] for sample in saved_losses["samples"]]
+    spacing = max(torch.finfo(dtype).eps for dtype in (stored_as, getattr(torch, saved_losses["dtype"])))
     with _nudged_copies(model, len(samples), spacing):
         found, nudged = np.split(np.concatenate(token_losses(model, samples * 2)), 2)
-    wanted = np.concatenate([sample["losses"] for sample in evidence["samples"]])
+    wanted = np.concatenate([sample["losses"] for sample in saved_losses["samples"]])
 
     def distance(one: NDArray[Any], other: NDArray[Any]) -> float:
         """In half precision, without the worst twentieth: rounding may send a few tokens to another expert."""
         count = len(one) - len(one) // 20 * (spacing > torch.finfo(torch.float32).eps)
         return float(np.sqrt(np.mean(np.sort(np.abs(one - other))[:count] ** 2)))
 
-    error, noise = distance(found, wanted), max(evidence["noise"], distance(found, nudged))
+    error, noise = distance(found, wanted), max(saved_losses["noise"], distance(found, nudged))
     tolerance = max(_LEAST_TOLERANCE, _NOISE_FACTOR * noise)
     if not (error <= tolerance and abs(found.mean() - wanted.mean()) <= tolerance / 2):
         raise MaybeRounding(
@@ -40,7 +40,9 @@ def check_losses(model: Any, stored_as: torch.dtype, evidence: dict[str, Any], w
             f"(token losses differ by {error:.1e}, and {tolerance:.1e} is allowed)"
         )
     # However little training changed, the export has to be on that side of the change.
-    if (before := evidence.get("losses_before")) and distance(found, np.array(before)) < (error - _SMALLEST_CHANGE) / 2:
+    if (before := saved_losses.get("losses_before")) and distance(found, np.array(before)) < (
+        error - _SMALLEST_CHANGE
+    ) / 2:
         raise MaybeRounding("its losses on a few samples are those from before the training")
     is_watched = np.isin(np.concatenate([ids[1:] for ids in samples]), watched)
     if is_watched.any() and (rise := (found - wanted)[is_watched].mean()) > _NOISE_FACTOR * tolerance:

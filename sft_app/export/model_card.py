@@ -6,7 +6,6 @@ from pathlib import Path
 
 import yaml
 
-from sft_app import __version__
 from sft_app.checkpoint.checkpoints import Checkpoint
 from sft_app.checkpoint.identity import MODEL_KEYS, sources_in_use
 from sft_app.checkpoint.run_folder import METRICS_FILE
@@ -16,6 +15,7 @@ from sft_app.data.selection import describe_stages
 from sft_app.notices import Notice, warning
 from sft_app.redaction import masked
 from sft_app.storage import read_lines
+from sft_app.version import __version__
 
 
 def loss_warnings(config: Config, checkpoint: Checkpoint) -> list[Notice]:

@@ -6,8 +6,8 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from sft_app.model.stored.files import StoredTensors
-from sft_app.model.stored.quantized import PlainTensors
+from sft_app.model.weights.quantized import PlainTensors
+from sft_app.model.weights.stored_files import StoredTensors
 
 _SAMPLED = 4096
 # Of the training's change to the weights. Rounding to the nearest number takes back what is below half a spacing.

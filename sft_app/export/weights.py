@@ -17,15 +17,15 @@ from sft_app.errors import RunError
 from sft_app.export.tensor_check import Written, sampled
 from sft_app.export.weight_files import WeightFiles
 from sft_app.model.parts import base_layer, decoder_layers, plain_name, token_layers
-from sft_app.model.stored.names import StoredNames
-from sft_app.model.stored.quantized import PlainTensors
 from sft_app.model.traits import setting
 from sft_app.model.weights import nf4
 from sft_app.model.weights.adapter import SavedAdapter
 from sft_app.model.weights.configs import base_dtype, load_model_config
 from sft_app.model.weights.loading import load_model
 from sft_app.model.weights.lora import as_list
-from sft_app.model.weights.streaming import hollow, is_finite, is_hollow
+from sft_app.model.weights.quantized import PlainTensors
+from sft_app.model.weights.stored_names import StoredNames
+from sft_app.model.weights.streaming import is_finite, is_placeholder, placeholder
 from sft_app.model.weights.trainable import choose_trained
 
 _OF_ADAPTER = re.compile(r"\.(lora_|trainable_tokens_|original_module\.)")
@@ -34,7 +34,7 @@ _COPY, _MAGNITUDE = ".modules_to_save.default", ".lora_magnitude_vector.default.
 
 
 class TrainedWeights:
-    """`model` is hollow. It gets the checkpoint's adapters at once, and all other trained weights only in `write`."""
+    """`model` has placeholders for its matrices. It gets the adapters at once, and other trained weights in `write`."""
 
     def __init__(self, model: Any, config: Config, checkpoint: Checkpoint) -> None:
         self._model, self._config, self._checkpoint = model, config, checkpoint
@@ -54,7 +54,7 @@ class TrainedWeights:
         if self.adapted:
             if not config.model.adapter:  # whose own values these have
                 self._restore_frozen_adapters()
-            self._load({name: weight for name, weight in trained.items() if not is_hollow(weight)})
+            self._load({name: weight for name, weight in trained.items() if not is_placeholder(weight)})
 
     def _cut_layers(self) -> list[str]:
         """The tensors of the layers that `model.config` takes away. A server would refuse them."""
@@ -76,7 +76,7 @@ class TrainedWeights:
 
     @torch.no_grad()
     def _restore_frozen_adapters(self) -> None:
-        """DoRA's magnitudes and `modules_to_save` start from the base weights, which were hollow when they were made.
+        """DoRA's magnitudes and `modules_to_save` start from the base weights, which were placeholders at that time.
 
         A checkpoint holds them only where they are trained.
         """
@@ -151,7 +151,7 @@ class TrainedWeights:
             layer: {
                 plain_name(name): weight
                 for name, weight in layer.named_parameters(names[layer])
-                if is_hollow(weight) and not weight.requires_grad
+                if is_placeholder(weight) and not weight.requires_grad
             }
             for layer in layers
         }
@@ -160,10 +160,10 @@ class TrainedWeights:
         def finish(layer: nn.Module) -> None:
             weights = dict(layer.named_parameters(names[layer]))
             trained = {name: weight for name, weight in weights.items() if weight.requires_grad}
-            self._load({name: weight for name, weight in trained.items() if is_hollow(weight) or not self.adapted})
+            self._load({name: weight for name, weight in trained.items() if is_placeholder(weight) or not self.adapted})
             add(self._merged(list(layer.modules()), layer.state_dict(prefix=f"{names[layer]}.")))
             for weight in streamed.intersection(weights.values()):
-                weight.data = hollow(weight.shape, weight.dtype)
+                weight.data = placeholder(weight.shape, weight.dtype)
             del waiting[layer]
             progress("Exporting", len(layers) - len(waiting), len(layers))
 
@@ -175,7 +175,7 @@ class TrainedWeights:
                 if not waiting[layer]:
                     finish(layer)
 
-        streamed = set(filter(is_hollow, model.parameters()))
+        streamed = set(filter(is_placeholder, model.parameters()))
         for layer in [layer for layer, weights in waiting.items() if not weights]:
             finish(layer)
         if waiting:

@@ -1,7 +1,8 @@
 """One micro-batch, as tensors."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, field, fields, replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -24,6 +25,9 @@ class PackedBatch:
     target_samples: Tensor  # (targets,)
     # Shapes and boundaries are read from this copy, so that the host never waits for the device.
     host: PackArrays
+    # Further arguments of the model, from each `InputEncoder`.
+    token_inputs: dict[str, Tensor] = field(default_factory=dict)
+    batch_inputs: dict[str, Tensor] = field(default_factory=dict)
 
     @property
     def target_weights(self) -> Tensor | None:
@@ -35,7 +39,9 @@ class PackedBatch:
 
     @classmethod
     def from_arrays(cls, arrays: PackArrays) -> "PackedBatch":
-        tensors = {spec.name: torch.tensor(getattr(arrays, spec.name)) for spec in fields(cls) if spec.type is Tensor}
+        tensors: dict[str, Any] = {
+            spec.name: torch.tensor(getattr(arrays, spec.name)) for spec in fields(cls) if spec.type is Tensor
+        }
         return cls(**tensors, max_seqlen=arrays.max_seqlen, sample_ids=arrays.sample_ids, host=arrays)
 
     def pin_memory(self) -> "PackedBatch":
@@ -45,5 +51,33 @@ class PackedBatch:
         return self._with_tensors(lambda tensor: tensor.to(device, non_blocking=non_blocking))
 
     def _with_tensors(self, change: Callable[[Tensor], Tensor]) -> "PackedBatch":
-        changed = {spec.name: change(getattr(self, spec.name)) for spec in fields(self) if spec.type is Tensor}
-        return replace(self, **changed)  # type: ignore[arg-type]
+        changed: dict[str, Any] = {
+            spec.name: change(getattr(self, spec.name)) for spec in fields(self) if spec.type is Tensor
+        }
+        for group in ("token_inputs", "batch_inputs"):
+            changed[group] = {name: change(tensor) for name, tensor in getattr(self, group).items()}
+        return replace(self, **changed)
+
+
+class InputEncoder:
+    """Makes further arguments of one model's `forward`, such as pixels. A new one is listed in `INPUT_ENCODERS`.
+
+    It runs on the host, ahead of the step, and also on the samples of the check before step 1.
+    """
+
+    def __init__(self, model: Any) -> None:
+        self.model = model
+
+    def applies(self) -> bool:
+        return True
+
+    def per_token(self, arrays: PackArrays) -> dict[str, Tensor]:
+        """Tensors of shape (tokens,), which are laid out in rows and divided among ranks as the token ids are."""
+        return {}
+
+    def per_batch(self, arrays: PackArrays) -> dict[str, Tensor]:
+        """Tensors that the model gets as they are."""
+        return {}
+
+
+INPUT_ENCODERS: list[type[InputEncoder]] = []

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from functools import cache, partial, wraps
 from pathlib import Path
 from typing import Any
@@ -16,7 +17,9 @@ from sft_app.model.attention.current import current_pack, run_in
 class LayerRunner:
     """Only `forward` is replaced, so FSDP's hooks stay outside both the compiled code and the recomputation."""
 
-    def __init__(self, layers: list[nn.Module]) -> None:
+    def __init__(self, layers: list[nn.Module], around_pass: Callable[[], AbstractContextManager[None]]) -> None:
+        """The caller wraps each forward pass in `around_pass`, so a recomputation has to run in it too."""
+        self._contexts = lambda: (nullcontext(), around_pass())
         self._layers = [(layer, type(layer).forward) for layer in layers]
 
     def __len__(self) -> int:
@@ -26,18 +29,26 @@ class LayerRunner:
         """The first layers are recomputed: the backward pass reaches them when the others' activations are gone."""
         for index, (layer, forward) in enumerate(self._layers):
             if compiled or index < recomputed:
-                layer.forward = partial(_run, layer, forward, compiled, index < recomputed)
+                layer.forward = partial(self._run, layer, forward, compiled, index < recomputed)
             else:
                 vars(layer).pop("forward", None)
 
-
-def _run(
-    layer: nn.Module, forward: Callable[..., Any], compiled: bool, recompute: bool, /, *args: Any, **kwargs: Any
-) -> Any:
-    if not torch.is_grad_enabled():  # validation is too small a part of a run to repay graphs of its own
-        return forward(layer, *args, **kwargs)
-    run = partial(compile_once(forward) if compiled else forward, layer, **kwargs)
-    return checkpoint(run_in, current_pack(), run, *args, use_reentrant=False) if recompute else run(*args)
+    def _run(
+        self,
+        layer: nn.Module,
+        forward: Callable[..., Any],
+        compiled: bool,
+        recompute: bool,
+        /,
+        *args: Any,
+        **kwargs: Any,
+    ) -> Any:
+        if not torch.is_grad_enabled():  # validation is too small a part of a run to repay graphs of its own
+            return forward(layer, *args, **kwargs)
+        run = partial(compile_once(forward) if compiled else forward, layer, **kwargs)
+        if not recompute:
+            return run(*args)
+        return checkpoint(run_in, current_pack(), run, *args, use_reentrant=False, context_fn=self._contexts)
 
 
 @cache

@@ -92,6 +92,10 @@ class Plan:
         )
         return step.without(self._excluded) if self._excluded else step
 
+    def tokens_through(self, number: int) -> int:
+        """The tokens of steps 1 to `number`, with those of excluded samples."""
+        return int(self._packs.lengths[: self._step_pieces[number]].sum())
+
     def steps_with(self, sample: int) -> list[int]:
         """The steps that train on a sample."""
         if sample in self._excluded:

@@ -11,7 +11,7 @@ from sft_app.autotune.search import USABLE_SHARE, describe, gib, open_strategies
 from sft_app.autotune.speed import step_seconds
 from sft_app.config import Config
 from sft_app.distributed.mesh import ParallelDims
-from sft_app.distributed.parallel import SHARDED
+from sft_app.distributed.parallelism import PARALLELISMS
 from sft_app.distributed.placement import Placement
 from sft_app.errors import InputError
 from sft_app.notices import Notice, warning
@@ -32,16 +32,16 @@ class Forecast:
     cost: tuple[float, float] | None
 
 
-def job_on_paper(config: Config, model: Any, workload: Workload) -> Job:
+def estimated_job(config: Config, model: Any, workload: Workload) -> Job:
     """`trainer.precision=auto` is taken as bf16 unless the card has none, since no device is at hand."""
     trainer, name = config.trainer, config.profile.gpu
     card = named_card(name) if name else CPU if trainer.accelerator == "cpu" else card_like("")
-    without_bf16 = "32-true" if trainer.strategy in SHARDED or trainer.cpu_offload else "16-mixed"
+    without_bf16 = "32-true" if PARALLELISMS[trainer.strategy].is_sharded or trainer.cpu_offload else "16-mixed"
     precision = {"auto": "bf16-mixed" if card.has_bf16 else without_bf16}.get(trainer.precision, trainer.precision)
     if precision == "bf16-mixed" and not card.has_bf16:
         raise InputError(f"A {card.name} has no bf16. Use trainer.precision=16-mixed or trainer.precision=32-true.")
     limit_gib = trainer.memory_limit_gib or (card.memory_gib if name else None)
-    per_node, nodes = trainer.shape_on_paper
+    per_node, nodes = trainer.assumed_layout
     ParallelDims.of(trainer, trainer.strategy, Placement("self", ranks_per_node=per_node, nodes=nodes))
     strategies = open_strategies(trainer, ranks_per_node=per_node, nodes=nodes, precision=precision)
     job = Job(config, ModelShape.of(model), workload, precision, card, limit_gib, per_node, nodes, strategies)

@@ -31,11 +31,11 @@ from sft_app.packing.planning import (
     sharing_gain,
 )
 from sft_app.profiling.advice import Recommendation, recommend
-from sft_app.profiling.forecast import Forecast, estimate_notices, forecast, job_on_paper
+from sft_app.profiling.forecast import Forecast, estimate_notices, estimated_job, forecast
 from sft_app.profiling.layouts import FILL_EDGES, Simulation, StrategyProfile
 from sft_app.profiling.lengths import Group, LengthSurvey, groups_by, length_table
-from sft_app.training.spec import require_splittable, vocabulary_of, workload_of
-from sft_app.training.startup import reason_not_to_share
+from sft_app.run.spec import require_splittable, vocabulary_of, workload_of
+from sft_app.run.startup import reason_not_to_share
 
 __all__ = ["Group", "Profile", "RunProfile", "length_table", "profile_run"]
 
@@ -88,7 +88,7 @@ def profile_run(config: Config, data: PreparedData) -> Profile:
             raise InputError(f"profile.group_by names '{name}', but no row has a short value in such a column.")
     automatic, config = automatic_keys(config), with_hyperparameters(config, data)
     planning = config.planning
-    world_size = math.prod(config.trainer.shape_on_paper)
+    world_size = math.prod(config.trainer.assumed_layout)
     model = trainable_model(
         config, vocabulary_of(data, load_model_config(config.model), config.model.adapter), torch.float32, empty=True
     )
@@ -144,8 +144,8 @@ def profile_run(config: Config, data: PreparedData) -> Profile:
 
 def _job(config: Config, data: PreparedData, plan: Plan | None, model: Any) -> Job:
     if plan is None:
-        return job_on_paper(config, model, Workload(1, config.planning.tokens_per_step, data.max_length))
-    job = job_on_paper(config, model, workload_of(config, data, plan))
+        return estimated_job(config, model, Workload(1, config.planning.tokens_per_step, data.max_length))
+    job = estimated_job(config, model, workload_of(config, data, plan))
     if job.limit_gib is None or not job.is_packed(job.workload.longest):
         return job
     options = layout_options(

@@ -5,27 +5,22 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
-from lightning.pytorch import LightningModule, Trainer
 from markupsafe import Markup
 from numpy.typing import NDArray
 
 from sft_app.checkpoint.run_folder import METRICS_FILE, REPORT_FILE, SPIKES_FILE
 from sft_app.config.saved import to_yaml
-from sft_app.console import warn
 from sft_app.data.selection import describe_stages
 from sft_app.evaluation.answers import text_of
 from sft_app.evaluation.samples import NEW_TOKENS, Comparison
 from sft_app.notices import texts
 from sft_app.report.html import write_page
 from sft_app.report.plots import COLORS, bar_plot, histogram_plot, line_plot, thinned
-from sft_app.report.progress import duration
+from sft_app.report.terminal import duration
+from sft_app.run.run import Run
+from sft_app.run.spec import RunSpec
 from sft_app.storage import read_lines
-from sft_app.training.callbacks.checkpointing import Checkpointing
-from sft_app.training.callbacks.rank_zero import RankZeroCallback
-from sft_app.training.module import SftModule
-from sft_app.training.spec import RunSpec
 
-_FILL_EDGES = np.linspace(0, 1, 51)
 _DOMAINS_IN_MIX = 20
 _SPIKES, _SAMPLES_PER_SPIKE, _TOKENS_PER_SAMPLE = 50, 3, 60
 _KINDS_IN_SPIKE_TABLE = ("spike", "non_finite")
@@ -34,60 +29,37 @@ Table = tuple[Sequence[str], Sequence[Sequence[Any]]]  # the header and the rows
 History = dict[str, dict[int, float]]  # by metric, then by step
 
 
-class RunReport(RankZeroCallback):
-    """Writes the page when a run finishes, stops or fails.
-
-    Args:
-        checkpointing: Tells how the run ended.
-        generations: The list that `SampleGenerations` fills.
-    """
-
-    def __init__(self, checkpointing: Checkpointing, generations: Sequence[Comparison]) -> None:
-        super().__init__(checkpointing)
-        self._generations, self._resumed_after = generations, 0
-        self._fill_counts = np.zeros(len(_FILL_EDGES) - 1, dtype=np.int64)
-
-    def on_run_start(self, module: SftModule) -> None:
-        self._resumed_after = module.state.step
-
-    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, outputs: Any, *_: Any) -> None:
-        if self.is_active:
-            self._fill_counts += np.histogram(outputs["result"].layout.fill_rates, _FILL_EDGES)[0]
-
-    def on_run_end(self, module: SftModule) -> None:
-        try:
-            self._write(module)
-        except Exception as error:  # the run is saved, and its exit code must say so
-            warn(f"{REPORT_FILE} was not written: {error}")
-
-    def _write(self, module: SftModule) -> None:
-        spec, run_dir = module.spec, module.spec.config.run_folder
-        history = _by_metric(read_lines(run_dir / METRICS_FILE))
-        spikes = list(read_lines(run_dir / SPIKES_FILE))
-        actual = {row.name: _last(history[f"domain_share/{row.name}"]) or 0.0 for row in spec.plan.mix}
-        notices = [notice for notice in module.notices if notice.kind not in _KINDS_IN_SPIKE_TABLE]
-        write_page(
-            run_dir / REPORT_FILE,
-            "report.html",
-            spec=spec,
-            attention=module.model.attention,
-            outcome=self.checkpointing.outcome,
-            completed_steps=module.state.step,
-            warnings=texts([*spec.data.notices, *spec.plan.notices, *notices], warnings=True),
-            export_check=texts([own for own in notices if own.kind in ("export_check", "best_step")], warnings=False),
-            cards=_cards(history, len(spikes)),
-            quality=_quality_plots(history, sorted(actual, key=lambda name: -actual[name]), spikes),
-            speed=_speed_plots(history, self._fill_counts, self._resumed_after),
-            mix_plot=_mix_plot(spec, actual),
-            domains=_domain_table(spec, history, actual),
-            dropped=_dropped_table(spec),
-            stages=describe_stages(spec.data.rows),
-            spikes=_spike_table(spec, spikes[-_SPIKES:]),
-            spikes_left_out=max(len(spikes) - _SPIKES, 0),
-            generations=self._generations,
-            new_tokens=NEW_TOKENS,
-            settings=to_yaml(spec.config),
-        )
+def write_report(
+    run: Run, generations: Sequence[Comparison], fill_counts: NDArray[np.int64], resumed_after: int
+) -> None:
+    """`fill_counts` is a histogram of the packs' fill rates, in equal bins from 0 to 1."""
+    spec, run_dir = run.spec, run.spec.config.run_folder
+    history = _by_metric(read_lines(run_dir / METRICS_FILE))
+    spikes = list(read_lines(run_dir / SPIKES_FILE))
+    actual = {row.name: _last(history[f"domain_share/{row.name}"]) or 0.0 for row in spec.plan.mix}
+    notices = [notice for notice in run.notices if notice.kind not in _KINDS_IN_SPIKE_TABLE]
+    write_page(
+        run_dir / REPORT_FILE,
+        "report.html",
+        spec=spec,
+        attention=run.model.attention,
+        outcome=run.outcome,
+        completed_steps=run.state.step,
+        warnings=texts([*spec.data.notices, *spec.plan.notices, *notices], warnings=True),
+        export_check=texts([note for note in notices if note.kind in ("export_check", "best_step")], warnings=False),
+        cards=_cards(history, len(spikes)),
+        quality=_quality_plots(history, sorted(actual, key=lambda name: -actual[name]), spikes),
+        speed=_speed_plots(history, fill_counts, resumed_after),
+        mix_plot=_mix_plot(spec, actual),
+        domains=_domain_table(spec, history, actual),
+        dropped=_dropped_table(spec),
+        stages=describe_stages(spec.data.rows),
+        spikes=_spike_table(spec, spikes[-_SPIKES:]),
+        spikes_left_out=max(len(spikes) - _SPIKES, 0),
+        generations=generations,
+        new_tokens=NEW_TOKENS,
+        settings=to_yaml(spec.config),
+    )
 
 
 def _by_metric(lines: Iterable[dict[str, Any]]) -> History:
@@ -163,7 +135,9 @@ def _speed_plots(history: History, fill: NDArray[np.int64], resumed_after: int) 
     }
     if fill.any():
         caption = "Fill distribution" + (f", from step {resumed_after + 1} on" if resumed_after else "")
-        plots[caption] = histogram_plot(_FILL_EDGES, {"packs": fill}, x_label="fill", y_label="packs", percent_x=True)
+        plots[caption] = histogram_plot(
+            np.linspace(0, 1, len(fill) + 1), {"packs": fill}, x_label="fill", y_label="packs", percent_x=True
+        )
     return _drawn(plots)
 
 

@@ -12,7 +12,7 @@ import torch
 
 from sft_app.autotune import search
 from sft_app.model import layer_runner
-from sft_app.training import tuning
+from sft_app.run import tuning
 from tests.checkpoint.test_resume import stop_at
 from tests.helpers import save_tiny_model
 from tests.training.support import Run, assert_same_curve

@@ -28,7 +28,7 @@ from sft_app.model.weights.loading import load_model
 from sft_app.model.weights.lora import add_lora
 from sft_app.model.weights.trainable import Vocabulary, trainable_model
 from sft_app.packing.assemble import pack_samples
-from sft_app.profiling.forecast import job_on_paper
+from sft_app.profiling.forecast import estimated_job
 from tests.families import tiny_family_model
 from tests.helpers import tiny_tokenizer
 from tests.reference import activation_bytes, packed_lm, random_samples
@@ -54,7 +54,7 @@ def job_of(shape, words, steps=1000):
         sizes = ["data.max_length=4096", f"batch.tokens_per_step={32768 if '_lora' in words else 262144}"]
     config = compose_config([*sizes, *words.split()])
     work = Workload(steps, config.batch.tokens_per_step, config.data.max_length, 0.65, 256)
-    return job_on_paper(config, empty_model(shape, config.lora.enabled, config.model.quantize), work)
+    return estimated_job(config, empty_model(shape, config.lora.enabled, config.model.quantize), work)
 
 
 def test_a_small_model_gets_large_micro_batches_and_stays_whole():
@@ -117,7 +117,7 @@ def test_the_memory_estimate_is_near_what_autograd_keeps(tiny_model, monkeypatch
     weights = sum(weight.nbytes for weight in model.parameters())
     activations = activation_bytes(packed_lm(model, precision, lean_layers=lean), [128])
     words = [f"trainer.precision={precision}", f"model.lean_layers={lean}", "trainer.devices=2", "trainer.num_nodes=4"]
-    job = job_on_paper(compose_config(words), model, Workload(1, 128, 128))
+    job = estimated_job(compose_config(words), model, Workload(1, 128, 128))
 
     def parts(strategy, recomputed=0):
         estimate = estimate_memory(job, Settings(strategy, 128, recomputed))
@@ -135,7 +135,7 @@ def test_the_memory_estimate_is_near_what_autograd_keeps(tiny_model, monkeypatch
 def test_the_memory_estimate_of_a_hybrid_is_near_its_real_peak(monkeypatch, family):
     monkeypatch.setattr(portable, "KEPT_WEIGHTS", 0)
     model = tiny_family_model(family)
-    job = job_on_paper(compose_config(["trainer.precision=32-true"]), model, Workload(1, 512, 128))
+    job = estimated_job(compose_config(["trainer.precision=32-true"]), model, Workload(1, 512, 128))
     parts = estimate_memory(job, Settings("ddp", 512)).parts_gib
     estimated = (sum(parts.values()) - parts["weights"] - parts["optimizer state"]) * 2**30
     packed = packed_lm(model, "32-true")

@@ -14,7 +14,7 @@ import sft_app
 from sft_app.checkpoint import identity
 from sft_app.checkpoint.run_folder import locked
 from sft_app.config import Config
-from sft_app.training import inputs
+from sft_app.run import inputs
 from tests.helpers import random_chats, save_tiny_model, write_jsonl
 from tests.training import faults
 from tests.training.support import assert_identical, untimed
@@ -268,7 +268,7 @@ def test_a_full_disk_leaves_the_previous_checkpoint_whole(run, unbroken):
 def test_the_newest_and_the_best_checkpoints_are_kept(run, monkeypatch):
     val_losses = iter([4.0, 3.0, 1.0, 2.0, 2.5, 2.0])
     monkeypatch.setattr(
-        "sft_app.training.module.validation_metrics", lambda *_: {"val/loss": next(val_losses), "val/token_accuracy": 0}
+        "sft_app.run.run.validation_metrics", lambda *_: {"val/loss": next(val_losses), "val/token_accuracy": 0}
     )
     assert run.train("trainer.val_every_steps=2", "checkpoint.every_steps=3", "checkpoint.keep=2") == 0
     assert run.checkpoints() == [4, 9, 10]

@@ -39,7 +39,7 @@ def test_the_split_stays_with_the_corpus_and_without_it(configure, begin, versio
     config = configure([row for number in range(20) for row in growing(number)], val_fraction=0.3)
     then, identity = begin(config, version)
     for _ in ("cached", "gone"):
-        data = prepared(config, begun_as=identity)
+        data = prepared(config, saved_identity=identity)
         assert ids_of(data.validation) == ids_of(then.validation) != ids_of(prepared(config).validation)
         assert data.identity.items() <= identity.items()
         shutil.rmtree(config.data.cache_dir)
@@ -49,12 +49,12 @@ def test_the_split_stays_with_the_corpus_and_without_it(configure, begin, versio
 def test_other_samples_need_the_cached_corpus(configure, begin, version):
     config = configure([FORMATTED])
     then, identity = begin(config, version, reader__read_transcripts=lambda row, columns, *_, **__: columns)
-    data = prepared(config, begun_as=identity)
+    data = prepared(config, saved_identity=identity)
     assert marked(data) == marked(then) != marked(prepared(config))
     assert "A new run would get other tokens" in texts(data.notices, warnings=True)[0]
     shutil.rmtree(config.data.cache_dir)
     with pytest.raises(InputError, match=r"no longer in the cache.*other samples"):
-        prepared(config, begun_as=identity)
+        prepared(config, saved_identity=identity)
 
 
 def test_a_change_that_leaves_the_lengths_is_refused_too(configure, begin, tmp_path):
@@ -64,7 +64,7 @@ def test_a_change_that_leaves_the_lengths_is_refused_too(configure, begin, tmp_p
     shutil.rmtree(config.data.cache_dir)
     assert prepared(config).train.lengths.tolist() == then.train.lengths.tolist()
     with pytest.raises(InputError, match=r"no longer in the cache.*took for text"):
-        prepared(config, begun_as=identity)
+        prepared(config, saved_identity=identity)
 
 
 def test_a_folder_keeps_the_files_that_format_1_read(configure, begin, tmp_path):
@@ -73,4 +73,4 @@ def test_a_folder_keeps_the_files_that_format_1_read(configure, begin, tmp_path)
     then, identity = begin(config := configure(folder), 1)
     (folder / "more.txt").write_text("A file that was passed over.")
     (folder / "more.xls").touch()
-    assert marked(prepared(config, begun_as=identity)) == marked(then)
+    assert marked(prepared(config, saved_identity=identity)) == marked(then)

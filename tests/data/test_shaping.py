@@ -155,7 +155,7 @@ def test_a_weight_scales_its_sample_s_gradient(mode):
         for n in (0, 1)
     ]
     trained, packs = packed_lm(model), packs_for(mode, samples, share=mode == "packed")
-    trained.path = trained.paths(mode)[0]
+    trained.switch.use(trained.switch.paths(mode)[0])
     packs = [replace(pack, sample_weights=own) for pack, own in zip(packs, np.split(weights, len(packs)), strict=True)]
     assert max(errors(training_step(trained, packs), wanted)) < 1e-5
 

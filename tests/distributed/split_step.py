@@ -10,7 +10,7 @@ import sft_app
 from sft_app.config import Config
 from sft_app.config.model import LoraConfig
 from sft_app.config.training import TrainerConfig
-from sft_app.distributed.parallel import parallelize
+from sft_app.distributed.parallelism import FSDP
 from sft_app.distributed.ranks import join_ranks
 from sft_app.model.batch import PackedBatch
 from sft_app.model.weights.lora import add_lora
@@ -47,7 +47,7 @@ def worst_error(name, ranks, seed):
     reference, trained = copy.deepcopy(model), packed_lm(model, gradient_checkpointing=bool(seed % 2))
     config = Config(trainer=TrainerConfig(context_parallel=ranks.world_size))
     config.optimizer._target_ = "another.Optimizer"  # so that no expert is padded
-    parallelize(trained, "fsdp", config, ranks, "32-true")
+    FSDP(config, ranks).wrap(trained)
     worst = 0.0
     for samples, share in random_batches(seed):
         (pack,) = packs_for("packed", samples, share)

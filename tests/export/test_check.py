@@ -240,7 +240,7 @@ def test_lora_trains_the_stop_token_that_a_base_model_never_learned(run, tmp_pat
     assert "The rows of <|im_end|> are trained too" in capsys.readouterr().out
     older = run.at("older", f"model.name={base}", "lora=default", "export.merge_lora=false", "trainer.max_steps=1")
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("sft_app.training.vocabulary.untrained_rows", lambda *_: [])
+        patch.setattr("sft_app.run.vocabulary.untrained_rows", lambda *_: [])
         assert older.train() == 0
     assert run.at("next").train(f"model.name={older.folder / 'export'}", "trainer.max_steps=1") == 0
     assert (run.weights()["model.embed_tokens.weight"] != rows).any(1).nonzero().flatten().tolist() == [2]

@@ -200,7 +200,7 @@ def test_a_run_that_began_on_the_text_only_class_resumes_and_is_exported_whole(t
     with monkeypatch.context() as patch:
         for module in (configs, loading):
             patch.setattr(module, "auto_class", lambda _: transformers.AutoModelForCausalLM)
-        patch.setattr("sft_app.training.callbacks.checkpointing.export_checkpoint", lambda *_: tmp_path)
+        patch.setattr("sft_app.run.folder.export_checkpoint", lambda *_: tmp_path)
         unbroken = run.at("unbroken")
         assert unbroken.train() == 0
         faults.Signal(1)(patch)

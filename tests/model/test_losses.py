@@ -10,7 +10,7 @@ from torch import nn
 from sft_app import main
 from sft_app.errors import InputError
 from sft_app.model.batch import PackedBatch
-from sft_app.model.checks.execution import choose_execution
+from sft_app.model.checks.path_choice import choose_path
 from sft_app.model.losses import build_token_loss, chunking, dft
 from sft_app.packing.assemble import pack_samples
 from tests.families import tiny_family_model
@@ -50,7 +50,7 @@ def test_every_layout_equals_plain_autograd(family, token_loss):
     wanted = reference_step(copy.deepcopy(model), SAMPLES, token_loss)
     trained = packed_lm(model, token_loss=token_loss)
     for mode, share in [("packed", False), ("packed", True), ("rows", False), ("single", False)]:
-        trained.path = trained.paths(mode)[0]
+        trained.switch.use(trained.switch.paths(mode)[0])
         packs = [*packs_for(mode, SAMPLES, share), pack_samples([])]
         assert max(errors(training_step(trained, packs), wanted)) < 1e-5, (mode, share)
 
@@ -76,13 +76,13 @@ def test_reported_losses_stay_cross_entropy_and_the_objective_stands_beside_them
 
 @pytest.mark.parametrize("factor", [1e-4, 1e4])
 def test_the_check_before_step_1_covers_the_token_loss(monkeypatch, factor):
-    def execution():
+    def choice():
         model = packed_lm(tiny_family_model("llama", num_hidden_layers=1), token_loss=lambda x: squared(x, factor))
-        return choose_execution(model, np.arange(3, 300), longest=64, pack_length=64, share=False)
+        return choose_path(model, np.arange(3, 300), longest=64, pack_length=64, share=False)
 
-    assert not execution().dropped
+    assert not choice().dropped
     monkeypatch.setattr(chunking, "losses_and_gradient", lambda loss, x: (loss(x), -factor * torch.ones_like(x)))
-    broken = execution()
+    broken = choice()
     assert broken.mode == "single"
     assert broken.unexpected[0].failure.name == "gradient"
 

@@ -12,9 +12,9 @@ from transformers.models.bamba import modeling_bamba
 from transformers.models.qwen3_5 import modeling_qwen3_5
 
 from sft_app.config.model import LoraConfig
-from sft_app.model.checks.execution import choose_execution
-from sft_app.model.forward_path import Patch
+from sft_app.model.checks.path_choice import choose_path
 from sft_app.model.mixers import finding, kernels, states, switch
+from sft_app.model.patches.mixers import MixerKernels, PackedMixers
 from sft_app.model.weights.lora import add_lora
 from tests.families import tiny_family_model
 from tests.helpers import WORDS, random_chats, tiny_tokenizer, write_jsonl
@@ -25,7 +25,7 @@ SHARING = ["qwen3_5_text", "lfm2", "bamba"]
 
 
 def choose(model, **options):
-    return choose_execution(model, np.arange(3, 300), longest=64, pack_length=128, share=True, **options)
+    return choose_path(model, np.arange(3, 300), longest=64, pack_length=128, share=True, **options)
 
 
 def tree_samples():
@@ -73,9 +73,9 @@ def test_a_planted_leak_is_caught_and_the_general_way_takes_over(monkeypatch, na
     model, samples = tiny_family_model("qwen3_5_text"), random_samples([4, 9, 5])
     wanted = reference_step(copy.deepcopy(model), samples)
     trained = packed_lm(model)
-    execution = choose(trained, compare=compare)
-    assert (execution.mode, execution.can_share) == ("packed", False)
-    assert "isolation" in execution.dropped[Patch.MIXER_STATES]
+    choice = choose(trained, compare=compare)
+    assert (choice.mode, choice.can_share) == ("packed", False)
+    assert "isolation" in choice.dropped[PackedMixers.name]
     assert max(errors(training_step(trained, packs_for("packed", samples)), wanted)) < 1e-5
 
 
@@ -132,9 +132,9 @@ def test_kernels_get_the_boundaries_and_are_dropped_if_they_ignore_them(monkeypa
     wanted = reference_step(copy.deepcopy(model), samples)
     offer_kernels(monkeypatch, obey=obey)
     trained = packed_lm(model)
-    execution = choose(trained)
-    assert (Patch.MIXER_KERNELS in trained.path.patches, execution.can_share) == (obey, True)
-    assert list(execution.dropped) == ([] if obey else [Patch.MIXER_KERNELS])
+    choice = choose(trained)
+    assert (MixerKernels in trained.path.patches, choice.can_share) == (obey, True)
+    assert list(choice.dropped) == ([] if obey else [MixerKernels.name])
     for share in (False, True):
         assert max(errors(training_step(trained, packs_for("packed", samples, share)), wanted)) < 2e-5
 

@@ -123,7 +123,7 @@ def test_a_head_that_is_not_a_plain_linear_layer_runs_its_own_code(llama):
 @pytest.mark.parametrize("family", ["llama", "mixtral"])
 def test_a_filler_gives_every_weight_a_gradient_of_zero(family, mode):
     model = packed_lm(tiny_family_model(family))
-    model.path = model.paths(mode)[0]
+    model.switch.use(model.switch.paths(mode)[0])
     model(PackedBatch.from_arrays(pack_samples([]))).total.backward()
     assert all(weight.grad is not None and not weight.grad.any() for weight in model.parameters())
 

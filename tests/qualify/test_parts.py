@@ -16,8 +16,8 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 from qualify import models
 from qualify.machine import ROOT, Machine, preload
 from qualify.parts import PARTS, attention, speed
+from sft_app.lightning import module
 from sft_app.model.attention import backends, varlen
-from sft_app.training import module
 
 PART = {part.name: replace(part, seconds=600) for part in PARTS}
 
@@ -99,7 +99,7 @@ def test_training_fails_only_in_the_precision_whose_gradient_is_wrong(qualify, m
     backward = module.SftModule.manual_backward
 
     def wrong_in_bf16(self, loss):
-        backward(self, loss * (1.1 if self.spec.precision == "bf16-mixed" else 1))
+        backward(self, loss * (1.1 if self.run.spec.precision == "bf16-mixed" else 1))
 
     monkeypatch.setattr(module.SftModule, "manual_backward", wrong_in_bf16)
     found = qualify(PART["training"])

@@ -7,8 +7,8 @@ from types import SimpleNamespace
 import pytest
 
 from sft_app import main
+from sft_app.lightning.callbacks.recorder import Recorder
 from sft_app.notices import warning
-from sft_app.training.callbacks.recorder import Recorder
 from tests.helpers import WORDS, read_jsonl, write_jsonl
 from tests.report.wandb_helpers import isolated_wandb
 
@@ -54,17 +54,17 @@ def watched_run(tmp_path_factory, tiny_model):
             f"data.sources.{name}.{key}={value}" for key, value in (options | {"columns.domain": "topic"}).items()
         ]
 
-    def stop_once(self, module, result):
-        if result.step.number == STOP_AT:
+    def stop_once(self, trainer, *_):
+        if trainer.global_step == STOP_AT:
             signal.raise_signal(signal.SIGUSR1)
 
-    def warn_at_start(self, trainer, module, stage):
-        module.notify(warning("planted", "A planted warning."))
+    def warn_at_start(self, trainer, module):
+        module.run.notify(warning("planted", "A planted warning."))
 
     printed = io.StringIO()
     with isolated_wandb(folder), pytest.MonkeyPatch.context() as patch, contextlib.redirect_stdout(printed):
-        patch.setattr(Recorder, "setup", warn_at_start)
-        patch.setattr(Recorder, "after_update", stop_once)
+        patch.setattr(Recorder, "on_fit_start", warn_at_start)
+        patch.setattr(Recorder, "on_before_zero_grad", stop_once)
         assert main(words) == 75
         stopped_page = (run_dir / "report.html").read_text(encoding="utf-8")
         assert main(words) == 0

@@ -11,8 +11,8 @@ from lightning.pytorch.callbacks import LearningRateMonitor
 from lightning.pytorch.loggers import WandbLogger
 
 import sft_app
+from sft_app.lightning.loggers.mlflow_run import _allowed
 from sft_app.storage.mirror import mirrored
-from sft_app.training.loggers.mlflow_run import _allowed
 from tests.helpers import read_jsonl, write_jsonl
 from tests.report.wandb_helpers import isolated_wandb, logged_runs
 

@@ -12,8 +12,8 @@ from lightning.pytorch.callbacks import TQDMProgressBar
 from sft_app import load_config, main, make_trainer
 from sft_app.console import warn
 from sft_app.evaluation import samples
+from sft_app.lightning.callbacks.recorder import Recorder
 from sft_app.report import run_report
-from sft_app.training.callbacks.recorder import Recorder
 from tests.helpers import read_jsonl
 
 
@@ -36,7 +36,7 @@ def test_a_tty_gets_a_bar_that_no_line_runs_into(overrides, monkeypatch, capsys)
     monkeypatch.setenv("COLUMNS", "80")
     for stream in (sys.stdout, sys.stderr):
         monkeypatch.setattr(stream, "isatty", lambda: True)
-    monkeypatch.setattr(Recorder, "after_update", lambda *_: warn("planted [bold]"))
+    monkeypatch.setattr(Recorder, "on_before_zero_grad", lambda *_: warn("planted [bold]"))
     assert main([*words, "trainer.max_steps=3"]) == 0
 
     printed = capsys.readouterr().out
@@ -57,7 +57,7 @@ def test_the_bar_can_be_turned_off_or_replaced(overrides):
 def test_a_run_trains_on_when_its_pipe_is_closed(overrides, tmp_path, monkeypatch):
     reader, writer = os.pipe()
     os.close(reader)
-    monkeypatch.setattr(Recorder, "after_update", lambda *_: print("a callback's own line", flush=True))
+    monkeypatch.setattr(Recorder, "on_before_zero_grad", lambda *_: print("a callback's own line", flush=True))
     with os.fdopen(os.dup(writer), "w") as out, os.fdopen(writer, "w") as err, monkeypatch.context() as patch:
         patch.setattr(sys, "stdout", out)
         patch.setattr(sys, "stderr", err)

@@ -8,9 +8,9 @@ import pytest
 import wandb
 
 from sft_app import main
-from sft_app.report.dashboard import SECTIONS, Chart
-from sft_app.training.callbacks.recorder import Recorder
-from sft_app.training.loggers.base import FILL_HISTOGRAM
+from sft_app.lightning.callbacks.recorder import Recorder
+from sft_app.lightning.loggers.base import FILL_HISTOGRAM
+from sft_app.lightning.loggers.wandb_dashboard import SECTIONS, Chart
 from tests.helpers import read_jsonl, write_jsonl
 from tests.report.wandb_helpers import LoggedRun, isolated_wandb, logged_runs, server
 
@@ -89,12 +89,12 @@ def test_training_does_not_wait_for_a_server_that_never_answers(overrides, tmp_p
         was_waiting.append(last_step.wait(60))
         return init(**options)
 
-    def note_last_step(self, module, result):
-        if result.step.number == 3:
+    def note_last_step(self, trainer, *_):
+        if trainer.global_step == 3:
             last_step.set()
 
     monkeypatch.setattr(wandb, "init", init_after_training)
-    monkeypatch.setattr(Recorder, "after_update", note_last_step)
+    monkeypatch.setattr(Recorder, "on_before_zero_grad", note_last_step)
     released, requests = threading.Event(), []
 
     def never_answer(request):

@@ -48,7 +48,7 @@ class Phases(Callback):
         self.begin(f"step {index + 1}")
 
     def on_train_batch_end(self, trainer, module, outputs, batch, index):
-        if index + 1 < module.state.schedule.total_steps:
+        if index + 1 < module.run.state.schedule.total_steps:
             self.begin("validation")
             product.validate(module, batch)
         self.watch.findings, self.watch.operators = [], Counter()

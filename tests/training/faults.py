@@ -9,17 +9,17 @@ from dataclasses import dataclass
 import torch
 
 from sft_app.checkpoint import checkpoints
-from sft_app.training import inputs
-from sft_app.training.module import SftModule
+from sft_app.lightning.module import SftModule
+from sft_app.run import inputs
 
 
 def before_step(patch, action):
     """Call `action(module, step number)` as each step begins."""
     original = SftModule.training_step
 
-    def training_step(module, batch):
+    def training_step(module, batch, batch_idx):
         action(module, batch.step.number)
-        return original(module, batch)
+        return original(module, batch, batch_idx)
 
     patch.setattr(SftModule, "training_step", training_step)
 
@@ -32,7 +32,7 @@ class Signal:
 
     def __call__(self, patch):
         def send(module, step):
-            if (step, module.ranks.rank) == (self.step, self.rank):
+            if (step, module.global_rank) == (self.step, self.rank):
                 signal.raise_signal(self.number)
 
         before_step(patch, send)
@@ -62,7 +62,7 @@ class InfiniteGradient:
 
     def __call__(self, patch):
         def plant(module, step):
-            if step in self.steps and module.ranks.rank == self.rank:
+            if step in self.steps and module.global_rank == self.rank:
                 handle = module.model.model.model.norm.register_forward_hook(lambda *call: poison(handle, call[-1]))
 
         def poison(handle, hidden):
@@ -81,7 +81,7 @@ class SmallFilesOnly:
 
     def __call__(self, patch):
         def limit(module, step):
-            if (step, module.ranks.rank) == (self.step, self.rank):
+            if (step, module.global_rank) == (self.step, self.rank):
                 resource.setrlimit(resource.RLIMIT_FSIZE, (2**16, resource.RLIM_INFINITY))
 
         before_step(patch, limit)

@@ -11,7 +11,7 @@ from torch.distributed.tensor import DTensor
 from sft_app.checkpoint.tensor_files import load_training_state, save_tensors, training_tensors
 from sft_app.config.training import OptimizerConfig
 from sft_app.errors import InputError
-from sft_app.training.optim import make_optimizer, set_lr, state_bytes
+from sft_app.run.optim import make_optimizer, set_lr, state_bytes
 
 
 class Counting(torch.optim.Optimizer):
@@ -72,7 +72,8 @@ def train(choice, steps, *, load=None, save=None):
         load_training_state(model, optimizer, load, group, updates=steps.start)
     for step in steps:
         model(torch.randn(8, 256, generator=torch.Generator().manual_seed(step))).square().mean().backward()
-        set_lr(optimizer, 0.01 / (1 + step))
+        for group_settings in optimizer.param_groups:
+            set_lr(group_settings, 0.01 / (1 + step))
         optimizer.step()
         optimizer.zero_grad()
     if save:

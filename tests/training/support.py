@@ -20,6 +20,7 @@ from tests.helpers import read_jsonl
 _FORKS = multiprocessing.get_context("forkserver")
 _FORKS.set_forkserver_preload(["tests.training.preload"])
 _PATIENCE = 180
+QUIET = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False, "enable_model_summary": False}
 
 
 @dataclass(frozen=True)
@@ -96,6 +97,10 @@ def _rank(rank, count, port, argv, fault, log):
     sys.exit(sft_app.main(argv))
 
 
+def config_of(run, *more):
+    return sft_app.load_config(run.argv(*more)[1:])
+
+
 def untimed(lines):
     return [{key: value for key, value in line.items() if not key.startswith("throughput/")} for line in lines]
 
@@ -110,3 +115,22 @@ def assert_same_curve(run, reference):
     assert run.series("step") == reference.series("step")
     for key in ("train/loss", "train/grad_norm", "train/lr", "val/loss", "tokens/total"):
         assert run.series(key) == pytest.approx(reference.series(key), rel=1e-5), key
+
+
+def encode(tokenizer, chat):
+    """Ids and labels under the test template, made without the product's code."""
+    ids, labels = [], []
+    for message in chat["messages"]:
+        parts = (f"<|im_start|>{message['role']}\n", f"{message['content']}<|im_end|>", "\n")
+        for index, part in enumerate(tokenizer.encode(text) for text in parts):
+            ids += part
+            labels += part if index == 1 and message["role"] == "assistant" else [-100] * len(part)
+    return torch.tensor([ids]), torch.tensor([labels])
+
+
+def step_samples(run, tokenizer, files):
+    """For each step, (source, ids, labels) of its samples."""
+    chats = {name: read_jsonl(path) for name, path in files.items()}
+    for line in run.lines("samples.jsonl"):
+        ids = (sample.split(":") for sample in line["samples"]["id"])
+        yield [(source, *encode(tokenizer, chats[source][int(row) - 1])) for source, row in ids]

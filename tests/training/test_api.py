@@ -17,9 +17,7 @@ from transformers import AutoModelForCausalLM
 import sft_app
 from tests.helpers import read_jsonl, write_jsonl
 from tests.training import faults
-from tests.training.support import assert_identical
-
-QUIET = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False, "enable_model_summary": False}
+from tests.training.support import QUIET, assert_identical, config_of
 
 
 class Watch(lightning.Callback):
@@ -35,10 +33,6 @@ class Watch(lightning.Callback):
 
     def on_validation_epoch_end(self, trainer, module):
         self.val_losses[trainer.global_step] = float(trainer.callback_metrics["val/loss"])
-
-
-def config_of(run, *more):
-    return sft_app.load_config(run.argv(*more)[1:])
 
 
 def fit(trainer, config, rows=None, **arguments):
@@ -115,7 +109,7 @@ def test_a_plain_trainer_resumes_from_lightnings_checkpoint_and_only_on_the_same
         ({"precision": "bf16-mixed"}, [], "trainer.precision=auto"),
         ({"precision": "bf16-true"}, ["trainer.precision=auto"], "bf16-mixed"),
         ({"strategy": lightning.pytorch.strategies.ModelParallelStrategy()}, [], "make_trainer"),
-        ({"callbacks": EMAWeightAveraging()}, [], "Leave it out"),
+        ({"callbacks": EMAWeightAveraging()}, [], "callbacks=ema"),
         ({"callbacks": EarlyStopping("train/loss")}, ["data.val_fraction=0"], "data.val_fraction"),
         ({}, ["trainer.devices=2"], "trainer.devices=2"),
         ({}, ["trainer.deterministic=true"], "deterministic=True"),

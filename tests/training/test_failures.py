@@ -12,7 +12,7 @@ from transformers import GPT2Config
 from sft_app.checkpoint.schedule import Schedule
 from sft_app.checkpoint.state import TrainingState
 from sft_app.config.training import SchedulerConfig
-from sft_app.training.callbacks.spikes import find_spike
+from sft_app.run.spikes import find_spike
 from tests.helpers import random_chats, save_tiny_model, tiny_tokenizer, write_jsonl
 from tests.training import faults
 from tests.training.support import assert_identical

@@ -10,7 +10,7 @@ from sft_app.config.model import LoraConfig
 from sft_app.model.attention import eager
 from sft_app.model.batch import PackedBatch
 from sft_app.model.checks.compare import judge, make_reference
-from sft_app.model.checks.execution import choose_execution
+from sft_app.model.checks.path_choice import choose_path
 from sft_app.model.checks.replay import Sample
 from sft_app.model.losses import chunking
 from sft_app.model.weights.lora import add_lora
@@ -60,8 +60,8 @@ def test_the_kernel_alone_needs_less_than_training_on_a_long_sample():
         model(PackedBatch.from_arrays(pack_samples(random_samples([3000])))).total.backward()
         model.zero_grad()
         training, memory.peak_bytes = memory.peak_bytes, memory.live_bytes
-        execution = choose_execution(model, torch.arange(3, 300).numpy(), longest=3000, pack_length=3000, share=False)
-    assert execution.dropped == {}
+        choice = choose_path(model, torch.arange(3, 300).numpy(), longest=3000, pack_length=3000, share=False)
+    assert choice.dropped == {}
     assert memory.peak_bytes <= training
 
 
@@ -101,7 +101,7 @@ def test_comparing_a_long_sample_needs_about_what_training_on_it_does(monkeypatc
     base = tiny_family_model("llama", vocab_size=4096, intermediate_size=512, num_hidden_layers=2)
     add_lora(base, LoraConfig(rank=2))
     model = packed_lm(base, gradient_checkpointing=checkpointing)
-    choose_execution(model, torch.arange(3, 300).numpy(), longest=768, pack_length=768, share=False, compare=False)
+    choose_path(model, torch.arange(3, 300).numpy(), longest=768, pack_length=768, share=False, compare=False)
     samples = [Sample(*sample) for sample in random_samples([768])]
     pack = pack_samples(samples)
     monkeypatch.setattr("sft_app.model.checks.replay._LOGIT_COLUMNS", 16)

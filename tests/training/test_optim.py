@@ -9,8 +9,8 @@ import torch
 from torch.distributed.checkpoint import FileSystemReader
 
 from sft_app.errors import InputError
-from sft_app.training import optim
-from sft_app.training.optim import check_optimizer, make_optimizer, state_bytes
+from sft_app.run import optim
+from sft_app.run.optim import check_optimizer, make_optimizer, state_bytes
 from tests.training.optimizers import CHOICES, EIGHT_BIT, options, small_model, train
 
 NUMBERS = sum(weight.numel() for weight in small_model().parameters())

@@ -22,9 +22,7 @@ def named_command(text, lead):
 
 def with_val_losses(patch, *losses):
     values = iter(losses)
-    patch.setattr(
-        "sft_app.training.module.validation_metrics", lambda *_: {"val/loss": next(values), "val/token_accuracy": 0}
-    )
+    patch.setattr("sft_app.run.run.validation_metrics", lambda *_: {"val/loss": next(values), "val/token_accuracy": 0})
 
 
 @pytest.mark.parametrize("words", [(), ("data.val_fraction=0",)], ids=["validated", "not validated"])

@@ -11,13 +11,13 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from sft_app.config.training import OptimizerConfig
-from sft_app.training.batches import StepBatch, StepLoader
-from sft_app.training.module import SftModule
-from sft_app.training.optim import make_optimizer
-from sft_app.training.results import StepClock
-from tests.helpers import random_chats, read_jsonl, save_tiny_model, write_jsonl
+from sft_app.lightning.module import SftModule
+from sft_app.run.batches import StepBatch, StepLoader
+from sft_app.run.optim import make_optimizer
+from sft_app.run.results import StepClock
+from tests.helpers import random_chats, save_tiny_model, write_jsonl
 from tests.training import faults
-from tests.training.support import Run, assert_same_curve
+from tests.training.support import Run, assert_same_curve, encode, step_samples
 
 METRICS = {
     "train/": "loss loss/data grad_norm lr",
@@ -29,25 +29,6 @@ METRICS = {
     "data/": "truncated_token_ratio dropped_token_ratio",
     "domain_share/": "data",
 }
-
-
-def encode(tokenizer, chat):
-    """Ids and labels under the test template, made without the product's code."""
-    ids, labels = [], []
-    for message in chat["messages"]:
-        parts = (f"<|im_start|>{message['role']}\n", f"{message['content']}<|im_end|>", "\n")
-        for index, part in enumerate(tokenizer.encode(text) for text in parts):
-            ids += part
-            labels += part if index == 1 and message["role"] == "assistant" else [-100] * len(part)
-    return torch.tensor([ids]), torch.tensor([labels])
-
-
-def step_samples(run, tokenizer, files):
-    """For each step, (source, ids, labels) of its samples."""
-    chats = {name: read_jsonl(path) for name, path in files.items()}
-    for line in run.lines("samples.jsonl"):
-        ids = (sample.split(":") for sample in line["samples"]["id"])
-        yield [(source, *encode(tokenizer, chats[source][int(row) - 1])) for source, row in ids]
 
 
 def targets(labels):

@@ -30,12 +30,12 @@ _CONSENTS = (
     "export.llama_cpp",
     "logger.send_text",
 )
-# What the shipped groups name, and torch's optimizers.
+# What the shipped groups name, and torch's optimizers and schedulers.
 _KNOWN_TARGETS = re.compile(
-    r"torch\.optim\.[A-Z]\w+|torchao\.optim\.AdamW8bit|lightning\.pytorch\.callbacks\.EarlyStopping"
-    r"|sft_app\.model\.losses\.(cross_entropy|dft)"
+    r"torch\.optim\.(lr_scheduler\.)?[A-Z]\w+|torchao\.optim\.AdamW8bit|lightning\.pytorch\.callbacks\.EarlyStopping"
+    r"|sft_app\.model\.losses\.(cross_entropy|dft)|sft_app\.EMA"
 )
-_TRAINING_CODE = ("optimizer", "loss", "callbacks", "loggers", "data")
+_TRAINING_CODE = ("optimizer", "scheduler", "loss", "callbacks", "loggers", "data")
 # `trace` and `evaluate` can do with a transform's cached rows, and ask for it only where those are missing.
 _CODE_THAT_RUNS = {"export": (), "trace": (), "dashboard": (), "chat": (), "evaluate": ("evaluate",)}
 

@@ -136,6 +136,8 @@ def _drop_replaced(file: Values, chosen: Values) -> None:
         _section(file, "trainer").pop("shard_size", None)
     if "loss" in chosen:
         file.pop("loss", None)
+    if "scheduler" in chosen and _section(file, "scheduler").get("_target_"):
+        del file["scheduler"]
     optimizer, adamw = _section(file, "optimizer"), Config().optimizer._target_
     if "optimizer" in chosen and optimizer.pop("_target_", adamw) != adamw:
         for key in [key for key in optimizer if key == "arguments" or type_of(f"optimizer.{key}") is Any]:

@@ -118,6 +118,15 @@ def _rules(config: Config, given: Given, command: str) -> list[_Rule]:
             "optimizer optimizer._target_",
         ),
         _Rule(
+            scheduler._target_ is not None,
+            "scheduler.name scheduler.warmup_steps scheduler.warmup_ratio scheduler.min_lr_ratio "
+            "scheduler.decay_fraction",
+            "scheduler._target_ replaces the built-in schedule. Give its own argument of that name as "
+            "scheduler.arguments.NAME, or leave it out.",
+            "scheduler._target_",
+        ),
+        _Rule(scheduler._target_ is None, "scheduler.arguments", "no scheduler gets them. Set scheduler._target_."),
+        _Rule(
             scheduler.name != "wsd", "scheduler.decay_fraction", "only `wsd` reads it. Add scheduler=wsd.", "scheduler"
         ),
         _Rule(

@@ -13,7 +13,7 @@ from omegaconf import BooleanNode, FloatNode, IntegerNode, StringNode, Validatio
 from sft_app.config import Config
 from sft_app.config.data import SourceConfig
 from sft_app.config.fields import Auto, limit_problems
-from sft_app.config.training import OptimizerConfig
+from sft_app.config.training import OptimizerConfig, SchedulerConfig
 from sft_app.errors import InputError
 
 Values = dict[str, Any]
@@ -47,7 +47,7 @@ def type_of(key: str) -> Any:
     kind: Any = Config
     for name in key.split("."):
         if is_dataclass(kind):
-            unknown = Any if kind is OptimizerConfig else None
+            unknown = Any if kind in (OptimizerConfig, SchedulerConfig) else None
             kind = next((_required(spec.type) for spec in fields(kind) if spec.name == name), unknown)
         elif get_origin(kind) in (dict, list):
             kind = get_args(kind)[-1]
@@ -59,8 +59,9 @@ def type_of(key: str) -> Any:
 def make_config(values: Values) -> Config:
     """Raises one `InputError` for all unknown keys and wrong types, or else for all values outside their limits."""
     values = dict(values)
-    if isinstance(optimizer := values.get("optimizer"), dict):
-        values["optimizer"] = _with_arguments(optimizer)
+    for key, kind, known in (("optimizer", OptimizerConfig, _ADAMW_ARGUMENTS), ("scheduler", SchedulerConfig, ())):
+        if isinstance(values.get(key), dict):
+            values[key] = _with_arguments(values[key], kind, known)
     for slots in ("callbacks", "loggers"):
         if isinstance(values.get(slots), dict):
             values[slots] = {name: slot for name, slot in values[slots].items() if slot is not None}
@@ -86,15 +87,16 @@ def _required(kind: Any) -> Any:
     return next(part for part in get_args(kind) if part is not NoneType) if is_union else kind
 
 
-def _with_arguments(optimizer: Values) -> Values:
-    own = {spec.name for spec in fields(OptimizerConfig)}
-    is_default = optimizer.get("_target_", OptimizerConfig._target_) == OptimizerConfig._target_
+def _with_arguments(section: Values, kind: Any, default_arguments: tuple[str, ...]) -> Values:
+    """Moves the keys that the schema lacks into `arguments`, if the section's target may take them."""
+    in_schema = {spec.name for spec in fields(kind)}
+    is_default = section.get("_target_", kind._target_) == kind._target_
     further = {
         name: value
-        for name, value in optimizer.items()
-        if name not in own and (name in _ADAMW_ARGUMENTS or not is_default)
+        for name, value in section.items()
+        if name not in in_schema and (name in default_arguments or not is_default)
     }
-    rest = {name: value for name, value in optimizer.items() if name not in further}
+    rest = {name: value for name, value in section.items() if name not in further}
     return merged(rest, {"arguments": further}) if further else rest
 
 

@@ -53,11 +53,11 @@ def store_as_then(
     encoder: Encoder,
     transform: Transform,
     progress: ProgressCallback | None,
-    begun_as: Mapping[str, str],
+    saved_identity: Mapping[str, str],
 ) -> SourceStore:
     """The store that the run began on. If that is gone, today's, which `require_same_samples` has to accept."""
-    version, options, output = format_of(begun_as), encoder.options, begun_as.get(output_name(source.name))
-    then = _as_listed_in_format_1(source, begun_as) if version == 1 else source
+    version, options, output = format_of(saved_identity), encoder.options, saved_identity.get(output_name(source.name))
+    then = _as_listed_in_format_1(source, saved_identity) if version == 1 else source
     if is_valid(folder := store_folder(then, encoder, version, *filter(None, [output]))):
         store = Store(folder)
         change = "" if transform.refusal else _change_today(source, store, encoder, transform, progress)
@@ -65,7 +65,7 @@ def store_as_then(
         try:
             store, output = cached_store(then, encoder, options, transform, progress)
         except InputError as error:
-            if then.fingerprint != begun_as.get(source_key(source.name)):
+            if then.fingerprint != saved_identity.get(source_key(source.name)):
                 raise
             raise _refusal(f"source '{source.name}' cannot be read as it was then:\n{error}\n") from error
         change = "" if then is source else f"read {len(source.files) - len(then.files)} more files"
@@ -73,11 +73,13 @@ def store_as_then(
     return SourceStore(then, store, output, (warning("earlier_corpus", text),) if change else ())
 
 
-def require_same_samples(found: Sequence[SourceStore], now: Mapping[str, str], begun_as: Mapping[str, str]) -> None:
+def require_same_samples(
+    found: Sequence[SourceStore], now: Mapping[str, str], saved_identity: Mapping[str, str]
+) -> None:
     """`now` holds the entries of the identity that the data decide."""
-    version = format_of(begun_as)
+    version = format_of(saved_identity)
     read_again = [one for one in found if one.store.version != version]
-    changed = {name for name, value in now.items() if begun_as.get(name) != value}
+    changed = {name for name, value in now.items() if saved_identity.get(name) != value}
     if not read_again or changed - {MASKS, LENGTHS}:  # a changed file or setting is the cause, and is named later
         return
     for source, store, *_ in read_again:

@@ -19,7 +19,7 @@ def heads_per_rank(query_heads: int, key_heads: int, ranks: int) -> tuple[int, i
 
 
 @dataclass(frozen=True)
-class TokenShare:
+class ContextShard:
     """This rank's part of a micro-batch of `tokens`, which all ranks of `group` have."""
 
     group: distributed.ProcessGroup
@@ -38,7 +38,7 @@ class TokenShare:
     def start(self) -> int:
         return self.group.rank() * self.length
 
-    def own(self, values: Tensor, padding: int = 0) -> Tensor:
+    def local(self, values: Tensor, padding: int = 0) -> Tensor:
         """Of one value for each token."""
         part = values[self.start : self.start + self.length]
         return functional.pad(part, (0, self.length - len(part)), value=padding)

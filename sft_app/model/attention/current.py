@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from sft_app.model.attention.backends import Backend
-from sft_app.model.attention.context import TokenShare
+from sft_app.model.attention.context import ContextShard
 from sft_app.model.attention.segments import Segments
 
 
@@ -20,7 +20,7 @@ class Pack:
     dtype: torch.dtype
     # How a hybrid's stateful functions run, by their names in its modeling file. Any other runs as it is.
     stateful: dict[str, Callable[..., Any]] = field(default_factory=dict)
-    share: TokenShare | None = None  # under context parallelism
+    shard: ContextShard | None = None  # under context parallelism
     attention_calls: int = 0
     mixer_calls: int = 0
     routes: dict[nn.Module, Tensor] = field(default_factory=dict)  # by experts' module: (tokens, experts per token)

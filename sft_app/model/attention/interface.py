@@ -71,7 +71,7 @@ def _attend(
     segments, backend = pack.segments, pack.backend
     if not (
         len(query) == 1
-        and query.shape[2] == key.shape[2] == (pack.share.length if pack.share else segments.offsets[-1])
+        and query.shape[2] == key.shape[2] == (pack.shard.length if pack.shard else segments.offsets[-1])
     ):
         raise NotPackable("its attention covers other tokens than cu_seqlens does")
     used = {"dropout": dropout, "softcap": softcap, "sinks": s_aux is not None}
@@ -84,8 +84,8 @@ def _attend(
     query, key, value = (t[0].transpose(0, 1).to(pack.dtype) for t in (query, key, value))
     pack.attention_calls += 1
     with torch.autocast(query.device.type, enabled=False):
-        if pack.share:
-            return pack.share.attend(backend.kernel, query, key, value, segments, terms)[None], None
+        if pack.shard:
+            return pack.shard.attend(backend.kernel, query, key, value, segments, terms)[None], None
         return backend.kernel(query, key, value, segments, terms)[None], None
 
 

@@ -23,7 +23,6 @@ from sft_app.model.checks.replay import (
 from sft_app.model.checks.routing import PinnedRouting
 from sft_app.model.checks.structure import check_structure
 from sft_app.model.checks.verdict import Check, Verdict
-from sft_app.model.forward_path import Patch
 from sft_app.model.losses.per_token import losses_and_gradient
 from sft_app.model.packed_lm import PackedLM
 from sft_app.model.traits import expert_counts, setting
@@ -82,7 +81,7 @@ def judge(model: PackedLM, packs: Sequence[PackArrays], reference: Reference, ti
     checks = check_structure(packs[0], reference.samples[: len(packs[0].sample_ids)])
     found = run_packs(model, packs, reference.routing)
     compared = compare_outputs(model, packs, found, reference)
-    if model.mode == "packed" and (found.kernel_calls or not model.mixers.found):
+    if model.mode == "packed" and (found.kernel_calls or not model.switch.mixers.found):
         finding = f"{model.attention} ran {found.kernel_calls} times in the forward pass"
         checks.append(
             Check("kernel", found.kernel_calls > 0, finding, "another attention ran", value=found.kernel_calls)
@@ -120,16 +119,18 @@ def compare_outputs(model: PackedLM, packs: Sequence[PackArrays], found: Outputs
 
 
 def rounds_with_neighbours(model: PackedLM) -> bool:
-    """The tokens that go to an expert are multiplied together, and a scan's kernel sums its decay across samples."""
-    return bool(expert_counts(model.text_config)[0]) or Patch.MIXER_KERNELS in model.path.patches
+    """The tokens that go to an expert are multiplied together, so their rounding depends on each other."""
+    has_experts = bool(expert_counts(model.text_config)[0])
+    return has_experts or any(patch.mixes_rounding_of_samples for patch in model.path.patches)
 
 
 def _steepness(model: PackedLM, wanted: Outputs) -> float:
     """How many times the user's token loss magnifies an error in a log-probability."""
     log_probs = -torch.cat(wanted.token_losses).to(device_of(model))
-    if model.token_loss is None or not len(log_probs):
+    token_loss = getattr(model.objective, "token_loss", None)
+    if token_loss is None or not len(log_probs):
         return 1.0
-    return max(1.0, _root_mean_square(losses_and_gradient(model.token_loss, log_probs)[1]))
+    return max(1.0, _root_mean_square(losses_and_gradient(token_loss, log_probs)[1]))
 
 
 def _root_mean_square(values: Tensor) -> float:

@@ -8,7 +8,6 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from sft_app.model.batch import PackedBatch
 from sft_app.model.checks.replay import device_of, logit_columns
 from sft_app.model.checks.routing import PinnedRouting
 from sft_app.model.checks.verdict import Check
@@ -67,7 +66,7 @@ def _moves(
     """For each set of changed tokens, whether the other tokens' logits stayed. `truth` says where the samples are."""
 
     def logits(arrays: PackArrays) -> Tensor:
-        batch = PackedBatch.from_arrays(arrays).to(device_of(model))
+        batch = model.encode(arrays).to(device_of(model))
         result: Tensor = model(batch, logit_columns=logit_columns(model)).logits
         return result.cpu()
 

@@ -49,7 +49,7 @@ def check_kernel(model: PackedLM, arrays: PackArrays, windows: Sequence[int] | N
 
 def _check_at(size: int, model: PackedLM, arrays: PackArrays, windows: Sequence[int] | None) -> list[Check]:
     """With no window, and with each one that a sample exceeds."""
-    longest, features = int(arrays.position_ids.max()) + 1, model.attention_needs.features
+    longest, features = int(arrays.position_ids.max()) + 1, model.switch.attention_needs.features
     windows = sliding_windows(model.text_config) if windows is None else windows
     plain = AttentionTerms(size**-0.5)
     sinks = torch.arange(1.0, _QUERY_HEADS + 1, device=device_of(model)) if "sinks" in features else None

@@ -13,7 +13,6 @@ from torch.distributed.fsdp import FSDPModule
 from sft_app.errors import RunError
 from sft_app.model.attention.backends import Backend
 from sft_app.model.attention.interface import MaskRequest
-from sft_app.model.batch import PackedBatch
 from sft_app.model.checks.compare import FP32_TOLERANCE, Reference, compare_outputs, judge, make_reference
 from sft_app.model.checks.isolation import check_isolation
 from sft_app.model.checks.kernel import RunLengths, check_kernel, full_length_pack
@@ -73,16 +72,18 @@ class Probe:
         if mode == "packed":
             # Outside the model first: there, a kernel that fails on one rank leaves no other rank waiting.
             if (key := (model.path.attention, share)) not in self._kernels:
-                self._kernels[key] = self.on_all_ranks(title, lambda: self._kernel(packs[0], share), in_kernel=True)
+                self._kernels[key] = self.collective_verdict(
+                    title, lambda: self._kernel(packs[0], share), in_kernel=True
+                )
             if not self._kernels[key].passed:
                 return self._kernels[key]
             at_full_length = self._kernels[key].checks
         if (reference := self._reference) is None:
-            return self.on_all_ranks(title, lambda: self._only_run(packs))
-        verdict = self.on_all_ranks(title, lambda: judge(model, packs, reference, title))
+            return self.collective_verdict(title, lambda: self._only_run(packs))
+        verdict = self.collective_verdict(title, lambda: judge(model, packs, reference, title))
         if not (verdict.passed and mode == "packed"):
             return verdict
-        longer = self.on_all_ranks(title, lambda: self._compare_longer(share))
+        longer = self.collective_verdict(title, lambda: self._compare_longer(share))
         return replace(verdict, checks=verdict.checks + at_full_length + longer.checks) if longer.passed else longer
 
     def _kernel(self, short: PackArrays, share: bool) -> list[Check]:
@@ -106,14 +107,16 @@ class Probe:
 
     def _only_run(self, packs: Sequence[PackArrays]) -> list[Check]:
         model = self._model
-        if model.mixers.found and model.mode == "packed":  # a mixer of an unknown kind would run, and leak
+        if model.switch.mixers.found and model.mode == "packed":  # a mixer of an unknown kind would run, and leak
             routing = PinnedRouting(model, [sample.tokens for sample in self._samples])
             return check_isolation(model, packs[0], routing, max(FP32_TOLERANCE, 4 * torch.finfo(model.dtype).eps))
         with torch.no_grad():
-            model(PackedBatch.from_arrays(packs[0]).to(device_of(model)))
+            model(model.encode(packs[0]).to(device_of(model)))
         return []
 
-    def on_all_ranks(self, title: str, run: Callable[[], Verdict | list[Check]], in_kernel: bool = False) -> Verdict:
+    def collective_verdict(
+        self, title: str, run: Callable[[], Verdict | list[Check]], in_kernel: bool = False
+    ) -> Verdict:
         """A crash in `run` is a failed check, and a failure on any rank is one on all."""
         unsupported = None
         try:
@@ -185,7 +188,7 @@ def short_window(model: PackedLM, longest: int) -> Iterator[None]:
 
 def _longer_length(model: PackedLM) -> int:
     """A recurrence hands its state from chunk to chunk, so the sample has to cross that edge too."""
-    chunk = setting(model.text_config, "mamba_chunk_size", "chunk_size", default=0) if model.mixers.found else 0
+    chunk = setting(model.text_config, "mamba_chunk_size", "chunk_size", default=0) if model.switch.mixers.found else 0
     return max(_LONGER[model.device_type], int(chunk)) + _PAST_THE_EDGE
 
 

@@ -12,7 +12,6 @@ from torch import Tensor
 from torch.distributed.fsdp import FSDPModule
 
 from sft_app.model.attention.eager import EAGER, EAGER_IN_BLOCKS
-from sft_app.model.batch import PackedBatch
 from sft_app.model.checks.routing import PinnedRouting
 from sft_app.model.forward_path import ForwardPath
 from sft_app.model.packed_lm import PackedLM
@@ -54,7 +53,7 @@ def run_packs(model: PackedLM, packs: Sequence[PackArrays], routing: PinnedRouti
     """On the model's current path. Where gradients are enabled, they add up in the weights."""
     logits, token_losses, total, aux_loss, calls = [], [], 0.0, 0.0, 0
     for arrays in packs:
-        batch = PackedBatch.from_arrays(arrays)
+        batch = model.encode(arrays)
         with routing.pinned(arrays):
             result = model(batch.to(device_of(model)), logit_columns=logit_columns(model))
             if torch.is_grad_enabled():
@@ -66,7 +65,7 @@ def run_packs(model: PackedLM, packs: Sequence[PackArrays], routing: PinnedRouti
         total += float(result.total.detach())
         aux_loss += 0.0 if result.aux_loss is None else float(result.aux_loss)
         calls += result.kernel_calls
-    if torch.is_grad_enabled() and not isinstance(model, FSDPModule) and (share := model.token_share(0)):
+    if torch.is_grad_enabled() and not isinstance(model, FSDPModule) and (share := model.context_shard(0)):
         for weight in (weight for weight in model.parameters() if weight.requires_grad):  # as DDP will
             weight.grad = share.summed(torch.zeros_like(weight) if weight.grad is None else weight.grad) / share.ranks
     return Outputs(logits, token_losses, total, aux_loss, calls)
@@ -88,12 +87,12 @@ def run_reference(
 @contextmanager
 def _within_training_memory(model: PackedLM) -> Iterator[None]:
     """The model's own code still, but a layer, a block of queries and a chunk of logits at a time."""
-    is_plain = model.mode == "packed" and not any(mixer.is_attention for mixer in model.mixers.found)
-    attention = EAGER_IN_BLOCKS if is_plain else model.own_attention
+    is_plain = model.mode == "packed" and not any(mixer.is_attention for mixer in model.switch.mixers.found)
+    attention = EAGER_IN_BLOCKS if is_plain else model.switch.own_attention
     with ExitStack() as stack:
         stack.enter_context(model.using(ForwardPath(attention, "model" if model.mode == "single" else "chunked")))
-        stack.callback(setattr, model, "recomputed_layers", model.recomputed_layers)
-        model.recomputed_layers = model.recomputable_layers
+        stack.callback(model.switch.recompute, model.switch.recomputed_layers)
+        model.switch.recompute(model.switch.recomputable_layers)
         # The layers' inputs wait on the host, which makes up for the model's own layers needing more than lean ones.
         stack.enter_context(torch.autograd.graph.save_on_cpu())
         yield

@@ -57,8 +57,8 @@ class PinnedRouting:
             number = _NO_TOKEN
             for position in arrays.sample_positions(sample):
                 number = numbers[position] = self._numbers.get((number, int(arrays.input_ids[position])), _NO_TOKEN)
-        share = self._model.token_share(len(numbers))
-        return share.own(torch.from_numpy(numbers), _NO_TOKEN) if share else torch.from_numpy(numbers)
+        share = self._model.context_shard(len(numbers))
+        return share.local(torch.from_numpy(numbers), _NO_TOKEN) if share else torch.from_numpy(numbers)
 
     def _pin(self, numbers: Tensor, router: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...] | None:
         if not (inputs and isinstance(inputs[0], Tensor) and inputs[0].shape[:-1].numel() == len(numbers)):

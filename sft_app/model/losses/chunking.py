@@ -1,12 +1,11 @@
-"""From hidden states to the targets' losses, with only a chunk of the logits in memory at a time."""
+"""The output layer and cross-entropy as one function, with only a chunk of the logits in memory at a time."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn import functional
-from torch.utils.checkpoint import checkpoint
 
 from sft_app.model.head import LogitTransform
 from sft_app.model.layer_runner import compile_once
@@ -22,81 +21,15 @@ MIN_CHUNK_ROWS = 256
 CPU_BLOCK = 2**20
 
 
-class TokenLosses(NamedTuple):
-    total: Tensor  # (): the sum of what is minimised, and the only one with a gradient
-    each: Tensor  # (targets,): cross-entropy, whatever is minimised
-    correct: Tensor | None  # (): how many targets are the likeliest token
-
-
-def from_logits(
-    logits: Tensor, targets: Tensor, token_loss: TokenLoss | None, accuracy: bool, weights: Tensor | None = None
-) -> TokenLosses:
-    each = functional.cross_entropy(logits.float(), targets, reduction="none")
-    objective = token_loss(-each) if token_loss and len(each) else each
-    total = (objective if weights is None else objective * weights).sum()
-    return TokenLosses(total, each.detach(), (logits.argmax(-1) == targets).sum() if accuracy else None)
-
-
 def chunk_rows(vocabulary: int, logits: int | None = None) -> int:
     return max(MIN_CHUNK_ROWS, (logits or CHUNK_LOGITS) // vocabulary)
 
 
-def _chunk_count(hidden: Tensor, head: Any, logits: int | None = None) -> int:
+def chunk_count(hidden: Tensor, head: Any, logits: int | None = None) -> int:
     return max(1, -(-len(hidden) // chunk_rows(int(head.weight.shape[0]), logits)))
 
 
-def fused(
-    hidden: Tensor,
-    head: nn.Linear,
-    transform: LogitTransform,
-    targets: Tensor,
-    casts: WeightCasts,
-    token_loss: TokenLoss | None,
-    accuracy: bool,
-    weights: Tensor | None = None,
-    *,
-    chunk_logits: int | None = None,
-    compiled: bool = False,
-) -> TokenLosses:
-    """`hidden` has one row per target. With no rows, the head still gets a gradient, of zero."""
-    settings = (
-        transform,
-        _chunk_count(hidden, head, chunk_logits),
-        compiled,
-        casts,
-        token_loss if len(targets) else None,
-        accuracy,
-        torch.is_grad_enabled(),
-        weights,
-    )
-    with torch.autocast(hidden.device.type, enabled=False):
-        total, each, correct = _LinearCrossEntropy.apply(  # type: ignore[no-untyped-call]
-            hidden, head.weight, head.bias, targets, *settings
-        )
-    return TokenLosses(total, each, correct if accuracy else None)
-
-
-def chunked(
-    hidden: Tensor,
-    head: nn.Module,
-    transform: LogitTransform,
-    targets: Tensor,
-    token_loss: TokenLoss | None,
-    accuracy: bool,
-    weights: Tensor | None = None,
-) -> TokenLosses:
-    """For any head, such as one with an adapter. It runs its own code, and runs it again in the backward pass."""
-    chunks = _chunk_count(hidden, head)
-
-    def run(rows: Tensor, wanted: Tensor, own: Tensor | None) -> TokenLosses:
-        return from_logits(transform(head(rows).float()), wanted, token_loss, accuracy, own)
-
-    pairs = zip(hidden.tensor_split(chunks), targets.tensor_split(chunks), _split(weights, chunks), strict=True)
-    totals, eaches, corrects = zip(*(checkpoint(run, *pair, use_reentrant=False) for pair in pairs), strict=True)
-    return TokenLosses(torch.stack(totals).sum(), torch.cat(eaches), torch.stack(corrects).sum() if accuracy else None)
-
-
-class _LinearCrossEntropy(torch.autograd.Function):
+class LinearCrossEntropy(torch.autograd.Function):
     """Makes each chunk's gradient while its logits are at hand, so they are neither kept nor computed twice."""
 
     @staticmethod
@@ -121,7 +54,7 @@ class _LinearCrossEntropy(torch.autograd.Function):
         losses, objectives, grad_rows, correct = [], [], [], targets.new_zeros(())
         grad_weight = grad_bias = None
         parts = hidden.tensor_split(chunks), targets[:, None].tensor_split(chunks), _split(weights, chunks)
-        for rows, wanted, own_weights in zip(*parts, strict=True):
+        for rows, wanted, chunk_weights in zip(*parts, strict=True):
             logits, softcap_gradient = functional.linear(rows, weight, bias), None
             if transform.scale != 1:
                 logits.mul_(transform.scale)
@@ -146,8 +79,8 @@ class _LinearCrossEntropy(torch.autograd.Function):
                 objective, gradient = losses_and_gradient(token_loss, -losses[-1])
                 objectives.append(objective)
                 factors = -gradient[:, None]
-            if own_weights is not None:
-                factors = own_weights[:, None] * (1 if factors is None else factors)
+            if chunk_weights is not None:
+                factors = chunk_weights[:, None] * (1 if factors is None else factors)
             grad = logits  # by now
             if softcap_gradient is not None:
                 grad.mul_(softcap_gradient)

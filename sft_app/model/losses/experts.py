@@ -6,12 +6,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sft_app.model.attention.context import TokenShare
+from sft_app.model.attention.context import ContextShard
 from sft_app.model.batch import PackedBatch
 
 
 def load_balancing_loss(
-    router_logits: Sequence[Tensor], experts_per_token: int, batch: PackedBatch, share: TokenShare | None = None
+    router_logits: Sequence[Tensor], experts_per_token: int, batch: PackedBatch, shard: ContextShard | None = None
 ) -> Tensor:
     """Each sample's own loss, as if it ran alone, times its count of targets: no layout can change the sum."""
     count, device = len(batch.sample_ids), batch.input_ids.device
@@ -32,7 +32,7 @@ def load_balancing_loss(
 
     def per_sample(layers: list[Tensor]) -> Tensor:
         mean = torch.stack(layers).float().mean(0)
-        mean = share.joined(mean) if share else mean
+        mean = shard.joined(mean) if shard else mean
         return mean.new_zeros(count, mean.shape[1]).index_add(0, owner, mean[index])
 
     experts = probabilities[0].shape[1]

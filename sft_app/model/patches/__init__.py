@@ -1,1 +1,1 @@
-"""Replacements for parts of a decoder layer: the same function, with fewer copies and less kept for backward."""
+"""Faster or leaner ways to run parts of a model. Each is checked before step 1, and is dropped if it fails."""

@@ -1,36 +1,37 @@
-"""Fused experts as one grouped product in the compute precision, and a count of the tokens that each one gets."""
+"""Fused experts as one grouped product in the compute precision."""
 
-from collections.abc import Collection
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS, grouped_mm_experts_forward
 
-from sft_app.model.attention.current import Pack, current_pack
-from sft_app.model.forward_path import Patch
-from sft_app.model.patches.casts import WeightCasts
+from sft_app.model.patches.base import Patch
 from sft_app.model.traits import is_fused_experts
-from sft_app.packing.arrays import PackArrays
 
 _IMPLEMENTATION = "sft_app_grouped"
 
 
-class GroupedExperts:
+class GroupedExperts(Patch):
     """The grouped product ignores autocast. In fp32 it is slow, and a GPU waits for the host to read its sizes."""
 
-    def __init__(self, model: nn.Module, casts: WeightCasts) -> None:
-        modules: list[Any] = [module for module in model.modules() if is_fused_experts(module)]
-        self.patches = (Patch.EXPERTS,) * bool(modules and casts.dtype != torch.float32)
-        self._own = [(module.config, module.config._experts_implementation) for module in modules]
-        for module in modules:
-            module.weight_casts = casts
-            module.register_forward_pre_hook(_record_routes)
+    name = "half-precision grouped experts"
+    needs_packs = False
 
-    def switch(self, patches: Collection[Patch]) -> None:
-        for config, own in self._own:
-            config._experts_implementation = _IMPLEMENTATION if Patch.EXPERTS in patches else own
+    def applies(self) -> bool:
+        modules: list[Any] = [module for module in self.target.model.modules() if is_fused_experts(module)]
+        self._originals = [(module.config, module.config._experts_implementation) for module in modules]
+        for module in modules:
+            module.weight_casts = self.target.casts
+        return bool(modules) and self.target.casts.dtype != torch.float32
+
+    def apply(self) -> None:
+        for config, _ in self._originals:
+            config._experts_implementation = _IMPLEMENTATION
+
+    def revert(self) -> None:
+        for config, original in self._originals:
+            config._experts_implementation = original
 
 
 class _WithCastWeights:
@@ -52,25 +53,3 @@ def _grouped(experts: Any, hidden: Tensor, *args: Any, **kwargs: Any) -> Tensor:
 
 
 ALL_EXPERTS_FUNCTIONS.register(_IMPLEMENTATION, _grouped)
-
-
-@torch.compiler.disable  # type: ignore[untyped-decorator]
-def _record_routes(experts: nn.Module, inputs: tuple[Any, ...]) -> None:
-    if (pack := current_pack()) and len(inputs) > 1:
-        pack.routes[experts] = inputs[1]
-
-
-def expert_load(pack: Pack, arrays: PackArrays) -> Tensor | None:
-    """(layers, experts): the tokens sent to each. One in a shared prefix counts for each of its samples."""
-    if not pack.routes:
-        return None
-    samples = np.bincount(arrays.sample_segments, minlength=len(arrays.parents)).astype(np.float32)
-    for segment in np.flatnonzero(arrays.parents >= 0)[::-1]:
-        samples[arrays.parents[segment]] += samples[segment]
-    counts = pack.segments.on_device(np.repeat(samples, np.diff(arrays.cu_seqlens)))
-    counts = pack.share.own(counts) if pack.share else counts
-    modules: list[Any] = list(pack.routes)
-    load = counts.new_zeros(len(modules), max(module.num_experts for module in modules))
-    for row, routes in zip(load, pack.routes.values(), strict=True):
-        row.index_add_(0, routes.flatten(), counts[:, None].expand_as(routes).flatten())
-    return pack.share.summed(load) if pack.share else load

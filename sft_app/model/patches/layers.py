@@ -1,61 +1,108 @@
-"""Finds the parts of a model that have a lean replacement, and switches between the two.
-
-Only `forward` is replaced, on the instance: weights, their names and the exported model stay the model's own.
-"""
+"""The patches of `model.lean_layers`. Each replaces `forward` on the modules that it recognises."""
 
 import inspect
-from collections.abc import Callable, Collection, Iterator
-from functools import partial
+from abc import abstractmethod
+from collections.abc import Callable, Iterator
+from functools import cache, partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from sft_app.model.forward_path import Patch
 from sft_app.model.parts import decoder_layers
-from sft_app.model.patches.casts import WeightCasts
+from sft_app.model.patches.base import Patch
 from sft_app.model.patches.embeddings import embed, has_plain_gradient
 from sft_app.model.patches.mlp import gated_mlp
 from sft_app.model.patches.norm import NormFormula, norm_formula
 
-
-class LeanLayers:
-    """`patches` are those that replace anything in this model."""
-
-    def __init__(self, model: Any, casts: WeightCasts) -> None:
-        self._replacements = [found for found in _replacements(model, casts) if "forward" not in vars(found[1])]
-        self._adapters: list[Any] = [part for part in model.modules() if hasattr(part, "cast_input_dtype_enabled")]
-        self.patches = tuple(patch for patch in Patch if any(found[0] is patch for found in self._replacements))
-
-    def switch(self, patches: Collection[Patch]) -> None:
-        for patch, module, forward in self._replacements:
-            if patch in patches:
-                module.forward = forward
-            else:
-                vars(module).pop("forward", None)
-        for adapter in self._adapters:
-            # peft copies an adapter's input to fp32, and autocast then copies it back.
-            adapter.cast_input_dtype_enabled = Patch.WEIGHT_CASTS not in patches
+Replacements = Iterator[tuple[nn.Module, Callable[..., Any]]]
 
 
-def _replacements(model: Any, casts: WeightCasts) -> Iterator[tuple[Patch, nn.Module, Callable[..., Any]]]:
-    mixed = casts.dtype != torch.float32
-    for layer in decoder_layers(model):
-        only_linear = _only_linear(layer)
-        for module in filter(_takes_one_input, layer.modules()):
-            if type(module) is nn.Linear:
-                if mixed:
-                    yield Patch.WEIGHT_CASTS, module, partial(casts.linear, module)
-            elif formula := norm_formula(module):
-                yield Patch.NORMS, module, partial(_norm, module, formula, casts.dtype, only_linear)
-            elif only_linear and (mlp := gated_mlp(module)):
-                yield Patch.MLPS, module, partial(mlp, casts)
-    if mixed and all(map(_only_linear, decoder_layers(model))):
-        for module in model.modules():
-            if type(module).__name__.endswith("RotaryEmbedding"):
-                yield Patch.ROTARY, module, partial(_rotary_tables, module, casts.dtype)
-    if has_plain_gradient(embeddings := model.get_input_embeddings()):
-        yield Patch.EMBEDDINGS, embeddings, partial(embed, embeddings)
+class LeanPatch(Patch):
+    fix = "model.lean_layers=false passes"
+    is_lean = True
+
+    @abstractmethod
+    def replacements(self, model: Any, dtype: torch.dtype) -> Replacements:
+        """Each module with its new `forward`."""
+
+    def applies(self) -> bool:
+        target = self.target
+        found = self.replacements(target.model, target.casts.dtype) if target.options.lean_layers else ()
+        self._forwards = {module: forward for module, forward in found if "forward" not in vars(module)}
+        return bool(self._forwards)
+
+    def apply(self) -> None:
+        for module, forward in self._forwards.items():
+            module.forward = forward
+
+    def revert(self) -> None:
+        for module in self._forwards:
+            vars(module).pop("forward", None)
+
+
+class LeanNorms(LeanPatch):
+    name = "lean norms"
+    is_replaced_by_compiling = True
+
+    def replacements(self, model: Any, dtype: torch.dtype) -> Replacements:
+        for layer in decoder_layers(model):
+            rounds = _only_linear(layer)
+            for module in _with_one_input(layer):
+                if type(module) is not nn.Linear and (formula := norm_formula(module)):
+                    yield module, partial(_norm, module, formula, dtype, rounds)
+
+
+class LeanMlps(LeanPatch):
+    name = "lean MLPs"
+    is_replaced_by_compiling = True
+
+    def replacements(self, model: Any, dtype: torch.dtype) -> Replacements:
+        for module in _with_one_input(*filter(_only_linear, decoder_layers(model))):
+            if mlp := gated_mlp(module):
+                yield module, partial(mlp, self.target.casts)
+
+
+class ReusedCasts(LeanPatch):
+    name = "reused weight casts"
+    is_replaced_by_compiling = True
+
+    def replacements(self, model: Any, dtype: torch.dtype) -> Replacements:
+        for module in _with_one_input(*decoder_layers(model)):
+            if type(module) is nn.Linear and dtype != torch.float32:
+                yield module, partial(self.target.casts.linear, module)
+
+    def apply(self) -> None:
+        super().apply()
+        self._let_peft_cast(False)
+
+    def revert(self) -> None:
+        super().revert()
+        self._let_peft_cast(True)
+
+    def _let_peft_cast(self, enabled: bool) -> None:
+        """peft copies an adapter's input to fp32, and autocast then copies it back."""
+        for module in self.target.model.modules():
+            if hasattr(module, "cast_input_dtype_enabled"):
+                module.cast_input_dtype_enabled = enabled
+
+
+class HalfRotary(LeanPatch):
+    name = "half-precision rotary tables"
+
+    def replacements(self, model: Any, dtype: torch.dtype) -> Replacements:
+        if dtype != torch.float32 and all(map(_only_linear, decoder_layers(model))):
+            for module in model.modules():
+                if type(module).__name__.endswith("RotaryEmbedding"):
+                    yield module, partial(_rotary_tables, module, dtype)
+
+
+class InPlaceEmbeddings(LeanPatch):
+    name = "in-place embedding gradients"
+
+    def replacements(self, model: Any, dtype: torch.dtype) -> Replacements:
+        if has_plain_gradient(embeddings := model.get_input_embeddings()):
+            yield embeddings, partial(embed, embeddings)
 
 
 def _only_linear(layer: nn.Module) -> bool:
@@ -64,8 +111,13 @@ def _only_linear(layer: nn.Module) -> bool:
     return all(type(part) in (nn.Linear, nn.Conv1d) for part in with_matrix)
 
 
-def _takes_one_input(module: nn.Module) -> bool:
-    kinds = [argument.kind for argument in inspect.signature(module.forward).parameters.values()]
+def _with_one_input(*layers: nn.Module) -> list[nn.Module]:
+    return [module for layer in layers for module in layer.modules() if _takes_one_input(type(module).forward)]
+
+
+@cache
+def _takes_one_input(forward: Callable[..., Any]) -> bool:
+    _self, *kinds = (argument.kind for argument in inspect.signature(forward).parameters.values())
     return kinds == [inspect.Parameter.POSITIONAL_OR_KEYWORD]
 
 

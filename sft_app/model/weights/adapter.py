@@ -16,7 +16,7 @@ from sft_app.model.parts import base_layer, plain_name, text_only_name
 from sft_app.model.weights.bnb import import_bitsandbytes
 from sft_app.model.weights.lora import add_lora
 from sft_app.model.weights.pickles import require_plain_pickles
-from sft_app.model.weights.streaming import is_hollow
+from sft_app.model.weights.streaming import is_placeholder
 
 _PREFIX = "base_model.model."
 # A weight's layer, and the rest of its name.
@@ -135,7 +135,7 @@ class SavedAdapter:
             base = base_layer(layer)
             if "nf4_shapes" in vars(base):
                 raise InputError(f"The adapter in {self.folder} needs its unquantized base weights. Use lora=default.")
-            if not is_hollow(base.weight):  # as it is in an export, which gets these values from its checkpoint
+            if not is_placeholder(base.weight):  # as it is in an export, which gets these values from its checkpoint
                 rank, weight = len(weights[a]), base.weight.T if layer.fan_in_fan_out else base.weight
                 alone = nn.Sequential(nn.Linear(weight.shape[1], weight.shape[0], bias=False))
                 alone[0].weight = nn.Parameter(weight.float().clone())

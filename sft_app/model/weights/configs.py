@@ -15,8 +15,8 @@ from sft_app.config.model import ModelConfig
 from sft_app.errors import InputError
 from sft_app.hub.models import cached_arguments
 from sft_app.model.attention.backends import AttentionNeeds, choose_backend
-from sft_app.model.stored.quantized import NF4, is_dequantized, quantization_label
 from sft_app.model.traits import rope_variants, setting
+from sft_app.model.weights.quantized import NF4, is_dequantized, quantization_label
 from sft_app.notices import Notice, warning
 
 _ROPE_KEYS = {*RopeParameters.__annotations__, "mscale", "mscale_all_dim", "truncate"}

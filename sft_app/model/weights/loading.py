@@ -20,7 +20,11 @@ from sft_app.errors import InputError
 from sft_app.hub.models import cached_arguments, model_folder
 from sft_app.model.dropout import set_dropout
 from sft_app.model.parts import text_model, token_layers
-from sft_app.model.stored.quantized import (
+from sft_app.model.traits import setting
+from sft_app.model.weights import nf4
+from sft_app.model.weights.configs import auto_class, load_model_config, without_quantization
+from sft_app.model.weights.pickles import require_plain_pickles
+from sft_app.model.weights.quantized import (
     NF4,
     PlainTensors,
     is_dequantized,
@@ -28,11 +32,7 @@ from sft_app.model.stored.quantized import (
     quantization_settings,
     require_no_scales,
 )
-from sft_app.model.traits import setting
-from sft_app.model.weights import nf4
-from sft_app.model.weights.configs import auto_class, load_model_config, without_quantization
-from sft_app.model.weights.pickles import require_plain_pickles
-from sft_app.model.weights.streaming import Take, hand_over, intercepted, is_finite, is_hollow
+from sft_app.model.weights.streaming import MatrixSink, hand_over, intercepted, is_finite, is_placeholder
 
 
 def load_model(
@@ -41,20 +41,20 @@ def load_model(
     dtype: torch.dtype,
     vocab_size: int | None = None,
     empty: bool = False,
-    take: Take | None = None,
+    take: MatrixSink | None = None,
     adapt: Callable[[Any], object] = lambda model: None,
 ) -> PreTrainedModel:
     """On the CPU. With `empty`, on the meta device, where a model of any size takes no memory.
 
-    `take` gets each matrix of the decoder's layers as it is read, and the model keeps a hollow one in its place.
-    `adapt` may add adapters. It sees quantized matrices as hollow ones too, which peft can wrap.
+    `take` gets each matrix of the decoder's layers as it is read, and the model keeps a placeholder one in its place.
+    `adapt` may add adapters. It sees quantized matrices as placeholder ones too, which peft can wrap.
     """
     config, codes = load_model_config(options), dict[str, Tensor]()
     skipped = quantization_settings(config).get("llm_int8_skip_modules") or []
     if options.quantize:
         nf4.require_bitsandbytes()
 
-    def take_in(model: Any, name: str, weight: Tensor) -> bool:
+    def handle_matrix(model: Any, name: str, weight: Tensor) -> bool:
         is_quantized = bool(options.quantize) and nf4.is_quantized(model, name, skipped)
         if not (is_quantized or take):
             return False
@@ -68,13 +68,13 @@ def load_model(
     if empty:
         model = _empty_model(options, config, dtype)
     else:
-        model = _read(options, config, dtype, take_in if take or options.quantize else None)
+        model = _read(options, config, dtype, handle_matrix if take or options.quantize else None)
     _grow_embeddings(model, vocab_size or 0)
     if options.dropout is not None:
         set_dropout(model, options.dropout)
     _freeze_other_modalities(model)
     for name, weight in () if empty else model.named_parameters():
-        if weight.requires_grad and not is_hollow(weight):
+        if weight.requires_grad and not is_placeholder(weight):
             _require_finite(options, name, weight)
     if options.quantize:
         nf4.attach_codes(model, codes, skipped)
@@ -84,7 +84,7 @@ def load_model(
     return cast(PreTrainedModel, model)
 
 
-def load_hollow_model(options: ModelConfig, *, dtype: torch.dtype, vocab_size: int) -> PreTrainedModel:
+def load_without_matrices(options: ModelConfig, *, dtype: torch.dtype, vocab_size: int) -> PreTrainedModel:
     """Unquantized, and with all weights but the matrices of the decoder's layers."""
     model = _read(options, load_model_config(options), dtype, lambda *_: True)
     _grow_embeddings(model, vocab_size)
@@ -92,11 +92,11 @@ def load_hollow_model(options: ModelConfig, *, dtype: torch.dtype, vocab_size: i
     return cast(PreTrainedModel, model)
 
 
-def _read(options: ModelConfig, config: Any, dtype: torch.dtype, take_in: Callable[..., bool] | None) -> Any:
+def _read(options: ModelConfig, config: Any, dtype: torch.dtype, handle_matrix: Callable[..., bool] | None) -> Any:
     is_nf4 = quantization_label(config) == NF4
     # What is quantized is the stored values, whatever the precision of the run.
     read_as = torch.float32 if options.quantize else dtype
-    with intercepted(None if is_nf4 else take_in), _building(options):
+    with intercepted(None if is_nf4 else handle_matrix), _building(options):
         model = _read_weights(options, config, read_as)
     if is_nf4:
         stored, model = model, _empty_model(options, config, dtype)
@@ -107,9 +107,9 @@ def _read(options: ModelConfig, config: Any, dtype: torch.dtype, take_in: Callab
             for rule in stored._weight_conversions
             if not any(hasattr(operation, "hf_quantizer") for operation in getattr(rule, "operations", ()))
         ]
-        nf4.adopt_weights(model, stored)
-    if take_in:
-        hand_over(model, take_in)
+        nf4.copy_stored_weights(model, stored)
+    if handle_matrix:
+        hand_over(model, handle_matrix)
     if options.quantize:
         nf4.cast_the_rest(model, dtype)
     return model

@@ -20,7 +20,7 @@ from sft_app.model.parts import ROUTER_NAMES, plain_name
 from sft_app.model.traits import is_fused_experts
 from sft_app.model.weights.bnb import import_bitsandbytes
 from sft_app.model.weights.experts import compute_with, expert_blocks
-from sft_app.model.weights.streaming import hollow, layer_matrices
+from sft_app.model.weights.streaming import layer_matrices, placeholder
 
 SUFFIX = "_nf4"
 BLOCK = 64
@@ -144,19 +144,21 @@ class _Product(torch.autograd.Function):
 
 
 def attach_codes(model: Any, codes: dict[str, Tensor], skipped: Sequence[str]) -> None:
-    """Beside the hollow matrices. Those that `codes` lacks have gone to the shards, or the model is empty."""
+    """Beside the placeholder matrices. Those that `codes` lacks have gone to the shards, or the model is empty."""
     for name, shape in layer_matrices(model).items():
         if is_quantized(model, name, skipped):
             owner, _, leaf = name.rpartition(".")
             module, size = model.get_submodule(owner), (int(shape.numel() * BYTES_PER_WEIGHT),)
             own = getattr(module, leaf)
-            stored = codes.pop(name + SUFFIX) if name + SUFFIX in codes else hollow(size, torch.uint8).to(own.device)
+            stored = (
+                codes.pop(name + SUFFIX) if name + SUFFIX in codes else placeholder(size, torch.uint8).to(own.device)
+            )
             module.register_parameter(leaf + SUFFIX, nn.Parameter(stored, requires_grad=False))
             module.nf4_shapes, module.nf4_dtype = getattr(module, "nf4_shapes", {}) | {leaf: shape}, own.dtype
 
 
 def compute_from_codes(model: Any, *, experts: bool = True) -> None:
-    """Drops the hollow matrices. For experts, peft has to come first, as it wraps only what is a parameter."""
+    """Drops the placeholder matrices. For experts, peft has to come first, as it wraps only what is a parameter."""
     for module in model.modules():
         if type(module) is nn.Linear and "nf4_shapes" in vars(module):
             del module.weight
@@ -184,13 +186,13 @@ def in_floats(weight: Any) -> Tensor:
     return result
 
 
-def adopt_weights(model: Any, stored: Any) -> None:
+def copy_stored_weights(model: Any, stored: Any) -> None:
     """Into an empty plain model, from one that transformers read with the layers of bitsandbytes."""
     matrices = layer_matrices(model)
     for name, own in stored.named_parameters(remove_duplicate=False):
         owner, _, leaf = name.rpartition(".")
         is_coded = name in matrices and hasattr(own, "quant_state")
-        weight: Any = nn.Parameter(hollow(matrices[name], torch.float32) if is_coded else in_floats(own))
+        weight: Any = nn.Parameter(placeholder(matrices[name], torch.float32) if is_coded else in_floats(own))
         if is_coded:
             weight.stored = own  # for `hand_over`
         setattr(model.get_submodule(owner), leaf, weight)

@@ -18,17 +18,17 @@ from transformers import core_model_loading
 from sft_app.console import slow_progress
 from sft_app.model.parts import decoder_layers
 
-Take = Callable[[str, Tensor], object]
+MatrixSink = Callable[[str, Tensor], object]
 # From the model, a matrix's name and its value: whether the model is rid of it.
-TakeIn = Callable[[Any, str, Tensor], bool]
+MatrixHandler = Callable[[Any, str, Tensor], bool]
 
 
-def hollow(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+def placeholder(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
     """Has a shape, and takes no memory. Unlike a meta tensor, it lets peft make real adapters beside it."""
     return torch.zeros((), dtype=dtype).expand(shape)
 
 
-def is_hollow(weight: Tensor) -> bool:
+def is_placeholder(weight: Tensor) -> bool:
     return weight.numel() > 1 and not any(weight.stride())
 
 
@@ -48,7 +48,7 @@ def layer_matrices(model: Any) -> dict[str, torch.Size]:
 
 
 @contextmanager
-def intercepted(take_in: TakeIn | None) -> Iterator[None]:
+def intercepted(handle_matrix: MatrixHandler | None) -> Iterator[None]:
     """Around `from_pretrained`, whose progress it also shows."""
     set_parameter, matrices = core_model_loading.set_param_for_module, cache(layer_matrices)
     size, done = cache(lambda model: sum(weight.numel() for weight in model.parameters())), 0
@@ -57,14 +57,14 @@ def intercepted(take_in: TakeIn | None) -> Iterator[None]:
     def set_or_take(model: Any, name: str, value: Tensor, *args: Any, **kwargs: Any) -> None:
         nonlocal done
         done += value.numel()
-        if take_in and matrices(model).get(name) == value.shape and take_in(model, name, value):
-            value = hollow(value.shape, value.dtype)
+        if handle_matrix and matrices(model).get(name) == value.shape and handle_matrix(model, name, value):
+            value = placeholder(value.shape, value.dtype)
         progress("Loading the weights", done, size(model))
         set_parameter(model, name, value, *args, **kwargs)
 
     with ExitStack() as stack:
         stack.enter_context(mock.patch.object(core_model_loading, "set_param_for_module", set_or_take))
-        if take_in:  # no thread may read ahead, and no mapped file may keep the pages that were read
+        if handle_matrix:  # no thread may read ahead, and no mapped file may keep the pages that were read
             stack.enter_context(mock.patch.dict(os.environ, HF_DEACTIVATE_ASYNC_LOAD="1"))
             stack.enter_context(mock.patch("transformers.modeling_utils.safe_open", _open_unmapped))
         try:
@@ -74,14 +74,14 @@ def intercepted(take_in: TakeIn | None) -> Iterator[None]:
             size.cache_clear()
 
 
-def hand_over(model: Any, take_in: TakeIn) -> None:
+def hand_over(model: Any, handle_matrix: MatrixHandler) -> None:
     """The matrices that did not pass through `intercepted`."""
     for name, shape in layer_matrices(model).items():
         weight = model.get_parameter(name)
         stored = getattr(weight, "stored", weight)
-        if (stored is not weight or not is_hollow(weight)) and take_in(model, name, stored):
+        if (stored is not weight or not is_placeholder(weight)) and handle_matrix(model, name, stored):
             owner, _, leaf = name.rpartition(".")
-            setattr(model.get_submodule(owner), leaf, nn.Parameter(hollow(shape, weight.dtype)))
+            setattr(model.get_submodule(owner), leaf, nn.Parameter(placeholder(shape, weight.dtype)))
 
 
 def _open_unmapped(path: str, **options: Any) -> Any:

@@ -15,7 +15,7 @@ from sft_app.model.parts import base_layer, plain_name, text_only_name, token_la
 from sft_app.model.weights.adapter import SavedAdapter
 from sft_app.model.weights.loading import load_model
 from sft_app.model.weights.lora import add_lora
-from sft_app.model.weights.streaming import Take
+from sft_app.model.weights.streaming import MatrixSink
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ def trainable_model(
     *,
     saved: Collection[str] | None = None,
     empty: bool = False,
-    take: Take | None = None,
+    take: MatrixSink | None = None,
 ) -> PreTrainedModel:
     """Trained weights are fp32. Under LoRA, the base gets no updates to round away, and is kept as it is computed."""
 

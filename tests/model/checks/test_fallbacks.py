@@ -11,11 +11,11 @@ import torch
 from sft_app import main
 from sft_app.model.attention import eager
 from sft_app.model.checks.compare import make_reference
-from sft_app.model.checks.execution import choose_execution
+from sft_app.model.checks.path_choice import choose_path
 from sft_app.model.checks.replay import Sample, run_reference
 from sft_app.model.checks.routing import PinnedRouting
-from sft_app.model.forward_path import Patch
 from sft_app.model.patches import layers
+from sft_app.model.patches.layers import InPlaceEmbeddings, LeanMlps, LeanNorms
 from tests import faults
 from tests.families import tiny_family_model
 from tests.helpers import read_jsonl, tiny_tokenizer, write_jsonl
@@ -36,7 +36,7 @@ SAMPLES = random_samples([20, 30, 17], prefix=9)
 
 
 def choose(model, **options):
-    return choose_execution(model, np.arange(3, 300), longest=64, pack_length=128, share=True, **options)
+    return choose_path(model, np.arange(3, 300), longest=64, pack_length=128, share=True, **options)
 
 
 def large_scores_model():
@@ -51,7 +51,7 @@ def test_large_scores_survive_half_precision_unless_they_are_rounded(monkeypatch
     offer(monkeypatch, *{"fused": [FUSED], "rounding": [ROUNDING]}.get(path, []))
     model.set_attn_implementation("eager")
     trained, mode = packed_lm(model, precision), "rows" if "rows" in path else "packed"
-    trained.path = trained.paths(mode)[0]
+    trained.switch.use(trained.switch.paths(mode)[0])
     loss_error, _ = errors(training_step(trained, packs_for(mode, SAMPLES)), wanted)
     assert (loss_error < 1e-3) == (path != "rounding")
 
@@ -62,11 +62,11 @@ def test_large_scores_survive_half_precision_unless_they_are_rounded(monkeypatch
 def test_with_large_scores_only_a_correct_kernel_is_accepted(monkeypatch, kernel, cause):
     offer(monkeypatch, kernel)
     model = packed_lm(large_scores_model(), "bf16-mixed")
-    execution = choose(model)
-    assert (execution.mode, execution.can_share, model.path.lean) == ("packed", True, True)
+    choice = choose(model)
+    assert (choice.mode, choice.can_share, model.path.lean) == ("packed", True, True)
     assert model.attention == ("portable" if cause else "fused")
-    assert list(execution.dropped) == ([kernel.label] if cause else [])
-    assert not cause or cause in execution.dropped[kernel.label]
+    assert list(choice.dropped) == ([kernel.label] if cause else [])
+    assert not cause or cause in choice.dropped[kernel.label]
 
 
 @pytest.mark.parametrize("family", ["mixtral", "gpt_oss", "deepseek_v3"])
@@ -94,7 +94,7 @@ def test_the_reference_for_long_samples_is_the_unmodified_model(monkeypatch, fam
 
 
 def no_kernel_image(*_):
-    raise RuntimeError("CUDA error: no kernel image is available for execution on the device")
+    raise RuntimeError("CUDA error: no kernel image is available for choice on the device")
 
 
 def only_two_heads(query, *others):
@@ -113,10 +113,10 @@ def test_the_next_back_end_is_tried_and_nothing_else_is_lost(monkeypatch, call, 
     model = tiny_family_model("llama")
     wanted = reference_step(copy.deepcopy(model), SAMPLES)
     trained = packed_lm(model)
-    execution = choose(trained, compare=compare)
-    assert (trained.attention, trained.path.lean, execution.can_share) == ("fused", True, True)
-    assert list(execution.dropped) == ["broken"]
-    assert "no kernel image" in execution.dropped["broken"]
+    choice = choose(trained, compare=compare)
+    assert (trained.attention, trained.path.lean, choice.can_share) == ("fused", True, True)
+    assert list(choice.dropped) == ["broken"]
+    assert "no kernel image" in choice.dropped["broken"]
     assert max(errors(training_step(trained, packs_for("packed", SAMPLES, share=True)), wanted)) < 1e-5
 
 
@@ -131,17 +131,17 @@ def test_two_faults_cost_two_parts(monkeypatch):
     offer(monkeypatch, backend("broken", no_kernel_image), FUSED)
     faults.wrong_lean_norm(monkeypatch)
     model = packed_lm(tiny_family_model("llama"))
-    execution = choose(model)
-    assert (model.attention, execution.can_share, set(execution.dropped)) == ("fused", True, {"broken", Patch.NORMS})
+    choice = choose(model)
+    assert (model.attention, choice.can_share, set(choice.dropped)) == ("fused", True, {"broken", LeanNorms.name})
 
 
 def test_a_patch_is_dropped_before_sharing_is(monkeypatch):
     norm, unshared = layers._norm, 22 + 15 + 18  # the probe's tokens
     monkeypatch.setattr(layers, "_norm", lambda *call: norm(*call) * (1 if call[-1].shape[1] == unshared else 1.1))
     model = packed_lm(tiny_family_model("llama"))
-    execution = choose(model)
-    assert (execution.can_share, list(execution.dropped)) == (True, [Patch.NORMS])
-    assert model.path.patches == (Patch.MLPS, Patch.EMBEDDINGS)
+    choice = choose(model)
+    assert (choice.can_share, list(choice.dropped)) == (True, [LeanNorms.name])
+    assert model.path.patches == (LeanMlps, InPlaceEmbeddings)
 
 
 def test_train_says_what_it_dropped_and_verify_and_a_named_back_end_refuse(overrides, monkeypatch, capsys, tmp_path):

@@ -11,11 +11,12 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from sft_app import main
 from sft_app.model.attention import portable
-from sft_app.model.checks.execution import choose_execution
 from sft_app.model.checks.gradients import take_gradient
-from sft_app.model.forward_path import Patch
+from sft_app.model.checks.path_choice import choose_path
 from sft_app.model.mixers import states
 from sft_app.model.patches import layers
+from sft_app.model.patches.layers import LeanNorms
+from sft_app.model.patches.mixers import PackedMixers
 from tests.families import tiny_family_model
 from tests.helpers import WORDS, read_jsonl, write_jsonl
 from tests.large_scores import backend, offer
@@ -74,7 +75,7 @@ def small_model(window=None, precision="bf16-mixed"):
 
 
 def choose(model, longest, share=False, **options):
-    return choose_execution(model, np.arange(3, 300), longest=longest, pack_length=longest, share=share, **options)
+    return choose_path(model, np.arange(3, 300), longest=longest, pack_length=longest, share=share, **options)
 
 
 @pytest.mark.parametrize("fault", FAULTS)
@@ -83,17 +84,17 @@ def test_a_kernel_is_dropped_in_a_run_that_reaches_its_fault(monkeypatch, fault)
     offer(monkeypatch, kernel)
     model = small_model(window)
     assert choose(model, 128, compare=False).dropped == {}
-    execution = choose(model, longest, compare=False)
-    assert (model.attention, list(execution.dropped)) == ("portable", ["planted"])
-    assert f"at {longest:,} tokens" in execution.dropped["planted"]
+    choice = choose(model, longest, compare=False)
+    assert (model.attention, list(choice.dropped)) == ("portable", ["planted"])
+    assert f"at {longest:,} tokens" in choice.dropped["planted"]
 
 
 @pytest.mark.parametrize("precision", ["32-true", "bf16-mixed"])
 def test_a_sound_kernel_passes_at_full_length(monkeypatch, precision):
     offer(monkeypatch, kernel_with())
     model = small_model(512, precision)
-    execution = choose(model, 700, share=True)
-    assert (model.attention, execution.can_share, execution.dropped) == ("planted", True, {})
+    choice = choose(model, 700, share=True)
+    assert (model.attention, choice.can_share, choice.dropped) == ("planted", True, {})
 
 
 def test_a_fault_in_long_shared_prefixes_costs_only_the_sharing(monkeypatch):
@@ -120,7 +121,7 @@ def test_soft_caps_and_sinks_are_checked_at_full_length(monkeypatch, family):
 def test_a_lean_layer_that_is_wrong_on_long_inputs_is_dropped(monkeypatch):
     norm = layers._norm
     monkeypatch.setattr(layers, "_norm", lambda *call: norm(*call) * (1.1 if call[-1].shape[1] > 128 else 1))
-    assert list(choose(small_model(precision="32-true"), 200).dropped) == [Patch.NORMS]
+    assert list(choose(small_model(precision="32-true"), 200).dropped) == [LeanNorms.name]
 
 
 def test_a_recurrence_that_loses_its_state_after_128_tokens_is_dropped(monkeypatch):
@@ -137,7 +138,7 @@ def test_a_recurrence_that_loses_its_state_after_128_tokens_is_dropped(monkeypat
     model = tiny_family_model("qwen3_5_text", num_hidden_layers=2, layer_types=["linear_attention", "full_attention"])
     samples = random_samples([20, 200])
     wanted, trained = reference_step(copy.deepcopy(model), samples), packed_lm(model)
-    assert list(choose(trained, 200).dropped) == [Patch.MIXER_STATES]
+    assert list(choose(trained, 200).dropped) == [PackedMixers.name]
     assert max(errors(training_step(trained, packs_for("packed", samples)), wanted)) < 1e-4
 
 

@@ -77,7 +77,7 @@ def test_lean_layers_under_lora_equal_the_reference_model(targets, precision, to
 
 def test_the_reference_and_the_fallbacks_run_the_models_own_code():
     model = packed_lm(tiny_family_model("llama"), "bf16-mixed")
-    for path in (ForwardPath("eager", "model"), *model.paths("rows"), *model.paths("single")):
+    for path in (ForwardPath("eager", "model"), *model.switch.paths("rows"), *model.switch.paths("single")):
         with model.using(path):
             assert not replaced(model)
         assert replaced(model)
@@ -126,7 +126,7 @@ def test_in_a_later_micro_batch_gradients_still_arrive_layer_by_layer():
 
 def test_a_pass_without_gradients_does_not_cut_off_a_later_one():
     model, batch = packed_lm(tiny_family_model("llama"), "bf16-mixed"), PackedBatch.from_arrays(pack_samples(SAMPLES))
-    with model.same_weights():
+    with model.cached_weight_casts():
         with torch.no_grad():
             model(batch)
         model(batch).total.backward()

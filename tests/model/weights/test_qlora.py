@@ -61,7 +61,7 @@ def test_the_gradient_is_that_of_the_dequantized_model_also_after_validation(tmp
     trained, packs = packed_lm(quantized), packs_for("packed", samples)
     with torch.no_grad():
         quantized.eval()
-        with trained.using(trained.paths("single")[0]):
+        with trained.using(trained.switch.paths("single")[0]):
             quantized(input_ids=torch.tensor([[1, 2, 3]]))
     found = training_step(trained.train(), packs)
     assert found[0] == pytest.approx(wanted[0], rel=1e-5)

@@ -1,0 +1,1 @@
+"""Connects a `Run` to Lightning's loop. No other folder imports Lightning."""

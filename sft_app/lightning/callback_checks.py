@@ -1,0 +1,58 @@
+"""Lightning's own callbacks that would do nothing, or the wrong thing, in a run of one long epoch."""
+
+from collections.abc import Iterator, Sequence
+
+from lightning.pytorch import Callback
+from lightning.pytorch.callbacks import (
+    BaseFinetuning,
+    BatchSizeFinder,
+    EarlyStopping,
+    GradientAccumulationScheduler,
+    LearningRateFinder,
+    ModelCheckpoint,
+    StochasticWeightAveraging,
+    WeightAveraging,
+)
+
+from sft_app.errors import InputError
+from sft_app.lightning import internals
+
+_AVERAGING = "its average would reach neither the checkpoints nor the export. Use callbacks=ema, or sft_app.EMA()"
+_REFUSED: dict[type, str] = {
+    WeightAveraging: _AVERAGING,
+    StochasticWeightAveraging: _AVERAGING,
+    LearningRateFinder: "Tuner.lr_find cannot rewind a run. Keep optimizer.lr=auto, or compare short runs, as in: "
+    "sft-app train -m optimizer.lr=1e-5,1e-4,1e-3 trainer.max_steps=30",
+    BatchSizeFinder: "a step is planned in tokens. batch.tokens_per_micro_batch=auto finds what fits the memory",
+    GradientAccumulationScheduler: "a step is planned in tokens. Set batch.tokens_per_step",
+    BaseFinetuning: "the trained weights are the same for a whole run. Set model.freeze",
+}
+
+
+def check_callbacks(callbacks: Sequence[Callback], *, validates: bool, is_sharded: bool) -> None:
+    if problems := [problem for callback in callbacks for problem in _problems(callback, validates, is_sharded)]:
+        raise InputError("\n".join(problems)).as_collective()
+    for callback in callbacks:
+        if isinstance(callback, ModelCheckpoint) and not validates:
+            internals.save_without_validation(callback)
+
+
+def _problems(callback: Callback, validates: bool, is_sharded: bool) -> Iterator[str]:
+    name, monitor = type(callback).__name__, str(getattr(callback, "monitor", None))
+    if reason := next((reason for kind, reason in _REFUSED.items() if isinstance(callback, kind)), None):
+        yield f"{name} is not supported: {reason}"
+    elif isinstance(callback, ModelCheckpoint) and is_sharded:
+        yield (
+            "Under FSDP, no Trainer could load what ModelCheckpoint writes. Leave it out: the run saves its own "
+            "checkpoints, by checkpoint.every_steps, checkpoint.keep and checkpoint.keep_best."
+        )
+    elif isinstance(callback, ModelCheckpoint) and internals.saves_by_the_clock(callback):
+        yield (
+            "ModelCheckpoint(train_time_interval) never saves under manual optimization. Use every_n_train_steps, "
+            "or checkpoint.every_minutes with make_trainer."
+        )
+    elif not validates and (isinstance(callback, EarlyStopping) or monitor.startswith("val/")):
+        yield (
+            f"{name} looks at {monitor} after each validation, and this run has no validation samples. "
+            "Raise data.val_fraction, or set data.val_path."
+        )

@@ -1,0 +1,44 @@
+"""The interface of a fast path. A new one is a subclass of `Patch`, listed in `registry.PATCHES`."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from sft_app.config.model import ModelConfig
+from sft_app.model.mixers.switch import Mixers
+from sft_app.model.patches.casts import WeightCasts
+
+
+@dataclass(frozen=True)
+class PatchTarget:
+    model: Any  # from transformers
+    options: ModelConfig
+    casts: WeightCasts
+    mixers: Mixers
+
+
+class Patch(ABC):
+    """Replaces a part of one model with code that computes the same. It changes neither weights nor their names."""
+
+    name: ClassVar[str]  # as in "The lean norms failed the check"
+    fallback: ClassVar[str] = "The model's own code runs in their place, with more memory."
+    fix: ClassVar[str] = "`train` goes on without them"  # what `verify` advises if the patch fails
+    requires: ClassVar["type[Patch] | None"] = None
+    needs_packs: ClassVar[bool] = True  # so it is off in the fallback modes
+    is_needed_for_sharing: ClassVar[bool] = False
+    is_lean: ClassVar[bool] = False  # `model.lean_layers` switches it
+    is_replaced_by_compiling: ClassVar[bool] = False
+    mixes_rounding_of_samples: ClassVar[bool] = False  # so the check for leaks has to allow a rounding error
+
+    def __init__(self, target: PatchTarget) -> None:
+        self.target = target
+
+    @abstractmethod
+    def applies(self) -> bool:
+        """Whether the patch would replace anything in this model. It is asked once, before any patch is applied."""
+
+    @abstractmethod
+    def apply(self) -> None: ...
+
+    @abstractmethod
+    def revert(self) -> None: ...

@@ -1,0 +1,17 @@
+"""Every patch, in the order in which the check tries them."""
+
+from sft_app.model.patches.base import Patch
+from sft_app.model.patches.experts import GroupedExperts
+from sft_app.model.patches.layers import HalfRotary, InPlaceEmbeddings, LeanMlps, LeanNorms, ReusedCasts
+from sft_app.model.patches.mixers import MixerKernels, PackedMixers
+
+PATCHES: list[type[Patch]] = [
+    PackedMixers,
+    MixerKernels,
+    GroupedExperts,
+    LeanNorms,
+    LeanMlps,
+    ReusedCasts,
+    HalfRotary,
+    InPlaceEmbeddings,
+]

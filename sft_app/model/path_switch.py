@@ -1,0 +1,75 @@
+"""Lists the forward paths that a model offers, and puts the model on one of them."""
+
+from typing import Any
+
+import torch
+
+from sft_app.config.model import ModelConfig
+from sft_app.errors import InputError
+from sft_app.model.attention.backends import AttentionNeeds, usable_backends
+from sft_app.model.attention.eager import EAGER, fp32_score_patches
+from sft_app.model.attention.interface import IMPLEMENTATION
+from sft_app.model.forward_path import ForwardPath, Loss
+from sft_app.model.layer_runner import LayerRunner
+from sft_app.model.mixers.switch import Mixers
+from sft_app.model.parts import decoder_layers
+from sft_app.model.patches.base import PatchTarget
+from sft_app.model.patches.casts import WeightCasts
+from sft_app.model.patches.registry import PATCHES
+from sft_app.model.precision import compute_dtype
+from sft_app.model.traits import setting
+from sft_app.notices import warning
+
+
+class PathSwitch:
+    """`model` is a causal language model of transformers, and `precision` a resolved `trainer.precision`."""
+
+    def __init__(self, model: Any, options: ModelConfig, *, precision: str, device_type: str) -> None:
+        self._model, config, dtype = model, model.config.get_text_config(), compute_dtype(precision)
+        sinks = any(name.endswith(".sinks") for name, _ in model.named_parameters())
+        self.attention_needs = AttentionNeeds.of(config, options.dropout, sinks=sinks)
+        self._backends, why_slow = usable_backends(options.attention, self.attention_needs, device_type, precision)
+        # SDPA leaves a soft cap out without a word.
+        is_capped = setting(config, "attn_logit_softcapping")
+        self.own_attention: str = EAGER if is_capped else model.config._attn_implementation
+        self.casts, self.mixers = WeightCasts(dtype), Mixers(model, self.own_attention, device_type)
+        self.notices = ([warning("slow_attention", why_slow)] if why_slow else []) + self.mixers.notices
+        self.has_attention = not self.mixers.found or bool(setting(config, "num_attention_heads"))  # Mamba has none
+        target = PatchTarget(model, options, self.casts, self.mixers)
+        self._patches = {kind: patch for kind in PATCHES if (patch := kind(target)).applies()}
+        self._fp32_scores = [] if dtype == torch.float32 else list(fp32_score_patches(model))
+        self._runner = LayerRunner(decoder_layers(model), self.mixers.replaced_functions)
+        self.recomputable_layers = len(self._runner) if model.supports_gradient_checkpointing else 0
+        if options.gradient_checkpointing is True and not self.recomputable_layers:
+            raise InputError(f"{options.name} has no gradient checkpointing. Set model.gradient_checkpointing=false.")
+        self.recomputed_layers = self.recomputable_layers if options.gradient_checkpointing is True else 0
+        self.path = ForwardPath(self.own_attention)
+        self.use(self.paths("packed")[0])
+
+    def paths(self, mode: str) -> list[ForwardPath]:
+        """The ways to train in `mode`, the fastest first. The first has all of the model's patches, the last none."""
+        every = tuple(kind for kind in self._patches if mode == "packed" or not kind.needs_packs)
+        choices = dict.fromkeys([every, tuple(kind for kind in every if kind.is_needed_for_sharing), ()])
+        if mode == "packed":
+            return [ForwardPath(backend, patches=patches) for backend in self._backends for patches in choices]
+        loss: Loss = "fused" if mode == "rows" else "full"
+        return [ForwardPath(self.own_attention, loss, patches) for patches in choices]
+
+    def use(self, path: ForwardPath) -> None:
+        before, self.path = self.path, path
+        for kind, patch in self._patches.items():
+            if (kind in path.patches) != (kind in before.patches):
+                (patch.apply if kind in path.patches else patch.revert)()
+        for module, forward in self._fp32_scores:
+            if path.attention == EAGER:
+                module.forward = forward
+            else:
+                vars(module).pop("forward", None)
+        self.mixers.switch(is_packed=path.mode == "packed")
+        if self.has_attention:
+            self._model.set_attn_implementation(path.attention if isinstance(path.attention, str) else IMPLEMENTATION)
+        self.recompute(self.recomputed_layers)
+
+    def recompute(self, layers: int) -> None:
+        self.recomputed_layers = layers
+        self._runner.switch(compiled=self.path.compiled, recomputed=layers)

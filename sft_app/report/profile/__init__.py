@@ -1,1 +1,0 @@
-"""What `profile` found, in the terminal and as a page."""

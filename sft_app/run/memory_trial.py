@@ -1,0 +1,110 @@
+"""Runs the largest micro-batches beside all that a step holds, so that a lack of memory shows before step 1."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+import torch
+
+from sft_app.autotune.live_memory import LiveMemory
+from sft_app.distributed.fsdp import named_tensors
+from sft_app.model.checks.probe import preserving_state
+from sft_app.model.packed_lm import PackedLM
+from sft_app.packing.arrays import Ints, PackArrays
+from sft_app.packing.assemble import assemble, pack_samples
+from sft_app.packing.layout import LayoutOptions, lay_out
+from sft_app.packing.planning import longest_piece
+from sft_app.run.optim import local_bytes, state_bytes
+from sft_app.run.spec import RunSpec
+
+_SURVEYED_STEPS = 32
+# Sixteen branches gather more keys than a kernel call takes, which is when sharing needs the most.
+_BRANCHES = 16
+
+
+def run_memory_trial(spec: RunSpec, model: PackedLM, tokens: Ints, *, share_prefixes: bool) -> int:
+    """The peak in bytes, or 0 on a CPU with no limit. `tokens` are any real ones."""
+    options = spec.layout_options(model.mode, share_prefixes=share_prefixes)
+    packs, device = list(_largest_micro_batches(spec, model.mode, options, tokens)), spec.ranks.device
+    if model.switch.mixers.found:  # a recurrence keeps a state for each sample, so many short ones can need the most
+        packs.append(_most_samples(spec, options))
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats(device)
+        _run(spec, model, options, packs)
+        return torch.cuda.max_memory_allocated(device)
+    if spec.job.limit_gib is None or model.path.compiled:
+        _run(spec, model, options, packs)
+    if spec.job.limit_gib is None:
+        return 0
+    # Compiled code allocates unseen. The lean layers keep about as much.
+    lean = [patch for patch in model.switch.paths(model.mode)[0].patches if patch.is_lean]
+    visible = replace(model.path, compiled=False, patches=(*model.path.patches, *lean))
+    memory = LiveMemory(device.type)
+    spec.parallelism.release_weights(model)
+    for tensor in named_tensors(model).values():
+        memory.follow(tensor)
+    with memory, memory.following_resizes(), model.using(visible if model.path.compiled else model.path):
+        _run(spec, model, options, packs)
+    return memory.peak_bytes
+
+
+def _run(spec: RunSpec, model: PackedLM, options: LayoutOptions, packs: list[PackArrays]) -> None:
+    """Under DDP the gradients are its buckets, so they stand for those too."""
+    config, parallelism, budget = spec.config, spec.parallelism, options.tokens_per_micro_batch
+    has_one_pass = spec.ranks.world_size == 1 and options.packs and spec.plan.options.tokens_per_step <= budget
+    parallelism.release_weights(model)
+    trained = [weight for weight in model.parameters() if weight.requires_grad]
+    held = state_bytes(config.optimizer, trained) + (local_bytes(trained) if spec.ema_decay else 0)
+    with preserving_state(model):
+        state = torch.empty(held, dtype=torch.uint8, device=trained[0].device)
+        for arrays in packs:
+            for weight in trained:
+                weight.grad = None if has_one_pass else torch.zeros_like(weight)
+            with model.cached_weight_casts(), parallelism.trial_pass(model, keep_gathered=spec.settings.keep_gathered):
+                model(model.encode(arrays).to(spec.ranks.device)).total.backward()
+        del state
+
+
+def _largest_micro_batches(spec: RunSpec, mode: str, options: LayoutOptions, tokens: Ints) -> Iterator[PackArrays]:
+    """The longest samples, all supervised; and, if prefixes are shared, as many tokens in one tree."""
+    longest = longest_piece(spec.data, spec.plan.options)
+    budgets = options.tokens_per_micro_batch, spec.plan.options.tokens_per_step, spec.plan.total_tokens
+    budget = max(min(budgets), longest)
+    whole, rest = divmod(budget, longest)
+    lengths = [longest] * (1 if mode == "single" else whole) + [rest] * (mode == "packed" and rest > 1)
+    yield pack_samples([_sample(np.resize(tokens, length)) for length in lengths], padded=mode == "rows")
+
+    prefix = min(longest - 1, budget // 2)
+    branch = min(longest - prefix, (budget - prefix) // _BRANCHES)
+    if not options.share_prefixes or branch < 1:
+        return
+    pool = np.unique(tokens)
+    branches = [np.resize(np.roll(pool, number), branch) for number in range((budget - prefix) // branch)]
+    start = np.resize(tokens, prefix)
+    tree = pack_samples([_sample(np.concatenate([start, rest])) for rest in branches], share_prefixes=True, min_run=1)
+    # A supervised prefix is a target once for each branch, so there can be more targets than tokens.
+    count = _most_targets(spec, options)
+    positions, ids, owners = (
+        np.resize(a, count) for a in (tree.target_positions, tree.target_ids, tree.target_samples)
+    )
+    yield replace(tree, target_positions=positions, target_ids=ids, target_samples=owners)
+
+
+def _sample(tokens: Ints) -> tuple[str, Ints, np.typing.NDArray[np.bool_]]:
+    return "largest", tokens, np.ones(len(tokens), dtype=bool)
+
+
+def _most_samples(spec: RunSpec, options: LayoutOptions) -> PackArrays:
+    """A real micro-batch, of any rank, so that all ranks pick the same."""
+    corpus, steps = spec.data.train, spec.plan.spread_steps(_SURVEYED_STEPS)
+    found = ((part, step) for step in steps for part in lay_out(step, corpus, options).micro_batches)
+    part, step = max(found, key=lambda pair: len(pair[0].pieces))
+    return assemble(part, step, corpus)
+
+
+def _most_targets(spec: RunSpec, options: LayoutOptions) -> int:
+    corpus, most = spec.data.train, 1
+    for step in spec.plan.spread_steps(_SURVEYED_STEPS):
+        supervised = np.array([np.count_nonzero(corpus.loss_mask(sample)[span]) for sample, span in step.spans()])
+        most = max(most, *(int(supervised[part.pieces].sum()) for part in lay_out(step, corpus, options).micro_batches))
+    return most

@@ -1,0 +1,3 @@
+"""It moves with each release."""
+
+__version__ = "0.2.0"
