@@ -112,7 +112,7 @@ class SavedAdapter:
             if name.rpartition(".")[0] in layers and f".{text_only_name(name)}".endswith(tuple(patterns))
         ]
         modules, new_names = layers - {name.rpartition(".")[0] for name in parameters}, _module_names(model)
-        extra = options.options | {"target_parameters": parameters}
+        extra: dict[str, Any] = options.options | {"target_parameters": parameters}
         # A pattern may spell out a name that the layer has only in the adapter.
         renamed = {old: new_names[old] for old in map(_layer, self.weights) if new_names[old] != old}
         for name in parameters:
