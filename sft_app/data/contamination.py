@@ -16,12 +16,13 @@ from numpy.typing import NDArray
 
 from sft_app.config.data import ALL_SHEETS, DataConfig, SourceConfig
 from sft_app.console import ProgressCallback, warn
+from sft_app.data.conversation import BadRow
+from sft_app.data.hashing import digest
 from sft_app.data.readers.reading import read_batches
-from sft_app.data.readers.values import as_record, normal_name, structured
-from sft_app.data.records.conversation import BadRow
 from sft_app.data.records.messages import is_written_messages
 from sft_app.data.sources.files import find_source
-from sft_app.data.store.format import Store, digest
+from sft_app.data.store.format import Store
+from sft_app.data.values import as_record, normal_name, structured
 from sft_app.errors import InputError
 from sft_app.notices import Notice, warning
 

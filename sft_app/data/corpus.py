@@ -11,7 +11,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from sft_app.data.store.format import LOSS, Store, digest
+from sft_app.data.conversation import LOSS
+from sft_app.data.hashing import digest
+from sft_app.data.store.format import Store
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ import re
 from functools import lru_cache
 from typing import Any
 
-from sft_app.data.readers.values import brief
+from sft_app.data.values import brief
 from sft_app.notices import Notice, warning
 
 _MAY_MATTER = re.compile(

@@ -7,8 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sft_app.config.data import DataConfig
+from sft_app.data.conversation import LOSS, TURN_END
 from sft_app.data.corpus import Corpus
-from sft_app.data.store.format import LOSS, TURN_END
 from sft_app.errors import InputError
 from sft_app.notices import Notice, warning
 

@@ -14,9 +14,9 @@ from sft_app.data.chat.chat_format import load_chat_format, serve_system_prompt,
 from sft_app.data.chat.encoding import INNER_STOP, Encoder
 from sft_app.data.chat.serving import Answers
 from sft_app.data.corpus import Corpus, StoredSource
+from sft_app.data.hashing import digest
 from sft_app.data.overflow import DroppedTokens, apply_max_length, check_overflow, choose_max_length, count_dropped
 from sft_app.data.records.expressions import RowExpressions
-from sft_app.data.row_summary import describe_rows, require_answers
 from sft_app.data.selection import Selection
 from sft_app.data.sources.files import VALIDATION_SOURCE, Source, find_sources
 from sft_app.data.split import split_samples
@@ -31,8 +31,9 @@ from sft_app.data.store.earlier_formats import (
     source_key,
     store_as_then,
 )
-from sft_app.data.store.format import EXAMPLES, FORMAT_VERSION, digest
+from sft_app.data.store.format import EXAMPLES, FORMAT_VERSION
 from sft_app.data.store.groups import chat_groups
+from sft_app.data.store.row_summary import describe_rows, require_answers
 from sft_app.data.store.survey import survey_answers
 from sft_app.data.transform import Transform, output_name
 from sft_app.errors import InputError

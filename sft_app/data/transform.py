@@ -14,11 +14,10 @@ from functools import cached_property
 from typing import Any
 
 from sft_app.config.slots import TARGET, build_function
+from sft_app.data.conversation import BadRow, SkippedRow
 from sft_app.data.notices import DROPPED_BY_TRANSFORM
-from sft_app.data.readers.cells import Cell, require_readable
 from sft_app.data.readers.reading import Batch
-from sft_app.data.readers.values import Number, as_record, check_nesting, plain_value
-from sft_app.data.records.conversation import BadRow, SkippedRow
+from sft_app.data.values import Cell, Number, as_record, check_nesting, plain_value, require_readable
 from sft_app.errors import InputError
 
 KEY = "data.transform"

@@ -13,7 +13,7 @@ from sft_app.data.chat.chat_format import load_chat_format
 from sft_app.data.chat.serving import has_system_prompt
 from sft_app.data.chat.template import USE_CHATML
 from sft_app.data.chat.tokenizer import generation_stop_ids
-from sft_app.data.records.conversation import BadRow, Message
+from sft_app.data.conversation import BadRow, Message
 from sft_app.data.sources.files import system_prompt
 from sft_app.errors import InputError
 from sft_app.evaluation.answers import SavedModel, text_of

@@ -23,8 +23,8 @@ from sft_app.console import ProgressCallback, show
 from sft_app.data.corpus import Corpus
 from sft_app.data.prepare import PreparedData
 from sft_app.data.readers.reading import read_batches
-from sft_app.data.readers.values import as_record
 from sft_app.data.transform import Transform
+from sft_app.data.values import as_record
 from sft_app.distributed.ranks import Ranks
 from sft_app.errors import CommandError, InputError
 from sft_app.evaluation.answers import SavedModel, before_and_after, draw

@@ -9,7 +9,7 @@ from typing import Any
 from sft_app.config.reporting import EvaluateConfig
 from sft_app.config.slots import TARGET, build_function
 from sft_app.data.formats.code_tasks import code_task
-from sft_app.data.readers.values import normal_name
+from sft_app.data.values import normal_name
 from sft_app.errors import InputError
 from sft_app.evaluation import matching, programs
 from sft_app.evaluation.statistics import pass_at_k

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from sft_app.data.chat.template import Template
-from sft_app.data.records.conversation import BadRow, Message
+from sft_app.data.conversation import BadRow, Message
 from sft_app.notices import Notice, warning
 
 _SYSTEM, _USER, _ANSWER = Message("system", "QzxSystem"), Message("user", "QzxUser"), Message("assistant", "QzxAnswer")

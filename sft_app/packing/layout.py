@@ -1,14 +1,54 @@
 """The layout: which rank runs which pieces of a step, in which micro-batch. It changes speed, never the result."""
 
+from bisect import bisect_right
+from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
-from sft_app.packing.balance import RankBatches, rank_costs
-from sft_app.packing.grouping import PADDED, LayoutOptions, attention_cost, group_step
+from sft_app.packing.arrays import FILLER_TOKENS, Ints
+from sft_app.packing.balance import (
+    RankBatches,
+    deal,
+    in_rounds,
+    level_runs,
+    rank_costs,
+    regroup,
+    slots_for,
+    split_to,
+    step_time,
+)
+from sft_app.packing.bins import group_members, pack_lengths
+from sft_app.packing.prefixes import find_prefixes, shared_within
 from sft_app.packing.step import MicroBatch, Samples, Step
 
-__all__ = ["PADDED", "LayoutOptions", "MicroBatch", "Samples", "StepLayout", "attention_cost", "lay_out"]
+PADDED = ("pad", "bucket")
+# What one more round of micro-batches costs beside its tokens, as a share of the micro-batch budget.
+_ROUND_COST = 0.02
+# The slowest rank's cost over the mean: level enough, and worth one more round where there are many already.
+_LEVEL, _UNEVEN = 1.005, 1.028
+_MANY_ROUNDS = 4
+
+
+def attention_cost(hidden_size: int) -> float:
+    """The FLOPs of one (query, key) pair over those of one token: 4h against 24h^2 in each layer."""
+    return 1 / (6 * hidden_size)
+
+
+@dataclass(frozen=True)
+class LayoutOptions:
+    strategy: str  # a packing.strategy, or "single": one sample in each micro-batch
+    world_size: int  # the ranks that share a micro-batch count as one
+    tokens_per_micro_batch: int
+    pack_length: int
+    share_prefixes: bool
+    attention_cost: float = attention_cost(2048)
+
+    @property
+    def packs(self) -> bool:
+        """Whether samples are joined in one row. Only then can they share prefixes."""
+        return self.strategy not in (*PADDED, "single")
 
 
 @dataclass(frozen=True)
@@ -62,7 +102,7 @@ def lay_out(step: Step, samples: Samples, options: LayoutOptions) -> StepLayout:
     """Deterministic, so each rank works out the whole layout alone. Prefixes are shared only in packed layouts."""
     if (longest := step.lengths.max(initial=0)) > options.tokens_per_micro_batch:
         raise ValueError(f"A sample of {longest} tokens does not fit {options.tokens_per_micro_batch} tokens.")
-    ranks = group_step(step, samples, options)
+    ranks = _group_step(step, samples, options)
     batches = [batch for batches in ranks for batch in batches]
     if not options.packs:
         rows = [step.lengths[batch.pieces] for batch in batches]
@@ -81,3 +121,163 @@ def lay_out(step: Step, samples: Samples, options: LayoutOptions) -> StepLayout:
         fill_rates=fill_rates,
         tokens_per_micro_batch=options.tokens_per_micro_batch,
     )
+
+
+@dataclass(frozen=True)
+class _Pieces:
+    """A step's pieces in the order that suits the strategy. Groups are rising places in that order."""
+
+    order: Ints  # [pieces]
+    lengths: Ints  # [pieces]
+    shared: Ints  # [pieces] tokens shared with the piece before
+    options: LayoutOptions
+
+    def cost(self, lengths: Ints) -> np.ndarray:
+        """Of samples of these lengths, each on its own."""
+        return np.asarray(lengths + self.options.attention_cost * _pairs(lengths))
+
+    @cached_property
+    def common(self) -> int:
+        """The prefix that all pieces share. Every micro-batch computes it once, whatever the grouping."""
+        return int(self.shared[1:].min()) if len(self.order) > 1 else 0
+
+    @property
+    def sizes(self) -> Ints:
+        """The most room that each piece can take of `capacity`."""
+        return np.maximum(self.lengths - self.common, 1)
+
+    @property
+    def capacity(self) -> int:
+        return self.options.tokens_per_micro_batch - self.common
+
+    def describe(self, members: Ints) -> MicroBatch:
+        lengths, shared = self.lengths[members], shared_within(self.shared, members)
+        padded = self.options.strategy in PADDED and len(members) > 0
+        if padded:
+            lengths = np.concatenate([lengths, lengths.max() - lengths])  # a row's padding is a segment of its own
+        elif len(members) == 0:
+            lengths = np.array([FILLER_TOKENS])
+        tokens, pairs = int(lengths.sum() - shared.sum()), int(_pairs(lengths).sum() - _pairs(shared).sum())
+        return MicroBatch(
+            self.order[members], shared, padded, tokens, pairs, tokens + self.options.attention_cost * pairs
+        )
+
+    def dealt(self, groups: list[Ints]) -> RankBatches:
+        world_size = self.options.world_size
+        batches = split_to(groups, slots_for(len(groups), world_size), self.lengths, self.describe)
+        return deal(batches, world_size)
+
+    def regrouped(self, rounds: int) -> RankBatches | None:
+        costs = self.cost(self.lengths) - self.cost(np.array(self.common))
+        by_rank = regroup(self.sizes, costs, self.capacity, self.options.world_size, rounds)
+        return in_rounds([[self.describe(members) for members in rank] for rank in by_rank]) if by_rank else None
+
+
+def _group_step(step: Step, samples: Samples, options: LayoutOptions) -> RankBatches:
+    pieces = _arrange(step, samples, options)
+    if options.strategy == "single" or len(step.samples) == 0:
+        return pieces.dealt(list(np.arange(len(step.samples))[:, None]))
+    if options.strategy in PADDED:
+        return pieces.dealt(_padded_runs(pieces))
+    round_cost = _ROUND_COST * options.tokens_per_micro_batch
+    ranks = _hand_over(min(_packed_layouts(pieces, step), key=lambda ranks: step_time(ranks, round_cost)), pieces)
+    if len(ranks[0]) >= _MANY_ROUNDS and max(rank_costs(ranks)) > _UNEVEN * np.mean(rank_costs(ranks)):
+        # Full micro-batches leave no room to relieve the rank that holds a rare long sample.
+        roomier = pieces.regrouped(len(ranks[0]) + 1)
+        if roomier and max(rank_costs(roomier)) + round_cost < max(rank_costs(ranks)):
+            return roomier
+    return ranks
+
+
+def _pairs(lengths: Ints) -> Ints:
+    return lengths * (lengths + 1) // 2
+
+
+def _arrange(step: Step, samples: Samples, options: LayoutOptions) -> _Pieces:
+    order, shared = np.arange(len(step.samples)), np.zeros(len(step.samples), dtype=np.int64)
+    if options.strategy == "bucket":
+        order = np.argsort(-step.lengths, kind="stable")
+    elif options.strategy == "pad":
+        # Plain padding batches samples as they come. The plan has them sorted into packs, so a hash undoes that.
+        order = np.argsort(step.samples.astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15), kind="stable")
+    elif options.share_prefixes and options.packs:
+        order, shared = find_prefixes([samples.tokens(sample)[span] for sample, span in step.spans()])
+    return _Pieces(order, step.lengths[order].astype(np.int64), shared, options)
+
+
+def _padded_runs(pieces: _Pieces) -> list[Ints]:
+    lengths, options = pieces.lengths.tolist(), pieces.options
+    row_costs = pieces.cost(pieces.lengths).tolist()
+
+    def run_end(start: int, limit: float) -> int:
+        widest = start
+        for end in range(start, len(lengths)):
+            widest = end if lengths[end] > lengths[widest] else widest
+            rows = end - start + 1
+            if rows * lengths[widest] > options.tokens_per_micro_batch or rows * row_costs[widest] > limit:
+                return end
+        return len(lengths)
+
+    return level_runs(len(lengths), run_end, len(lengths) * max(row_costs), options.world_size)
+
+
+def _packed_layouts(pieces: _Pieces, step: Step) -> Iterator[RankBatches]:
+    """Layouts that keep to the budget. Which is fastest depends on the step, so the caller compares them."""
+    whole = pieces.dealt(_fewest_groups(pieces.sizes, step.packs[pieces.order], pieces.capacity))
+    yield whole
+    if pieces.options.world_size > 1 and (regrouped := pieces.regrouped(len(whole[0]))):
+        yield regrouped
+    if pieces.shared.max() > pieces.common:
+        yield pieces.dealt(_sharing_runs(pieces))
+
+
+def _fewest_groups(sizes: Ints, planned_packs: Ints, capacity: int) -> list[Ints]:
+    """The planned packs, merged where they fit together, unless packing the pieces afresh takes fewer groups."""
+    _, packs = np.unique(planned_packs, return_inverse=True)
+    totals = np.bincount(packs, sizes).astype(np.int64)
+    if totals.max() > capacity:
+        return group_members(pack_lengths(sizes, capacity))
+    merged = group_members(pack_lengths(totals, capacity)[packs])
+    if (len(merged) - 1) * capacity < totals.sum():
+        return merged
+    return min(merged, group_members(pack_lengths(sizes, capacity)), key=len)
+
+
+def _sharing_runs(pieces: _Pieces) -> list[Ints]:
+    """Runs of the tree's order keep sharers together. Each run pays again for what its first piece shares."""
+    shared, shared_costs = pieces.shared.tolist(), pieces.cost(pieces.shared).tolist()
+    tokens = [0, *np.cumsum(pieces.lengths - pieces.shared).tolist()]
+    costs = [0.0, *np.cumsum(pieces.cost(pieces.lengths) - shared_costs).tolist()]
+
+    def run_end(start: int, limit: float) -> int:
+        by_tokens = bisect_right(tokens, tokens[start] - shared[start] + pieces.options.tokens_per_micro_batch)
+        return min(by_tokens, bisect_right(costs, costs[start] - shared_costs[start] + limit)) - 1
+
+    return level_runs(len(shared), run_end, costs[-1], pieces.options.world_size)
+
+
+def _hand_over(ranks: RankBatches, pieces: _Pieces) -> RankBatches:
+    """While it shortens the step, the costliest rank hands one piece to the cheapest."""
+    loads, places = np.array(rank_costs(ranks)), np.argsort(pieces.order)
+    for _ in range(4 * len(ranks)):
+        heavy, light = int(loads.argmax()), int(loads.argmin())
+        givers = [slot for slot, batch in enumerate(ranks[heavy]) if len(batch.pieces) > 1]
+        if loads[heavy] <= _LEVEL * loads.mean() or not givers:
+            break
+        giver = max(givers, key=lambda slot: ranks[heavy][slot].cost)
+        taker = min(range(len(ranks[light])), key=lambda slot: ranks[light][slot].cost)
+        source, target = ranks[heavy][giver], ranks[light][taker]
+        members, joined = places[source.pieces], places[target.pieces]
+        lengths = pieces.lengths[members]
+        saved = pieces.cost(lengths) - pieces.cost(np.maximum(source.shared, np.append(source.shared[1:], 0)))
+        # The target may hold more of the piece than the common prefix, so these are upper bounds.
+        held = np.array(pieces.common if len(joined) else 0)
+        slowest = np.maximum(loads[heavy] - saved, loads[light] + pieces.cost(lengths) - pieces.cost(held))
+        slowest[target.computed_tokens + lengths - held > pieces.options.tokens_per_micro_batch] = np.inf
+        best = int(slowest.argmin())
+        if slowest[best] >= loads[heavy]:
+            break
+        ranks[heavy][giver] = pieces.describe(np.delete(members, best))
+        ranks[light][taker] = pieces.describe(np.sort(np.append(joined, members[best])))
+        loads[[heavy, light]] = rank_costs([ranks[heavy], ranks[light]])
+    return in_rounds(ranks)

@@ -10,9 +10,9 @@ from sft_app.checkpoint.run_folder import require_record
 from sft_app.config import Config
 from sft_app.config.saved import read_saved
 from sft_app.console import tokenizing_progress
+from sft_app.data.hashing import digest
 from sft_app.data.prepare import PreparedData
 from sft_app.data.sources.files import Source, find_sources
-from sft_app.data.store.format import digest
 from sft_app.data.transform import Transform
 from sft_app.distributed.agreement import require_same, require_same_config
 from sft_app.distributed.ranks import Ranks

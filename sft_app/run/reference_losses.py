@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from sft_app.data.store.format import TURN_END
+from sft_app.data.conversation import TURN_END
 from sft_app.export.check import CHECK_FILE
 from sft_app.model.checks.replay import rounding_nudged
 from sft_app.model.packed_lm import PackedLM

@@ -18,9 +18,8 @@ from sft_app.config.data import DataConfig, SourceConfig
 from sft_app.config.model import ModelConfig
 from sft_app.data.chat.chat_format import build_chat_format
 from sft_app.data.chat.encoding import Encoder
-from sft_app.data.records.conversation import BadRow
+from sft_app.data.conversation import LOSS, BadRow
 from sft_app.data.records.reader import RecordReader
-from sft_app.data.store.format import LOSS
 from sft_app.errors import InputError
 from tests.data.views import chat, runs
 

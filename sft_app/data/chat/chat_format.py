@@ -14,8 +14,8 @@ from sft_app.data.chat.template import ANSWER, CALL, FOLLOW_UP, QUESTION, RESULT
 from sft_app.data.chat.thoughts import closing_markers
 from sft_app.data.chat.tokenizer import generation_stop_ids, load_tokenizer, processor_template
 from sft_app.data.chat.turns import TurnRenderer
-from sft_app.data.records.conversation import Conversation, Message
-from sft_app.data.store.format import digest
+from sft_app.data.conversation import Conversation, Message
+from sft_app.data.hashing import digest
 from sft_app.errors import InputError
 from sft_app.notices import Notice, warning
 from sft_app.redaction import masked, masked_values

@@ -7,7 +7,7 @@ from itertools import count
 from typing import Any
 
 from sft_app.data.chat.template import USE_CHATML, probe_tool
-from sft_app.data.records.conversation import BadRow, Conversation, Message, ToolCall
+from sft_app.data.conversation import BadRow, Conversation, Message, ToolCall
 
 WORD = re.compile(r"[^\W_]+")
 KINDS = {"system": "the system prompt", "user": "a user's turn", "tool": "tool results"}

@@ -11,9 +11,18 @@ from sft_app.data.chat.backend import BREAK, FastTokenizer
 from sft_app.data.chat.chat_format import ChatFormat
 from sft_app.data.chat.endings import any_of
 from sft_app.data.chat.turns import Rendered, Span, moved
+from sft_app.data.conversation import (
+    LOSS,
+    TURN_END,
+    BadRow,
+    Conversation,
+    Example,
+    RawText,
+    SkippedRow,
+    Tokenized,
+    map_text,
+)
 from sft_app.data.notices import EMPTY_ANSWER, ESCAPED, NO_ANSWER, OPENING_ANSWER, SEVERAL_SAMPLES
-from sft_app.data.records.conversation import BadRow, Conversation, Example, RawText, SkippedRow, Tokenized, map_text
-from sft_app.data.store.format import LOSS, TURN_END
 from sft_app.notices import Notice, warning
 
 _SURROGATE = re.compile("[\ud800-\udfff]")

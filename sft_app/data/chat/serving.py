@@ -11,7 +11,7 @@ from typing import Any, Literal
 from sft_app.data.chat import thoughts
 from sft_app.data.chat.endings import between, common_prefix
 from sft_app.data.chat.template import ANSWER, CALL, QUESTION, RESULT, Template
-from sft_app.data.records.conversation import BadRow, Message
+from sft_app.data.conversation import BadRow, Message
 
 # What a run's answers are like. With "none", its rows are no chats.
 Answers = Literal["none", "direct", "reasoned"]

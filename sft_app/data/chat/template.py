@@ -9,7 +9,7 @@ from datetime import datetime
 from itertools import product
 from typing import Any
 
-from sft_app.data.records.conversation import BadRow, Message, ToolCall
+from sft_app.data.conversation import BadRow, Message, ToolCall
 from sft_app.errors import InputError
 
 USE_CHATML = "model.chat_template=chatml"

@@ -24,8 +24,8 @@ from sft_app.data.chat.content import (
 )
 from sft_app.data.chat.endings import Endings, common_prefix
 from sft_app.data.chat.template import ANSWER, QUESTION, USE_CHATML, Template
+from sft_app.data.conversation import MASK_END, MASK_START, BadRow, Conversation, Message
 from sft_app.data.notices import unused_key
-from sft_app.data.records.conversation import MASK_END, MASK_START, BadRow, Conversation, Message
 from sft_app.errors import InputError
 from sft_app.notices import Notice
 

@@ -3,9 +3,9 @@
 from itertools import groupby
 from typing import Any
 
+from sft_app.data.conversation import BadRow
 from sft_app.data.formats.interface import Fields, Format, Piece, Turn, as_list
-from sft_app.data.readers.values import as_flag
-from sft_app.data.records.conversation import BadRow
+from sft_app.data.values import as_flag
 
 
 def _message(entry: Fields, turn: Turn) -> None:

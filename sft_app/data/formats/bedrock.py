@@ -3,7 +3,7 @@
 from typing import Any
 
 from sft_app.data.formats.interface import Columns, Fields, Format, Piece, Turn, as_list
-from sft_app.data.readers.values import structured
+from sft_app.data.values import structured
 
 
 def _row(row: Columns) -> None:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from sft_app.data.formats.interface import Columns, Format, as_list
-from sft_app.data.readers.values import as_text
+from sft_app.data.values import as_text
 
 
 @dataclass(frozen=True)

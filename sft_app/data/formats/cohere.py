@@ -2,8 +2,8 @@
 
 from typing import Any
 
+from sft_app.data.conversation import BadRow
 from sft_app.data.formats.interface import Columns, Fields, Format, Piece, Turn, as_list, rename
-from sft_app.data.records.conversation import BadRow
 
 _TYPES = {"str": "string", "int": "integer", "float": "number", "bool": "boolean", "list": "array", "dict": "object"}
 

@@ -1,7 +1,7 @@
 """Harmony, as gpt-oss writes it: reasoning, calls and answers are messages on channels."""
 
+from sft_app.data.conversation import BadRow
 from sft_app.data.formats.interface import Fields, Format, Piece, Turn, as_list
-from sft_app.data.records.conversation import BadRow
 
 
 def _message(entry: Fields, turn: Turn) -> None:

@@ -5,8 +5,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from sft_app.data.readers.values import as_text, structured
-from sft_app.data.records.conversation import BadRow, ToolCall
+from sft_app.data.conversation import BadRow, ToolCall
+from sft_app.data.values import as_text, structured
 
 Columns = dict[str, Any]  # a row's values that are not null, by lower-case name
 

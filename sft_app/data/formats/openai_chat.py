@@ -2,9 +2,9 @@
 
 from typing import Any
 
+from sft_app.data.conversation import BadRow
 from sft_app.data.formats.interface import Columns, Fields, Format, Piece, Turn, as_list, rename
-from sft_app.data.readers.values import structured
-from sft_app.data.records.conversation import BadRow
+from sft_app.data.values import structured
 
 
 def _row(row: Columns) -> None:

@@ -4,7 +4,7 @@ import re
 
 from sft_app.data.formats.interface import Columns, Fields, Format, Turn, as_list, rename
 from sft_app.data.formats.openai_chat import read_calls
-from sft_app.data.readers.values import normal_name, structured
+from sft_app.data.values import normal_name, structured
 
 _CHAT_KEYS = ("messages", "conversations", "conversation")
 _WRITTEN_CHAT = re.compile(rf"""\s*\{{\s*["']({"|".join(_CHAT_KEYS)})["']\s*:\s*\[""")

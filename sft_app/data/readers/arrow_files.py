@@ -6,8 +6,8 @@ from typing import Any, BinaryIO
 
 import pyarrow as pa
 
-from sft_app.data.readers.values import MAX_RECORD_CHARS, TOO_LARGE, Row, parse_json
-from sft_app.data.records.conversation import BadRow
+from sft_app.data.conversation import BadRow
+from sft_app.data.values import MAX_RECORD_CHARS, TOO_LARGE, Row, parse_json
 
 PARQUET, ARROW_FILE, ARROW_STREAM = b"PAR1", b"ARROW1", b"\xff\xff\xff\xff"
 _BATCH_ROWS = 256

@@ -7,9 +7,8 @@ from collections.abc import Iterable, Iterator, Set
 from itertools import islice
 from typing import Any, NamedTuple, TextIO
 
-from sft_app.data.readers.cells import as_cell
-from sft_app.data.readers.values import MAX_RECORD_CHARS, TOO_LARGE, Row, normal_name
-from sft_app.data.records.conversation import BadRow
+from sft_app.data.conversation import BadRow
+from sft_app.data.values import MAX_RECORD_CHARS, TOO_LARGE, Row, as_cell, normal_name
 from sft_app.errors import InputError
 from sft_app.notices import Notice
 

@@ -7,12 +7,11 @@ from collections.abc import Callable, Iterator, Set
 from typing import BinaryIO, TextIO
 
 from sft_app.config.data import ALL_SHEETS
+from sft_app.data.conversation import SkippedRow
 from sft_app.data.notices import HIDDEN_ROW, NUMBER_FORMATS
-from sft_app.data.readers.cells import Cell, UnreadableCell
 from sft_app.data.readers.sheets import Sheet, read_sheet
-from sft_app.data.readers.values import Row, normal_name
-from sft_app.data.records.conversation import SkippedRow
 from sft_app.data.sources.files import VALIDATION_SOURCE, Source
+from sft_app.data.values import Cell, Row, UnreadableCell, normal_name
 from sft_app.errors import InputError
 from sft_app.notices import Notice
 

@@ -5,8 +5,8 @@ import re
 from collections.abc import Iterator
 from typing import Any, TextIO
 
-from sft_app.data.readers.values import DECODER, MAX_RECORD_CHARS, TOO_DEEP, TOO_LARGE, Row, check_nesting, parse_json
-from sft_app.data.records.conversation import BadRow
+from sft_app.data.conversation import BadRow
+from sft_app.data.values import DECODER, MAX_RECORD_CHARS, TOO_DEEP, TOO_LARGE, Row, check_nesting, parse_json
 from sft_app.errors import InputError
 
 _BLOCK = 2**20

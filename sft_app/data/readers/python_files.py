@@ -1,37 +1,18 @@
 """Samples from Python source: write the function from its docstring, and the docstring from the function."""
 
 import ast
-import os
 import re
-import sysconfig
 import textwrap
 import tokenize
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
 
-from sft_app.data.readers.values import MAX_RECORD_CHARS, Row
+from sft_app.data.values import MAX_RECORD_CHARS, Row
 from sft_app.notices import Notice
 
 _Function = ast.FunctionDef | ast.AsyncFunctionDef
 _SURROGATE = re.compile("[\ud800-\udfff]")  # an escape in a docstring can spell one
-_OTHERS_CODE = {"site-packages", "dist-packages", "node_modules", "__pycache__"}
-_STANDARD_LIBRARY_TESTS = {"test", "tests", "idle_test"}
-
-
-def standard_library() -> Path:
-    return Path(sysconfig.get_path("stdlib"))
-
-
-def find_python_files(root: Path) -> list[Path]:
-    if root.is_file():
-        return [root]
-    left_out = _OTHERS_CODE | (_STANDARD_LIBRARY_TESTS if root == standard_library() else set())
-    files: list[Path] = []
-    for folder, subfolders, names in os.walk(root):
-        subfolders[:] = [name for name in subfolders if name not in left_out and not name.startswith(".")]
-        files += (Path(folder, name) for name in names if name.endswith(".py"))
-    return sorted(file for file in files if file.is_file())
 
 
 def python_rows(path: Path, relative_name: str, seen: set[str], notices: list[Notice]) -> Iterator[Row]:

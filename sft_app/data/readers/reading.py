@@ -6,18 +6,18 @@ from dataclasses import dataclass
 from functools import partial
 from typing import BinaryIO
 
+from sft_app.data.conversation import BadRow
 from sft_app.data.readers.arrow_files import ARROW_FILE, ARROW_STREAM, PARQUET, arrow_rows
 from sft_app.data.readers.csv_files import csv_rows, is_table
 from sft_app.data.readers.excel_files import ZIP, excel_rows
 from sft_app.data.readers.json_files import json_rows
 from sft_app.data.readers.python_files import python_rows
-from sft_app.data.readers.text_files import open_bytes, open_text
-from sft_app.data.readers.values import MAX_RECORD_CHARS, TOO_LARGE, Row
-from sft_app.data.records.conversation import BadRow
 from sft_app.data.records.expressions import RowExpressions
 from sft_app.data.records.forms import known_columns
 from sft_app.data.sources.files import Source
 from sft_app.data.sources.folders import format_suffix
+from sft_app.data.sources.text_files import open_bytes, open_text
+from sft_app.data.values import MAX_RECORD_CHARS, TOO_LARGE, Row
 from sft_app.errors import CommandError, InputError
 from sft_app.notices import Notice, warning
 

@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from typing import Any
 from xml.etree.ElementTree import iterparse
 
-from sft_app.data.readers.cells import shown_number, unreadable
 from sft_app.data.readers.number_formats import UnknownFormatError, shown
+from sft_app.data.values import shown_number, unreadable
 
 _NOT_CALCULATED = "has a formula with no saved result; open the workbook in Excel, and save it again"
 

@@ -5,9 +5,8 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from sft_app.data.readers.cells import Cell
-from sft_app.data.readers.values import structured
-from sft_app.data.records.conversation import BadRow
+from sft_app.data.conversation import BadRow
+from sft_app.data.values import Cell, structured
 
 _NUMBER = re.compile(r"\s*[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?\s*")
 _FLAGS = {"true": True, "false": False}

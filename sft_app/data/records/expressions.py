@@ -11,11 +11,10 @@ from jinja2 import StrictUndefined, TemplateSyntaxError, Undefined, UndefinedErr
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from sft_app.config.data import ReadingConfig
+from sft_app.data.conversation import BadRow
 from sft_app.data.notices import COMPUTED_CELLS
-from sft_app.data.readers.cells import Cell
-from sft_app.data.readers.values import as_text, brief, normal_name
 from sft_app.data.records.cell_values import Scalar, SpelledList, SpelledObject, as_value, plain
-from sft_app.data.records.conversation import BadRow
+from sft_app.data.values import Cell, as_text, brief, normal_name
 from sft_app.errors import InputError
 from sft_app.notices import Notice, warning
 

@@ -7,13 +7,13 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from sft_app.config.data import ColumnsConfig
+from sft_app.data.conversation import BadRow
 from sft_app.data.formats import COLUMNS, HARMLESS
 from sft_app.data.formats.interface import plain_key
 from sft_app.data.notices import unused_column
-from sft_app.data.readers.values import brief, normal_name
-from sft_app.data.records.conversation import BadRow
 from sft_app.data.records.grouping import is_chat_id
 from sft_app.data.records.token_rows import TOKEN_COLUMNS
+from sft_app.data.values import brief, normal_name
 from sft_app.notices import Notice
 
 _NAMES = {

@@ -3,7 +3,7 @@
 import hashlib
 import re
 
-from sft_app.data.records.conversation import Conversation, Example, RawText
+from sft_app.data.conversation import Conversation, Example, RawText
 
 _CHAT_ID = re.compile(r"(conv|convo|conversation|chat|dialog|dialogue|session|thread)[ _-]?(id|uuid)")
 

@@ -3,9 +3,9 @@
 import math
 from typing import Any
 
+from sft_app.data.conversation import MASK_END, MASK_START, BadRow
 from sft_app.data.formats.interface import Fields, Piece
-from sft_app.data.readers.values import as_flag
-from sft_app.data.records.conversation import MASK_END, MASK_START, BadRow
+from sft_app.data.values import as_flag
 
 _SWITCHES = ("weight", "loss", "train", "training", "step_loss_mask", "loss_mask")
 _SCALES = ("loss_weight", "loss_scale")  # of LLaMA-Factory and ms-swift

@@ -4,14 +4,14 @@ import re
 from dataclasses import replace
 from typing import Any
 
+from sft_app.data.conversation import BadRow, Message, ToolCall
 from sft_app.data.formats import FORMATS, HARMLESS, ITEMS, PARTS, ROLES
 from sft_app.data.formats.interface import Fields, Piece, Turn, as_list, plain_key
 from sft_app.data.formats.openai_chat import read_calls
 from sft_app.data.notices import FLAGGED_PROMPT, PARTIAL_LOSS, unused_key
-from sft_app.data.readers.values import MAX_MESSAGES, as_text, joined, normal_name, structured
-from sft_app.data.records.conversation import BadRow, Message, ToolCall
 from sft_app.data.records.loss_flags import loss_weight, with_marks
 from sft_app.data.records.media import has_media
+from sft_app.data.values import MAX_MESSAGES, as_text, joined, normal_name, structured
 from sft_app.notices import Notice
 
 _ROLE_KEYS = ("role", "from", "speaker")

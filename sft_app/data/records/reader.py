@@ -7,6 +7,7 @@ from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from sft_app.config.data import SourceConfig
+from sft_app.data.conversation import BadRow, Conversation, Example, Message, RawText, SkippedRow
 from sft_app.data.formats import COLUMNS, FORMATS
 from sft_app.data.formats.interface import Fields
 from sft_app.data.notices import (
@@ -21,9 +22,6 @@ from sft_app.data.notices import (
     unused_column,
     unused_key,
 )
-from sft_app.data.readers.cells import require_readable
-from sft_app.data.readers.values import as_flag, as_record, as_text, brief, joined, normal_name, structured
-from sft_app.data.records.conversation import BadRow, Conversation, Example, Message, RawText, SkippedRow
 from sft_app.data.records.expressions import RowExpressions
 from sft_app.data.records.forms import VERDICTS, Form, advice, detect_form
 from sft_app.data.records.grouping import chat_id_hash, hashed, opening_hashes, prompt_hash
@@ -32,6 +30,7 @@ from sft_app.data.records.media import has_media
 from sft_app.data.records.messages import ChatReader, is_written_messages, link_results, read_tools
 from sft_app.data.records.token_rows import read_tokenized
 from sft_app.data.records.transcripts import read_transcripts
+from sft_app.data.values import as_flag, as_record, as_text, brief, joined, normal_name, require_readable, structured
 from sft_app.notices import Notice
 
 _EXTRA_CHARS = 100

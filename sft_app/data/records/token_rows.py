@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from sft_app.data.readers.values import structured
-from sft_app.data.records.conversation import BadRow, Tokenized
+from sft_app.data.conversation import BadRow, Tokenized
+from sft_app.data.values import structured
 
 _LOSS_MASKS = ("completion_mask", "assistant_masks", "assistant_mask", "loss_mask")
 TOKEN_COLUMNS = ("labels", "attention_mask", *_LOSS_MASKS)

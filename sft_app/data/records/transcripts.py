@@ -3,8 +3,8 @@
 import re
 from typing import Any, NamedTuple
 
+from sft_app.data.conversation import BadRow
 from sft_app.data.formats import ROLES
-from sft_app.data.records.conversation import BadRow
 
 Messages = list[dict[str, str]]
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from filelock import FileLock
 
-from sft_app.data.store.format import digest
+from sft_app.data.hashing import digest
 from sft_app.errors import InputError
 from sft_app.storage.urls import Url
 

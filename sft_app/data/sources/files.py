@@ -11,12 +11,18 @@ from pathlib import Path
 from typing import NamedTuple
 
 from sft_app.config.data import ColumnsConfig, DataConfig, SourceConfig
-from sft_app.data.readers.python_files import find_python_files, standard_library
-from sft_app.data.readers.text_files import UNDECODED, open_text
+from sft_app.data.hashing import digest
 from sft_app.data.sources.downloads import download
-from sft_app.data.sources.folders import VALIDATION_SPLITS, folder_files, format_suffix, without_results
+from sft_app.data.sources.folders import (
+    VALIDATION_SPLITS,
+    find_python_files,
+    folder_files,
+    format_suffix,
+    standard_library,
+    without_results,
+)
 from sft_app.data.sources.hub import HubSplit, Resolution
-from sft_app.data.store.format import digest
+from sft_app.data.sources.text_files import UNDECODED, open_text
 from sft_app.errors import InputError
 from sft_app.notices import Notice
 from sft_app.storage.urls import is_url

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import sysconfig
 from collections.abc import Iterator
 from functools import cache
 from itertools import pairwise
@@ -22,6 +23,8 @@ _OF_A_RUN = {
     *("run.json", "metrics.jsonl", "samples.jsonl", "spikes.jsonl", "changes.jsonl"),
     *("checkpoints", "export", "wandb", "csv", "tensorboard"),
 }
+_OTHERS_CODE = {"site-packages", "dist-packages", "node_modules", "__pycache__"}
+_STANDARD_LIBRARY_TESTS = {"test", "tests", "idle_test"}
 _SHOWN_FILES = 10
 
 
@@ -62,6 +65,21 @@ def folder_files(
         text = f"{len(left_out)} files of other splits, such as {left_out[0]}, are left out. A glob takes all."
         notices.append(Notice("other_splits", text))
     return chosen
+
+
+def standard_library() -> Path:
+    return Path(sysconfig.get_path("stdlib"))
+
+
+def find_python_files(root: Path) -> list[Path]:
+    if root.is_file():
+        return [root]
+    left_out = _OTHERS_CODE | (_STANDARD_LIBRARY_TESTS if root == standard_library() else set())
+    files: list[Path] = []
+    for folder, subfolders, names in os.walk(root):
+        subfolders[:] = [name for name in subfolders if name not in left_out and not name.startswith(".")]
+        files += (Path(folder, name) for name in names if name.endswith(".py"))
+    return sorted(file for file in files if file.is_file())
 
 
 def without_results(paths: list[Path], root: Path, ours: set[Path], notices: list[Notice]) -> list[Path]:

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from sft_app.config.data import SourceConfig
-from sft_app.data.store.format import digest
+from sft_app.data.hashing import digest
 from sft_app.errors import CommandError, InputError, NetworkError
 from sft_app.hub.calls import is_commit, is_offline, one_line, with_retries
 from sft_app.notices import Notice, warning

@@ -13,8 +13,8 @@ from typing import Any
 from filelock import FileLock
 
 from sft_app.config.data import DataConfig
-from sft_app.data.readers.values import plain_value
 from sft_app.data.sources.files import cache_folder
+from sft_app.data.values import plain_value
 from sft_app.errors import InputError
 
 _FIXES = {

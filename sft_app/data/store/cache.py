@@ -13,11 +13,12 @@ from filelock import FileLock
 from sft_app.config.data import DataConfig
 from sft_app.console import ProgressCallback, warn
 from sft_app.data.chat.encoding import Encoder
+from sft_app.data.hashing import digest
 from sft_app.data.readers.reading import Batch, read_batches
 from sft_app.data.records.reader import RecordReader
-from sft_app.data.row_summary import SHOWN_REJECTIONS, bad_rows_error, check_rows
 from sft_app.data.sources.files import Source, cache_folder, file_stamp
-from sft_app.data.store.format import EXAMPLES, FORMAT_VERSION, Chunk, Rejection, Store, digest, is_valid, write_store
+from sft_app.data.store.format import EXAMPLES, FORMAT_VERSION, Chunk, Rejection, Store, is_valid, write_store
+from sft_app.data.store.row_summary import SHOWN_REJECTIONS, bad_rows_error, check_rows
 from sft_app.data.store.workers import Result, run_batches, tokenize_batch
 from sft_app.data.transform import Transform, output_name
 from sft_app.errors import InputError

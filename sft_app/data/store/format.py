@@ -13,17 +13,13 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from sft_app.data.store.untyped_notices import kind_of
+from sft_app.data.hashing import digest
 from sft_app.notices import Notice
 
 # Raise this whenever the files change, or the same input would give other tokens or masks.
 FORMAT_VERSION = 3
 
 EXAMPLES = 4
-
-# Bits of a token's flags.
-LOSS = 1
-TURN_END = 2
 
 _SCHEMA = pa.schema(
     {
@@ -44,6 +40,24 @@ _SCHEMA = pa.schema(
     }
 )
 _FILES = ("tokens.bin", "flags.bin", "samples.arrow", "rejected.jsonl")
+# Format 1 stores only the text of a notice. Its start gives the kind, and whether it is a warning.
+_FORMAT_1_KINDS = {
+    "read from ": ("columns", False),
+    "skipped for a false label": ("rejected_answer", False),
+    "with a preference": ("preferred_only", False),
+    "with a system prompt in the row": ("two_system_prompts", False),
+    "opening with an assistant's turn": ("opening_answer", False),
+    "made into several samples": ("several_samples", False),
+    "the header is on line": ("lines_above_header", False),
+    "not UTF-8": ("encoding", False),
+    "left out, as too large": ("unparsed_file", False),
+    "skipped, with no answer": ("no_answer", True),
+    "with no value in the column": ("missing_column", True),
+    "with a special token spelled out": ("escaped_token", True),
+    "with an answer that the template writes": ("unmet_prompt", True),
+    "with a list of messages spelled out": ("messages_as_text", True),
+    "with an assistant's turn that has neither": ("empty_answer", True),
+}
 
 
 @dataclass(frozen=True)
@@ -136,11 +150,6 @@ def is_valid(folder: Path) -> bool:
         return False
 
 
-def digest(*values: Any) -> str:
-    """A short fingerprint of values that JSON can hold."""
-    return hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()[:32]
-
-
 def _mapped(path: Path) -> Any:
     """Arrow's mapping outlives its file descriptor. NumPy's keeps one open, and many sources would use them up."""
     with pa.memory_map(str(path)) as file:
@@ -160,7 +169,7 @@ class Store:
         self.rejected_count: int = summary["rejected"]
         self.notices = RowNotices()
         for text, *place_and_count in summary["remarks"]:
-            kind, is_warning = summary["kinds"][text] if "kinds" in summary else kind_of(text)
+            kind, is_warning = summary["kinds"][text] if "kinds" in summary else _format_1_kind(text)
             self.notices.add(
                 Notice(kind, text, is_warning, summary.get("examples", {}).get(text, "")), *place_and_count
             )
@@ -189,3 +198,7 @@ class Store:
     def rejections(self) -> Iterator[Rejection]:
         with (self.folder / "rejected.jsonl").open(encoding="utf-8") as lines:
             yield from (Rejection(**json.loads(line)) for line in lines)
+
+
+def _format_1_kind(text: str) -> tuple[str, bool]:
+    return next((kind for start, kind in _FORMAT_1_KINDS.items() if text.startswith(start)), ("rows", False))

@@ -8,11 +8,12 @@ from sft_app.config.data import DataConfig
 from sft_app.console import ProgressCallback
 from sft_app.data.chat.serving import Answers
 from sft_app.data.chat.thoughts import has_reasoning
+from sft_app.data.conversation import BadRow, Conversation, SkippedRow
+from sft_app.data.hashing import digest
 from sft_app.data.readers.reading import Batch
-from sft_app.data.records.conversation import BadRow, Conversation, SkippedRow
 from sft_app.data.sources.files import VALIDATION_SOURCE, Source, cache_folder
 from sft_app.data.store.cache import batch_results, record_reader
-from sft_app.data.store.format import FORMAT_VERSION, digest
+from sft_app.data.store.format import FORMAT_VERSION
 from sft_app.data.transform import Transform
 from sft_app.errors import InputError
 

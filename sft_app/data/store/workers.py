@@ -15,9 +15,9 @@ from concurrent.futures.process import BrokenProcessPool
 from typing import Any, TypeVar
 
 from sft_app.data.chat.encoding import Encoder, supervised_count
+from sft_app.data.conversation import BadRow, SkippedRow
 from sft_app.data.notices import HAS_COLUMN
 from sft_app.data.readers.reading import BATCH_CHARS, Batch
-from sft_app.data.records.conversation import BadRow, SkippedRow
 from sft_app.data.records.reader import RecordReader
 from sft_app.data.store.format import Chunk, Rejection, RowNotices
 from sft_app.errors import InputError, RunError

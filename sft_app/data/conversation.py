@@ -8,6 +8,8 @@ from sft_app.notices import Notice
 
 # Unicode noncharacters.
 MASK_START, MASK_END = "\ufdd1", "\ufdd2"
+# The bits in a token's byte of flags: it carries loss; it is the last token of an answer.
+LOSS, TURN_END = 1, 2
 
 
 class BadRow(Exception):

@@ -7,10 +7,10 @@ from itertools import islice
 import numpy as np
 
 from sft_app.data.notices import ESCAPED, HAS_COLUMN, NO_ANSWER, missing_column
-from sft_app.data.readers.values import normal_name
 from sft_app.data.records.expressions import RowExpressions
 from sft_app.data.sources.files import Source
 from sft_app.data.store.format import Rejection, Store
+from sft_app.data.values import normal_name
 from sft_app.errors import InputError
 from sft_app.notices import Notice, warning
 

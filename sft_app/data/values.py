@@ -1,19 +1,22 @@
-"""JSON and cell values, read without changing their text, and the limits on a record."""
+"""The values in a row: JSON and table cells, read without changing their text, and the limits on a record."""
 
 import ast
 import datetime
 import json
-from collections.abc import Mapping
+import re
+from collections.abc import Iterable, Mapping
 from decimal import Decimal
 from typing import Any, NamedTuple
 
-from sft_app.data.records.conversation import BadRow, SkippedRow
+from sft_app.data.conversation import BadRow, SkippedRow
 
 MAX_RECORD_CHARS = 8 * 2**20
 MAX_NESTING = 64
 MAX_MESSAGES = 5000
 TOO_LARGE = f"the record is over the limit of {MAX_RECORD_CHARS // 2**20} MiB"
 TOO_DEEP = f"the record is nested more than {MAX_NESTING} levels deep"
+# Blank, a flag, anything like a number, or a list or an object.
+_MAY_BE_A_VALUE = re.compile(r"\s*+(|true|false|[-+$€£.,]*\d[-+\d.,e%€ ]{0,38}|[\[{].*[\]}])\s*+", re.I | re.DOTALL)
 
 
 class Row(NamedTuple):
@@ -30,6 +33,40 @@ class Number(float):
 
     def __reduce__(self) -> tuple[type["Number"], tuple[str]]:
         return Number, (self.text,)
+
+
+class Cell(str):
+    """A table has no types, so this text may stand for another JSON value. A workbook says which `number` it shows."""
+
+    number: float | None = None
+
+
+class UnreadableCell(str):
+    """It fails its row only if its column is used."""
+
+    cause = ""
+
+
+def as_cell(text: str) -> str:
+    return Cell(text) if _MAY_BE_A_VALUE.fullmatch(text) else text
+
+
+def shown_number(text: str, number: float) -> Cell:
+    cell = Cell(text)
+    cell.number = number
+    return cell
+
+
+def unreadable(text: str, cause: str) -> UnreadableCell:
+    cell = UnreadableCell(text)
+    cell.cause = cause
+    return cell
+
+
+def require_readable(row: dict[str, Any], names: Iterable[str]) -> None:
+    for name in names:
+        if isinstance(cell := row.get(name), UnreadableCell):
+            raise BadRow(f"the cell in column '{name}' {cell.cause}")
 
 
 # pandas writes NaN for a missing value.
