@@ -58,6 +58,8 @@ def remember_arguments(values: Any, key: str = "") -> None:
 
 def masked(text: str) -> str:
     """A secret from the environment becomes `${oc.env:NAME}`, and any other `***`."""
+    if len(text) < _SHORTEST and "://" not in text:  # as most values of a config are
+        return text
     named = {value: name for name, value in os.environ.items() if _SECRET_VARIABLE.search(name)}
     secrets = _known | {value: name for value, name in named.items() if not _PLAIN_WORD.fullmatch(value)}
     for value in sorted((value for value in secrets if value in text and _may_be_secret(value)), key=len, reverse=True):

@@ -3,7 +3,7 @@
 import io
 import re
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import IO, Any
 
@@ -104,13 +104,8 @@ class _LimitReached(BaseException):
 
 @contextmanager
 def limited_hydra() -> Iterator[None]:
-    """Holds the recipes that Hydra reads, and the interpolations that OmegaConf resolves, to the limits.
-
-    Neither library has a setting for that, so three of their functions are wrapped meanwhile.
-    """
-    from hydra._internal.config_repository import CachingConfigRepository
-    from omegaconf import OmegaConf
-    from omegaconf.grammar_visitor import GrammarVisitor
+    """Applies the limits to the files that Hydra reads and to the interpolations that OmegaConf resolves."""
+    from sft_app.internals.hydra import intercepted  # here, so that a saved config can be read without importing Hydra
 
     source, produced, parsed = "The config", _Size(), set[object]()
     includes = interpolations = depth = 0
@@ -146,26 +141,13 @@ def limited_hydra() -> Iterator[None]:
         finally:
             depth -= 1
 
-    with ExitStack() as stack:
-        stack.enter_context(_wrapped(OmegaConf, "load", load))
-        stack.enter_context(_wrapped(CachingConfigRepository, "load_config", include))
-        stack.enter_context(_wrapped(GrammarVisitor, "visitInterpolation", interpolate))
+    with intercepted(read_file=load, include=include, interpolate=interpolate):
         try:
             yield
         except _LimitReached as error:
             raise InputError(str(error)) from None
         except RecursionError:
             raise _over(source, f"{MAX_DEPTH} levels of nesting", "Check for parts that include each other.") from None
-
-
-@contextmanager
-def _wrapped(owner: type, name: str, wrapper: Callable[..., Any]) -> Iterator[None]:
-    declared, original = vars(owner)[name], getattr(owner, name)
-    setattr(owner, name, lambda *arguments, **options: wrapper(original, *arguments, **options))
-    try:
-        yield
-    finally:
-        setattr(owner, name, declared)
 
 
 def _check_events(events: Iterable[yaml.Event], source: object) -> None:

@@ -10,7 +10,7 @@ import pytest
 import yaml
 from hydra.core.global_hydra import GlobalHydra
 
-from sft_app.config.compose import compose_command, conf_dir, load_config, search_path
+from sft_app.config.compose import compose_command, conf_dir, groups, load_config, search_path
 from sft_app.config.compose.values import leaves
 from sft_app.config.saved import to_yaml
 from sft_app.errors import InputError
@@ -272,6 +272,44 @@ def test_a_files_setting_with_no_effect_is_refused_unless_overruled_or_resumed(t
     assert not composed(file, "lora=none")[0].lora.enabled
     saved_run(tmp_path, file, "lora=none")
     assert "no effect" in composed(file, f"run_dir={tmp_path}")[1]
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ("", "seed=1 name=a logger=none data.exclude=[a,b] optimizer.lr=1e-3 ~data.cache_dir ~seed"),
+        ("", "logger=[csv,wandb] lora=qlora lora.rank=4 trainer=ddp trainer=hsdp callbacks=[ema,early_stopping]"),
+        ("", "loss=dft loss={a:1} callbacks=ema callbacks.ema=null data.sources.a.path=x data.domain=???"),
+        ("", "data.exclude.0=a"),
+        ("", "seed.a=1 +step=3 logger=null"),
+        ("", "+seed=1"),
+        ("lora: qlora\nmodel: {quantize: null, config: {a: [1]}}\nseed: 3", "lora=default model.config.a=[2]"),
+        ("logger: [csv, mlflow]\ntrainer: {strategy: ddp, devices: 2}", "trainer=fsdp trainer.devices=4"),
+        ("data: {exclude: {a: 1}}", ""),
+    ],
+)
+def test_cached_groups_give_the_result_or_the_error_of_a_full_composition(tmp_path, monkeypatch, text, words):
+    def outcome():
+        try:
+            return composed(written(tmp_path, text), "run_dir=run", *words.split())
+        except InputError as error:
+            return str(error)
+
+    first, second = outcome(), outcome()
+    monkeypatch.setattr(groups, "_from_cached_groups", lambda *_: None)
+    assert first == second == outcome()
+
+
+def test_shipped_groups_are_composed_once_and_nothing_of_the_users_is_cached(tmp_path, monkeypatch):
+    (tmp_path / "trainer").mkdir()
+    for number in (1, 2):
+        monkeypatch.setenv("NUMBER", str(number))
+        (tmp_path / "trainer" / "mine.yaml").write_text(f"devices: {number}")
+        assert load_config(["trainer=mine"], config_dir=tmp_path).trainer.devices == number
+        assert load_config(["seed=${oc.env:NUMBER}"]).seed == number
+        assert load_config(written(tmp_path, f"seed: {number}")).seed == number
+    monkeypatch.setattr(groups, "compose", None)
+    assert load_config(["name=other"]).seed == 0
 
 
 def test_inside_another_hydra_application(tmp_path):

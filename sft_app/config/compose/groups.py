@@ -1,56 +1,46 @@
 """Hydra's part: the groups, then a file's values, then the recipes and overrides of the command line."""
 
 import copy
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+import json
+import pickle
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import asdict
+from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any
 
 import yaml
-from hydra import compose, initialize_config_dir
+from hydra import compose
 from hydra.core.config_store import ConfigStore
-from hydra.core.global_hydra import GlobalHydra
-from hydra.core.singleton import Singleton
-from hydra.core.utils import JobRuntime
 from hydra.errors import HydraException, MissingConfigException
-from hydra.version import VersionBase
-from omegaconf import DictConfig
+from omegaconf import DictConfig, open_dict
 from omegaconf.errors import OmegaConfBaseException
 
 from sft_app.config import Config
-from sft_app.config.compose.overrides import key_of, quoted, typed_values
+from sft_app.config.compose.overrides import key_of, parse, quoted, typed_values
 from sft_app.config.compose.values import Values, merged, type_of, unknown_key
 from sft_app.config.limits import MAX_FILE_BYTES
 from sft_app.errors import InputError
+from sft_app.internals.hydra import apply_overrides, isolated_hydra
 
+_HYDRA_ERRORS = (HydraException, OmegaConfBaseException, yaml.YAMLError, ValueError)
 # The key in which a group's choice shows.
 _CHOICE_KEYS = {"packing": "strategy", "trainer": "strategy", "scheduler": "name", "logger": "name", "lora": "enabled"}
 
 
+@cache
 def conf_dir() -> Path:
     """Inside the package in a wheel, beside it in a checkout."""
     package = Path(__file__).resolve().parents[2]
     return package / "conf" if (package / "conf").is_dir() else package.parent / "conf"
 
 
+@cache
 def default_choices() -> Values:
+    """The default choice of each shipped group. Callers share the result, and must not change it."""
     entries = yaml.safe_load((conf_dir() / "config.yaml").read_text(encoding="utf-8"))["defaults"]
     return {group: choice for entry in entries if isinstance(entry, dict) for group, choice in entry.items()}
-
-
-@contextmanager
-def isolated_hydra(folder: Path) -> Iterator[None]:
-    """Hydra keeps its state in singletons, and the caller may be a Hydra application too."""
-    kinds: tuple[type, ...] = (GlobalHydra, VersionBase, JobRuntime)
-    callers = {kind: Singleton._instances.pop(kind) for kind in kinds if kind in Singleton._instances}
-    try:
-        with initialize_config_dir(str(folder), version_base="1.3"):
-            yield
-    finally:
-        for kind in kinds:
-            Singleton._instances.pop(kind, None)
-        Singleton._instances.update(callers)
 
 
 def layered(base: Values, file: Values) -> Values:
@@ -69,14 +59,59 @@ def compose_groups(words: Sequence[str], file: Values, folders: Sequence[Path]) 
     primary, words = _primary(copy.deepcopy(file), list(words), typed)
     search = [*(f"file://{folder}" for folder in folders[1:]), *(typed.get("hydra.searchpath") or [])]
     words = [word for word in words if not key_of(word).startswith(("hydra.", "hydra/"))]
+    if folders[0] == conf_dir() and "hydra.searchpath" not in typed:
+        with suppress(*_HYDRA_ERRORS):  # the full composition then words the error
+            if (composed := _from_cached_groups(primary, words)) is not None:
+                return composed
     try:
-        ConfigStore.instance().store(name="sft_app_schema", node=asdict(Config()))
-        ConfigStore.instance().store(name="sft_app_command", node=primary)
-        with isolated_hydra(folders[0]):
-            path = f"hydra.searchpath=[{','.join(map(quoted, search))}]"
-            return compose("sft_app_command", [*words, path], return_hydra_config=True)
-    except (HydraException, OmegaConfBaseException, yaml.YAMLError, ValueError) as error:
+        return _run_hydra(primary, words, folders[0], search)
+    except _HYDRA_ERRORS as error:
         raise InputError(_explain(error, words)) from error
+
+
+def _run_hydra(primary: Values, words: Sequence[str], folder: Path, search: Sequence[str] = ()) -> DictConfig:
+    ConfigStore.instance().store(name="sft_app_schema", node=asdict(Config()))
+    ConfigStore.instance().store(name="sft_app_command", node=primary)
+    with isolated_hydra(folder):
+        path = f"hydra.searchpath=[{','.join(map(quoted, search))}]"
+        return compose("sft_app_command", [*words, path], return_hydra_config=True)
+
+
+def _from_cached_groups(primary: Values, words: Sequence[str]) -> DictConfig | None:
+    """Gives the result of `_run_hydra` many times faster, for a command that only chooses shipped groups and sets keys.
+
+    Returns None for any other command: recipes, a user's groups and interpolations can change between calls.
+    """
+    _, *entries, last = primary["defaults"]
+    if last != "_self_" or not all(isinstance(entry, dict) for entry in entries) or "${" in repr((primary, words)):
+        return None
+    choices, overrides = {group: choice for entry in entries for group, choice in entry.items()}, []
+    for word in words:
+        key, override = key_of(word), parse(word)
+        if override is None or type_of(key) is None:
+            return None
+        if key not in default_choices() or word.startswith("++"):
+            overrides.append(override)
+        elif word.startswith("~") or not override.value():
+            return None
+        else:
+            choices[key] = override.value()
+    if choices.keys() != default_choices().keys():
+        return None
+    if not all(choice is None or _is_shipped(group, choice) for group, choice in choices.items()):
+        return None
+    composed: DictConfig = pickle.loads(_pickled_groups(json.dumps(choices)))
+    with open_dict(composed):
+        composed.merge_with({key: value for key, value in primary.items() if key != "defaults"})
+    apply_overrides(overrides, composed)
+    return composed
+
+
+@lru_cache(maxsize=64)
+def _pickled_groups(choices: str) -> bytes:
+    """The schema under the groups that the JSON `choices` names. Unpickling is the fastest way to copy a DictConfig."""
+    entries = [{group: choice} for group, choice in json.loads(choices).items()]
+    return pickle.dumps(_run_hydra({"defaults": ["sft_app_schema", *entries, "_self_"]}, [], conf_dir()))
 
 
 def _primary(file: Values, words: list[str], typed: Values) -> tuple[Values, list[str]]:
@@ -149,8 +184,12 @@ def _section(file: Values, group: str) -> Values:
 
 
 def _is_shipped(group: str, choice: Any) -> bool:
-    names = [path.stem for path in (conf_dir() / group).glob("*.yaml")]
-    return all(name in names for name in (choice if isinstance(choice, list) else [choice]))
+    return all(name in _shipped_names(group) for name in (choice if isinstance(choice, list) else [choice]))
+
+
+@cache
+def _shipped_names(group: str) -> list[str]:
+    return [path.stem for path in (conf_dir() / group).glob("*.yaml")]
 
 
 def _written(choice: str | list[str]) -> str:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -33,6 +34,7 @@ def quoted(text: str) -> str:
     return QuotedString(text, Quote.single).with_quotes()
 
 
+@lru_cache(maxsize=1024)  # each word is looked at several times, and Hydra's parser is slow
 def parse(word: str) -> Override | None:
     if bracket_depth(word) > MAX_DEPTH:  # the parser would run out of stack
         return None

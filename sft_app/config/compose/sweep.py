@@ -13,9 +13,9 @@ from hydra.core.global_hydra import GlobalHydra
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException
 
-from sft_app.config.compose.groups import isolated_hydra
 from sft_app.config.compose.overrides import is_file, key_of, parse
 from sft_app.errors import InputError
+from sft_app.internals.hydra import isolated_hydra
 from sft_app.redaction import masked
 
 _MAX_JOBS = 10_000

@@ -28,12 +28,12 @@ def storable(text: str) -> str:
 
 def resolved(composed: DictConfig, notices: list[Notice]) -> Values:
     def resolve(node: Any, raw: Any, name: Any, key: str) -> Any:
+        if "${" not in str(raw):
+            return raw
         if isinstance(raw, dict):
             return {part: resolve(node[name], entry, part, f"{key}.{part}") for part, entry in raw.items()}
         if isinstance(raw, list):
             return [resolve(node[name], entry, index, f"{key}.{index}") for index, entry in enumerate(raw)]
-        if not isinstance(raw, str) or "${" not in raw:
-            return raw
         if type_of(key) is Any or (key.startswith("data.") and key.endswith(_FREE_TEXTS)) or "://" in raw:
             for variable in re.findall(r"\$\{\s*oc\.env:\s*['\"]?(\w+)", raw):
                 remember_variable(variable)
