@@ -17,13 +17,11 @@ from sft_app.storage.urls import location
 
 @dataclass
 class Config:
-    name: str = option("sft", "Names the run's default folder and its W&B run.")
-    run_dir: str = option(
-        "", "Where results go: a folder, or a URL such as `s3://bucket/run`. Default: `runs/<name>/<time>`."
-    )
-    seed: int = option(0, "Seeds the order of samples, new weights and dropout.", at_least=0, below=2**32)
-    step: int | None = option(None, "The step that `trace` lists.", at_least=1)
-    sample: str | None = option(None, "The sample id whose steps `trace` finds.")
+    name: str = option("sft", "Names the default `run_dir` and the W&B run.")
+    run_dir: str = option("", "Folder or URL for results. Default: `runs/<name>/<time>`.")
+    seed: int = option(0, "Seeds data order, new weights and dropout.", at_least=0, below=2**32)
+    step: int | None = option(None, "Step whose samples `trace` lists.", at_least=1)
+    sample: str | None = option(None, "Sample id whose steps `trace` finds.")
     model: ModelConfig = field(default_factory=ModelConfig)
     lora: LoraConfig = field(default_factory=LoraConfig)
     data: DataConfig = field(default_factory=DataConfig)
@@ -36,10 +34,10 @@ class Config:
     logger: LoggerConfig = field(default_factory=LoggerConfig)
     prepare: PrepareConfig = field(default_factory=PrepareConfig)
     loss: dict[str, Any] = option(
-        {}, "`loss._target_` names a function from each target's log-probability to its loss. Default: cross-entropy."
+        {}, "`_target_`: a function from target log-probabilities to losses. Default: cross-entropy."
     )
-    callbacks: dict[str, Any] = option({}, "Lightning callbacks: `callbacks.<name>._target_`, and its arguments.")
-    loggers: dict[str, Any] = option({}, "Lightning loggers: `loggers.<name>._target_`, and its arguments.")
+    callbacks: dict[str, Any] = option({}, "Lightning callbacks: `callbacks.<name>._target_` and its arguments.")
+    loggers: dict[str, Any] = option({}, "Lightning loggers, in the same form.")
     preview: PreviewConfig = field(default_factory=PreviewConfig)
     profile: ProfileConfig = field(default_factory=ProfileConfig)
     verify: VerifyConfig = field(default_factory=VerifyConfig)

@@ -14,54 +14,54 @@ ALL_SHEETS = "*"
 class ColumnsConfig:
     """Names of columns. Case and outer spaces do not matter, `a.b` reaches into an object, and "" means none."""
 
-    messages: str | None = option(None, "The column with the list of messages.")
-    prompt: str | None = option(None, "The column with the user's turn.")
-    input: str | None = option(None, "A column that is added to the prompt, after a blank line.")
-    response: str | None = option(None, "The column with the answer.")
-    reasoning: str | None = option(None, "The column with the reasoning that leads to the answer.")
-    system: str | None = option(None, "The column with the row's system prompt.")
-    tools: str | None = option(None, "The column with tool definitions.")
-    documents: str | None = option(None, "The column with documents, for a chat template that renders them.")
-    images: str | None = option(None, "Only text is trained. Leave this empty to pass over columns that name media.")
-    text: str | None = option(None, "A column to train on as raw text, with no chat template.")
-    domain: str | None = option(None, "The column that names the row's domain.")
-    id: str | None = option(None, "The column with your own id for the row. Default: `id`.")
-    group: str | None = option(None, "Equal values stay on one side of the validation split. Default: a chat's id.")
-    weight: str | None = option(None, "The column with a factor for the row's loss.")
+    messages: str | None = option(None, "Column with the message list.")
+    prompt: str | None = option(None, "Column with the user's turn.")
+    input: str | None = option(None, "Column appended to the prompt.")
+    response: str | None = option(None, "Column with the answer.")
+    reasoning: str | None = option(None, "Column with the answer's reasoning.")
+    system: str | None = option(None, "Column with the system prompt.")
+    tools: str | None = option(None, "Column with tool definitions.")
+    documents: str | None = option(None, "Column with documents for the chat template.")
+    images: str | None = option(None, "Set it empty to ignore media columns; only text is trained.")
+    text: str | None = option(None, "Column of raw text, trained without a template.")
+    domain: str | None = option(None, "Column with the row's domain.")
+    id: str | None = option(None, "Column with your row id. Default: `id`.")
+    group: str | None = option(
+        None, "Rows with equal values stay on one side of the validation split. Default: a chat's id."
+    )
+    weight: str | None = option(None, "Column with the row's loss weight.")
 
 
 @dataclass
 class FormatConfig:
     """Sandboxed Jinja over a row's columns."""
 
-    prompt: str | None = option(None, "Builds the user's turn from columns, as in `{{ title }}: {{ body }}`.")
-    response: str | None = option(None, "Builds the answer in the same way.")
+    prompt: str | None = option(None, "Jinja for the prompt, such as `{{ title }}: {{ body }}`.")
+    response: str | None = option(None, "Jinja for the answer.")
 
 
 @dataclass
 class ReadingConfig:
     """The options that `data.path` and each of `data.sources` have in common."""
 
-    path: str | None = option(None, "One file, folder, glob, URL or Hub id. `data.path` replaces `data.sources`.")
+    path: str | None = option(None, "File, folder, glob, URL or Hub id. It replaces `data.sources`.")
     kind: str = option(
-        "records",
-        "`python` makes samples from a folder of `.py` files, by default the standard library.",
-        choices=("records", "python"),
+        "records", "`python` reads `.py` files, by default the standard library.", choices=("records", "python")
     )
-    config: str | None = option(None, "The configuration of a Hub data set.")
-    split: str | None = option(None, "The split of a Hub data set or of a folder. Default: `train`.")
-    revision: str | None = option(None, "The branch, tag or commit of a Hub data set. A run saves the commit it used.")
-    domain: str | None = option(None, "The domain of the rows. Default: the source's name.")
-    system: str | None = option(None, "A system prompt for every row: the text, or a file that holds it.")
-    raw: bool = option(False, "Join prompt and response as they are, with no chat template.")
+    config: str | None = option(None, "Hub dataset configuration.")
+    split: str | None = option(None, "Split of a Hub dataset or folder. Default: `train`.")
+    revision: str | None = option(None, "Hub dataset branch, tag or commit.")
+    domain: str | None = option(None, "The rows' domain. Default: the source's name.")
+    system: str | None = option(None, "System prompt for every row: text or a file.")
+    raw: bool = option(False, "Join prompt and response without a chat template.")
     columns: ColumnsConfig = field(default_factory=ColumnsConfig)
-    encoding: str | None = option(None, "Of text files, such as `cp1250`. Default: detected.")
-    sheet: str | None = option(None, "The sheet of a workbook that has rows on several: its name, or `*` for all.")
-    hidden_rows: str | None = option(None, "What becomes of a sheet's hidden rows.", choices=("skip", "keep"))
-    filter: str | None = option(None, "Keep the rows for which this Jinja expression holds, such as `score >= 4`.")
+    encoding: str | None = option(None, "Text encoding, such as `cp1250`. Default: detected.")
+    sheet: str | None = option(None, "Workbook sheet, or `*` for all.")
+    hidden_rows: str | None = option(None, "What to do with a sheet's hidden rows.", choices=("skip", "keep"))
+    filter: str | None = option(None, "Jinja condition for keeping a row, such as `score >= 4`.")
     format: FormatConfig = field(default_factory=FormatConfig)
-    fraction: float | None = option(None, "Keep a fixed, random share of the rows.", above=0)
-    max_rows: int | None = option(None, "Keep a fixed, random choice of at most so many rows.", at_least=1)
+    fraction: float | None = option(None, "Keep this fixed, random fraction of rows.", above=0)
+    max_rows: int | None = option(None, "Keep at most this many random rows.", at_least=1)
 
     def problems(self) -> Iterator[str]:
         if (self.fraction or 0) > 1:
@@ -81,51 +81,41 @@ class ReadingConfig:
 
 @dataclass
 class SourceConfig(ReadingConfig):
-    weight: float | None = option(
-        None, "The source's share of the tokens. Give one to all sources or to none.", above=0, below=float("inf")
-    )
+    weight: float | None = option(None, "The source's share of tokens. Set all or none.", above=0, below=float("inf"))
 
 
 @dataclass
 class DataConfig(ReadingConfig):
     sources: dict[str, SourceConfig] = field(default_factory=dict)
-    transform: dict[str, Any] = option(
-        {}, "`data.transform._target_` names a function from a row to a row, or to `None` to drop it."
-    )
-    dedupe: bool = option(False, "Drop rows whose tokens and loss mask are those of an earlier row.")
-    decontaminate: list[str] = option([], "Test files. Rows that share a long run of words with one are dropped.")
+    transform: dict[str, Any] = option({}, "`_target_`: a function that returns a row, or `None` to drop it.")
+    dedupe: bool = option(False, "Drop rows that repeat another's tokens and loss mask.")
+    decontaminate: list[str] = option([], "Test files. Rows that overlap them are dropped.")
     max_length: int | Auto = option(
-        "auto", "The longest sample, in tokens. `auto` keeps all that fit the model's context.", at_least=2, below=2**31
+        "auto", "Longest sample in tokens. `auto` keeps all that fit the model.", at_least=2, below=2**31
     )
     overflow: str = option(
-        "drop", "What happens to a sample over `max_length`.", choices=("drop", "trim_turns", "truncate", "error")
+        "drop", "What to do with a longer sample.", choices=("drop", "trim_turns", "truncate", "error")
     )
     max_dropped_fraction: float = option(
         0.2,
-        "Stop if a source loses more of its samples to `max_length` or `val_path`, or has more rows than this, and "
-        "over half, with no answer; 1 allows any loss.",
+        "Stop if a source loses more than this to `max_length` or `val_path`, or if more, and over half, of its rows "
+        "have no answer. 1 never stops.",
         at_least=0,
     )
-    bad_rows: str = option(
-        "error", "Stop at rows that cannot be read, or list them in `rejected.jsonl`.", choices=("error", "skip")
-    )
+    bad_rows: str = option("error", "`skip` lists unreadable rows in `rejected.jsonl`.", choices=("error", "skip"))
     train_on: str = option("assistant", "Which tokens carry loss.", choices=("assistant", "last_answer", "all"))
-    train_on_eos: bool = option(True, "Whether the token that ends an answer carries loss.")
+    train_on_eos: bool = option(True, "Train the token that ends an answer.")
     special_tokens: str = option(
         "escape",
-        "Special tokens spelled out in the data: keep them as text, read them as tokens, or refuse the row.",
+        "Special tokens spelled out in the data become text, tokens or an error.",
         choices=("escape", "parse", "error"),
     )
-    cache_dir: str | None = option(None, "Where tokenized corpora are kept. Default: `~/.cache/sft_app`.")
-    val_fraction: float | Auto = option(
-        "auto", "Share held out for validation: a larger one for a small file. 0 turns it off.", at_least=0, below=1
-    )
+    cache_dir: str | None = option(None, "Cache of tokenized data. Default: `~/.cache/sft_app`.")
+    val_fraction: float | Auto = option("auto", "Fraction held out for validation; 0 for none.", at_least=0, below=1)
     val_path: str | None = option(None, "Validation data, in place of `val_fraction`.")
-    val_revision: str | None = option(
-        None, "The branch, tag or commit of a Hub `val_path`. A run saves the commit it used."
-    )
-    val_max_samples: int | None = option(None, "Validate on at most this many samples.", at_least=1)
-    exclude: list[str] = option([], "Sample ids, taken out after planning, so other steps stay as they are.")
+    val_revision: str | None = option(None, "Hub revision of `val_path`.")
+    val_max_samples: int | None = option(None, "Limit on validation samples.", at_least=1)
+    exclude: list[str] = option([], "Sample ids to skip. Other steps stay unchanged.")
 
     @property
     def has_own_source(self) -> bool:
@@ -156,12 +146,12 @@ class DataConfig(ReadingConfig):
 
 @dataclass
 class PrepareConfig:
-    weights: bool = option(False, "`prepare` downloads a Hub model's weights too, so that `train` can run offline.")
+    weights: bool = option(False, "Also download the model's weights, to train offline.")
 
 
 @dataclass
 class PreviewConfig:
-    samples: str = option("5", "How many samples `preview` shows: a number, or `all`.")
+    samples: str = option("5", "Samples to show: a number, or `all`.")
 
     def problems(self) -> Iterator[str]:
         if not re.fullmatch(r"all|[1-9][0-9]{0,17}", self.samples):

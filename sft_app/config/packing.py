@@ -10,20 +10,22 @@ from sft_app.config.fields import Auto, option
 @dataclass
 class BatchConfig:
     tokens_per_step: int | Auto = option(
-        "auto", "Effective tokens per optimizer step, over all ranks. A longer sample is a step by itself.", at_least=2
+        "auto", "Tokens per optimizer step over all ranks, without padding.", at_least=2
     )
     samples_per_step: int | None = option(
-        None, "A step's mean size in samples, over all ranks. It sets `batch.tokens_per_step`.", at_least=1, below=10**7
+        None, "Mean samples per step over all ranks. It sets `tokens_per_step`.", at_least=1, below=10**7
     )
     tokens_per_micro_batch: int | Auto | None = option(
         "auto",
-        "Computed tokens per forward pass on each rank. `null` is `data.max_length` ÷ `trainer.context_parallel`.",
+        "Tokens per forward pass on each rank. `null`: `data.max_length` ÷ `trainer.context_parallel`.",
         at_least=2,
         below=2**31,
     )
     length_buckets: Any = option(None, "Length limits such as `[128,512]`, `auto`, or `none`.")
     weight_by: str = option(
-        "effective", "Which tokens a source's `weight` is a share of.", choices=("effective", "supervised")
+        "effective",
+        "Whether a source's `weight` counts all tokens or those with loss.",
+        choices=("effective", "supervised"),
     )
 
     def problems(self) -> Iterator[str]:
@@ -38,13 +40,13 @@ class PackingConfig:
     strategy: str = option("bfd", "Set by `packing=`.", choices=("bfd", "pad", "bucket", "bfd_split", "wrapped"))
     pack_length: int | Auto = option(
         "auto",
-        "The size of the packs that steps are drawn from. With a typed step and `data.max_length`, it is the latter.",
+        "Tokens per pack. Steps are drawn from packs.",
         at_least=2,
         below=2**31,
     )
-    allow_split: bool = option(False, "Consent to cutting samples, which `bfd_split` and `wrapped` do.")
+    allow_split: bool = option(False, "Let `bfd_split` and `wrapped` cut samples.")
     share_prefixes: Any = option("auto", "Compute equal prefixes once: `auto`, `true` or `false`.")
-    require: bool = option(False, "Stop if the model cannot be packed exactly, instead of falling back.")
+    require: bool = option(False, "Stop, instead of falling back, if the model cannot be packed exactly.")
 
     @property
     def cuts_samples(self) -> bool:
@@ -98,6 +100,6 @@ class PlanningConfig:
 
 @dataclass
 class ProfileConfig:
-    group_by: list[str] = option([], "Columns of the data to break the figures down by.")
-    gpu: str | None = option(None, "A card, such as `H100`, for which to estimate the fit and the hours.")
-    price_per_hour: float | None = option(None, "Of one such card, to estimate the cost.", above=0, below=10**6)
+    group_by: list[str] = option([], "Columns to break the figures down by.")
+    gpu: str | None = option(None, "GPU to estimate memory and hours for, such as `H100`.")
+    price_per_hour: float | None = option(None, "Price of one GPU, to estimate the cost.", above=0, below=10**6)

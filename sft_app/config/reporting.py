@@ -14,11 +14,11 @@ class LoggerConfig:
     name: Any = option(
         "wandb", "Set by `logger=`; may be a list.", choices=("wandb", "tensorboard", "csv", "mlflow", "none")
     )
-    project: str | None = option(None, "The W&B project. Default: `WANDB_PROJECT`, or `sft-app`.")
-    entity: str | None = option(None, "The W&B team. Default: `WANDB_ENTITY`, or your account's.")
-    send_text: bool = option(False, "Give the logger sample generations and system prompts too.")
+    project: str | None = option(None, "W&B project or MLflow experiment. Default: from the environment, or `sft-app`.")
+    entity: str | None = option(None, "W&B team. Default: `WANDB_ENTITY`, or your account.")
+    send_text: bool = option(False, "Also log generations and system prompts.")
     report: bool = option(True, "Write `report.html` when the run ends or stops.")
-    generations: int = option(4, "How many prompts are answered before and after training; 0 for none.", at_least=0)
+    generations: int = option(4, "Prompts answered before and after training.", at_least=0)
 
     @property
     def names(self) -> list[str]:
@@ -29,23 +29,21 @@ class LoggerConfig:
 
 @dataclass
 class EvaluateConfig:
-    max_samples: int | None = option(None, "Judge a random sample of this size, fixed by `seed`.", at_least=1)
+    max_samples: int | None = option(None, "Evaluate a random sample of this size.", at_least=1)
     max_new_tokens: int | Auto = option(
-        "auto", "The longest generation. `auto` has room for the data's answers; 0 measures only the loss.", at_least=0
+        "auto", "Longest answer. `auto` fits the data; 0 measures only loss.", at_least=0
     )
-    batch_size: int = option(32, "How many answers are generated at once.", at_least=1)
+    batch_size: int = option(32, "Answers generated at once.", at_least=1)
     metrics: list[Any] = option(
-        ["exact_match"], f"Of {', '.join(f'`{name}`' for name in METRICS)}, or entries with a `_target_`."
+        ["exact_match"], f"Any of {', '.join(f'`{name}`' for name in METRICS)}, or a `_target_`."
     )
-    temperature: float = option(
-        0.0, "0 takes the likeliest token. Above it, answers are sampled.", at_least=0, below=100
-    )
-    top_p: float = option(1.0, "Sample among the likeliest tokens that make up this share.", above=0)
-    num_answers: int = option(1, "Answers to each question. A metric is their mean.", at_least=1, below=10**4)
-    k: list[int] = option([1], "The values of k for `pass_at_k`.")
-    allow_code_execution: bool = option(False, "Consent to run the code that the model writes, for `pass_at_k`.")
-    timeout_seconds: float = option(10.0, "The time limit of one such program.", above=0, below=10**5)
-    memory_mib: int = option(2048, "Its memory limit.", at_least=64, below=2**30)
+    temperature: float = option(0.0, "Sampling temperature; 0 is greedy.", at_least=0, below=100)
+    top_p: float = option(1.0, "Nucleus sampling threshold.", above=0)
+    num_answers: int = option(1, "Answers per question. Metrics are their mean.", at_least=1, below=10**4)
+    k: list[int] = option([1], "Values of k for `pass_at_k`.")
+    allow_code_execution: bool = option(False, "Let `pass_at_k` run the model's code.")
+    timeout_seconds: float = option(10.0, "Time limit per program.", above=0, below=10**5)
+    memory_mib: int = option(2048, "Memory limit per program.", at_least=64, below=2**30)
 
     def problems(self) -> Iterator[str]:
         for metric in self.metrics:
@@ -59,8 +57,6 @@ class EvaluateConfig:
 
 @dataclass
 class ChatConfig:
-    model: str = option("tuned", "Who answers. `both` are side by side.", choices=("tuned", "base", "both"))
-    max_new_tokens: int = option(1024, "The longest answer.", at_least=1)
-    temperature: float = option(
-        0.0, "0 takes the likeliest token. Above it, answers are sampled.", at_least=0, below=100
-    )
+    model: str = option("tuned", "Which model answers.", choices=("tuned", "base", "both"))
+    max_new_tokens: int = option(1024, "Longest answer.", at_least=1)
+    temperature: float = option(0.0, "Sampling temperature; 0 is greedy.", at_least=0, below=100)

@@ -10,42 +10,34 @@ from sft_app.config.fields import Auto, option
 @dataclass
 class TrainerConfig:
     strategy: str = option("auto", "Set by `trainer=`.", choices=("auto", "ddp", "fsdp", "hsdp"))
-    accelerator: str = option(
-        "auto", "The kind of device. `auto` takes CUDA where there is any.", choices=("auto", "cpu", "gpu", "cuda")
-    )
+    accelerator: str = option("auto", "Device type. `auto` prefers CUDA.", choices=("auto", "cpu", "gpu", "cuda"))
     devices: int | None = option(
         None, "Ranks per node. Default: the launcher's count, or every GPU.", at_least=1, below=10**4
     )
     num_nodes: int | None = option(None, "Nodes. Default: the launcher's count, or 1.", at_least=1)
-    shard_size: int | None = option(
-        None, "Under `hsdp`, how many ranks share one copy of the model. Default: a node's.", at_least=1
-    )
-    context_parallel: int = option(
-        1, "Split each micro-batch over so many ranks, for samples that one cannot hold.", at_least=1, below=10**4
-    )
-    cpu_offload: bool = option(False, "Keep sharded weights, gradients and optimizer state in the host's memory.")
-    precision: str = option("auto", "Precision.", choices=("auto", "bf16-mixed", "16-mixed", "32-true"))
+    shard_size: int | None = option(None, "Ranks per model copy under `hsdp`. Default: one node.", at_least=1)
+    context_parallel: int = option(1, "Split each micro-batch over this many ranks.", at_least=1, below=10**4)
+    cpu_offload: bool = option(False, "Keep sharded weights, gradients and optimizer state in CPU memory.")
+    precision: str = option("auto", "Compute precision.", choices=("auto", "bf16-mixed", "16-mixed", "32-true"))
     memory_limit_gib: float | None = option(
         None,
-        "What `auto` may use on each rank. Default: the card's free memory. On a CPU, setting it turns `auto` on.",
+        "Memory per rank for `auto` settings. Default: free GPU memory. A CPU is tuned only with it.",
         above=0,
         below=10**6,
     )
     deterministic: bool = option(False, "Use only deterministic kernels.")
     max_steps: int | None = option(None, "Run length in optimizer steps.", at_least=1)
-    max_tokens: int | None = option(None, "Run length in effective tokens.", at_least=1)
+    max_tokens: int | None = option(None, "Run length in tokens, without padding.", at_least=1)
     epochs: float | Auto | None = option(
-        "auto", "Run length in epochs. `auto` applies where no other length is given: one to four.", above=0
+        "auto", "Run length in epochs. `auto`: one to four, unless another length is set.", above=0
     )
     val_every_steps: int | Auto | None = option(
-        "auto",
-        "Validate every so many steps, before the first and after the last. `auto` is 100, or an automatic epoch.",
-        at_least=1,
+        "auto", "Steps between validations. `auto`: 100, or one automatic epoch.", at_least=1
     )
     profiler: str | None = option(
-        None, "One of Lightning's profilers. It writes into `run_dir`.", choices=("simple", "advanced", "pytorch")
+        None, "Lightning profiler. It writes to `run_dir`.", choices=("simple", "advanced", "pytorch")
     )
-    timeout_minutes: float = option(30.0, "How long a rank waits for the others during training.", above=0, below=10**7)
+    timeout_minutes: float = option(30.0, "How long a rank waits for the others.", above=0, below=10**7)
 
     @property
     def assumed_layout(self) -> tuple[int, int]:
@@ -67,29 +59,29 @@ class TrainerConfig:
 
 @dataclass
 class OptimizerConfig:
-    _target_: str = option("torch.optim.AdamW", "Any torch optimizer. Its own arguments are further keys.")
+    _target_: str = option("torch.optim.AdamW", "Any torch optimizer, with its arguments beside it.")
     lr: float | Auto = option(
-        "auto", "Peak learning rate. `auto` follows the model's width and the method.", above=0, below=float("inf")
+        "auto", "Peak learning rate. `auto` follows model width and method.", above=0, below=float("inf")
     )
-    weight_decay: float = option(0.0, "AdamW's decay; norms and biases have none.", at_least=0)
-    max_grad_norm: float | None = option(1.0, "Clip the global gradient norm to this.", above=0)
-    beta1: float = option(0.9, "AdamW's decay of the mean gradient.", at_least=0, below=1)
-    beta2: float = option(0.999, "AdamW's decay of the squared gradient.", at_least=0, below=1)
+    weight_decay: float = option(0.0, "Weight decay, except on norms and biases.", at_least=0)
+    max_grad_norm: float | None = option(1.0, "Global gradient norm to clip to.", above=0)
+    beta1: float = option(0.9, "AdamW's first beta.", at_least=0, below=1)
+    beta2: float = option(0.999, "AdamW's second beta.", at_least=0, below=1)
     eps: float = option(1e-8, "AdamW's epsilon.", above=0)
-    arguments: dict[str, Any] = option({}, "Holds the further keys: `optimizer.momentum=0.9` arrives here.")
+    arguments: dict[str, Any] = option({}, "Collects other keys, such as `optimizer.momentum`.")
 
 
 @dataclass
 class SchedulerConfig:
     name: str = option("cosine", "Set by `scheduler=`.", choices=("cosine", "linear", "constant", "wsd"))
-    warmup_steps: int | None = option(None, "Steps of linear warm-up. Default: 3% of the run.", at_least=0)
-    warmup_ratio: float | None = option(None, "The warm-up as a share of the run.", at_least=0, below=1)
-    min_lr_ratio: float = option(0.1, "Where the decay ends, as a share of `optimizer.lr`.", at_least=0, below=1)
-    decay_fraction: float = option(0.2, "Under `wsd`, the last share of the run, which decays.", above=0, below=1)
+    warmup_steps: int | None = option(None, "Linear warm-up steps. Default: 3% of the run.", at_least=0)
+    warmup_ratio: float | None = option(None, "Warm-up as a fraction of the run.", at_least=0, below=1)
+    min_lr_ratio: float = option(0.1, "Final rate as a fraction of `optimizer.lr`.", at_least=0, below=1)
+    decay_fraction: float = option(0.2, "Fraction of the run that decays under `wsd`.", above=0, below=1)
     _target_: str | None = option(
-        None, "Any torch scheduler, in place of the keys above. Its arguments are further keys."
+        None, "Any torch scheduler, with its arguments beside it. It replaces the keys above."
     )
-    arguments: dict[str, Any] = option({}, "Holds the further keys: `scheduler.gamma=0.99` arrives here.")
+    arguments: dict[str, Any] = option({}, "Collects other keys, such as `scheduler.gamma`.")
 
     def problems(self) -> Iterator[str]:
         if self.warmup_steps is not None and self.warmup_ratio is not None:
@@ -98,30 +90,25 @@ class SchedulerConfig:
 
 @dataclass
 class CheckpointConfig:
-    every_steps: int | None = option(None, "Save every so many steps.", at_least=1)
-    every_minutes: float | None = option(30.0, "Save every so many minutes.", above=0)
-    keep: int = option(2, "How many of the newest checkpoints stay, beside the best.", at_least=1)
-    keep_best: bool = option(True, "Also save, and keep, the step with the lowest validation loss.")
-    background: bool = option(False, "Copy the state to the host's memory, and write it while training goes on.")
-    resume_from: str | None = option(
-        None, "A checkpoint of another run, as a folder or a URL, to branch into this `run_dir`."
-    )
+    every_steps: int | None = option(None, "Steps between checkpoints.", at_least=1)
+    every_minutes: float | None = option(30.0, "Minutes between checkpoints.", above=0)
+    keep: int = option(2, "Newest checkpoints to keep, besides the best.", at_least=1)
+    keep_best: bool = option(True, "Keep the step with the lowest validation loss.")
+    background: bool = option(False, "Write from CPU memory while training continues.")
+    resume_from: str | None = option(None, "Another run's checkpoint to branch from: folder or URL.")
 
 
 @dataclass
 class ExportConfig:
     checkpoint: str | None = option(
-        "auto",
-        "`last`, `best` or a checkpoint's name. `auto` is the best after early stopping or an automatic length.",
+        "auto", "`last`, `best` or a name. `auto`: the best after early stopping or an automatic length, else the last."
     )
-    dtype: str | None = option(
-        None, "The exported weights' type. Default: the base model's.", choices=("float32", "bfloat16", "float16")
-    )
-    path: str | None = option(None, "A folder or URL to write to. Default: `export` in `run_dir`.")
-    hub_id: str | None = option(None, "A Hub repository, such as `me/my-model`, to upload the export to.")
-    overwrite: bool = option(False, "Consent to replace another run's export, in a folder or on the Hub.")
-    hub_private: bool = option(True, "Whether that repository has to be private.")
-    check: bool = option(True, "Load the export with plain transformers, and compare it with the trained model.")
-    merge_lora: bool = option(True, "Merge LoRA into the weights. `false` exports the adapter alone.")
-    gguf: str | None = option(None, "Also write a GGUF file of this type, and a Modelfile.", choices=("f16", "q8_0"))
-    llama_cpp: str | None = option(None, "The folder with llama.cpp's `convert_hf_to_gguf.py`. Default: on the PATH.")
+    dtype: str | None = option(None, "Default: the base model's.", choices=("float32", "bfloat16", "float16"))
+    path: str | None = option(None, "Folder or URL. Default: `<run_dir>/export`.")
+    hub_id: str | None = option(None, "Hub repository to upload to, such as `me/my-model`.")
+    overwrite: bool = option(False, "Replace another run's export, also on the Hub.")
+    hub_private: bool = option(True, "Require a private repository.")
+    check: bool = option(True, "Reload the export with transformers and compare outputs.")
+    merge_lora: bool = option(True, "`false` exports the adapter alone.")
+    gguf: str | None = option(None, "Also write a GGUF file and an Ollama Modelfile.", choices=("f16", "q8_0"))
+    llama_cpp: str | None = option(None, "Folder with llama.cpp's `convert_hf_to_gguf.py`. Default: on PATH.")
