@@ -8,8 +8,8 @@ from unittest import mock
 
 from torch import Tensor, UntypedStorage
 from torch.distributed.tensor import DTensor
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
+
+from sft_app.internals.torch import TorchDispatchMode, local_storage, storage_id, tree_leaves
 
 
 class LiveMemory(TorchDispatchMode):
@@ -22,10 +22,10 @@ class LiveMemory(TorchDispatchMode):
         self.live_bytes = self.peak_bytes = 0
 
     def follow(self, tensor: Tensor) -> None:
-        self._count((tensor._local_tensor if isinstance(tensor, DTensor) else tensor).untyped_storage())
+        self._count(local_storage(tensor) if isinstance(tensor, DTensor) else tensor.untyped_storage())
 
     def _count(self, storage: UntypedStorage) -> None:
-        key = storage._cdata
+        key = storage_id(storage)
         if key not in self._sizes:
             weakref.finalize(storage, self._release, key)
         self.live_bytes += storage.nbytes() - self._sizes.get(key, 0)

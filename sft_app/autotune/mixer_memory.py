@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 import torch
 from torch import nn
-from torch._subclasses import FakeTensorMode
 
 from sft_app.autotune.live_memory import LiveMemory
+from sft_app.internals.torch import FakeTensorMode
 from sft_app.model.mixers import kernels
 from sft_app.model.mixers.finding import CONVOLUTION, STATEFUL, Mixer, find_mixers
 

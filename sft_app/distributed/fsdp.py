@@ -40,7 +40,8 @@ def allocate(model: nn.Module, device: torch.device, *, offload: bool) -> None:
     """Gives an empty, sharded model its memory. Buffers are on the device either way."""
     model.to_empty(device="cpu" if offload else device)
     for module in model.modules() if offload else ():
-        module._buffers.update({name: buffer.to(device) for name, buffer in module.named_buffers(recurse=False)})
+        for name, buffer in list(module.named_buffers(recurse=False)):
+            setattr(module, name, buffer.to(device))
 
 
 def named_tensors(model: nn.Module) -> dict[str, torch.Tensor]:

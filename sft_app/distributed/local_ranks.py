@@ -10,10 +10,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 
 import torch
-from torch._C._distributed_c10d import Store
 
 from sft_app.distributed.placement import LOOPBACK, PARENT_VARIABLE, Placement
 from sft_app.errors import RunError, Stopped
+from sft_app.internals.torch import Store
 from sft_app.signals import STOPPED_BEFORE_TRAINING
 
 _POLL_SECONDS = 0.2

@@ -9,6 +9,7 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from sft_app.config.training import TrainerConfig
 from sft_app.distributed.placement import Placement
 from sft_app.errors import InputError
+from sft_app.internals.torch import flatten_mesh
 
 
 @dataclass(frozen=True)
@@ -40,7 +41,7 @@ class ParallelDims:
         sizes = {name: size for name, size in sizes.items() if size > 1} or {"data": 1}
         mesh = weights = init_device_mesh(device_type, tuple(sizes.values()), mesh_dim_names=tuple(sizes))
         if {"data", "context"} <= sizes.keys():
-            weights = mesh["data", "context"]._flatten("shard")
+            weights = flatten_mesh(mesh["data", "context"], "shard")
             weights = mesh["replicate", "shard"] if "replicate" in sizes else weights
         elif self.shard == 1 < self.world_size:  # FSDP shards over a mesh's last dimension
             weights = init_device_mesh(device_type, (self.world_size, 1), mesh_dim_names=("replicate", "shard"))

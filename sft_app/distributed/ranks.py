@@ -13,18 +13,13 @@ from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
-from torch._C._distributed_c10d import (  # torch.distributed has them, but untyped
-    HashStore,
-    PrefixStore,
-    Store,
-    TCPStore,
-)
 
 from sft_app.config.training import TrainerConfig
 from sft_app.distributed.local_ranks import LocalRanks, exit_with_parent, joined_key, sharing_one_machine
 from sft_app.distributed.nccl_transport import nccl_log
 from sft_app.distributed.placement import LOOPBACK, Placement, find_placement
 from sft_app.errors import CommandError, InputError, RunError
+from sft_app.internals.torch import HashStore, PrefixStore, Store, TCPStore, abort_process_groups
 
 T = TypeVar("T")
 
@@ -253,7 +248,7 @@ def _close_groups(ranks: Ranks, failure: type[BaseException] | None) -> None:
     if failure is None or ranks.device.type == "cpu":
         dist.destroy_process_group()
     else:  # destroying an NCCL group would wait for a rank that may be gone
-        dist.distributed_c10d._abort_process_group()
+        abort_process_groups()
 
 
 def _lost_contact(placement: Placement, error: RuntimeError) -> RunError:

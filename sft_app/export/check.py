@@ -22,6 +22,7 @@ from sft_app.export.loss_check import check_losses, token_losses
 from sft_app.export.settings_files import lost_settings
 from sft_app.export.tensor_check import MaybeRounding, Mismatch, Written, check_tensors
 from sft_app.hub.models import cached_arguments, model_folder
+from sft_app.internals.transformers import attention_implementation
 from sft_app.model.dropout import set_dropout
 from sft_app.model.traits import setting
 from sft_app.model.weights.adapter import SavedAdapter
@@ -33,7 +34,7 @@ from sft_app.model.weights.trainable import Vocabulary, trainable_model
 
 CHECK_FILE = "check.json"
 _IN_MEMORY_BYTES = 2**30  # of a larger model, the layers stay on the disk
-_BUILT_IN = (
+_BUILT_IN_TEXTS = (
     "The lighthouse keeper counted 142 steps, wrote the number down, and went back to check it the next morning.",
     "def mean(values):\n    return sum(values) / len(values)\n",
 )
@@ -41,7 +42,7 @@ SavedLosses = dict[str, Any]
 
 
 def read_saved_losses(checkpoint: Checkpoint) -> SavedLosses:
-    """Empty for a checkpoint from before the check."""
+    """The trained model's losses and example chats, as the checkpoint holds them. Older checkpoints have none."""
     return dict(json.loads((checkpoint.folder / CHECK_FILE).read_bytes())) if CHECK_FILE in checkpoint.checksums else {}
 
 
@@ -54,19 +55,19 @@ def check_export(
     trained_tokenizer: Any,
     written: Written | None,
 ) -> str:
-    """What was found, in words. Raises RunError if the export is not the trained model. An adapter has no `written`."""
+    """Returns a summary, or raises RunError if the export is not the trained model. An adapter has no `written`."""
     try:
         tensors = f" {check_tensors(folder, written)}" if written else ""
         if lost := lost_settings(folder, model_folder(config.model)):
             raise Mismatch(f"it lacks what the base has in {lost[0]}")
         tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=config.model.trust_remote_code)
         has_samples = bool(saved_losses)
-        saved_losses = saved_losses or _built_in(config, checkpoint, trained_tokenizer)
+        saved_losses = saved_losses or _losses_on_built_in_text(config, checkpoint, trained_tokenizer)
         arguments = saved_losses.get("arguments", config.model.template_args)  # version 0.1 left them to the client
         examples = saved_losses["chats"] or _built_in_chats(trained_tokenizer, arguments)
         _check_tokenizer(tokenizer, trained_tokenizer, examples, arguments)
         stops = _check_stops(folder, tokenizer, checkpoint.stop_ids, saved_losses)
-        with _loaded(folder, config, saved_losses.get("vocabulary", len(tokenizer))) as model:
+        with _load_export(folder, config, saved_losses.get("vocabulary", len(tokenizer))) as model:
             watched, kind = [*checkpoint.stop_ids, *checkpoint.new_token_ids], type(model).__name__
             losses = check_losses(model, written.coarsest if written else model.dtype, saved_losses, watched)
     except CommandError:
@@ -98,17 +99,17 @@ def _how_loaded(config: Config, kind: str, *, is_adapter: bool) -> str:
 
 
 class RoundedAway(RunError):
-    """Rounding may be the cause."""
+    """The check failed in half precision, and may pass in float32."""
 
 
 def _check_tokenizer(tokenizer: Any, trained: Any, chats: list[dict[str, Any]], template_args: dict[str, Any]) -> None:
-    if tokenizer.get_vocab() != trained.get_vocab() or any(tokenizer.encode(t) != trained.encode(t) for t in _BUILT_IN):
+    encodes_alike = all(tokenizer.encode(text) == trained.encode(text) for text in _BUILT_IN_TEXTS)
+    if tokenizer.get_vocab() != trained.get_vocab() or not encodes_alike:
         raise Mismatch("its tokenizer gives other ids than the trained one")
     for chat in chats:
         arguments = {"strftime_now": datetime.fromisoformat(chat["date"]).strftime} | template_args | chat["arguments"]
-        prompt = tokenizer.apply_chat_template(
-            chat["messages"], add_generation_prompt=True, tokenize=False, **arguments
-        )
+        messages = chat["messages"]
+        prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False, **arguments)
         if prompt != chat["prompt"]:
             at = next((n for n, (a, b) in enumerate(zip(prompt, chat["prompt"], strict=False)) if a != b), len(prompt))
             found, wanted = (text[max(0, at - 20) : at + 40] for text in (prompt, chat["prompt"]))
@@ -118,8 +119,8 @@ def _check_tokenizer(tokenizer: Any, trained: Any, chats: list[dict[str, Any]], 
 
 
 def _check_stops(folder: Path, tokenizer: Any, stop_ids: list[int], saved_losses: SavedLosses) -> str:
-    own = GenerationConfig.from_pretrained(folder).eos_token_id
-    found, endings = {own} if isinstance(own, int) else set(own or ()), saved_losses["ending_ids"]
+    eos_ids = GenerationConfig.from_pretrained(folder).eos_token_id
+    found, endings = {eos_ids} if isinstance(eos_ids, int) else set(eos_ids or ()), saved_losses["ending_ids"]
 
     def names(ids: Any) -> str:
         return " ".join(map(str, tokenizer.convert_ids_to_tokens(sorted(ids)))) or "no token"
@@ -132,8 +133,8 @@ def _check_stops(folder: Path, tokenizer: Any, stop_ids: list[int], saved_losses
 
 
 @contextmanager
-def _loaded(folder: Path, config: Config, vocabulary: int) -> Iterator[Any]:
-    """The model on the CPU."""
+def _load_export(folder: Path, config: Config, vocabulary: int) -> Iterator[Any]:
+    """Yields the exported model, on the CPU."""
     gc.collect()
     options: dict[str, Any] = {"trust_remote_code": config.model.trust_remote_code}
     is_adapter = (folder / "adapter_config.json").is_file()
@@ -151,24 +152,22 @@ def _loaded(folder: Path, config: Config, vocabulary: int) -> Iterator[Any]:
         model, info = auto_class(settings).from_pretrained(folder, output_loading_info=True, **options)
         if odd := sorted(info["missing_keys"]):
             raise Mismatch(f"its weights do not match its config at {odd[0]}")
-        if not config.model.trust_remote_code and auto_class(settings) is not auto_class(
-            load_model_config(config.model)
-        ):
+        has_remote_code = config.model.trust_remote_code
+        if not has_remote_code and auto_class(settings) is not auto_class(load_model_config(config.model)):
             raise Mismatch(f"it is a {type(model).__name__}, which its base is not")
         yield model
 
 
 def _with_adapter(folder: Path, config: Config, settings: Any, vocabulary: int, options: dict[str, Any]) -> Any:
     adapt = partial(SavedAdapter(folder).attach, as_named=True)
-    # In its own type the base stays mapped from its files, and takes no memory that the system cannot take back.
-    layers, width = (
-        setting(settings.get_text_config(), key, default=0) for key in ("num_hidden_layers", "hidden_size")
-    )
+    # In its stored dtype a large base stays memory-mapped, so the system can reclaim the memory that it takes.
+    text_config = settings.get_text_config()
+    layers, width = (setting(text_config, key, default=0) for key in ("num_hidden_layers", "hidden_size"))
     is_large = 48 * layers * width**2 > 4 * _IN_MEMORY_BYTES
     options["dtype"] = base_dtype(settings) if is_large and not config.model.quantize else torch.float32
-    if config.model.quantize or is_dequantized(settings):  # transformers gets neither right for all models
+    if config.model.quantize or is_dequantized(settings):  # transformers loads some of these wrongly
         model = load_model(config.model, dtype=options["dtype"], vocab_size=vocabulary, adapt=adapt)
-        model.set_attn_implementation(options.get("attn_implementation", model.config._attn_implementation))
+        model.set_attn_implementation(options.get("attn_implementation", attention_implementation(model.config)))
         return model
     cached = cached_arguments(config.model, weights=True)
     model = auto_class(settings).from_pretrained(config.model.name, config=settings, **options, **cached)
@@ -178,19 +177,19 @@ def _with_adapter(folder: Path, config: Config, settings: Any, vocabulary: int, 
     return model
 
 
-def _built_in(config: Config, checkpoint: Checkpoint, tokenizer: Any) -> SavedLosses:
-    """The trained model is put together as for a resume, with its adapters not merged."""
+def _losses_on_built_in_text(config: Config, checkpoint: Checkpoint, tokenizer: Any) -> SavedLosses:
+    """Stands in for saved losses. It loads the trained model as a resume would, with its adapters unmerged."""
     vocabulary = Vocabulary(len(tokenizer), checkpoint.new_token_ids)
     model = trainable_model(config, vocabulary, torch.float32, saved=saved_weights(checkpoint.folder))
     load_tensors(model_tensors(model), checkpoint.folder, None)
     set_dropout(model, 0.0)
-    samples = [tokenizer.encode(text) for text in _BUILT_IN]
-    scored = [{"ids": ids, "losses": own} for ids, own in zip(samples, token_losses(model, samples), strict=True)]
+    samples = [tokenizer.encode(text) for text in _BUILT_IN_TEXTS]
+    scored = [{"ids": ids, "losses": row} for ids, row in zip(samples, token_losses(model, samples), strict=True)]
     return {"samples": scored, "dtype": "float32", "noise": 0.0, "ending_ids": [], "chats": []}
 
 
 def _built_in_chats(tokenizer: Any, template_args: dict[str, Any]) -> list[dict[str, Any]]:
-    messages, now = [{"role": "user", "content": _BUILT_IN[0]}], datetime.now()
+    messages, now = [{"role": "user", "content": _BUILT_IN_TEXTS[0]}], datetime.now()
     arguments = {"strftime_now": now.strftime} | template_args
     try:
         prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False, **arguments)

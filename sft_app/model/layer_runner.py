@@ -11,6 +11,7 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from sft_app.internals.torch import compiler_settings, uses_default_compiler_cache
 from sft_app.model.attention.current import current_pack, run_in
 
 
@@ -54,20 +55,16 @@ class LayerRunner:
 @cache
 def compile_once(function: Callable[..., Any]) -> Callable[..., Any]:
     """For every count of tokens, and for all layers alike. Kernels are tuned for the size of the first call."""
-    from torch._functorch import config as autograd_config
-    from torch.fx.experimental import _config as shape_config
-
     # This fusion is chosen by the count of tokens, so a smaller micro-batch would be compiled again.
     compiled = torch.compile(function, dynamic=True, options={"triton.mix_order_reduction": False})
 
     @wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
-        with (
+        with compiler_settings(
             # Attention splits a layer into several graphs, and the wrappers of transformers see all of them.
-            torch._dynamo.config.patch(recompile_limit=64, specialize_float=True, optimize_ddp=False),
-            # A count of tokens may equal a width by chance.
-            shape_config.patch(use_duck_shape=False),  # type: ignore[attr-defined]
-            autograd_config.patch(aggressive_recomputation=True),  # keep the products' results, and little else
+            dynamo={"recompile_limit": 64, "specialize_float": True, "optimize_ddp": False},
+            shapes={"use_duck_shape": False},  # a count of tokens may equal a width by chance
+            autograd={"aggressive_recomputation": True},  # keep the products' results, and little else
         ):
             return compiled(*args, **kwargs)
 
@@ -76,7 +73,5 @@ def compile_once(function: Callable[..., Any]) -> Callable[..., Any]:
 
 def keep_compiled_code_in(folder: Path) -> None:
     """Unless the user chose a folder. torch's own is under /tmp, which a restarted job seldom finds again."""
-    from torch._inductor.runtime.cache_dir_utils import cache_dir, default_cache_dir
-
-    if cache_dir() == default_cache_dir():
+    if uses_default_compiler_cache():
         os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(folder)

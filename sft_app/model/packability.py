@@ -5,6 +5,7 @@ from typing import Any
 
 from transformers import PreTrainedModel
 
+from sft_app.internals.transformers import is_stateful, uses_attention_interface
 from sft_app.model.forward_path import MODES
 from sft_app.model.mixers.finding import find_mixers
 from sft_app.model.traits import rope_variants, setting
@@ -26,12 +27,12 @@ def first_open_mode(ruled_out: dict[str, str]) -> str:
 def obstacle_in_modules(model: Any) -> str | None:
     kinds = " ".join(map(str, getattr(model.config.get_text_config(), "layer_types", None) or []))
     mixers = find_mixers(model)
-    if not mixers and (_STATEFUL_LAYER.search(kinds) or getattr(model, "_is_stateful", False)):
+    if not mixers and (_STATEFUL_LAYER.search(kinds) or is_stateful(model)):
         return "it has recurrent layers of an unknown kind, which carry one sample's state into the next"
     # Of any part: a multimodal model's own class may lack the interface that its text model has.
     parts = [part for part in model.modules() if isinstance(part, PreTrainedModel)]
     attends = not mixers or any("Attention" in type(part).__name__ for part in model.modules())
-    if attends and not any(part._can_set_attn_implementation() for part in parts):
+    if attends and not any(map(uses_attention_interface, parts)):
         return "its layers do not use the attention interface of transformers"
     if any(
         "position" in name and getattr(module, "padding_idx", None) is not None

@@ -6,6 +6,7 @@ import torch
 
 from sft_app.config.model import ModelConfig
 from sft_app.errors import InputError
+from sft_app.internals.transformers import attention_implementation
 from sft_app.model.attention.backends import AttentionNeeds, usable_backends
 from sft_app.model.attention.eager import EAGER, fp32_score_patches
 from sft_app.model.attention.interface import IMPLEMENTATION
@@ -31,7 +32,7 @@ class PathSwitch:
         self._backends, why_slow = usable_backends(options.attention, self.attention_needs, device_type, precision)
         # SDPA leaves a soft cap out without a word.
         is_capped = setting(config, "attn_logit_softcapping")
-        self.own_attention: str = EAGER if is_capped else model.config._attn_implementation
+        self.own_attention = EAGER if is_capped else attention_implementation(model.config)
         self.casts, self.mixers = WeightCasts(dtype), Mixers(model, self.own_attention, device_type)
         self.notices = ([warning("slow_attention", why_slow)] if why_slow else []) + self.mixers.notices
         self.has_attention = not self.mixers.found or bool(setting(config, "num_attention_heads"))  # Mamba has none

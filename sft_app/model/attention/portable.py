@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from sft_app.internals.torch import softmax_backward
 from sft_app.model.attention.segments import AttentionTerms, Segments
 from sft_app.model.attention.tiles import Stack, Tiling, build_tiles
 
@@ -142,7 +143,7 @@ class _TiledAttention(torch.autograd.Function):
                 grad_weights.mul_(factors)
                 used = weights * factors
             _add_to_columns(grad_value, stack, torch.bmm(used.mT, incoming))
-            grad_scores = torch.ops.aten._softmax_backward_data(grad_weights, weights, -1, weights.dtype)
+            grad_scores = softmax_backward(grad_weights, weights, -1, weights.dtype)
             if softcap_gradient is not None:
                 grad_scores.mul_(softcap_gradient)
             if grad_sinks is not None and sunk is not None:

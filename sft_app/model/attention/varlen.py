@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
+from sft_app.internals.torch import varlen_attention_backward
 from sft_app.model.attention.segments import AttentionTerms, Segments
 
 # One call gathers at most this many keys per token of the micro-batch.
@@ -120,7 +121,7 @@ class _WithSinks(torch.autograd.Function):
         offsets, window = ctx.offsets, _window(ctx.terms, (-1, 0))
         lengths = offsets.queries, offsets.keys, offsets.max_queries, offsets.max_keys
         no_dropout = torch.zeros(2, dtype=torch.uint64, device=grad.device)
-        gradients = torch.ops.torch_attn._varlen_attn_backward(
+        gradients = varlen_attention_backward(
             grad.contiguous(), *tensors, out, total, *lengths, window == (-1, 0), no_dropout, ctx.terms.scale, [*window]
         )
         sunk = (sinks[:, None] - total).exp()

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field, replace
 
 from sft_app.errors import InputError
+from sft_app.internals.transformers import supports_attention_backends
 from sft_app.model.attention.backends import PORTABLE, Backend
 from sft_app.model.checks.kernel import RunLengths
 from sft_app.model.checks.probe import Probe, preserving_state, short_window
@@ -75,7 +76,7 @@ def _drop_mode(choice: PathChoice, model: PackedLM, attempts: list[Verdict], mod
     choice.dropped[mode] = attempt.reason
     if mode != "packed" or attempt.unsupported:
         return
-    if attempt.in_kernel or getattr(model.model, "_supports_attention_backend", False):
+    if attempt.in_kernel or supports_attention_backends(model.model):
         choice.unexpected.append(attempt)
     else:
         choice.dropped[mode] = "it does not support attention back ends of other libraries"

@@ -11,6 +11,7 @@ from torch import distributed
 from torch.distributed.fsdp import FSDPModule
 
 from sft_app.errors import RunError
+from sft_app.internals.torch import reset_fsdp_iteration
 from sft_app.model.attention.backends import Backend
 from sft_app.model.attention.interface import MaskRequest
 from sft_app.model.checks.compare import FP32_TOLERANCE, Reference, compare_outputs, judge, make_reference
@@ -149,7 +150,7 @@ class Probe:
                 distributed.barrier(self._crashed)
             except RuntimeError:
                 raise error from None  # the fault is this rank's alone, and only its exit frees the others
-            _abandon_pass(model)
+            reset_fsdp_iteration(model)
         model.zero_grad(set_to_none=True)
 
 
@@ -208,17 +209,6 @@ def _samples(tokens: Ints, lengths: Sequence[int], longest: int) -> list[Sample]
         ids = np.concatenate([prefix, rest])
         samples.append(Sample(f"probe:{number + 1}", ids, np.arange(len(ids)) > len(prefix) // 2))
     return samples
-
-
-def _abandon_pass(model: FSDPModule) -> None:
-    """After a crash on every rank, which leaves FSDP in the middle of an iteration."""
-    if hasattr(model, "reset_iter_state"):
-        model.reset_iter_state()
-        return
-    # Before torch 2.13: end the iteration as a backward pass would, then the forward pass.
-    root = model._get_fsdp_state()
-    root._root_post_backward_final_callback()
-    root._state_ctx.iter_forward_root = None
 
 
 def _first_line(error: Exception) -> str:

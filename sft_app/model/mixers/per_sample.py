@@ -1,7 +1,6 @@
 """The general way to pack a mixer: its own code runs on one sample at a time, while all else stays packed."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
@@ -10,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from sft_app.internals.transformers import using_attention
 from sft_app.model.attention.current import current_pack, run_in
 from sft_app.model.attention.eager import EAGER, with_fp32_products
 from sft_app.model.attention.interface import MaskRequest
@@ -37,7 +37,7 @@ def run_per_sample(mixer: Mixer, own_attention: str, /, *args: Any, **kwargs: An
     forward = partial(type(module).forward, module)
     if mixer.is_attention and own_attention == EAGER:
         forward = partial(with_fp32_products, forward)
-    with _attending_by(module.config, own_attention) if mixer.is_attention else nullcontext():
+    with using_attention(module.config, own_attention) if mixer.is_attention else nullcontext():
         results = [
             run_in(None, forward, *own, **{name: values[sample] for name, values in named.items()})
             for sample, own in enumerate(positional)
@@ -71,12 +71,3 @@ def _split(value: Any, *, lengths: list[int], device: torch.device, wants_mask: 
 def _causal_mask(length: int, window: int | None, device: torch.device) -> Tensor:
     seen = torch.ones(length, length, dtype=torch.bool, device=device).tril().triu(1 - (window or length))
     return torch.where(seen, 0.0, -torch.inf)[None, None]
-
-
-@contextmanager
-def _attending_by(config: Any, implementation: str) -> Iterator[None]:
-    before, config._attn_implementation = config._attn_implementation, implementation
-    try:
-        yield
-    finally:
-        config._attn_implementation = before

@@ -7,6 +7,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
+from sft_app.internals.torch import has_backward_hooks
+
 
 def has_plain_gradient(module: nn.Module) -> bool:
     if not isinstance(module, nn.Embedding):
@@ -16,7 +18,7 @@ def has_plain_gradient(module: nn.Module) -> bool:
 
 def takes_gradient_in_place(weight: Tensor) -> bool:
     """A hook, such as one that freezes some rows, sees only what autograd is handed."""
-    return weight.is_leaf and not weight._backward_hooks
+    return weight.is_leaf and not has_backward_hooks(weight)
 
 
 def embed(module: nn.Embedding, *args: Any, **kwargs: Any) -> Any:

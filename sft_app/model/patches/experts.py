@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS, grouped_mm_experts_forward
 
+from sft_app.internals.transformers import experts_implementation, set_experts_implementation
 from sft_app.model.patches.base import Patch
 from sft_app.model.traits import is_fused_experts
 
@@ -20,18 +21,18 @@ class GroupedExperts(Patch):
 
     def applies(self) -> bool:
         modules: list[Any] = [module for module in self.target.model.modules() if is_fused_experts(module)]
-        self._originals = [(module.config, module.config._experts_implementation) for module in modules]
+        self._originals = [(module.config, experts_implementation(module.config)) for module in modules]
         for module in modules:
             module.weight_casts = self.target.casts
         return bool(modules) and self.target.casts.dtype != torch.float32
 
     def apply(self) -> None:
         for config, _ in self._originals:
-            config._experts_implementation = _IMPLEMENTATION
+            set_experts_implementation(config, _IMPLEMENTATION)
 
     def revert(self) -> None:
         for config, original in self._originals:
-            config._experts_implementation = original
+            set_experts_implementation(config, original)
 
 
 class _WithCastWeights:

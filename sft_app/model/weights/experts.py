@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from sft_app.internals.torch import replaced_weights
 from sft_app.model.parts import base_layer
 from sft_app.model.traits import is_fused_experts
 
@@ -26,14 +27,5 @@ def compute_with(block: nn.Module, weights: Callable[[Any], dict[str, Tensor]], 
 
 def _run(block: nn.Module, weights: Callable[[Any], dict[str, Tensor]], /, *args: Any, **kwargs: Any) -> Any:
     experts = base_layer(block)
-    own, made = dict(experts._parameters), weights(experts)
-    for name, weight in made.items():
-        experts._parameters.pop(name, None)
-        experts._buffers[name] = weight
-    try:
+    with replaced_weights(experts, weights(experts)):
         return type(block).forward(block, *args, **kwargs)
-    finally:
-        for name in made:
-            delattr(experts, name)
-        experts._parameters.clear()
-        experts._parameters.update(own)

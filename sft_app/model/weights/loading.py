@@ -1,11 +1,9 @@
 """Weights from the Hub or a folder."""
 
 import copy
-import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any, cast
-from unittest import mock
 
 import torch
 import transformers
@@ -18,6 +16,7 @@ from transformers.initialization import meta_device_safe_creation_ops
 from sft_app.config.model import ModelConfig
 from sft_app.errors import InputError
 from sft_app.hub.models import cached_arguments, model_folder
+from sft_app.internals.transformers import copy_weight_conversions, model_from_config, no_read_ahead
 from sft_app.model.dropout import set_dropout
 from sft_app.model.parts import text_model, token_layers
 from sft_app.model.traits import setting
@@ -101,12 +100,7 @@ def _read(options: ModelConfig, config: Any, dtype: torch.dtype, handle_matrix: 
     if is_nf4:
         stored, model = model, _empty_model(options, config, dtype)
         model.generation_config = stored.generation_config
-        # An export stores its tensors by these rules. Those of the quantizer only read.
-        model._weight_conversions = [
-            rule
-            for rule in stored._weight_conversions
-            if not any(hasattr(operation, "hf_quantizer") for operation in getattr(rule, "operations", ()))
-        ]
+        copy_weight_conversions(stored, model)
         nf4.copy_stored_weights(model, stored)
     if handle_matrix:
         hand_over(model, handle_matrix)
@@ -132,8 +126,8 @@ def _empty_model(options: ModelConfig, config: Any, dtype: torch.dtype) -> Any:
     with _building(options), torch.device("meta"), meta_device_safe_creation_ops():
         if options.trust_remote_code and own_class and (cached := cached_arguments(options)):
             # `from_config` takes no revision, and would run whatever code the Hub's main branch has now.
-            remote: Any = get_class_from_dynamic_module(own_class, options.name, **cached)
-            return remote._from_config(config, dtype=dtype)
+            remote = get_class_from_dynamic_module(own_class, options.name, **cached)
+            return model_from_config(remote, config, dtype=dtype)
         return kind.from_config(config, dtype=dtype, trust_remote_code=options.trust_remote_code)
 
 
@@ -198,8 +192,7 @@ def _from_files(options: ModelConfig, config: Any, arguments: dict[str, Any]) ->
 
 def _from_dequantized(options: ModelConfig, config: Any, arguments: dict[str, Any]) -> Any:
     empty, tensors = _empty_model(options, config, arguments["dtype"]), PlainTensors(options, config)
-    # Threads would dequantize ahead of the loader, and hold the whole model in fp32.
-    with mock.patch.dict(os.environ, HF_DEACTIVATE_ASYNC_LOAD="1"):
+    with no_read_ahead():  # or threads would dequantize ahead of the loader, and hold the whole model in fp32
         model, info = type(empty).from_pretrained(
             None, config=empty.config, state_dict=tensors.as_slices(), **arguments
         )

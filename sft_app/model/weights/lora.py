@@ -197,8 +197,8 @@ def _is_trained(module: torch.nn.Module) -> bool:
 
 
 def _is_matrix_layer(module: torch.nn.Module) -> bool:
-    weight = module._parameters.get("weight", torch.empty(0, 0) if "nf4_shapes" in vars(module) else None)
-    return isinstance(weight, torch.Tensor) and weight.ndim == 2
+    weight = dict(module.named_parameters(recurse=False, remove_duplicate=False)).get("weight")
+    return "nf4_shapes" in vars(module) if weight is None else weight.ndim == 2
 
 
 def _refuse_unmatched(key: str, targets: Sequence[str], adapted: Sequence[str]) -> None:

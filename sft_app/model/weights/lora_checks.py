@@ -30,7 +30,8 @@ def require_effective_lora(model: nn.Module, options: LoraConfig) -> None:
     if key and wants_experts and blocks and all(called is experts for called, experts in blocks):
         raise experts_refuse(key)
 
-    adapters = {plain_name(name): module for name, module in model.named_modules() if "lora_A" in module._modules}
+    modules = model.named_modules()
+    adapters = {plain_name(name): module for name, module in modules if "lora_A" in dict(module.named_children())}
     if options.dropout and not any(adapter.lora_A for adapter in adapters.values()):
         raise InputError("peft applies no lora.dropout to embeddings, and only they have adapters. Leave it out.")
     adapted = [*adapters, *_adapted_parameters(model)]

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from sft_app.errors import InputError
+from sft_app.internals.transformers import modules_kept_in_fp32
 from sft_app.model.parts import ROUTER_NAMES, plain_name
 from sft_app.model.traits import is_fused_experts
 from sft_app.model.weights.bnb import import_bitsandbytes
@@ -204,7 +205,7 @@ def copy_stored_weights(model: Any, stored: Any) -> None:
 
 def cast_the_rest(model: Any, dtype: torch.dtype) -> None:
     """The weights were read in fp32."""
-    in_fp32 = "|".join(getattr(model, "_keep_in_fp32_modules_strict", None) or ["(?!)"])
+    in_fp32 = "|".join(modules_kept_in_fp32(model) or ["(?!)"])
     for name, weight in model.named_parameters():
         own = in_floats(vars(weight).pop("stored")) if "stored" in vars(weight) else weight.data
         if not any(own.stride()):

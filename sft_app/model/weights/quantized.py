@@ -18,6 +18,8 @@ from torch.nn import functional
 from sft_app.config.model import ModelConfig
 from sft_app.errors import InputError
 from sft_app.hub.models import model_folder
+from sft_app.internals import private
+from sft_app.internals.transformers import dequantize_fp8
 from sft_app.model.weights.stored_files import StoredTensors
 
 _LABELS = {"fp8": "FP8", "mxfp8": "MXFP8", "mxfp4": "MXFP4", "compressed-tensors": "compressed-tensors", "awq": "AWQ"}
@@ -134,8 +136,6 @@ def _fp8(stored: StoredTensors, settings: dict[str, Any]) -> Recipes:
 
 
 def _from_fp8(block: list[int] | None, parts: dict[str, Tensor]) -> Tensor:
-    from transformers.integrations.finegrained_fp8 import Fp8Dequantize
-
     (weight, scales), kept = parts.values(), (slice(None), slice(None))
     scales = scales if scales.dtype == torch.uint8 else scales.float()  # bytes are exponents
     if block and weight.is_floating_point() and scales.ndim > 1 and scales.shape[-2:].numel() > 1:
@@ -145,7 +145,8 @@ def _from_fp8(block: list[int] | None, parts: dict[str, Tensor]) -> Tensor:
         weight = functional.pad(weight.float(), (0, padding[1], 0, padding[0]))
         if scales.shape[-2:] != (weight.shape[-2] // block[0], weight.shape[-1] // block[1]):
             raise ValueError(f"{tuple(scales.shape)} scales do not fit ({rows}, {columns}) in blocks of {block}")
-    return Fp8Dequantize(None)._dequantize_one(weight, scales)[..., kept[0], kept[1]].contiguous()
+    dequantized: Tensor = dequantize_fp8(weight, scales)
+    return dequantized[..., kept[0], kept[1]].contiguous()
 
 
 def _mxfp4(stored: StoredTensors, settings: dict[str, Any]) -> Recipes:
@@ -179,7 +180,7 @@ def _awq(stored: StoredTensors, settings: dict[str, Any]) -> Recipes:
 
     def dequantize(owner: str, parts: dict[str, Tensor]) -> Tensor:
         given = parts[f"{owner}.qweight"], parts[f"{owner}.scales"], parts.get(f"{owner}.qzeros")
-        codes, scales, zeros = converter._convert_gemm_module(*given)
+        codes, scales, zeros = private("compressed-tensors", converter, "_convert_gemm_module")(*given)
         groups = codes.float().unflatten(1, (scales.shape[1], -1)) - (0 if zeros is None else zeros[..., None])
         weight: Tensor = (groups * scales[..., None]).flatten(1)
         return weight

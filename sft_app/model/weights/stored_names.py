@@ -6,13 +6,15 @@ from typing import Any
 from torch import Tensor
 from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key, revert_weight_conversion
 
+from sft_app.internals.transformers import weight_conversions
+
 
 class StoredNames:
     """`model` has no adapters yet, and was read by `from_pretrained` from a checkpoint with the tensors `stored`."""
 
     def __init__(self, model: Any, stored: Iterable[str]) -> None:
         self._model, state, prefix = model, model.state_dict(), model.base_model_prefix
-        rules = getattr(model, "_weight_conversions", None) or []
+        rules = weight_conversions(model)
         renamings = [rule for rule in rules if isinstance(rule, WeightRenaming)]
         converters = [rule for rule in rules if isinstance(rule, WeightConverter)]
         targets = {pattern: rule.target_patterns for rule in converters for pattern in rule.source_patterns}

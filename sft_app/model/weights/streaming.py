@@ -3,19 +3,16 @@
 transformers still does the reading, since only it knows how each family's names and shapes on disk map to the model's.
 """
 
-import os
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cache
 from typing import Any
-from unittest import mock
 
 import torch
-from safetensors import safe_open
 from torch import Tensor, distributed, nn
-from transformers import core_model_loading
 
 from sft_app.console import slow_progress
+from sft_app.internals.transformers import no_read_ahead, wrapping_safe_open, wrapping_set_parameter
 from sft_app.model.parts import decoder_layers
 
 MatrixSink = Callable[[str, Tensor], object]
@@ -50,11 +47,11 @@ def layer_matrices(model: Any) -> dict[str, torch.Size]:
 @contextmanager
 def intercepted(handle_matrix: MatrixHandler | None) -> Iterator[None]:
     """Around `from_pretrained`, whose progress it also shows."""
-    set_parameter, matrices = core_model_loading.set_param_for_module, cache(layer_matrices)
+    matrices = cache(layer_matrices)
     size, done = cache(lambda model: sum(weight.numel() for weight in model.parameters())), 0
     progress = slow_progress(not distributed.is_initialized() or distributed.get_rank() == 0)
 
-    def set_or_take(model: Any, name: str, value: Tensor, *args: Any, **kwargs: Any) -> None:
+    def set_or_take(set_parameter: Any, model: Any, name: str, value: Tensor, *args: Any, **kwargs: Any) -> None:
         nonlocal done
         done += value.numel()
         if handle_matrix and matrices(model).get(name) == value.shape and handle_matrix(model, name, value):
@@ -63,10 +60,10 @@ def intercepted(handle_matrix: MatrixHandler | None) -> Iterator[None]:
         set_parameter(model, name, value, *args, **kwargs)
 
     with ExitStack() as stack:
-        stack.enter_context(mock.patch.object(core_model_loading, "set_param_for_module", set_or_take))
+        stack.enter_context(wrapping_set_parameter(set_or_take))
         if handle_matrix:  # no thread may read ahead, and no mapped file may keep the pages that were read
-            stack.enter_context(mock.patch.dict(os.environ, HF_DEACTIVATE_ASYNC_LOAD="1"))
-            stack.enter_context(mock.patch("transformers.modeling_utils.safe_open", _open_unmapped))
+            stack.enter_context(no_read_ahead())
+            stack.enter_context(wrapping_safe_open(_open_unmapped))
         try:
             yield
         finally:
@@ -84,5 +81,5 @@ def hand_over(model: Any, handle_matrix: MatrixHandler) -> None:
             setattr(model.get_submodule(owner), leaf, nn.Parameter(placeholder(shape, weight.dtype)))
 
 
-def _open_unmapped(path: str, **options: Any) -> Any:
+def _open_unmapped(safe_open: Any, path: str, **options: Any) -> Any:
     return safe_open(path, **options | ({"backend": "pread"} if "backend" in options else {}))
