@@ -1,4 +1,4 @@
-"""What a release offered stays. Names may be added to tests/released.json, and never taken out."""
+"""What a release's manual showed stays. tests/released.json lists those names, and none may be taken out."""
 
 import json
 from pathlib import Path
