@@ -1,4 +1,4 @@
-"""The command line. Imports nothing heavy until a command runs, so that `--help` answers at once."""
+"""The command line. It imports nothing heavy until a command runs, so that `--help` answers at once."""
 
 import argparse
 import importlib
@@ -17,12 +17,12 @@ COMMANDS = {
     "train": "train, or resume if run_dir holds a checkpoint",
     "prepare": "download and tokenize into the cache, with no model weights loaded",
     "preview": "show samples with their loss mask",
-    "profile": "lengths, waste and the plan, before any GPU is rented",
-    "verify": "compare packed with unpacked, on your model and data",
+    "profile": "report sample lengths, padding, steps and memory, with no GPU",
+    "verify": "check that packed training equals unpacked, on your model and data",
     "trace": "list the samples of a step (run_dir=D step=N), or the steps of a sample (sample=ID)",
-    "evaluate": "held-out loss, and metrics of generated answers",
+    "evaluate": "measure held-out loss, and score generated answers",
     "chat": "talk to a run's model (run_dir=D), or to it and its base side by side (chat.model=both)",
-    "compare": "runs side by side: compare RUN RUN ..., or a sweep's folder",
+    "compare": "show runs side by side: name their folders, or a sweep's folder",
     "export": "turn a checkpoint into a Hugging Face folder, and check it",
     "dashboard": "create the W&B workspace",
 }
@@ -35,7 +35,8 @@ def _parser() -> argparse.ArgumentParser:
         description="Fine-tune Hugging Face language models.",
         epilog=f"commands:\n{listing}\n\nexamples:\n  sft-app train +experiment=code_sft\n"
         "  sft-app train data.path=my.jsonl optimizer.lr=1e-5\n  sft-app train my.yaml seed=1\n"
-        "  sft-app train -m my.yaml optimizer.lr=1e-5,1e-4\n  sft-app train --show-config",
+        "  sft-app train -m my.yaml optimizer.lr=1e-5,1e-4\n  sft-app train --show-config\n\n"
+        "`sft-app COMMAND --help` lists a command's main keys.",
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.add_argument("command", choices=COMMANDS, metavar="COMMAND")
@@ -46,16 +47,15 @@ def _parser() -> argparse.ArgumentParser:
     add("--show-run-dir", action="store_true", help=argparse.SUPPRESS)  # for the scripts in launch/
     add("-c", "--cfg", choices=["job"], help="the same as --show-config")
     add("-p", "--package", metavar="KEY", help="with --cfg: print only this section")
-    add("--resolve", action="store_true", help="with --cfg: interpolations are always resolved")
     add("-cd", "--config-dir", metavar="DIR", help="a folder of your own recipes, such as DIR/experiment/x.yaml")
-    add("-cp", "--config-path", metavar="DIR", help="the folder of --config-name; its groups go before the shipped")
+    add("-cp", "--config-path", metavar="DIR", help="the folder of --config-name; its groups take precedence")
     add("-cn", "--config-name", metavar="NAME", help="start from NAME.yaml (default with --config-path: config)")
     add("-o", "--output", metavar="FILE", help="with compare: the page to write (default: compare.html)")
     return parser
 
 
 def _quiet_libraries() -> None:
-    """Keep the terminal for our own lines. SFT_APP_VERBOSE=1 lets the libraries speak."""
+    """Silences the warnings and logs of libraries, unless SFT_APP_VERBOSE is set."""
     if not os.environ.get("SFT_APP_VERBOSE"):
         os.environ.setdefault("WANDB_SILENT", "true")
         warnings.simplefilter("ignore")
@@ -64,7 +64,7 @@ def _quiet_libraries() -> None:
 
 @contextmanager
 def _preserving_state() -> Iterator[None]:
-    """The caller's environment, warning filters and logging are as before when this ends."""
+    """Restores the caller's environment, warning filters and logging on exit."""
     root = logging.getLogger()
     environment, disabled, level, handlers = dict(os.environ), root.manager.disable, root.level, root.handlers[:]
     try:
@@ -87,11 +87,17 @@ def use_expandable_segments() -> None:
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run one command, such as `main(["train", "data.path=my.jsonl"])`, and return its exit code."""
+    words = sys.argv[1:] if argv is None else argv
+    if {"-h", "--help"} & set(words) and (command := next((word for word in words if word in COMMANDS), None)):
+        from sft_app.commands.help import command_help
+
+        print(command_help(command, COMMANDS[command]))
+        return 0
     parser = _parser()
-    args = parser.parse_intermixed_args(sys.argv[1:] if argv is None else argv)
+    args = parser.parse_intermixed_args(words)
     args.show_config = args.show_config or args.cfg is not None
-    if (args.package or args.resolve) and not args.show_config:
-        parser.error("--package and --resolve go with --cfg job")
+    if args.package and not args.show_config:
+        parser.error("--package goes with --cfg job")
     if args.output and args.command != "compare":
         parser.error("--output goes with compare; other commands write into run_dir")
     with _preserving_state():
@@ -101,7 +107,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def run() -> None:
-    """The `sft-app` program. It owns its process, so the libraries stay quiet while that exits too."""
+    """The `sft-app` program. Unlike `main`, it keeps the libraries quiet until the process has exited."""
     _quiet_libraries()
     if not os.environ.get("SFT_APP_VERBOSE"):
         os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")  # read once, so `main` could not undo it
@@ -140,8 +146,7 @@ def _dispatch(args: argparse.Namespace) -> int:
         flags += [f"--config-path={args.config_path}", f"--config-name={args.config_name or 'config'}"]
     elif args.config_name:
         flags.append(f"--config-name={args.config_name}")
-    # The flags name that file already.
-    start = len(words) - len(args.overrides)
+    start = len(words) - len(args.overrides)  # a job's command line names the first file through `flags`
 
     def run_job(job: list[str]) -> int:
         with _preserving_state():
@@ -156,19 +161,20 @@ def _dispatch(args: argparse.Namespace) -> int:
 
 
 def _named_config(args: argparse.Namespace, folders: Sequence[Path]) -> list[str]:
+    """Returns the file that --config-name and --config-path name, if any."""
     if not (args.config_name or args.config_path):
         return []
     name = args.config_name or "config"
     name += "" if name.endswith((".yaml", ".yml")) else ".yaml"
-    own = [folder for folder in (args.config_path or args.config_dir, None if args.config_path else ".") if folder]
-    places = [Path(folder).expanduser() for folder in own] + ([] if args.config_path else list(folders))
+    named = [args.config_path] if args.config_path else [folder for folder in (args.config_dir, ".") if folder]
+    places = [Path(folder).expanduser() for folder in named] + ([] if args.config_path else list(folders))
     if found := next((folder / name for folder in places if (folder / name).is_file()), None):
         return [str(found)]
-    raise InputError(f"There is no {name} in {' or '.join(own)}. Check --config-name and --config-path.")
+    raise InputError(f"There is no {name} in {' or '.join(named)}. Check --config-name and --config-path.")
 
 
 def _run_command(args: argparse.Namespace, words: list[str], folders: Sequence[Path], argv: list[str]) -> int:
-    """`argv` names this one job: it starts the other ranks, and is shown to resume with."""
+    """Runs one job. `argv` is its command line, which starts the other ranks and is printed as the way to resume."""
     from sft_app.config.compose import compose_command
     from sft_app.config.saved import to_yaml
     from sft_app.console import say, show
@@ -177,12 +183,12 @@ def _run_command(args: argparse.Namespace, words: list[str], folders: Sequence[P
     config, notices = compose_command(args.command, words, folders)
     is_rank_zero = os.environ.get("RANK", os.environ.get("SLURM_PROCID", "0")) == "0"
     for notice in notices if is_rank_zero else ():
-        if notice.is_warning or not args.show_config:  # the rest would land in the YAML
+        if notice.is_warning or not args.show_config:  # other notices go to stdout, which holds the YAML
             show(notice)
     if args.show_config:
         say("---\n" * args.multirun + to_yaml(config, args.package))
     else:
-        # A command has to see what it would overwrite. `train` fetches it once it holds the folder.
+        # A remote run_dir is fetched so that the command sees what it would overwrite. `train` locks it first.
         with mirrored(config.run_dir, fetch=args.command not in ("train", "dashboard")):
             importlib.import_module(f"sft_app.commands.{args.command}").run(config, argv)
     return 0

@@ -32,7 +32,7 @@ def printable(text: str) -> str:
 
 
 class _Output:
-    """A stream that goes on to the null device once its reader is gone: `head` has ended, or the terminal hung up."""
+    """A stream that writes to the null device once its reader is gone, as when `head` ends or a terminal hangs up."""
 
     def __init__(self, stream: IO[str]) -> None:
         self._stream = stream
@@ -56,14 +56,14 @@ class _Output:
         except OSError as error:
             if error.errno not in (errno.EPIPE, errno.EIO, errno.ECONNRESET):
                 raise
-            # The descriptor itself is replaced, so that Python's own flush at exit succeeds too.
+            # The descriptor itself is replaced, so that Python's flush at exit succeeds too.
             with Path(os.devnull).open("w") as null:
                 os.dup2(null.fileno(), self._stream.fileno())
 
 
 @contextmanager
 def surviving_closed_output() -> Iterator[None]:
-    """As for `say`, no `print` of a library or a callback fails for want of a reader."""
+    """Keeps a `print` in a library or a callback from failing once stdout or stderr has lost its reader."""
     out, err = cast(IO[str], _Output(sys.stdout)), cast(IO[str], _Output(sys.stderr))
     try:
         with redirect_stdout(out), redirect_stderr(err):
@@ -75,7 +75,7 @@ def surviving_closed_output() -> Iterator[None]:
 
 def console(*, stderr: bool = False) -> Console:
     stream = sys.stderr if stderr else sys.stdout
-    # While a bar is drawn, rich replaces both streams with ones that print above it. A file keeps its own lines.
+    # While a bar is drawn, rich replaces both streams with ones that print above it. Output to a file bypasses them.
     if not stream.isatty():
         stream = getattr(stream, "rich_proxied_file", stream)
     out = Console(file=cast(IO[str], _Output(stream)), markup=False, emoji=False, highlight=False)
@@ -107,7 +107,7 @@ def show_table(title: str, header: Sequence[str], rows: Iterable[Sequence[object
 
 @contextmanager
 def tokenizing_progress() -> Iterator[ProgressCallback]:
-    """A bar on a terminal, and otherwise a line per quarter. Nothing is shown when all comes from the cache."""
+    """Shows a bar on a terminal, and otherwise a line per quarter. It shows nothing if all comes from the cache."""
     out = console(stderr=True)
     bar = bars.Progress(
         bars.TextColumn("{task.description}", markup=False),
@@ -126,7 +126,7 @@ def tokenizing_progress() -> Iterator[ProgressCallback]:
             bar.start()
         bar.update(tasks[label], completed=done, total=total, refresh=True)
         if done >= total:
-            # The caller may hold this context for a whole run, and show a bar of its own next.
+            # The caller may hold this context for a whole run, and show another bar next.
             bar.stop()
             bar.remove_task(tasks.pop(label))
 
@@ -144,7 +144,7 @@ def tokenizing_progress() -> Iterator[ProgressCallback]:
 
 
 def slow_progress(is_shown: bool = True) -> ProgressCallback:
-    """A line per tenth, for work that turns out to take a while. Lines mix well with a bar that is already drawn."""
+    """Prints a line per tenth once the work has taken a while. Unlike a second bar, lines mix with a live bar."""
     started, tenths = time.monotonic(), dict[str, int]()
 
     def write(label: str, done: int, total: int) -> None:

@@ -8,7 +8,7 @@ class CommandError(Exception):
     is_collective = False
 
     def as_collective(self) -> Self:
-        """Marks an error that every rank raises at the same point, so that they can leave in order."""
+        """Marks an error that every rank raises at the same point, so that they can shut down together."""
         self.is_collective = True
         return self
 

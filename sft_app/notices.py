@@ -6,12 +6,12 @@ from dataclasses import dataclass, field
 
 @dataclass(frozen=True)
 class Notice:
-    """Code goes by `kind`, such as "spike" or "dropped_part". `text` is for people, and its wording may change."""
+    """A message for the user. Code tests its `kind`, such as "spike", since the wording of `text` may change."""
 
     kind: str
     text: str
     is_warning: bool = False
-    example: str = field(default="", compare=False)  # of notices that are counted as one, the first's is shown
+    example: str = field(default="", compare=False)  # when equal notices are counted, the first example is shown
 
 
 def warning(kind: str, text: str, example: str = "") -> Notice:

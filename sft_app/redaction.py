@@ -1,7 +1,7 @@
-"""What is secret. All that is printed, logged or written for people to read goes through `masked`.
+"""Masks secrets. Everything that is printed, logged or written for people to read goes through `masked`.
 
-Secret are a URL's password and signature, the values of environment variables and of config keys that are named like
-a secret, and what a config reads from the environment into a free text.
+These count as secrets: a URL's password and signature, the values of environment variables and config keys that are
+named like a secret, and what a config reads from the environment into free text.
 """
 
 import os
@@ -15,7 +15,7 @@ _SHORTEST = 8
 _SECRET_VARIABLE = re.compile(
     r"(^|_)(TOKEN|SECRET|PASSWORD|PASSWD|(API)?KEY|CREDENTIALS?|AUTH|PAT)(_(ID|VALUE|\d+))?$", re.I
 )
-# A password such as "postgres" is also a word of the user's paths and rows, where a gap would give it away.
+# A password such as "postgres" is also a word of the user's paths and rows, where masking it would give it away.
 _PLAIN_WORD = re.compile(r"[A-Za-z][a-z]{,10}")
 _SECRET_KEY = re.compile(
     r"(?<!bos_)(?<!eos_)(?<!pad_)(?<!unk_)(?<!sep_)(?<!stop_)(?<!mask_)token$|secret|passw(or)?d|credential"
@@ -34,18 +34,18 @@ _IN_QUERY = re.compile(
 _HIDDEN_IN_URL = re.compile(r"://\S*(\*\*\*@|=\*\*\*)")
 _PLACE = "\0"  # stands for a variable while URLs are searched
 
-# By value: the environment variable that it came from, if any.
+# Maps each secret to the environment variable that it came from, if any.
 _known: dict[str, str | None] = {}
 
 
 def remember_variable(name: str) -> None:
-    """A config has read this variable into a text."""
+    """Treats a variable's value as a secret, because a config has read it into free text."""
     if _may_be_secret(value := os.environ.get(name, "")) and "://" not in value:
         _known[value] = name
 
 
 def remember_arguments(values: Any, key: str = "") -> None:
-    """The values under keys such as `api_key`, at any depth."""
+    """Treats the values under keys such as `api_key`, at any depth, as secrets."""
     if isinstance(values, dict):
         for name, value in values.items():
             remember_arguments(value, str(name))
@@ -57,7 +57,7 @@ def remember_arguments(values: Any, key: str = "") -> None:
 
 
 def masked(text: str) -> str:
-    """A secret from the environment becomes `${oc.env:NAME}`, and any other `***`."""
+    """Replaces a secret from the environment with `${oc.env:NAME}`, and any other with `***`."""
     if len(text) < _SHORTEST and "://" not in text:  # as most values of a config are
         return text
     named = {value: name for name, value in os.environ.items() if _SECRET_VARIABLE.search(name)}
@@ -91,7 +91,7 @@ def masked_values(values: Any, key: str = "") -> Any:
 
 
 def has_hidden_part(text: str) -> bool:
-    """Whether `masked` took something out that no variable can give back."""
+    """Whether `masked` removed a secret that no environment variable can restore."""
     return text == HIDDEN or _HIDDEN_IN_URL.search(text) is not None
 
 
@@ -107,4 +107,4 @@ def _may_be_secret(value: str) -> bool:
 
 
 def _is_path(value: str) -> bool:
-    return os.path.exists(value)  # noqa: PTH110 (Path's own raises for a name that is too long)
+    return os.path.exists(value)  # noqa: PTH110 (Path.exists raises for a name that is too long)

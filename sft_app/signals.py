@@ -1,4 +1,4 @@
-"""SIGTERM, SIGUSR1, SIGHUP and Ctrl-C. Imports nothing heavy, so that it can guard the slow imports too."""
+"""Handles SIGTERM, SIGUSR1, SIGHUP and Ctrl-C. It imports nothing heavy, so it is active during slow imports too."""
 
 import shlex
 import signal
@@ -17,11 +17,11 @@ STOPPED_BEFORE_TRAINING = "Stopped before training began, with nothing new to sa
 
 
 class _StopNow(BaseException):
-    """Not an Exception, so that no library's `except Exception` swallows it."""
+    """This is not an Exception, so that no library's `except Exception` swallows it."""
 
 
 class StopSignal:
-    """Until `defer`, a signal ends the command at once. After it, a signal only sets `received`."""
+    """A signal ends the command at once until `defer` is called. After that, it only sets `received`."""
 
     def __init__(self) -> None:
         self.received = False
@@ -49,7 +49,7 @@ class StopSignal:
 
 @contextmanager
 def stop_signals() -> Iterator[StopSignal]:
-    """Inside another, it yields the same `StopSignal`."""
+    """Installs the signal handlers. A nested use yields the outer one's `StopSignal`."""
     if isinstance(installed := getattr(signal.getsignal(signal.SIGTERM), "__self__", None), StopSignal):
         yield installed
         return

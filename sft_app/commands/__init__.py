@@ -1,1 +1,1 @@
-"""One module per command: config in, a call, a printed result."""
+"""One module per command. Each takes the config, calls the layers below and prints the result."""

@@ -40,9 +40,9 @@ def run(config: Config, argv: Sequence[str]) -> None:
 
 
 def _lines() -> Iterator[str]:
-    if is_typed := sys.stdin.isatty():
+    if is_terminal := sys.stdin.isatty():
         say(f"Each line is a message. {_RESET} starts a new chat, and {_EXIT} or Ctrl-D ends.", style="dim")
     with suppress(EOFError):
-        while (line := input("> " * is_typed).strip()) != _EXIT:
+        while (line := input("> " * is_terminal).strip()) != _EXIT:
             if line:
                 yield line

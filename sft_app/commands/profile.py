@@ -1,4 +1,4 @@
-"""`profile`: lengths, waste and the plan, before any GPU is rented."""
+"""`profile`: sample lengths, padding, steps and memory, with no GPU."""
 
 from collections.abc import Sequence
 from dataclasses import replace

@@ -21,7 +21,7 @@ from sft_app.storage.urls import location, spelled
 
 
 def plan_sweep(command: str, words: Sequence[str], folders: Sequence[Path]) -> tuple[list[list[str]], list[str]]:
-    """Each job's words with its `run_dir`, and the words that resume the sweep. All are checked before one runs."""
+    """Checks every job's config. Returns each job's arguments with its `run_dir`, and those that resume the sweep."""
     jobs, configs = _composed(command, sweep_jobs(words, folders), folders)
     run_dirs = [config.run_dir for config in configs]
     for key in ("path", "hub_id") if command == "train" else ():
@@ -42,7 +42,7 @@ def plan_sweep(command: str, words: Sequence[str], folders: Sequence[Path]) -> t
 
 
 def named_run_dirs(command: str, words: Sequence[str], folders: Sequence[Path], *, is_sweep: bool) -> list[str]:
-    """The folders that files, recipes and overrides name for a command's jobs. A default is left out."""
+    """Returns each `run_dir` that a file, recipe or override sets for the command's jobs."""
     configs = _composed(command, sweep_jobs(words, folders) if is_sweep else {"": list(words)}, folders)[1]
     return list(dict.fromkeys(config.run_dir for config in configs if config.run_dir))
 
@@ -50,7 +50,7 @@ def named_run_dirs(command: str, words: Sequence[str], folders: Sequence[Path], 
 def _composed(
     command: str, jobs: dict[str, list[str]], folders: Sequence[Path]
 ) -> tuple[dict[str, list[str]], list[Config]]:
-    """A word that has an effect in only some jobs, as in `lora=none,default lora.rank=8`, is left out of the others."""
+    """Composes each job, and drops an override from those where it has no effect (`lora=none,default lora.rank=8`)."""
     configs, refusals = {}, {}
     for name, job in jobs.items():
         try:
@@ -68,10 +68,10 @@ def _composed(
 
 
 def run_sweep(jobs: Sequence[list[str]], run_job: Callable[[list[str]], int], resume: Sequence[str]) -> int:
-    """`run_job` reports its own errors, and returns the exit code. `resume` is the sweep's whole command line."""
+    """Runs the jobs in turn. `run_job` prints any error and returns the exit code. `resume` is the command line."""
     if int(os.environ.get("WORLD_SIZE") or os.environ.get("SLURM_STEP_NUM_TASKS") or 1) > 1:
         raise InputError(
-            "-m cannot run under a launcher of several ranks, which would part ways when a job fails. "
+            "-m cannot run under a launcher of several ranks, which would fall out of step when a job fails. "
             "On one node, leave the launcher out: each job starts its own ranks. On more, launch once for each job."
         )
     shared = set(jobs[0]).intersection(*jobs) if len(jobs) > 1 else set()
@@ -92,11 +92,11 @@ def run_sweep(jobs: Sequence[list[str]], run_job: Callable[[list[str]], int], re
 def _guarded(run_job: Callable[[list[str]], int], job: list[str]) -> int:
     try:
         with stop_signals() as stop:
-            gc.collect()  # the last job's model, before this one's loads
+            gc.collect()  # frees the previous job's model
             code = run_job(job)
     except Stopped:
         return Stopped.exit_code
-    except Exception:  # a fault in one job must not cost the others
+    except Exception:  # a bug in one job must not stop the others
         say(traceback.format_exc(), stderr=True)
         code = RunError.exit_code
     # A job that is on its last step when a signal comes finishes, and the sweep still has to stop.

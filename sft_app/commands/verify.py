@@ -1,4 +1,4 @@
-"""`verify`: packed against unpacked, on the user's model and data."""
+"""`verify`: compare packed with unpacked training, on the user's model and data."""
 
 import json
 from collections.abc import Sequence

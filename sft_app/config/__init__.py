@@ -55,12 +55,12 @@ class Config:
         return working_folder(self.run_dir)
 
     def shown(self, path: Path) -> str:
-        """Where the user finds a file of `run_folder`."""
+        """The path or URL under `run_dir` of a file in `run_folder`, for messages."""
         return str(location(self.run_dir) / path.relative_to(self.run_folder).as_posix())
 
     @property
     def planning(self) -> PlanningConfig:
-        """Only once `with_hyperparameters` has replaced each `auto`."""
+        """The settings that the planner reads. `with_hyperparameters` must have replaced each `auto` first."""
         trainer, max_length = self.trainer, picked(self.data.max_length)
         return PlanningConfig(
             seed=self.seed,
@@ -84,7 +84,7 @@ class Config:
         if self.export.gguf and self.lora.enabled and not self.export.merge_lora:
             yield "export.gguf converts a whole model, and not an adapter. Use export.merge_lora=true."
         if self.model.adapter and not self.lora.enabled:
-            yield "model.adapter needs the adapter's own LoRA settings. Name its folder as model.name instead."
+            yield "model.adapter needs the adapter's LoRA settings. Name its folder as model.name instead."
         for key, slots in (("callbacks", self.callbacks), ("loggers", self.loggers)):
             for name in (name for name, slot in slots.items() if not isinstance(slot, dict)):
                 yield f"{key}.{name} is not a section. Set {key}.{name}._target_=CLASS, with its arguments beside it."

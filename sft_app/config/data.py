@@ -1,4 +1,4 @@
-"""What is read, and which tokens carry loss."""
+"""Settings for reading data, and for which tokens carry loss."""
 
 import re
 from collections.abc import Iterator
@@ -12,7 +12,7 @@ ALL_SHEETS = "*"
 
 @dataclass
 class ColumnsConfig:
-    """Names of columns. Case and outer spaces do not matter, `a.b` reaches into an object, and "" means none."""
+    """Column names. Case and outer spaces do not matter, `a.b` names a nested field, and "" means none."""
 
     messages: str | None = option(None, "Column with the message list.")
     prompt: str | None = option(None, "Column with the user's turn.")
@@ -34,7 +34,7 @@ class ColumnsConfig:
 
 @dataclass
 class FormatConfig:
-    """Sandboxed Jinja over a row's columns."""
+    """Jinja templates over a row's columns. They run in a sandbox."""
 
     prompt: str | None = option(None, "Jinja for the prompt, such as `{{ title }}: {{ body }}`.")
     response: str | None = option(None, "Jinja for the answer.")
@@ -118,16 +118,17 @@ class DataConfig(ReadingConfig):
     exclude: list[str] = option([], "Sample ids to skip. Other steps stay unchanged.")
 
     @property
-    def has_own_source(self) -> bool:
+    def has_default_source(self) -> bool:
         """Whether `data.path` (or `data.kind=python`, which needs no path) replaces `data.sources`."""
         return self.path is not None or self.kind == "python"
 
-    def own_source(self) -> SourceConfig:
+    def default_source(self) -> SourceConfig:
+        """The source that the keys directly under `data` describe."""
         return SourceConfig(**{spec.name: getattr(self, spec.name) for spec in fields(ReadingConfig)})
 
     def problems(self) -> Iterator[str]:
         yield from super().problems()
-        if self.has_own_source or not self.sources:
+        if self.has_default_source or not self.sources:
             return
         for name, source in self.sources.items():
             if not re.fullmatch(r"[\w-]+", name):

@@ -1,8 +1,8 @@
-"""Config fields that carry their own description and limits, for the checks and the config reference."""
+"""Config fields that carry a help text and limits, for validation, `--help` and the config reference."""
 
 import copy
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import field, fields, is_dataclass
 from typing import Any, Literal, TypeVar, get_args
 
@@ -14,7 +14,7 @@ T = TypeVar("T")
 
 
 def picked(value: T | Auto) -> T:
-    """The value of a setting whose `auto` has been replaced by now."""
+    """Returns a setting's value, and asserts that it is no longer `auto`."""
     assert not isinstance(value, str), "read before `auto` was resolved"
     return value
 
@@ -34,19 +34,25 @@ def option(
     return field(default=default, metadata=metadata)
 
 
-def literal(value: Any) -> Any:
-    """`value`, with its texts escaped so that OmegaConf reads none as an interpolation or as missing."""
-    if isinstance(value, dict):
-        return {key: literal(entry) for key, entry in value.items()}
-    if isinstance(value, list):
-        return [literal(entry) for entry in value]
-    if value == "???":
-        return "${oc.select:no_such_key,'???'}"
-    return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value
+def map_texts(function: Callable[[str], str], values: Any) -> Any:
+    """Applies `function` to every string in nested dicts and lists."""
+    if isinstance(values, dict):
+        return {name: map_texts(function, value) for name, value in values.items()}
+    if isinstance(values, list):
+        return [map_texts(function, value) for value in values]
+    return function(values) if isinstance(values, str) else values
+
+
+def literal(values: Any) -> Any:
+    """Escapes every string in `values`, so that OmegaConf reads none as an interpolation or as missing."""
+    return map_texts(
+        lambda text: "${oc.select:no_such_key,'???'}" if text == "???" else re.sub(r"(\\*)\$\{", r"\1\1\\${", text),
+        values,
+    )
 
 
 def limit_problems(section: Any, prefix: str = "") -> Iterator[str]:
-    """Every value under `section` that is outside its field's limits, then each section's own `problems()`."""
+    """Yields a message for each value outside its field's limits, and those of each section's `problems()`."""
     for spec in fields(section):
         key, value, limits = prefix + spec.name, getattr(section, spec.name), spec.metadata
         if is_dataclass(value):

@@ -41,7 +41,7 @@ class _Size:
 
 
 def read_yaml_text(path: Location) -> str:
-    """The text of a YAML file that is within the limits. A larger file is not read to its end."""
+    """Reads a YAML file, and checks it against the limits. A larger file is not read to its end."""
     with path.open("rb") as file:
         content = file.read(MAX_FILE_BYTES + 1)
     _check_file_size(len(content), path)
@@ -51,7 +51,7 @@ def read_yaml_text(path: Location) -> str:
 
 
 def check_yaml(text: str, source: object) -> None:
-    """Call this before any YAML load. It builds nothing, and leaves errors of syntax to the loader."""
+    """Checks the limits before a YAML load. It builds no objects, and leaves syntax errors to the loader."""
     _check_file_size(len(text), source)
     # libyaml is many times faster, but refuses some texts that the loader in Python reads.
     for loader in (getattr(yaml, "CSafeLoader", yaml.SafeLoader), yaml.SafeLoader):
@@ -60,7 +60,7 @@ def check_yaml(text: str, source: object) -> None:
 
 
 def check_values(values: object, source: object) -> None:
-    """For a config that was put together from parts, so that it can be read again once it is saved."""
+    """Checks a composed config against the limits, so that it can be read again once it is saved."""
     total, pending = _Size(), [(values, 0)]
     while pending:
         value, depth = pending.pop()
@@ -71,12 +71,12 @@ def check_values(values: object, source: object) -> None:
 
 
 def check_key(key: str, source: object) -> None:
-    """Each dot in a key is a level."""
+    """Checks the depth of a dotted key."""
     _check_depth(1 + key.count("."), source)
 
 
 def check_override(key: str, value: str, *, is_text: bool) -> None:
-    """Call this before Hydra's parser. In a text, brackets and commas mean nothing."""
+    """Checks an override before Hydra parses it. In a string value, brackets and commas do not count."""
     source = f"The override {key[:60]}"
     _Size().add(_Size(0 if is_text else value.count(","), len(key) + len(value)), source)
     _check_depth(1 + key.count(".") + key.count("[") + (0 if is_text else bracket_depth(value)), source)
@@ -90,7 +90,7 @@ def check_includes(count: int, depth: int, source: object) -> None:
 
 
 def bracket_depth(text: str) -> int:
-    """How deep the brackets outside quotes go."""
+    """The deepest nesting of brackets outside quotes."""
     depth = deepest = 0
     for bracket in re.findall(r"[][(){}]", _QUOTED.sub("", text)):
         depth = depth + 1 if bracket in "[({" else max(depth - 1, 0)
@@ -99,7 +99,7 @@ def bracket_depth(text: str) -> int:
 
 
 class _LimitReached(BaseException):
-    """Not an Exception, which OmegaConf would report as a text that cannot be resolved."""
+    """OmegaConf would report an Exception as an interpolation that cannot be resolved, so this is not one."""
 
 
 @contextmanager
@@ -151,7 +151,7 @@ def limited_hydra() -> Iterator[None]:
 
 
 def _check_events(events: Iterable[yaml.Event], source: object) -> None:
-    """An alias counts as a copy of what it names."""
+    """Adds up the size of a YAML document from its parser events. An alias counts as a copy of its anchor."""
     total, anchors = _Size(), dict[str | None, _Size]()
     open_nodes: list[tuple[str | None, _Size]] = []  # each with the totals at its start, and its depth so far
     for event in events:

@@ -1,4 +1,4 @@
-"""The config as loggers get it."""
+"""The config as it is sent to loggers: without secrets, and without the user's text unless that is allowed."""
 
 from dataclasses import asdict
 from typing import Any

@@ -1,4 +1,4 @@
-"""Which model is trained, and how it runs."""
+"""Settings for the model, LoRA and the packing check."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -27,7 +27,7 @@ class ModelConfig:
 
 @dataclass
 class LoraConfig:
-    enabled: bool = option(False, "Set by `lora=`.")
+    enabled: bool = option(False, "Train LoRA adapters only. Set by `lora=`.")
     rank: int = option(16, "Adapter rank.", at_least=1)
     alpha: float = option(32.0, "Updates are scaled by `alpha / rank`.", above=0)
     dropout: float = option(0.0, "Dropout on the adapter's input.", at_least=0, below=1)

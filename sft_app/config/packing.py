@@ -1,4 +1,4 @@
-"""Which samples form a step, and how a step is laid out."""
+"""Settings for which samples form a step, and how a step is packed."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -37,7 +37,9 @@ class BatchConfig:
 
 @dataclass
 class PackingConfig:
-    strategy: str = option("bfd", "Set by `packing=`.", choices=("bfd", "pad", "bucket", "bfd_split", "wrapped"))
+    strategy: str = option(
+        "bfd", "How samples are batched. Set by `packing=`.", choices=("bfd", "pad", "bucket", "bfd_split", "wrapped")
+    )
     pack_length: int | Auto = option(
         "auto",
         "Tokens per pack. Steps are drawn from packs.",
@@ -62,13 +64,13 @@ class PackingConfig:
             yield f"packing.share_prefixes={self.share_prefixes} is not known. Use one of: auto, true, false."
         if self.share_prefixes is True and self.strategy in ("pad", "bucket"):
             yield (
-                f"packing={self.strategy} keeps each sample in a row of its own, so it cannot share prefixes. "
+                f"packing={self.strategy} keeps each sample in a separate row, so it cannot share prefixes. "
                 "Use packing=bfd, or packing.share_prefixes=auto."
             )
 
 
 def micro_batch_tokens(batch: BatchConfig, max_length: int, context_parallel: int) -> int:
-    """On each rank. This is what `auto` stands for on a CPU with no memory limit."""
+    """Returns the tokens per micro-batch on each rank. `auto` counts as `null`, as on a CPU with no memory limit."""
     given = batch.tokens_per_micro_batch
     return given if isinstance(given, int) else max(2, -(-max_length // context_parallel))
 
@@ -80,9 +82,9 @@ class PlanningConfig:
     seed: int
     batch: BatchConfig
     packing: PackingConfig
-    tokens_per_step: int  # these two are from those sections, as numbers
+    tokens_per_step: int  # this and `pack_length` have their `auto` resolved
     pack_length: int
-    max_length: int  # these two are from `data`
+    max_length: int  # this and `exclude` are from `data`
     exclude: list[str]
     max_steps: int | None  # the rest is from `trainer`
     max_tokens: int | None
@@ -95,6 +97,7 @@ class PlanningConfig:
 
     @property
     def tokens_per_whole_micro_batch(self) -> int:
+        """The size of a micro-batch before context parallelism splits it over ranks."""
         return self.tokens_per_micro_batch * self.context_parallel
 
 

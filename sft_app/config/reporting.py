@@ -1,4 +1,4 @@
-"""Where metrics go, and how a model is judged."""
+"""Settings for loggers, evaluation and chat."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -12,7 +12,9 @@ METRICS = ("exact_match", "final_number", "valid_json", "tool_call", "pass_at_k"
 @dataclass
 class LoggerConfig:
     name: Any = option(
-        "wandb", "Set by `logger=`; may be a list.", choices=("wandb", "tensorboard", "csv", "mlflow", "none")
+        "wandb",
+        "Where metrics go; may be a list. Set by `logger=`.",
+        choices=("wandb", "tensorboard", "csv", "mlflow", "none"),
     )
     project: str | None = option(None, "W&B project or MLflow experiment. Default: from the environment, or `sft-app`.")
     entity: str | None = option(None, "W&B team. Default: `WANDB_ENTITY`, or your account.")

@@ -2,13 +2,13 @@
 
 import os
 import re
-from collections.abc import Callable
 from dataclasses import asdict
 from typing import Any
 
 import yaml
 
 from sft_app.config import Config
+from sft_app.config.fields import map_texts
 from sft_app.config.limits import read_yaml_text
 from sft_app.errors import InputError
 from sft_app.redaction import VARIABLE, masked_values
@@ -20,21 +20,13 @@ ESCAPABLE_VARIABLE = re.compile(rf"(\\*)({VARIABLE.pattern})")
 
 
 def to_yaml(config: Config, section: str | None = None) -> str:
-    """`section` is a dotted key, such as `data.columns`."""
+    """Returns the config, or one `section` such as `data.columns`, as YAML with secrets masked."""
     values = masked_values(map_texts(lambda text: ESCAPABLE_VARIABLE.sub(r"\1\1\\\2", text), asdict(config)))
     for name in section.split(".") if section else ():
         if not isinstance(values, dict) or name not in values:
             raise InputError(f"--package {section} is not in the config. --show-config lists every key.")
         values = values[name]
     return yaml.safe_dump(values, sort_keys=False, allow_unicode=True)
-
-
-def map_texts(function: Callable[[str], str], values: Any) -> Any:
-    if isinstance(values, dict):
-        return {name: map_texts(function, value) for name, value in values.items()}
-    if isinstance(values, list):
-        return [map_texts(function, value) for value in values]
-    return function(values) if isinstance(values, str) else values
 
 
 def holds_run(folder: Location) -> bool:

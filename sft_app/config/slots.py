@@ -1,4 +1,4 @@
-"""Builds what a `_target_` names. Nothing is imported until a command asks for that slot."""
+"""Builds what a `_target_` names. A slot is a config section with a `_target_` and its arguments."""
 
 import inspect
 import logging
@@ -16,7 +16,7 @@ TARGET = "_target_"
 
 
 def find_target(key: str, target: object) -> Callable[..., Any]:
-    """`key` is the slot's place in the config, such as `callbacks.stop`."""
+    """Imports `target`. `key` is the slot's place in the config, such as `callbacks.stop`."""
     if not isinstance(target, str) or not target:
         raise InputError(f"{key} has no {TARGET}. Set {key}.{TARGET} to a dotted name, such as my_package.MyClass.")
     log = logging.getLogger("hydra.utils")  # it would print the failure a first time, without the fix
@@ -36,7 +36,7 @@ def find_target(key: str, target: object) -> Callable[..., Any]:
 
 
 def build(key: str, slot: Mapping[str, Any]) -> Any:
-    """Call the target with the keys beside it, which may be slots themselves."""
+    """Calls the target with the keys beside it, which may be slots themselves."""
     find_target(key, slot.get(TARGET))
     try:
         return instantiate(literal(dict(slot)), _convert_="all")
@@ -45,7 +45,7 @@ def build(key: str, slot: Mapping[str, Any]) -> Any:
 
 
 def build_function(key: str, slot: Mapping[str, Any]) -> Callable[[Any], Any]:
-    """A function of one value: the target with the slot's other keys bound, or an instance if it is a class."""
+    """Returns a function of one value: the target with the slot's other keys bound, or an instance of a class."""
     target = find_target(key, slot.get(TARGET))
     arguments = {name: value for name, value in slot.items() if name != TARGET}
     function: Callable[[Any], Any] = build(key, slot) if inspect.isclass(target) else partial(target, **arguments)

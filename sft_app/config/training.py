@@ -1,4 +1,4 @@
-"""The run's length, its hardware, the optimizer and what is saved."""
+"""Settings for hardware, run length, the optimizer, checkpoints and export."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -9,7 +9,9 @@ from sft_app.config.fields import Auto, option
 
 @dataclass
 class TrainerConfig:
-    strategy: str = option("auto", "Set by `trainer=`.", choices=("auto", "ddp", "fsdp", "hsdp"))
+    strategy: str = option(
+        "auto", "Parallelism over devices. Set by `trainer=`.", choices=("auto", "ddp", "fsdp", "hsdp")
+    )
     accelerator: str = option("auto", "Device type. `auto` prefers CUDA.", choices=("auto", "cpu", "gpu", "cuda"))
     devices: int | None = option(
         None, "Ranks per node. Default: the launcher's count, or every GPU.", at_least=1, below=10**4
@@ -41,7 +43,7 @@ class TrainerConfig:
 
     @property
     def assumed_layout(self) -> tuple[int, int]:
-        """Ranks per node, and nodes, where no launcher or device is at hand."""
+        """The ranks per node and the nodes that estimates assume, without asking a launcher or a device."""
         nodes = self.num_nodes or 1
         return self.devices or -(-self.context_parallel // nodes), nodes
 
@@ -73,7 +75,9 @@ class OptimizerConfig:
 
 @dataclass
 class SchedulerConfig:
-    name: str = option("cosine", "Set by `scheduler=`.", choices=("cosine", "linear", "constant", "wsd"))
+    name: str = option(
+        "cosine", "Learning rate schedule. Set by `scheduler=`.", choices=("cosine", "linear", "constant", "wsd")
+    )
     warmup_steps: int | None = option(None, "Linear warm-up steps. Default: 3% of the run.", at_least=0)
     warmup_ratio: float | None = option(None, "Warm-up as a fraction of the run.", at_least=0, below=1)
     min_lr_ratio: float = option(0.1, "Final rate as a fraction of `optimizer.lr`.", at_least=0, below=1)

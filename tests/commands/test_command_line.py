@@ -1,5 +1,6 @@
 import logging
 import os
+import shlex
 import subprocess
 import sys
 import warnings
@@ -9,6 +10,7 @@ import yaml
 
 from sft_app import main
 from sft_app.cli import COMMANDS
+from sft_app.commands.help import USAGE
 from sft_app.model.weights import loading
 from tests import config_reference
 from tests.helpers import read_jsonl
@@ -22,6 +24,29 @@ def test_help_lists_the_commands_without_importing_torch():
     assert all(name in result.stdout for name in COMMANDS)
     assert "torch" not in result.stderr
     assert "hydra" not in result.stderr
+
+
+def test_a_commands_help_needs_no_torch():
+    code = "import sys, sft_app; sys.exit(sft_app.main(['train', '--help']) or 'torch' in sys.modules)"
+    result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert result.returncode == 0
+    shown = " ".join(result.stdout.split())
+    assert "optimizer.lr=auto Peak learning rate." in shown
+    assert "lora=none Train LoRA adapters only. One of: default, none, qlora." in shown
+    assert "export.gguf" not in shown
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_each_commands_help_has_its_keys_and_an_example_that_composes(command, capsys, monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("sft_app.commands.compare.run", lambda places, output: None)
+    assert main([command, "-h"]) == 0
+    shown = capsys.readouterr().out
+    assert all(f"\n  {key}=" in shown for key in USAGE[command][0].split())
+    program, *example = shlex.split(shown.partition("example:\n")[2].splitlines()[0])
+    assert (program, example[0]) == ("sft-app", command)
+    assert main([*example, "--show-config"]) == 0
+    assert capsys.readouterr().err == ""
 
 
 @pytest.mark.parametrize(
@@ -79,7 +104,7 @@ def test_hydras_flags(tmp_path, capsys):
         return shown["strategy"], shown["devices"], shown["max_steps"]
 
     assert trainer() == ("auto", 2, 7)
-    assert trainer("--config-name", "long", "--resolve") == ("ddp", 2, 70)
+    assert trainer("--config-name", "long") == ("ddp", 2, 70)
     assert trainer("-cn", "long", "trainer=big") == ("fsdp", 4, 70)
     assert main(["train", "--config-path", str(tmp_path), "--config-name", "short"]) == 2
     assert "short.yaml" in capsys.readouterr().err

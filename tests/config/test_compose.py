@@ -91,6 +91,32 @@ def test_the_new_groups():
     assert composed("logger=none", "+callbacks=early_stopping", "callbacks.early_stopping=null")[0].callbacks == {}
 
 
+@pytest.mark.parametrize("source", ["overrides", "file", "group", "saved", "copy of saved"])
+def test_a_torch_scheduler_and_ema_compose_with_no_notice_of_the_groups_defaults(tmp_path, source):
+    target = "torch.optim.lr_scheduler.StepLR"
+    words = [f"scheduler._target_={target}", "scheduler.step_size=2", "callbacks=[ema,early_stopping]"]
+    section = f"{{_target_: {target}, step_size: 2}}"
+    if source == "file":
+        words = [written(tmp_path, f"scheduler: {section}\ncallbacks: [ema, early_stopping]")]
+    elif source == "group":
+        (tmp_path / "scheduler").mkdir()
+        (tmp_path / "scheduler" / "steps.yaml").write_text(f"defaults: [cosine]\n_target_: {target}\nstep_size: 2")
+        words = [written(tmp_path, "scheduler: steps"), words[-1]]
+    elif source != "overrides":
+        saved = saved_run(tmp_path, *words)
+        words = [tmp_path / "config.yaml" if source == "saved" else written(tmp_path, to_yaml(saved)), "run_dir=new"]
+    config, said = composed(*words)
+    assert (config.scheduler._target_, config.scheduler.arguments) == (target, {"step_size": 2})
+    assert list(config.callbacks) == ["ema", "early_stopping"]
+    assert config.callbacks["ema"] == {"_target_": "sft_app.EMA", "decay": 0.999}
+    assert "no effect" not in said
+    assert composed(*words, "scheduler.step_size=3", "callbacks.ema.decay=0.9")[0].scheduler.arguments["step_size"] == 3
+    with pytest.raises(InputError, match=r"scheduler\.warmup_steps has no effect"):
+        composed(*words, "scheduler.warmup_steps=5")
+    replaced = composed(*words[: 2 if source != "overrides" else 0], "scheduler=linear")[0].scheduler
+    assert (replaced.name, replaced._target_, replaced.arguments) == ("linear", None, {})
+
+
 def test_slots_compose_with_no_import_and_come_back_from_a_saved_config(tmp_path):
     config = saved_run(tmp_path, *SLOTS, r"data.system=\${name} and ${unclosed", "data.domain=???")
     assert config.optimizer.arguments == {"momentum": 0.9}

@@ -56,6 +56,30 @@ def test_code_among_the_arguments_of_a_shipped_target_needs_consent_too(tmp_path
         composed(f"run_dir={tmp_path}")
 
 
+@pytest.mark.parametrize("name", ["OneCycleLR", "ReduceLROnPlateau", "ChainedScheduler", "CosineAnnealingWarmRestarts"])
+def test_torchs_schedulers_and_ema_need_no_consent(tmp_path, name):
+    saved = saved_run(tmp_path, f"scheduler._target_=torch.optim.lr_scheduler.{name}", "callbacks=ema")
+    assert composed(f"run_dir={tmp_path}")[0] == saved
+
+
+@pytest.mark.parametrize(
+    "word",
+    [
+        "scheduler._target_=their.Schedule",
+        "scheduler._target_=torch.optim.lr_scheduler.Counter",  # which that module merely imports
+        "scheduler.lr_lambda={_target_:their.code}",
+        "scheduler.schedulers=[{_target_:torch.optim.lr_scheduler.StepLR},{_target_:their.Schedule}]",
+        "callbacks.ema._target_=sft_app.main",
+        "callbacks.ema.decay={_target_:their.code}",
+    ],
+)
+def test_other_code_beside_them_does(tmp_path, word):
+    saved = saved_run(tmp_path, "scheduler._target_=torch.optim.lr_scheduler.SequentialLR", "callbacks=ema", word)
+    with pytest.raises(InputError, match="no consent") as refusal:
+        composed(f"run_dir={tmp_path}")
+    assert composed(f"run_dir={tmp_path}", *shlex.split(str(refusal.value).partition("command: ")[2]))[0] == saved
+
+
 def test_a_variable_is_read_again_and_text_that_looks_like_one_is_not(tmp_path, monkeypatch):
     monkeypatch.setenv("PLAIN_NAME", SECRET)
     saved = saved_run(tmp_path, "model.template_args.a=x ${oc.env:PLAIN_NAME}", r"data.system=\${oc.env:PLAIN_NAME}")

@@ -1,4 +1,4 @@
-"""Overrides and YAML files in, a checked `Config` out. No other package sees a `DictConfig`."""
+"""Turns overrides and YAML files into a checked `Config`. No other package sees a `DictConfig`."""
 
 import os
 import warnings
@@ -11,7 +11,7 @@ from typing import Any
 from omegaconf import DictConfig, OmegaConf
 
 from sft_app.config import Config
-from sft_app.config.compose.adapter import adopt_adapter
+from sft_app.config.compose.adapter import apply_adapter_settings
 from sft_app.config.compose.consent import SavedConfig, is_saved_config
 from sft_app.config.compose.files import read_file
 from sft_app.config.compose.groups import compose_groups, conf_dir, default_choices, layered
@@ -19,6 +19,7 @@ from sft_app.config.compose.overrides import for_hydra, is_file, typed_values
 from sft_app.config.compose.text import resolved
 from sft_app.config.compose.unused import Given, unused_settings
 from sft_app.config.compose.values import Values, leaves, make_config
+from sft_app.config.fields import literal
 from sft_app.config.limits import check_values, limited_hydra
 from sft_app.config.saved import CONFIG_FILE, holds_run
 from sft_app.errors import InputError
@@ -45,7 +46,7 @@ Argument = str | os.PathLike[str]
 
 
 def load_config(arguments: Argument | Sequence[Argument] = (), *, config_dir: Argument | None = None) -> Config:
-    """The config that `sft-app train` makes of the same arguments.
+    """Returns the config that `sft-app train` makes of the same arguments.
 
     Args:
         arguments: A YAML file, or a list of YAML files and overrides, such as `["my.yaml", "optimizer.lr=1e-5"]`.
@@ -53,7 +54,7 @@ def load_config(arguments: Argument | Sequence[Argument] = (), *, config_dir: Ar
         config_dir: A folder of your own groups and recipes, as `--config-dir` names.
 
     Raises:
-        InputError: For an unknown key, a bad value, or a setting that cannot change the result as it is meant to.
+        InputError: For an unknown key, a bad value, or a setting that would have no effect on the result.
 
     It imports no `_target_`, and leaves the state of a calling Hydra application as it is.
     """
@@ -65,13 +66,13 @@ def load_config(arguments: Argument | Sequence[Argument] = (), *, config_dir: Ar
     return config
 
 
-def compose_config(overrides: Sequence[str], config_dir: str | None = None, *, from_saved: bool = False) -> Config:
-    """With no warnings. With `from_saved`, the overrides apply to the config saved in `run_dir`, if there is one."""
-    return compose_command("export" if from_saved else "prepare", overrides, search_path(config_dir))[0]
+def compose_config(overrides: Sequence[str], *, from_saved: bool = False) -> Config:
+    """Composes without warnings. With `from_saved`, the overrides apply to the config saved in `run_dir`, if any."""
+    return compose_command("export" if from_saved else "prepare", overrides, search_path())[0]
 
 
 def search_path(config_dir: Argument | None = None, config_path: Argument | None = None) -> list[Path]:
-    """Where groups are looked for: `config_path` comes before the shipped ones, and `config_dir` after them."""
+    """Returns the folders to search for groups, in order: `config_path`, the shipped conf/, and `config_dir`."""
     for flag, folder in (("--config-path", config_path), ("--config-dir", config_dir)):
         if folder is not None and not _expanded(flag, os.fspath(folder)).is_dir():
             raise InputError(
@@ -83,7 +84,7 @@ def search_path(config_dir: Argument | None = None, config_path: Argument | None
 def compose_command(
     command: str, arguments: Sequence[str], folders: Sequence[Path], *, new_run_dir: bool = True
 ) -> tuple[Config, list[Notice]]:
-    """The config for one command, and what to tell the user about it. `folders` is a `search_path`."""
+    """Returns one command's config, and notices about it for the user. `folders` is a `search_path`."""
     groups = default_choices()
     words = [for_hydra(word, groups) for word in arguments if not is_file(word)]
     saved: SavedConfig | None = None
@@ -107,7 +108,7 @@ def compose_command(
         saved = SavedConfig(run_dir)
     values = asked
     if saved:
-        values, notices, from_hydra = _compose(words, layered(_under(saved, written), file), folders)
+        values, notices, from_hydra = _compose(words, layered(_saved_values(saved, written), file), folders)
     check_values(values, "The config")
     remember_arguments(values)
     config = make_config(values)
@@ -115,17 +116,18 @@ def compose_command(
         notices += saved.withhold(command, config, asked)
         if command == "train":
             notices.append(Notice("saved_config", f"Using the config saved in {saved.values['run_dir']}."))
-    _settle_paths(config)
-    if command not in ("evaluate", "chat"):  # which run the adapter as it is
-        adopt_adapter(config, written)
+    _expand_paths(config)
+    if command not in ("evaluate", "chat"):  # these two load the adapter without training it
+        apply_adapter_settings(config, written)
     if new_run_dir and not config.run_dir:
         config.run_dir = str(_new_run_dir(config.name))
 
     earlier, now = dict(leaves(saved.values)) if saved else {}, dict(leaves(asdict(config)))
     if saved and now["data.val_path"] != earlier.get("data.val_path") and "data.val_revision" not in written:
-        config.data.val_revision = None  # it is a commit of the run's own validation data
-    if {"step", "sample"} <= file.keys():  # a copy of a whole config names every key, and means none of them
+        config.data.val_revision = None  # it is a commit of the saved validation data
+    if {"step", "sample"} <= file.keys():  # a copy of a whole config lists every key, which shows no intent
         written = dict(leaves(typed))
+    # Find the keys that this command sets, as against those that are defaults or that the run saved.
     before = dict(leaves(asdict(Config()))) | earlier
     as_saved = dict(leaves(masked_values(asdict(config)))) if saved else now
     given = {key for key in now if before.get(key) not in (now[key], as_saved[key]) or (key in written and not saved)}
@@ -136,9 +138,9 @@ def compose_command(
     return config, [*notices, *unused_settings(config, keys, command)]
 
 
-def _under(saved: SavedConfig, written: Values) -> Values:
-    """The saved values to go under the command's. A new length replaces the saved one, in whatever unit that was."""
-    values = saved.for_hydra()
+def _saved_values(saved: SavedConfig, written: Values) -> Values:
+    """Returns the saved values that the command overrides. A new run length replaces the saved one, in any unit."""
+    values: Values = literal(saved.values)  # they were resolved when the run saved them
     if isinstance(values.get("trainer"), dict) and any(written.get(f"trainer.{key}") for key in _LENGTHS):
         values["trainer"] |= dict.fromkeys(_LENGTHS)
     return values
@@ -148,14 +150,14 @@ def _under(saved: SavedConfig, written: Values) -> Values:
 def _compose(words: Sequence[str], file: Values, folders: Sequence[Path]) -> tuple[Values, list[Notice], set[str]]:
     notices: list[Notice] = []
     composed = compose_groups(words, file, folders)
-    return resolved(composed, notices), notices, set(_set_by_recipes(composed))
+    return resolved(composed, notices), notices, set(_hydra_keys_set_by_recipes(composed))
 
 
 def _starts_from_saved(command: str, run_dir: Location, values: Values) -> bool:
     if command in READ_SAVED_CONFIG:
         if isinstance(run_dir, Url):
             return (run_dir / CONFIG_FILE).is_file()
-        return os.path.isfile(run_dir / CONFIG_FILE)  # noqa: PTH113 (Path's own raises for a name that is too long)
+        return os.path.isfile(run_dir / CONFIG_FILE)  # noqa: PTH113 (Path.is_file raises for a name that is too long)
     data = values.get("data")
     if command != "train" or not isinstance(data, dict):
         return False
@@ -173,7 +175,7 @@ def _refuse_plug_ins(typed: Values, file: Values) -> None:
             )
 
 
-def _set_by_recipes(composed: DictConfig) -> Iterator[str]:
+def _hydra_keys_set_by_recipes(composed: DictConfig) -> Iterator[str]:
     hydra: Any = OmegaConf.to_container(composed.hydra)
     _refuse_plug_ins({group: hydra["runtime"]["choices"].get(group, "basic") for group in _PLUG_INS}, {})
     if not hydra["run"]["dir"].startswith("outputs/${now:"):
@@ -193,7 +195,7 @@ def _expanded(key: str, path: str) -> Path:
         ) from None
 
 
-def _settle_paths(config: Config) -> None:
+def _expand_paths(config: Config) -> None:
     for key, value in leaves(asdict(config)):
         is_data = key.startswith("data.") and key.endswith((".path", ".val_path", ".cache_dir"))
         if isinstance(value, str) and (key in _PATH_KEYS or (is_data and not key.startswith("data.transform."))):

@@ -1,4 +1,4 @@
-"""An adapter's folder as `model.name`: the run is on that adapter's base model, with its LoRA settings."""
+"""Handles an adapter's folder as `model.name`: the run gets that adapter's base model and LoRA settings."""
 
 import json
 import math
@@ -11,13 +11,11 @@ from sft_app.config import Config
 from sft_app.config.model import LoraConfig
 from sft_app.errors import InputError
 
-# Those of peft's settings that change what an adapter's weights are, or mean.
+# The peft settings that change the shape or the meaning of an adapter's weights.
 _OPTIONS = ("use_dora", "use_rslora", "modules_to_save", "rank_pattern", "alpha_pattern", "lora_bias", "bias")
-
-
-# These subtract the adapter's first value from the base weights. That value can be computed again from them.
+# These initializations subtract the initial adapter from the base weights, from which it can be computed again.
 _FROM_BASE = ("pissa", "olora")
-# With these, an adapter needs something that its folder does not hold, or is more than a sum of two matrices' product.
+# With these, an adapter needs something that its folder does not hold, or is not a plain low-rank update.
 _OTHER_BASE = ("pissa_niter", "corda", "astra", "loftq", "lora_ga")
 _VARIANTS = ("alora_invocation_tokens", "layer_replication", "arrow_config", "use_qalora", "use_bdlora", "kasa_config")
 
@@ -37,8 +35,8 @@ def adapter_settings(folder: str | Path) -> dict[str, Any]:
     return settings
 
 
-def adopt_adapter(config: Config, written: Collection[str]) -> None:
-    """`written` are the keys that the user set."""
+def apply_adapter_settings(config: Config, written: Collection[str]) -> None:
+    """If `model.name` is an adapter, sets the base model and `lora` from it. `written` are the user's keys."""
     folder = Path(config.model.name)
     try:
         if not (folder / "adapter_config.json").is_file() or (folder / "config.json").is_file():
@@ -49,22 +47,22 @@ def adopt_adapter(config: Config, written: Collection[str]) -> None:
     _require_plain_lora(folder, saved)
     base = {"name": saved["base_model_name_or_path"], "revision": saved.get("revision"), "adapter": str(folder)}
     config.model = replace(config.model, **base)
-    before, adopted = config.lora, lora_config(saved)
+    before, required = config.lora, lora_config(saved)
     for key in ("enabled", "rank", "alpha", "options", "target_modules"):
-        if f"lora.{key}" in written and getattr(before, key) != getattr(adopted, key):
-            raise InputError(f"lora.{key} is settled by the adapter in {folder}. Leave it out.")
-    config.lora = replace(adopted, dropout=before.dropout)
+        if f"lora.{key}" in written and getattr(before, key) != getattr(required, key):
+            raise InputError(f"lora.{key} is fixed by the adapter in {folder}. Leave it out.")
+    config.lora = replace(required, dropout=before.dropout)
 
 
 def lora_config(saved: dict[str, Any]) -> LoraConfig:
-    """Of plain LoRA that can hold the adapter with these settings."""
+    """Returns the plain LoRA config that can hold an adapter with the peft settings `saved`."""
     options = {key: saved[key] for key in _OPTIONS if saved.get(key) not in (None, False, "none", {}, [])}
     lora = LoraConfig(enabled=True, rank=saved["r"], alpha=float(saved["lora_alpha"]), options=options)
     return _doubled(lora) if rewrites_base(saved) else lora
 
 
 def _doubled(lora: LoraConfig) -> LoraConfig:
-    """Twice the rank at the same scale. The second half takes back what the adapter took out of the base weights."""
+    """Doubles the rank at the same scale. The added half holds what the initialization subtracted from the base."""
     factor = math.sqrt(2) if lora.options.get("use_rslora") else 2
     patterns = {
         key: {name: value * by for name, value in lora.options[key].items()}

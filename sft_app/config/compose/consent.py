@@ -1,7 +1,7 @@
-"""What a run's saved config may ask for. The folder may be someone else's.
+"""Restricts what a command inherits from a run's saved config, since the folder may be someone else's.
 
-It never consents to running code, to writing outside its folder, or to sending text or secrets anywhere. The command
-has to give those settings again.
+A saved config cannot consent to running code, to writing outside its folder, or to sending text or secrets anywhere.
+The command has to give those settings again.
 """
 
 import os
@@ -14,15 +14,15 @@ from typing import Any
 
 from sft_app.config import Config
 from sft_app.config.compose.values import Values, leaves
-from sft_app.config.fields import literal
-from sft_app.config.saved import CONFIG_FILE, ESCAPABLE_VARIABLE, holds_run, map_texts, read_saved
+from sft_app.config.fields import map_texts
+from sft_app.config.saved import CONFIG_FILE, ESCAPABLE_VARIABLE, holds_run, read_saved
 from sft_app.config.slots import TARGET
 from sft_app.errors import InputError
 from sft_app.notices import Notice
 from sft_app.redaction import has_hidden_part, remember_variable
 from sft_app.storage.urls import Location, is_url, location, spelled
 
-# These go back to their defaults. Where one is needed after all, the error names it.
+# These are reset to their defaults. If the command needs one, its error names the key.
 _CONSENTS = (
     "model.trust_remote_code",
     "evaluate.allow_code_execution",
@@ -30,13 +30,14 @@ _CONSENTS = (
     "export.llama_cpp",
     "logger.send_text",
 )
-# What the shipped groups name, and torch's optimizers and schedulers.
+# Targets that need no consent: those of the shipped groups, and torch's optimizers and schedulers.
 _KNOWN_TARGETS = re.compile(
-    r"torch\.optim\.(lr_scheduler\.)?[A-Z]\w+|torchao\.optim\.AdamW8bit|lightning\.pytorch\.callbacks\.EarlyStopping"
+    r"torch\.optim\.[A-Z]\w+|torchao\.optim\.AdamW8bit|lightning\.pytorch\.callbacks\.EarlyStopping"
+    r"|torch\.optim\.lr_scheduler\.([A-Z]\w+LR|ReduceLROnPlateau|ChainedScheduler|CosineAnnealingWarmRestarts)"
     r"|sft_app\.model\.losses\.(cross_entropy|dft)|sft_app\.EMA"
 )
 _TRAINING_CODE = ("optimizer", "scheduler", "loss", "callbacks", "loggers", "data")
-# `trace` and `evaluate` can do with a transform's cached rows, and ask for it only where those are missing.
+# `trace` and `evaluate` use a transform's cached rows, and ask for consent only if those are missing.
 _CODE_THAT_RUNS = {"export": (), "trace": (), "dashboard": (), "chat": (), "evaluate": ("evaluate",)}
 
 
@@ -45,24 +46,19 @@ def is_saved_config(path: Path) -> bool:
 
 
 class SavedConfig:
-    """The config in `run_dir`, with the secrets that the environment gives back."""
+    """The config in `run_dir`, with its secrets read again from the environment."""
 
     def __init__(self, run_dir: Location) -> None:
         self._run_dir = run_dir
-        # Not a way to reach Hydra's own settings, or other files.
+        # A saved config may not change Hydra's settings or include other files.
         stored = {
             name: value for name, value in (read_saved(run_dir) or {}).items() if name not in ("defaults", "hydra")
         }
         self._lacking: dict[str, str] = {}  # by key: the text that has a secret left out
         self.values: Values = self._with_secrets(stored, "") | {"run_dir": spelled(run_dir)}
 
-    def for_hydra(self) -> Values:
-        """A run's values are final."""
-        values: Values = literal(self.values)
-        return values
-
     def withhold(self, command: str, config: Config, asked: Values) -> list[Notice]:
-        """Takes out of `config` what it may not inherit. `asked` is what the command gives without the saved config."""
+        """Resets or refuses what `config` may not inherit. `asked` is the config as composed without the saved one."""
         given, now = dict(leaves(asked)), dict(leaves(asdict(config)))
         inherited = {key: value for key, value in now.items() if value != given.get(key)}
         self._require_secrets(command, inherited, has_new_data=given.get("data.path") is not None)
@@ -123,15 +119,15 @@ class SavedConfig:
 
 
 def consent_words(config: Config) -> list[str]:
-    """The overrides that a command which starts from this config, once it is saved, has to give again."""
+    """Returns the overrides that a later command has to repeat when it starts from this config's saved copy."""
     values = dict(leaves(asdict(config)))
     code = _code_words({key: value for key, value in values.items() if key.startswith(_TRAINING_CODE)})
     keys = ("model.trust_remote_code", "export.path", "export.hub_id", "export.llama_cpp")
-    return code + [f"{key}={_written(values[key])}" for key in keys if values[key]]
+    return code + [f"{key}={_as_override(values[key])}" for key in keys if values[key]]
 
 
 def targets_in(key: str, value: Any) -> Iterator[tuple[str, Any]]:
-    """Each `_target_` with its key. A class's arguments may have targets too."""
+    """Yields each `_target_` under `key` with its full key, including those among a target's arguments."""
     if key.endswith(f".{TARGET}") and value is not None:
         yield key, value
     for name, entry in (
@@ -142,18 +138,18 @@ def targets_in(key: str, value: Any) -> Iterator[tuple[str, Any]]:
 
 def _code_words(values: Values) -> list[str]:
     return [
-        f"{key}={_written(value)}"
+        f"{key}={_as_override(value)}"
         for key, value in values.items()
         if any(not _KNOWN_TARGETS.fullmatch(str(target)) for _, target in targets_in(key, value))
     ]
 
 
-def _written(value: Any) -> str:
-    """In the grammar of overrides."""
+def _as_override(value: Any) -> str:
+    """Formats a value in Hydra's override grammar."""
     if isinstance(value, dict):
-        return "{" + ",".join(f"{name}:{_written(entry)}" for name, entry in value.items()) + "}"
+        return "{" + ",".join(f"{name}:{_as_override(entry)}" for name, entry in value.items()) + "}"
     if isinstance(value, list):
-        return "[" + ",".join(map(_written, value)) + "]"
+        return "[" + ",".join(map(_as_override, value)) + "]"
     if isinstance(value, str):
         return value if re.fullmatch(r"[A-Za-z_/][\w./:-]*", value) else "'" + value.replace("'", r"\'") + "'"
     return "null" if value is None else str(value).lower()

@@ -1,4 +1,4 @@
-"""A user's YAML file, as plain values and the `defaults` entries that are left for Hydra."""
+"""Reads a user's YAML file into plain values, and the `defaults` entries that are left for Hydra."""
 
 import itertools
 import re
@@ -16,7 +16,7 @@ from sft_app.errors import InputError
 
 _TEXT, _NULL = "tag:yaml.org,2002:str", "tag:yaml.org,2002:null"
 # Names for the shipped defaults, which every file is merged over anyway.
-_IMPLIED = ("config", "schema", "sft_app_schema")
+_IMPLIED = ("config", "sft_app_schema")
 
 
 class _Loader(yaml.SafeLoader):
@@ -29,7 +29,7 @@ _Loader.add_implicit_resolver(
 
 
 def read_file(path: Path) -> Values:
-    """Files beside it that its `defaults` list names are merged in."""
+    """Reads `path`, and merges in the files of the same folder that its `defaults` list names."""
     return _with_includes(path, (), itertools.count())
 
 
@@ -75,7 +75,7 @@ def _parse(path: Path) -> Values:
 
 
 def _keep_text(node: yaml.Node, key: str, path: Path) -> None:
-    """Where the schema wants text, `1.10` and `no` are text. A repeated key would silently replace the first."""
+    """Tags scalars such as `1.10` and `no` as strings where the schema wants one, and refuses repeated keys."""
     if isinstance(node, yaml.MappingNode):
         names = Counter(str(name.value) for name, _ in node.value)
         if repeated := next((name for name, count in names.items() if count > 1), None):
@@ -97,7 +97,7 @@ def _keep_text(node: yaml.Node, key: str, path: Path) -> None:
 
 
 def _nested(document: dict[Any, Any]) -> Values:
-    """Opens up dotted keys, and moves a choice such as `trainer: fsdp` into `defaults`."""
+    """Expands dotted keys, and moves a choice such as `trainer: fsdp` into `defaults`."""
     values: Values = {}
     choices = []
     for key, value in document.items():

@@ -1,4 +1,4 @@
-"""Hydra's part: the groups, then a file's values, then the recipes and overrides of the command line."""
+"""Composes with Hydra, in this order: the groups, a file's values, and the command line's recipes and overrides."""
 
 import copy
 import json
@@ -25,13 +25,13 @@ from sft_app.errors import InputError
 from sft_app.internals.hydra import apply_overrides, isolated_hydra
 
 _HYDRA_ERRORS = (HydraException, OmegaConfBaseException, yaml.YAMLError, ValueError)
-# The key in which a group's choice shows.
-_CHOICE_KEYS = {"packing": "strategy", "trainer": "strategy", "scheduler": "name", "logger": "name", "lora": "enabled"}
+# For each group, the key that records its choice.
+CHOICE_KEYS = {"packing": "strategy", "trainer": "strategy", "scheduler": "name", "logger": "name", "lora": "enabled"}
 
 
 @cache
 def conf_dir() -> Path:
-    """Inside the package in a wheel, beside it in a checkout."""
+    """The shipped conf/ folder: inside the package in a wheel, and beside it in a checkout."""
     package = Path(__file__).resolve().parents[2]
     return package / "conf" if (package / "conf").is_dir() else package.parent / "conf"
 
@@ -44,7 +44,7 @@ def default_choices() -> Values:
 
 
 def layered(base: Values, file: Values) -> Values:
-    """`file` over `base`, its choices of groups included."""
+    """Merges `file` over `base`, including its choices of groups."""
     base, entries = copy.deepcopy(base), file.get("defaults", ["_self_"])
     _drop_replaced(base, _split_defaults(entries, default_choices())[0])
     earlier = [entry for entry in base.get("defaults", []) if entry != "_self_"]
@@ -52,7 +52,7 @@ def layered(base: Values, file: Values) -> Values:
 
 
 def compose_groups(words: Sequence[str], file: Values, folders: Sequence[Path]) -> DictConfig:
-    """`words` come from `for_hydra`. Groups are looked for in `folders`, in that order."""
+    """Composes `file` and the overrides `words`, which come from `for_hydra`. It searches `folders` for groups."""
     typed = typed_values(words)
     for entry in (typed, *(entry for entry in file.get("defaults", []) if isinstance(entry, dict))):
         _require_package_lines(entry, folders)
@@ -115,22 +115,22 @@ def _pickled_groups(choices: str) -> bytes:
 
 
 def _primary(file: Values, words: list[str], typed: Values) -> tuple[Values, list[str]]:
-    """The file as Hydra's primary config, and the overrides to go with it."""
+    """Returns the file as Hydra's primary config, and the overrides to go with it."""
     shipped = default_choices()
     choices, included = _split_defaults(file.pop("defaults", ["_self_"]), shipped)
     chosen = {group: typed[group] for group in shipped if group in typed and not isinstance(typed[group], dict)}
     _drop_replaced(file, chosen)
     _take_choices(file, choices)
     if isinstance(loggers := chosen.get("logger", choices.get("logger")), list):
-        # Hydra merges a list's files, which leaves the last one's name.
+        # Hydra merges the files of a list, which would leave only the last logger's name.
         file.setdefault("logger", {})["name"] = loggers or "none"
     named = {group for entry in included if isinstance(entry, dict) for group in entry}
-    # A recipe replaces the file's, or else is added.
+    # A typed recipe replaces the file's recipe. If the file has none, Hydra needs a + to add it.
     plus = "" if "experiment" in named else "+"
     words = [plus + word.lstrip("+") if word.lstrip("+").startswith("experiment=") else word for word in words]
-    if included != ["_self_"]:  # the file's choices go before those of the recipes that it includes
-        words = [f"{group}={_written(choice)}" for group, choice in choices.items() if choice] + words
-    # A shipped choice repeats the defaults, so the file goes over it. One of the user's own goes over the file.
+    if included != ["_self_"]:  # the file's choices win over those of the recipes that it includes
+        words = [f"{group}={_as_override(choice)}" for group, choice in choices.items() if choice] + words
+    # A shipped choice only repeats the defaults, so the file overrides it. A user's choice overrides the file.
     custom = [group for group, choice in chosen.items() if not _is_shipped(group, choice)]
     entries = {group: {group: choice} for group, choice in (shipped | choices).items()}
     before = [entry for group, entry in entries.items() if group not in custom]
@@ -153,8 +153,8 @@ def _split_defaults(entries: Sequence[Any], shipped: Values) -> tuple[Values, li
 
 
 def _take_choices(file: Values, choices: Values) -> None:
-    """Turn `trainer.strategy: ddp` into the file's choice of that group, which a recipe can then replace."""
-    for group, key in _CHOICE_KEYS.items():
+    """Turns `trainer.strategy: ddp` into the file's choice of that group, which a recipe can then replace."""
+    for group, key in CHOICE_KEYS.items():
         choice = _section(file, group).get(key)
         if group == "lora" and isinstance(choice, bool):
             choice = "default" if choice else "none"
@@ -164,9 +164,9 @@ def _take_choices(file: Values, choices: Values) -> None:
 
 
 def _drop_replaced(file: Values, chosen: Values) -> None:
-    """Take out of `file` what belongs to the choices that `chosen` replaces."""
-    for group in chosen.keys() & _CHOICE_KEYS.keys():
-        _section(file, group).pop(_CHOICE_KEYS[group], None)
+    """Removes from `file` the keys that belong to the choices that `chosen` replaces."""
+    for group in chosen.keys() & CHOICE_KEYS.keys():
+        _section(file, group).pop(CHOICE_KEYS[group], None)
     if chosen.get("trainer", "hsdp") != "hsdp":
         _section(file, "trainer").pop("shard_size", None)
     if "loss" in chosen:
@@ -184,20 +184,20 @@ def _section(file: Values, group: str) -> Values:
 
 
 def _is_shipped(group: str, choice: Any) -> bool:
-    return all(name in _shipped_names(group) for name in (choice if isinstance(choice, list) else [choice]))
+    return all(name in shipped_choices(group) for name in (choice if isinstance(choice, list) else [choice]))
 
 
 @cache
-def _shipped_names(group: str) -> list[str]:
-    return [path.stem for path in (conf_dir() / group).glob("*.yaml")]
+def shipped_choices(group: str) -> list[str]:
+    return sorted(path.stem for path in (conf_dir() / group).glob("*.yaml"))
 
 
-def _written(choice: str | list[str]) -> str:
+def _as_override(choice: str | list[str]) -> str:
     return f"[{','.join(quoted(str(name)) for name in choice)}]" if isinstance(choice, list) else quoted(choice)
 
 
 def _require_package_lines(choices: Values, folders: Sequence[Path]) -> None:
-    """Without the line, Hydra puts a recipe's keys under the name of its folder."""
+    """Refuses a recipe with no @package line, without which Hydra nests its keys under its folder's name."""
     for group, choice in choices.items():
         if type_of(str(group)) is None and isinstance(choice, str) and len(choice) < 200:
             paths = (folder / str(group) / f"{choice.removesuffix('.yaml')}.yaml" for folder in folders)

@@ -1,4 +1,4 @@
-"""The words of a command line, rewritten so that Hydra's grammar reads each value as it was typed."""
+"""Rewrites the words of a command line so that Hydra's grammar reads each value as it was typed."""
 
 import re
 from collections.abc import Iterable
@@ -17,7 +17,7 @@ from sft_app.errors import InputError
 
 
 def is_file(word: str) -> bool:
-    """A sweep's folders have "=" in their names, so a file that exists is one whatever its name."""
+    """Whether `word` names a YAML file. An existing file may have "=" in its path, as a sweep's folders do."""
     return word.endswith((".yaml", ".yml")) and ("=" not in word or (len(word) < 256 and Path(word).is_file()))
 
 
@@ -26,7 +26,7 @@ def key_of(word: str) -> str:
 
 
 def typed_values(words: Iterable[str]) -> dict[str, Any]:
-    """What each of the words that `for_hydra` returned assigns."""
+    """Returns the value that each override assigns, by key. The words come from `for_hydra`."""
     return {key_of(word): found.value() for word in words if (found := parse(word)) and not found.is_delete()}
 
 
@@ -45,6 +45,7 @@ def parse(word: str) -> Override | None:
 
 
 def for_hydra(word: str, groups: Iterable[str]) -> str:
+    """Checks one override, adds the ++ that Hydra needs for new keys, and quotes a value that is text."""
     key, equals, value = word.partition("=")
     name, kind = key_of(word), type_of(key_of(word))
     check_override(key, value, is_text=kind is str)
@@ -57,7 +58,7 @@ def for_hydra(word: str, groups: Iterable[str]) -> str:
     if name in groups and not value.startswith("{"):
         key = key.lstrip("+")
     elif kind is not None and not key.startswith("~") and ("." in name or value.startswith("{") or kind is str):
-        # The schema is checked afterwards, and its open maps take any key.
+        # The schema is checked afterwards, and some of its sections take any key.
         key = f"++{name}"
     return f"{key}={_value(key, value, kind)}"
 

@@ -1,4 +1,4 @@
-"""The jobs of a sweep, in Hydra's sweep grammar."""
+"""Expands overrides in Hydra's sweep grammar into jobs."""
 
 import hashlib
 import itertools
@@ -24,7 +24,7 @@ _TOO_MANY = f"The sweep is over the limit of {_MAX_JOBS:,} jobs. Check its range
 
 
 def sweep_jobs(words: Sequence[str], folders: Sequence[Path]) -> dict[str, list[str]]:
-    """Each job's words, by the name of its folder. A name holds the swept values, so it survives a wider sweep."""
+    """Returns each job's words by its folder's name. A name holds the swept values, so a wider sweep reuses it."""
     options = [_options(word, folders) for word in words]
     swept = [index for index, word in enumerate(words) if options[index] != [word]]
     _refuse_lost_jobs(words, options, swept)
@@ -38,7 +38,7 @@ def sweep_jobs(words: Sequence[str], folders: Sequence[Path]) -> dict[str, list[
 
 
 def _refuse_lost_jobs(words: Sequence[str], options: Sequence[list[str]], swept: Sequence[int]) -> None:
-    """The last word for a key decides. That may replace one value, but not a sweep."""
+    """Refuses a repeated value, and a sweep that a later override of the same key would replace."""
     last = {key_of(word): word for word in words if not is_file(word)}
     # With nothing swept, `-m seed=1 seed=2` is meant as a sweep.
     for index in swept or [index for index, word in enumerate(words) if "=" in word and not is_file(word)]:

@@ -1,4 +1,4 @@
-"""Interpolations. One that resolves is used, and any other `${` in a text is part of that text."""
+"""Resolves interpolations. A `${` in a string that does not resolve stays as text."""
 
 import re
 from typing import Any
@@ -12,13 +12,13 @@ from sft_app.errors import InputError
 from sft_app.notices import Notice, warning
 from sft_app.redaction import remember_variable
 
-# Whoever writes one of these means an interpolation.
+# These are never meant as text, so it is an error if one does not resolve.
 _RESOLVER = re.compile(r"\$\{(oc\.\w+|hydra|now):")
 _FREE_TEXTS = ("system", "filter", "prompt", "response")
 
 
 def storable(text: str) -> str:
-    """OmegaConf refuses to hold a `${` that its grammar cannot read."""
+    """Escapes a string with a `${` that OmegaConf's grammar cannot read, since OmegaConf would refuse to hold it."""
     try:
         OmegaConf.create([text])
     except GrammarParseError:

@@ -1,4 +1,4 @@
-"""Settings that have no effect beside the others. One that was meant to change the result stops the command."""
+"""Finds settings that have no effect given the others. One that was meant to change the result is an error."""
 
 import os
 import re
@@ -24,24 +24,25 @@ class NoEffect(InputError):
 
 
 class Given(NamedTuple):
-    """Dotted keys."""
+    """The dotted keys that a command set, by how it set them."""
 
-    changed: set[str]  # from the default, or from the saved config: by the user, or by a recipe
-    written: set[str]  # by the user, in a file or on the command line. With the groups that were chosen
+    changed: set[str]  # differ from the default or the saved config, because of the user or a recipe
+    written: set[str]  # in the user's file or on the command line, including the names of chosen groups
     typed: set[str]  # on the command line
     has_saved: bool
 
 
 class _Rule(NamedTuple):
     applies: bool
-    keys: str  # or sections
+    keys: str  # keys or sections, separated by spaces
     reason: str  # with the fix
-    # What turns the keys off. Typed over a file's values, it says what is meant. None if no result depends on them.
+    # The keys that turn `keys` off. If one is typed, a file's value of `keys` only gets a warning.
+    # None means that no result depends on `keys`, so they are never an error.
     switches: str | None = None
 
 
 def unused_settings(config: Config, given: Given, command: str) -> Iterator[Notice]:
-    """Raises one InputError for those that stop the command, and yields a warning for the others."""
+    """Raises one error for the unused settings that stop the command, and yields a warning for the others."""
     left, problems = sorted(given.changed), dict[str, list[str]]()
     for rule in _rules(config, given, command):
         starts = tuple(f"{start}." for start in rule.keys.split())
@@ -67,7 +68,7 @@ def unused_settings(config: Config, given: Given, command: str) -> Iterator[Noti
 
 
 def _began_with(config: Config, keys: list[str]) -> bool:
-    """A stopped run resumes with the command that began it."""
+    """Whether the run in `run_dir` saved these values, in which case its first command must be able to resume it."""
     if not (config.run_dir and holds_run(run_dir := location(config.run_dir))):
         return False
     saved, now = dict(leaves(read_saved(run_dir) or {})), dict(leaves(asdict(config)))
@@ -81,7 +82,7 @@ def _names_no_file(text: str) -> bool:
 
 def _rules(config: Config, given: Given, command: str) -> list[_Rule]:
     data, lora, scheduler, logger = config.data, config.lora, config.scheduler, config.logger
-    has_weights = not data.has_own_source and any(source.weight is not None for source in data.sources.values())
+    has_weights = not data.has_default_source and any(source.weight is not None for source in data.sources.values())
     has_validation = data.val_path is not None or data.val_fraction != 0
     is_evaluating = command == "evaluate"
     return [
@@ -104,7 +105,7 @@ def _rules(config: Config, given: Given, command: str) -> list[_Rule]:
             "lora lora.enabled",
         ),
         _Rule(
-            data.has_own_source and not is_evaluating,
+            data.has_default_source and not is_evaluating,
             "data.sources",
             f"{'data.path' if data.path else 'data.kind=python'} replaces it. "
             "To train on both, give each as data.sources.NAME.path; to drop the sources, add '~data.sources'.",
@@ -113,15 +114,15 @@ def _rules(config: Config, given: Given, command: str) -> list[_Rule]:
         _Rule(
             not config.optimizer._target_.endswith((".AdamW", ".AdamW8bit")),
             "optimizer.beta1 optimizer.beta2 optimizer.eps",
-            f"only AdamW gets these. Give {config.optimizer._target_} its own, as in optimizer.betas=[0.9,0.95] "
-            "or optimizer.arguments.eps=1e-6.",
+            f"only AdamW gets these. Give {config.optimizer._target_} its arguments, as in "
+            "optimizer.betas=[0.9,0.95] or optimizer.arguments.eps=1e-6.",
             "optimizer optimizer._target_",
         ),
         _Rule(
             scheduler._target_ is not None,
             "scheduler.name scheduler.warmup_steps scheduler.warmup_ratio scheduler.min_lr_ratio "
             "scheduler.decay_fraction",
-            "scheduler._target_ replaces the built-in schedule. Give its own argument of that name as "
+            "scheduler._target_ replaces the built-in schedule. Give the scheduler's argument of that name as "
             "scheduler.arguments.NAME, or leave it out.",
             "scheduler._target_",
         ),
@@ -186,5 +187,5 @@ def _rules(config: Config, given: Given, command: str) -> list[_Rule]:
             "only pass_at_k reads it. Add evaluate.metrics=[pass_at_k].",
             "evaluate.metrics",
         ),
-        _Rule(config.profile.gpu is None, "profile.price_per_hour", "no card is named. Set profile.gpu, such as H100."),
+        _Rule(config.profile.gpu is None, "profile.price_per_hour", "no GPU is named. Set profile.gpu, such as H100."),
     ]

@@ -1,4 +1,4 @@
-"""Nested plain values: what the schema says of each key, and the checked `Config` that they make."""
+"""Looks up keys in the schema, and converts nested plain values into a checked `Config`."""
 
 import difflib
 import re
@@ -43,7 +43,7 @@ def merged(base: Values, changes: Values) -> Values:
 
 
 def type_of(key: str) -> Any:
-    """The schema's type for a dotted key, without None and Auto. `Any` inside an open map, and None for no key."""
+    """A dotted key's type, without None and Auto. It is `Any` in a free-form section, None if unknown."""
     kind: Any = Config
     for name in key.split("."):
         if is_dataclass(kind):
@@ -57,7 +57,7 @@ def type_of(key: str) -> Any:
 
 
 def make_config(values: Values) -> Config:
-    """Raises one `InputError` for all unknown keys and wrong types, or else for all values outside their limits."""
+    """Builds the `Config`. One error lists all unknown keys and wrong types, or else all values out of range."""
     values = dict(values)
     for key, kind, known in (("optimizer", OptimizerConfig, _ADAMW_ARGUMENTS), ("scheduler", SchedulerConfig, ())):
         if isinstance(values.get(key), dict):
@@ -135,7 +135,7 @@ def _given(value: Any) -> Any:
 
 
 def _whole(value: Any) -> Any:
-    """1e9 is how a budget is written."""
+    """Accepts whole numbers that are written like 1e9 or 5.0."""
     if re.fullmatch(r"\d+(\.\d*)?[eE]\+?\d{1,3}|\d+\.0", str(value)):
         number = Decimal(str(value))
         return int(number) if number == int(number) else value

@@ -36,7 +36,7 @@ def with_rows(options: DataConfig, train: Any = None, validation: Any = None) ->
     if train is not None:
         options = replace(options, path=_save(train, "train", cache), sources={}, kind="records", revision=None)
     if validation is not None:
-        sources = list(options.sources.values()) if not options.has_own_source else [options]
+        sources = list(options.sources.values()) if not options.has_default_source else [options]
         if len(sources) == 1 and sources[0].kind == "python":
             raise InputError("With kind=python, validation data is Python source too. Set data.val_path=FOLDER.")
         options = replace(options, val_path=_save(validation, "validation", cache), val_revision=None)
