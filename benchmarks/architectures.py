@@ -3,14 +3,15 @@
 The start-up check chooses the mode. The loss and gradient of that mode are then compared, on other samples, with a copy
 of the model that this package never touched.
 
-    python -m benchmarks.architectures [--write docs/architectures.md] [TYPE ...]
+    python -m benchmarks.architectures [--write benchmarks/architectures.csv] [TYPE ...]
 """
 
 import argparse
 import copy
+import csv
 import logging
 import warnings
-from collections import defaultdict
+from collections import Counter
 from pathlib import Path
 
 import numpy as np
@@ -28,7 +29,6 @@ from tests.reference import errors, packed_lm, packs_for, random_samples, refere
 
 TOLERANCE = 1e-4
 ROUNDING = "error over 1e-4, but below the reference model's own fp32 error against fp64"
-MARKER = "<!-- The rest of this page is written by benchmarks/architectures.py. -->"
 OUTCOMES = {"packed": "packed", "rows": "falls back to rows", "single": "falls back to single samples"}
 
 
@@ -85,32 +85,26 @@ def _cause(complaint: str) -> str:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("types", nargs="*", default=sorted(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES))
-    parser.add_argument("--write", type=Path, help="the docs page whose table is replaced")
+    parser.add_argument("--write", type=Path, help="a CSV file for the outcomes")
     args = parser.parse_args()
     warnings.simplefilter("ignore")
     logging.disable(logging.ERROR)
-    groups, worst = defaultdict(list), 0.0
+    rows, worst = [], 0.0
     for model_type in args.types:
         try:
             outcome, reason, error = examine(model_type)
         except Exception as crash:
             outcome, reason, error = "WRONG", f"{type(crash).__name__}: {str(crash)[:150]!r}", 0.0
         print(f"{model_type:28} {outcome:30} {error:8.1e} {reason}", flush=True)
-        groups[outcome, "" if outcome == "not built" else reason].append(model_type)
+        rows.append((model_type, outcome, "" if outcome == "not built" else reason))
         worst = max(worst, error)
-    order = ["WRONG", *OUTCOMES.values(), "refused", "not built"]
-    lines = [
-        f"With transformers {transformers.__version__}, the largest error in a loss or gradient is {worst:.0e}.",
-        "",
-        "| Outcome | Count | Why | Model types |",
-        "|---|---|---|---|",
-    ]
-    for (outcome, reason), types in sorted(groups.items(), key=lambda item: (order.index(item[0][0]), -len(item[1]))):
-        lines.append(f"| {outcome} | {len(types)} | {reason} | {', '.join(types)} |")
-    print("\n".join(lines))
+    counts = Counter(outcome for _, outcome, _ in rows)
+    print(f"With transformers {transformers.__version__}, the largest error in a loss or gradient is {worst:.0e}.")
+    print(", ".join(f"{outcome}: {count}" for outcome, count in counts.most_common()))
     if args.write:
-        args.write.write_text(args.write.read_text().partition(MARKER)[0] + "\n".join([MARKER, "", *lines, ""]))
-    return int(any(outcome == "WRONG" for outcome, _ in groups))
+        with args.write.open("w", newline="") as file:
+            csv.writer(file, lineterminator="\n").writerows([("model_type", "outcome", "reason"), *rows])
+    return int("WRONG" in counts)
 
 
 if __name__ == "__main__":

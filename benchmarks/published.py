@@ -3,7 +3,7 @@
 Two steps in full and with LoRA, on one rank and under FSDP on two. Each export has to load with its base's class, have
 its base's tensor names, and give the run's last validation loss.
 
-    python -m benchmarks.published [--write docs/architectures.md] [--one-rank] [FAMILY ...]
+    python -m benchmarks.published [--write docs/models.md] [--one-rank] [FAMILY ...]
 """
 
 import argparse
@@ -17,6 +17,7 @@ from tests.export.whole import assert_whole, published_run
 from tests.published import FAMILIES
 
 BEGIN, END = (f"<!-- {word} of the table that benchmarks/published.py writes. -->" for word in ("Start", "End"))
+HEADER = "| Families | Stored as | Packs | Full tuning exports whole | LoRA exports whole |"
 STORED = {
     "in_fp8": "FP8",
     "in_mxfp4": "MXFP4",
@@ -39,7 +40,8 @@ def attempt(folder: Path, family: str, ranks: int, *words: str) -> tuple[bool, s
             return False, output.getvalue()
 
 
-def row(family: str, ranks: list[int]) -> str:
+def outcome(family: str, ranks: list[int]) -> tuple[str, ...]:
+    """The cells of the family's row, after its name."""
     cells, packs = [], True
     for words in ((), ("lora=default",)):
         failed = []
@@ -51,10 +53,18 @@ def row(family: str, ranks: list[int]) -> str:
                 failed.append("one rank" if count == 1 else "FSDP")
                 print(f"--- {family}, {count} ranks, {words}\n{output[-2500:]}")
         cells.append(f"FAILS on {' and '.join(failed)}" if failed else "Yes")
-    _, config, draft, quantize = FAMILIES[family]
-    stored = [STORED[quantize.__name__] if quantize else "bf16", *["tower"] * ("vision_config" in config)]
-    stored += ["tensors that are not loaded"] * bool(draft)
-    return f"| {family} | {', '.join(stored)} | {'Yes' if packs else 'No'} | {' | '.join(cells)} |"
+    _, config, _, quantize = FAMILIES[family]
+    stored = (STORED[quantize.__name__] if quantize else "bf16") + ", with vision" * ("vision_config" in config)
+    return stored, "Yes" if packs else "No", *cells
+
+
+def table(outcomes: dict[str, tuple[str, ...]]) -> str:
+    """Families with the same outcome share a row."""
+    rows: dict[tuple[str, ...], list[str]] = {}
+    for family, cells in outcomes.items():
+        rows.setdefault(cells, []).append(family)
+    lines = [f"| {', '.join(families)} | {' | '.join(cells)} |" for cells, families in rows.items()]
+    return "\n".join([HEADER, "|---|---|---|---|---|", *lines])
 
 
 def main() -> int:
@@ -63,19 +73,15 @@ def main() -> int:
     parser.add_argument("--one-rank", action="store_true")
     parser.add_argument("--write", type=Path)
     args = parser.parse_args()
-    lines = [
-        "| Family | Stored as | Packs | In full, exported whole | With LoRA, exported whole |",
-        "|---|---|---|---|---|",
-    ]
+    outcomes = {}
     for family in args.families:
-        lines.append(row(family, [1] if args.one_rank else [1, 2]))
-        print(lines[-1], flush=True)
+        outcomes[family] = outcome(family, [1] if args.one_rank else [1, 2])
+        print(family, *outcomes[family], sep=" | ", flush=True)
+    written = table(outcomes)
     if args.write:
         page = args.write.read_text()
-        args.write.write_text(
-            "\n\n".join([page.partition(BEGIN)[0] + BEGIN, "\n".join(lines), END + page.partition(END)[2]])
-        )
-    return int(any("FAILS" in line for line in lines))
+        args.write.write_text("\n\n".join([page.partition(BEGIN)[0] + BEGIN, written, END + page.partition(END)[2]]))
+    return int("FAILS" in written)
 
 
 if __name__ == "__main__":

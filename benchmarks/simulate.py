@@ -2,7 +2,7 @@
 
     python -m benchmarks.simulate qwen7b --ranks 8 --auto 262144
 
-It needs g++, and no GPU or weights. docs/simulation.md says what it leaves out.
+It needs g++, and no GPU or weights. benchmarks/README.md says what it leaves out.
 """
 
 import argparse

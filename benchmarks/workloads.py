@@ -1,4 +1,4 @@
-"""The named workloads, as overrides. The public files are described in docs/performance.md.
+"""The named workloads, as overrides. The public files are described in benchmarks/README.md.
 
 `python -m benchmarks.workloads FOLDER` prints the system prompt of "shared_prompt".
 """

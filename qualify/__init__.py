@@ -1,1 +1,1 @@
-"""Tries every GPU path of sft_app on this machine. docs/gpu.md describes the parts."""
+"""Tries every GPU path of sft_app on this machine. qualify/README.md describes the parts."""

@@ -31,23 +31,24 @@ def keys(section, prefix=""):
             yield prefix + spec.name, value, spec.metadata
 
 
+def entry(key, default, about):
+    shown = "" if default in (None, "", [], {}) else f"={default if isinstance(default, str) else json.dumps(default)}"
+    choices = f" One of {', '.join(f'`{choice}`' for choice in about['choices'])}." if about["choices"] else ""
+    return f"- `{key}{shown}`: {about['doc']}{choices}\n"
+
+
 def render():
     settings = list(keys(Config()))
     names = {key for key, _, _ in settings}
     sections = {}
     for key, default, about in settings:
-        if "<name>" in key and key.replace("sources.<name>.", "") in names:
-            continue
-        choices = f" One of {', '.join(f'`{choice}`' for choice in about['choices'])}." if about["choices"] else ""
-        shown = "" if default in (None, "") else f"`{default if isinstance(default, str) else json.dumps(default)}`"
-        rows = sections.setdefault(key.partition(".")[0] if "." in key else "The run", [])
-        rows.append(f"| `{key}` | {shown} | {about['doc']}{choices} |")
+        if not ("<name>" in key and key.replace("sources.<name>.", "") in names):
+            sections.setdefault(key.partition(".")[0] if "." in key else "The run", []).append(
+                entry(key, default, about)
+            )
     per_source = ", ".join(f"`{spec.name}`" for spec in fields(SourceConfig) if spec.name != "weight")
-    sections["data"].append(f"| `data.sources.<name>.…` | | As for `data`: {per_source}. |")
-    tables = [
-        f"## {name}\n\n| Key | Default | |\n|---|---|---|\n" + "\n".join(rows) + "\n" for name, rows in sections.items()
-    ]
-    return "\n".join([introduction() + MARK, *tables])
+    sections["data"].append(f"\nEach source under `data.sources.<name>` takes these keys of `data`: {per_source}.\n")
+    return "\n".join([introduction() + MARK, *(f"### {name}\n\n{''.join(lines)}" for name, lines in sections.items())])
 
 
 if __name__ == "__main__":

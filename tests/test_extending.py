@@ -25,7 +25,8 @@ def test_the_examples_run(base_words, chat_file, tmp_path, monkeypatch, capsys):
         if named := re.match(r"# (\S+\.(yaml|py))\n", code):
             Path(named[1]).write_text(code)
         elif language == "bash":
-            assert sft_app.main([*shlex.split(code.replace("\\\n", ""))[1:], *tiny, "trainer.max_steps=5"]) == 0
+            words = shlex.split(code.replace("\\\n", "").partition("sft-app ")[2])
+            assert sft_app.main([*words, *tiny, "trainer.max_steps=5"]) == 0
         else:
             exec(code, {})
 

@@ -1,4 +1,4 @@
-"""The metrics of a step. docs/metrics.md defines each."""
+"""The metrics of a step. docs/monitoring.md defines each."""
 
 import resource
 import sys
