@@ -1,4 +1,4 @@
-"""Saving while training goes on: a snapshot in the host's memory, and one write in flight."""
+"""Saves a checkpoint while training goes on: a thread writes a copy of the tensors, one checkpoint at a time."""
 
 import threading
 from collections.abc import Callable
@@ -12,11 +12,11 @@ from sft_app.distributed.ranks import Ranks
 
 
 class BackgroundSaver:
-    """All ranks have to make it, and to start and await the same saves."""
+    """All ranks have to create it, and to start and wait for the same saves."""
 
     def __init__(self, ranks: Ranks) -> None:
-        self.ranks = ranks.with_own_group()  # two threads must not share one
-        self._copies: dict[str, Tensor] = {}  # kept, since new memory takes longer to fill
+        self.ranks = ranks.with_own_group()  # two threads must not share a process group
+        self._copies: dict[str, Tensor] = {}  # reused, since new memory takes longer to fill
         self._in_flight: Future[None] | None = None
 
     @property
@@ -24,14 +24,14 @@ class BackgroundSaver:
         return bool(self._in_flight and self._in_flight.done() and self._in_flight.exception())
 
     def wait(self) -> None:
-        """Raises the error of the save in flight."""
+        """Waits for the running save, and raises its error if it failed."""
         in_flight, self._in_flight = self._in_flight, None
         if in_flight:
             in_flight.result()
 
     @torch.no_grad()
     def snapshot(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-        """Of a tensor that every rank has whole, one rank keeps a copy."""
+        """Copies the tensors to the host. Each rank copies its shards, and only one rank copies a replicated tensor."""
         self.wait()
         copies = {}
         for number, (key, tensor) in enumerate(sorted(tensors.items())):
@@ -52,5 +52,5 @@ class BackgroundSaver:
             except BaseException as error:
                 future.set_exception(error)
 
-        # Not an executor's thread: a rank that fails alone has to exit, and not wait for the others in this one.
+        # Python joins an executor's threads at exit, so a rank that fails alone would wait there for the others.
         threading.Thread(target=run, name="checkpoint", daemon=True).start()

@@ -1,4 +1,4 @@
-"""Checkpoint folders: committed once written, and checked before use. docs/checkpoints.md has the format."""
+"""Checkpoint folders: committed once written, and checked before use. FORMAT.md has the format."""
 
 import json
 import re
@@ -28,7 +28,7 @@ FORMAT = 1
 STATE_FILE = "state.json"
 TOKENIZER_FOLDER = "tokenizer"
 _FACTS = ("identity", "settings", "stop_ids", "new_token_ids", "rows")
-_OWN_CHECKSUM = "checksum"
+_STATE_CHECKSUM = "checksum"
 _NAME = re.compile(r"step-(\d+)")
 
 
@@ -44,7 +44,7 @@ class Checkpoint:
     stop_ids: list[int]
     new_token_ids: list[int]
     state: TrainingState
-    rows: dict[str, int] = field(default_factory=dict)  # of the data: those read, and those that each stage dropped
+    rows: dict[str, int] = field(default_factory=dict)  # how many were read, and how many each stage dropped
     checksums: dict[str, int] = field(default_factory=dict)  # by file, once it is saved
 
 
@@ -53,10 +53,10 @@ def folder_of_step(run_dir: Location, step: int) -> Location:
 
 
 def checkpoint_folders(run_dir: Location) -> dict[int, Location]:
-    """By step, newest first. In a bucket, only those that were committed."""
+    """The run's checkpoint folders by step, newest first. In a bucket, only the committed ones count."""
     root = run_dir / CHECKPOINTS
     if isinstance(root, Url):
-        names = [name.partition("/")[0] for name in root.files(f"step-*/{STATE_FILE}")]
+        names = [file.parent.name for file in root.glob(f"step-*/{STATE_FILE}")]
     else:
         names = [path.name for path in root.glob("step-*")]
     steps = {int(match[1]): root / match[0] for match in map(_NAME.fullmatch, names) if match}
@@ -64,7 +64,7 @@ def checkpoint_folders(run_dir: Location) -> dict[int, Location]:
 
 
 def has_begun(run_dir: Location) -> bool:
-    """An attempt that never took a step binds no later command."""
+    """Whether the run has taken a step. Until it has, a command with other settings may take over its folder."""
     if (record := read_record(run_dir)) is None:
         return False
     has_logged_a_step = any(line["step"] for line in read_lines(run_dir / METRICS_FILE))
@@ -78,20 +78,21 @@ def save_checkpoint(
     files: dict[str, bytes],
     ranks: Ranks,
 ) -> None:
-    """Every rank writes its share of the tensors. Rank 0 adds the rest, with its `files`, and commits."""
+    """Every rank writes its shard of the tensors. Rank 0 adds the tokenizer, `files` and the state, and commits."""
     folder = checkpoint.folder
-    beside = working_folder(folder.parent.parent) / CHECKPOINTS if isinstance(folder, Url) else folder.parent
-    temporary = beside / f".{folder.name}.partial"
+    parent = working_folder(folder.parent.parent) / CHECKPOINTS if isinstance(folder, Url) else folder.parent
+    temporary = parent / f".{folder.name}.partial"
+    checksums: dict[str, int] = {}
 
     def write_shards() -> dict[str, int]:
         with writing(folder):
             save_tensors(tensors, temporary, ranks.host_group)
-            own = {path.name: checksum(path) for path in temporary.glob(f"__{ranks.rank}_*")}
+            written = {path.name: checksum(path) for path in temporary.glob(f"__{ranks.rank}_*")}
         if isinstance(folder, Url):
-            for name in own:
+            for name in written:
                 (folder / name).upload(temporary / name)
                 (temporary / name).unlink()
-        return own
+        return written
 
     def commit() -> None:
         with writing(folder):
@@ -105,14 +106,13 @@ def save_checkpoint(
                     checksums[name] = checksum(path)
             facts = {name: getattr(checkpoint, name) for name in _FACTS}
             state = {"format": FORMAT, "facts": facts, "progress": asdict(checkpoint.state), "checksums": checksums}
-            state[_OWN_CHECKSUM] = _checksum_of(json.loads(json.dumps(state)))
+            state[_STATE_CHECKSUM] = _checksum_of(json.loads(json.dumps(state)))
             (temporary / STATE_FILE).write_text(json.dumps(state) + "\n", encoding="utf-8")
             publish(temporary, folder, STATE_FILE)
 
     try:
-        checksums = {
-            name: value for share in ranks.gather(ranks.share_errors(write_shards)) for name, value in share.items()
-        }
+        for of_rank in ranks.gather(ranks.share_errors(write_shards)):
+            checksums.update(of_rank)
         ranks.on_rank_zero(commit)
     except CommandError:
         shutil.rmtree(temporary, ignore_errors=True)
@@ -121,12 +121,12 @@ def save_checkpoint(
 
 def prune(run_dir: Location, *, keep: int, best_step: int | None) -> None:
     for step, folder in list(checkpoint_folders(run_dir).items())[keep:]:
-        if step != best_step and _is_all_ours(folder):
+        if step != best_step and _is_deletable(folder):
             discard(folder, STATE_FILE)
 
 
-def _is_all_ours(folder: Location) -> bool:
-    """A checkpoint that the user has put files into stays."""
+def _is_deletable(folder: Location) -> bool:
+    """A checkpoint is kept if it is corrupt, is a link, or has files that the user put there."""
     try:
         listed = [STATE_FILE, *read_checkpoint(folder).checksums]
     except CorruptCheckpointError:
@@ -136,7 +136,7 @@ def _is_all_ours(folder: Location) -> bool:
 
 
 def remove_uncommitted(run_dir: Location) -> None:
-    """What a killed job left of a save."""
+    """Deletes the partial checkpoints that a killed job left behind."""
     if isinstance(root := run_dir / CHECKPOINTS, Url):
         files = root.files()
         for name in {name.partition("/")[0] for name in files}:
@@ -148,24 +148,24 @@ def remove_uncommitted(run_dir: Location) -> None:
 
 
 def set_aside(folder: Location) -> None:
-    """A corrupt checkpoint is kept, under a name that no resume looks at."""
+    """Renames a corrupt checkpoint, so that it is kept and no resume finds it."""
     kept = folder.with_name(f"damaged-{folder.name}")
     folder.rename(free_name(kept) if kept.exists() else kept)  # type: ignore[arg-type]
 
 
 def read_checkpoint(folder: Location) -> Checkpoint:
-    """Reads the description only. `corruption` checks the rest."""
+    """Reads and checks `state.json` only. `valid_checkpoint` also checks the other files."""
     try:
-        state = json.loads((folder / STATE_FILE).read_text(encoding="utf-8"))
-        saved = state.pop(_OWN_CHECKSUM, None)  # older checkpoints have none, but their name has the step
-        is_whole = saved in (None, _checksum_of(state))
-        if is_whole and state["format"] > FORMAT:
+        state = json.loads((folder / STATE_FILE).read_bytes())
+        saved = state.pop(_STATE_CHECKSUM, None)  # older checkpoints have none; their step is checked below
+        is_intact = saved in (None, _checksum_of(state))
+        if is_intact and state["format"] > FORMAT:
             raise InputError(
                 f"{folder} was written by a newer version of sft-app: it has checkpoint format {state['format']}, "
                 f"and this version reads up to {FORMAT}. Upgrade sft-app. Nothing was changed."
             )
-        refuse_newer(folder, _unknown_fields(state, is_whole))
-        if not is_whole:
+        refuse_newer(folder, _unknown_fields(state, is_intact))
+        if not is_intact:
             raise CorruptCheckpointError(f"{STATE_FILE} is not as it was written")
         progress = TrainingState.from_json(state["progress"])
         if (named := _NAME.fullmatch(folder.name)) and int(named[1]) != progress.step:
@@ -177,19 +177,19 @@ def read_checkpoint(folder: Location) -> Checkpoint:
         raise InputError(f"{folder} cannot be read: {error.strerror}.") from error
 
 
-def _unknown_fields(state: dict[str, Any], is_whole: bool) -> set[str]:
-    """Damage can misspell a field, and then one that is known is missing too."""
+def _unknown_fields(state: dict[str, Any], is_intact: bool) -> set[str]:
+    """The fields that a newer version added. A field that damage has misspelled leaves a known one missing."""
     parts = [
         (state, {"format", "facts", "progress", "checksums"}),
         (state["facts"], set(_FACTS)),
         (state["progress"], {spec.name for spec in fields(TrainingState)}),
         (state["progress"]["schedule"], {spec.name for spec in fields(Schedule)}),
     ]
-    return {name for part, known in parts if is_whole or known <= part.keys() for name in part.keys() - known}
+    return {name for part, known in parts if is_intact or known <= part.keys() for name in part.keys() - known}
 
 
-def corruption(checkpoint: Checkpoint, *, rank: int = 0, world_size: int = 1) -> str | None:
-    """What is wrong with this rank's share of the files, if anything."""
+def _find_corruption(checkpoint: Checkpoint, rank: int = 0, world_size: int = 1) -> str | None:
+    """Describes the first missing or changed file among those that this rank checks."""
     names, progress = sorted(checkpoint.checksums)[rank::world_size], slow_progress(rank == 0)
     for number, name in enumerate(names):
         progress("Checking the checkpoint", number, len(names))
@@ -204,15 +204,13 @@ def corruption(checkpoint: Checkpoint, *, rank: int = 0, world_size: int = 1) ->
 
 
 def valid_checkpoint(folder: Location, ranks: Ranks | None = None) -> Checkpoint:
-    """Raises CorruptCheckpointError, on all ranks alike. They share the reading."""
+    """Reads a checkpoint and checks its files, which the ranks split. All raise the same CorruptCheckpointError."""
     if ranks is None:
         checkpoint = read_checkpoint(folder)
-        problems = [corruption(checkpoint)]
+        problems = [_find_corruption(checkpoint)]
     else:
         checkpoint = ranks.share_errors(lambda: read_checkpoint(folder))
-        problems = ranks.gather(
-            ranks.share_errors(lambda: corruption(checkpoint, rank=ranks.rank, world_size=ranks.world_size))
-        )
+        problems = ranks.gather(ranks.share_errors(lambda: _find_corruption(checkpoint, ranks.rank, ranks.world_size)))
     for problem in filter(None, problems):
         raise CorruptCheckpointError(problem)
     return checkpoint

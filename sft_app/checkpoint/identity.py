@@ -1,4 +1,4 @@
-"""What makes two commands the same run, and the config that pins it down."""
+"""A run's identity (the model, data and plan that a resume has to match), and the config that is saved with the run."""
 
 import copy
 import hashlib
@@ -25,10 +25,10 @@ from sft_app.storage.urls import is_url, location, spelled
 
 _WEIGHT_FILES = ("*.safetensors", "pytorch_model*.bin")
 _PROBES, _PROBE_BYTES = 256, 4096
-# Those after the first two are in an identity only when they are set.
+# The keys after the first two are in an identity only when they are set.
 MODEL_KEYS = ("model", "lora", "model.quantize", "model.freeze", "model.config", "lora.options", "model.adapter")
 LOSS_CURVE = "what the loss function computes (a checksum)"
-# What a run had, if its checkpoint is older than the setting.
+# The values to assume for a checkpoint that was saved before these settings existed.
 SETTINGS_BEFORE_THEY_EXISTED: dict[str, Any] = {
     "optimizer._target_": "torch.optim.AdamW",
     "optimizer.arguments": {},
@@ -42,18 +42,12 @@ SETTINGS_BEFORE_THEY_EXISTED: dict[str, Any] = {
 def model_identity(config: Config) -> dict[str, str]:
     lora = config.lora
     adapter = f"rank {lora.rank}, alpha {lora.alpha}, targets {sorted(lora.target_modules or ['all'])}"
-    start = config.model.adapter and _probed(hashlib.sha256(), Path(config.model.adapter).expanduser())
-    values = (
-        config.model.quantize,
-        sorted(config.model.freeze),
-        config.model.config,
-        lora.enabled and lora.options,
-        start,
-    )
-    changes = {
-        key: json.dumps(value, sort_keys=True) for key, value in zip(MODEL_KEYS[2:], values, strict=True) if value
-    }
-    return {"model": _model_fingerprint(config.model), "lora": adapter if lora.enabled else "none"} | changes
+    start = config.model.adapter and _hash_weights(Path(config.model.adapter).expanduser())
+    model = config.model
+    values = model.quantize, sorted(model.freeze), model.config, lora.enabled and lora.options, start
+    optional = zip(MODEL_KEYS[2:], values, strict=True)
+    changes = {key: json.dumps(value, sort_keys=True) for key, value in optional if value}
+    return {"model": _model_fingerprint(model), "lora": adapter if lora.enabled else "none"} | changes
 
 
 def data_identity(data: PreparedData, plan: Plan) -> dict[str, str]:
@@ -80,7 +74,7 @@ def differences(saved: Mapping[str, str], now: Mapping[str, str]) -> list[str]:
 
 
 def changeable_settings(config: Config, plan: Plan) -> dict[str, Any]:
-    """What alters the training, yet may change on a resume."""
+    """The settings that affect training, and that a resume may still change."""
     is_plain = config.loss.get("_target_") in (None, "sft_app.model.losses.cross_entropy")
     loss_setting = "cross-entropy" if is_plain else config.loss
     token_loss = getattr(build_objective(config.loss), "token_loss", None)
@@ -96,14 +90,14 @@ def changeable_settings(config: Config, plan: Plan) -> dict[str, Any]:
 
 
 def _loss_curve(token_loss: TokenLoss) -> str:
-    """A function is known by its values, since its code may call any other."""
+    """A checksum of the loss function's values and gradients. Its source would miss changes in code that it calls."""
     values = torch.cat(losses_and_gradient(token_loss, -torch.logspace(-3, 1.3, 64))).double()
     weights = torch.linspace(1, 2, len(values), dtype=torch.float64)
     return f"{float((values * weights).abs().sum()):.5g}"
 
 
 def with_pinned_revisions(config: Config, saved: Mapping[str, Any] | None) -> Config:
-    """A run keeps the Hub commits it began with, however their branches move."""
+    """Pins the model and the data sets to the Hub commits that the run began with."""
     config = copy.deepcopy(config)
     model, data = ((saved or {}).get(section) or {} for section in ("model", "data"))
     if model.get("name") == config.model.name:
@@ -119,7 +113,7 @@ def with_pinned_revisions(config: Config, saved: Mapping[str, Any] | None) -> Co
 
 
 def portable(config: Config, data: PreparedData) -> Config:
-    """The config as the run's folder keeps it: it means the same from any working directory, and on any later day."""
+    """The config to save with the run. Its paths are absolute and its revisions pinned, so it can be used anywhere."""
     config = copy.deepcopy(config)
     config.run_dir = config.run_dir if is_url(config.run_dir) else str(Path(config.run_dir).absolute())
     config.model.name = _absolute(config.model.name) or config.model.name
@@ -134,7 +128,7 @@ def portable(config: Config, data: PreparedData) -> Config:
         source.path, source.system = _absolute(source.path), _absolute(source.system)
     for name, source in sources_in_use(config).items():
         source.revision = data.revisions.get(name, source.revision)
-    # Beside the one data set that it is a split of, validation data follows that data set's revision.
+    # A validation split of the only training data set uses that data set's revision.
     follows = [source.path for source in sources_in_use(config).values()] == [config.data.val_path]
     if config.data.val_path and (config.data.val_revision or not follows):
         config.data.val_revision = data.revisions.get(VALIDATION_SOURCE)
@@ -142,7 +136,7 @@ def portable(config: Config, data: PreparedData) -> Config:
 
 
 def sources_in_use(config: Config) -> Mapping[str, ReadingConfig]:
-    return {"data": config.data} if config.data.has_own_source else config.data.sources
+    return {"data": config.data} if config.data.has_default_source else config.data.sources
 
 
 def _sources(config: Config) -> list[ReadingConfig]:
@@ -150,7 +144,7 @@ def _sources(config: Config) -> list[ReadingConfig]:
 
 
 def _absolute(value: str | None) -> str | None:
-    """Hub ids, bundled names and plain text name no file, and stay as they are."""
+    """Makes a local path or glob absolute. Hub ids, bundled names and plain text are returned unchanged."""
     if not value or is_url(value):
         return value
     try:
@@ -167,11 +161,12 @@ def _model_fingerprint(model: ModelConfig) -> str:
     if not folder.is_dir():
         return f"{model.name}@{model.revision}"
     settings = json.dumps(json.loads((folder / "config.json").read_bytes()), sort_keys=True)
-    return _probed(hashlib.sha256(settings.encode()), folder)
+    return _hash_weights(folder, prefix=settings.encode())
 
 
-def _probed(digest: "hashlib._Hash", folder: Path) -> str:
-    """Reading all of a large model would take minutes. Training changes every matrix, so spread-out probes tell."""
+def _hash_weights(folder: Path, prefix: bytes = b"") -> str:
+    """Hashes evenly spaced blocks. Reading a whole model would take minutes, and training changes every matrix."""
+    digest = hashlib.sha256(prefix)
     for path in sorted(path for pattern in _WEIGHT_FILES for path in folder.glob(pattern)):
         size = path.stat().st_size
         digest.update(str(size).encode())

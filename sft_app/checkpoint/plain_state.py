@@ -28,7 +28,7 @@ def is_restorable(state: object) -> bool:
 
 
 def read_state(path: Location) -> dict[str, Any]:
-    """Empty if the checkpoint has no such file."""
+    """Loads a state dict, or returns an empty one if the checkpoint has no such file."""
     try:
         return _from_bytes(path.read_bytes()) if path.exists() else {}
     except pickle.UnpicklingError as error:

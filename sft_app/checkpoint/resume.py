@@ -28,16 +28,7 @@ from sft_app.checkpoint.identity import (
     require_identity,
     run_identity,
 )
-from sft_app.checkpoint.run_folder import (
-    CHECKPOINTS,
-    EXPORT,
-    METRICS_FILE,
-    REJECTED_FILE,
-    REPORT_FILE,
-    RUN_FILE,
-    RunRecord,
-    read_record,
-)
+from sft_app.checkpoint.run_folder import CHECKPOINTS, EXPORT, RUN_FILE, RunRecord, read_record
 from sft_app.checkpoint.schedule import Schedule
 from sft_app.checkpoint.state import TrainingState
 from sft_app.config import Config
@@ -56,14 +47,19 @@ Changes = dict[str, tuple[Any, Any]]  # by setting: the old value and the new
 
 
 class Resumption:
-    """Made on all ranks. Only `open_run_folder` writes, so a refused command leaves the folder as it was."""
+    """Finds the checkpoint and the state that a run starts from. Every rank creates one.
+
+    Only `open_run_folder` writes, so a refused command leaves the folder unchanged.
+    """
 
     def __init__(self, config: Config, data: PreparedData, plan: Plan, ranks: Ranks, *, automatic_length: bool) -> None:
         self._config, self._data, self._total_steps = config, data, plan.total_steps
         self._run_dir, branch_from = location(config.run_dir), config.checkpoint.resume_from
         self._identity = ranks.on_rank_zero(lambda: run_identity(config, data, plan))
         self._settings = changeable_settings(config, plan)
-        self.record = ranks.on_rank_zero(lambda: _claim(self._run_dir, self._identity, branch_from, automatic_length))
+        self.record = ranks.on_rank_zero(
+            lambda: _record_for(self._run_dir, self._identity, branch_from, automatic_length)
+        )
         self.record = replace(self.record, validation=data.validation.fingerprint)
 
         self._corrupt: dict[Location, str] = {}
@@ -72,12 +68,12 @@ class Resumption:
         self.is_branch = bool(branch_from) and self.checkpoint is None and self.record.finished_step is None
         if branch_from and self.is_branch:
             self.checkpoint = _branch_point(location(branch_from), ranks)
-        self.state, self.changes = ranks.on_rank_zero(self._continue)
+        self.state, self.changes = ranks.on_rank_zero(self._starting_state)
         self.first_step = self.state.step + 1
         self.is_finished = self.state.stopped_early or self.state.step >= self._total_steps
         if not self.is_finished:
-            is_as_picked = self.record.automatic_length and (self.is_branch or "total steps" not in self.changes)
-            self.record = replace(self.record, automatic_length=is_as_picked, diverged=None)
+            is_still_automatic = self.record.automatic_length and (self.is_branch or "total steps" not in self.changes)
+            self.record = replace(self.record, automatic_length=is_still_automatic, diverged=None)
             ranks.on_rank_zero(self._check_export_choice)
             ranks.on_rank_zero(self._check_files)
 
@@ -86,14 +82,14 @@ class Resumption:
         return [warning("corrupt", text) for text in self._corrupt.values()]
 
     def describe(self, state: TrainingState, new_token_ids: Sequence[int]) -> Checkpoint:
-        """The checkpoint that this run would save now."""
+        """The description of the checkpoint that the run would save in `state`."""
         ids = list(self._data.stop_ids), list(new_token_ids)
         return Checkpoint(
             folder_of_step(self._run_dir, state.step), self._identity, self._settings, *ids, state, self._data.rows
         )
 
     def open_run_folder(self) -> None:
-        """Rank 0 only: make the folder say that the run goes on from here."""
+        """On rank 0, writes the run's record and config, and rewinds its logs to the step that it starts from."""
         run_dir, step = self._config.run_folder, self.state.step
         claim_growing(run_dir, [*run_folder.growing_names(self._config), *[RUN_FILE] * (not read_record(run_dir))])
         run_folder.write_record(run_dir, replace(self.record, finished_step=None))
@@ -112,10 +108,10 @@ class Resumption:
         push(self._run_dir)
 
     def _new_config_file(self) -> str | None:
-        """None if the file says so already, perhaps after an edit by the user."""
+        """The text to write to config.yaml, or None if that file already has these values, perhaps after an edit."""
         text, folder = to_yaml(portable(self._config, self._data)), self._config.run_folder
-        elsewhere = {"run_dir": None}
-        is_same = read_record(folder) and (read_saved(folder) or {}) | elsewhere == yaml.safe_load(text) | elsewhere
+        no_run_dir = {"run_dir": None}
+        is_same = read_record(folder) and (read_saved(folder) or {}) | no_run_dir == yaml.safe_load(text) | no_run_dir
         return None if is_same else text
 
     def _check_files(self) -> None:
@@ -123,10 +119,10 @@ class Resumption:
         if self._new_config_file():
             fix = f"Make this command's changes in it too, and go on with: sft-app train run_dir={self._run_dir}"
             require_replaceable(folder, [CONFIG_FILE], fix)
-        require_replaceable(folder, [REJECTED_FILE, *[REPORT_FILE] * self._config.logger.report])
+        require_replaceable(folder, [run_folder.REJECTED_FILE, *[run_folder.REPORT_FILE] * self._config.logger.report])
         require_growable(folder, run_folder.growing_names(self._config))
 
-    def _continue(self) -> tuple[TrainingState, Changes]:
+    def _starting_state(self) -> tuple[TrainingState, Changes]:
         checkpoint, total_steps = self.checkpoint, self._total_steps
         schedule = Schedule.of(self._config.scheduler, total_steps)
         if checkpoint is None:
@@ -138,7 +134,7 @@ class Resumption:
                 )
             return TrainingState(schedule, step=finished or 0), {}
         require_identity(
-            checkpoint.folder, checkpoint.identity, self._identity, _go_on_fix(checkpoint.folder.parent.parent)
+            checkpoint.folder, checkpoint.identity, self._identity, _mismatch_advice(checkpoint.folder.parent.parent)
         )
 
         state, old = replace(checkpoint.state), SETTINGS_BEFORE_THEY_EXISTED | checkpoint.settings
@@ -164,7 +160,7 @@ class Resumption:
         return state, changes
 
     def _check_export_choice(self) -> None:
-        """`export.checkpoint` is used only after the last step, which is too late to find it wrong."""
+        """Checks `export.checkpoint` now, since it is first used after the last step."""
         choice, options = self._config.export.checkpoint, self._config.checkpoint
         if choice in (None, "auto", "last"):
             return
@@ -175,7 +171,7 @@ class Resumption:
                     "Raise data.val_fraction, or leave out export.checkpoint to export the last step."
                 )
             return
-        # Of the saves that are known in advance, those that will not have been pruned.
+        # The scheduled checkpoints that pruning will have left when the run ends.
         every = options.every_steps or self._total_steps
         due = range(self.state.step // every * every + every, self._total_steps, every)[-options.keep :]
         kept = [*sorted(checkpoint_folders(self._run_dir)), *due, self._total_steps][-options.keep :]
@@ -188,22 +184,24 @@ class Resumption:
             )
 
 
-def _claim(run_dir: Location, identity: dict[str, str], resume_from: str | None, automatic_length: bool) -> RunRecord:
+def _record_for(
+    run_dir: Location, identity: dict[str, str], resume_from: str | None, automatic_length: bool
+) -> RunRecord:
     source = str(location(resume_from).resolve()) if resume_from else None
     if source and f"{source}/".startswith(f"{run_dir.resolve()}/"):
         raise InputError(
             "checkpoint.resume_from is inside run_dir, whose later steps it would overwrite. "
             "Give the branch a new run_dir, or leave out checkpoint.resume_from to go on from the newest checkpoint."
         )
-    record, new_record = (
-        read_record(run_dir),
-        RunRecord(uuid.uuid4().hex[:16], identity, source, automatic_length=automatic_length),
-    )
+    record = read_record(run_dir)
+    new_record = RunRecord(uuid.uuid4().hex[:16], identity, source, automatic_length=automatic_length)
     if record is None:
-        foreign = [name for name in (CONFIG_FILE, METRICS_FILE, CHECKPOINTS, EXPORT) if (run_dir / name).exists()]
+        foreign = [
+            name for name in (CONFIG_FILE, run_folder.METRICS_FILE, CHECKPOINTS, EXPORT) if (run_dir / name).exists()
+        ]
         if foreign:
             raise InputError(
-                f"{run_dir} holds {foreign[0]} but no {run_folder.RUN_FILE}, so it is no run that can be resumed, "
+                f"{run_dir} holds {foreign[0]} but no {RUN_FILE}, so it is no run that can be resumed, "
                 "and training would overwrite it. Use another run_dir."
             )
         return new_record
@@ -214,17 +212,17 @@ def _claim(run_dir: Location, identity: dict[str, str], resume_from: str | None,
         return new_record
     if not is_same_branch:
         raise InputError(f"{run_dir} already holds a run that did not start from {resume_from}. Use a new run_dir.")
-    require_identity(run_dir, record.identity, identity, _go_on_fix(run_dir))
+    require_identity(run_dir, record.identity, identity, _mismatch_advice(run_dir))
     return record
 
 
 def next_stage_command(run_dir: Location) -> str:
-    """For a new run on this one's export."""
+    """The command that starts a new run from this run's export."""
     path = ((read_saved(run_dir) or {}).get("export") or {}).get("path") or run_dir / EXPORT
     return f"sft-app train {shlex.quote(f'model.name={path}')} data.path=FILE {shlex.quote(f'run_dir={run_dir}-2')}"
 
 
-def _go_on_fix(run_dir: Location) -> str:
+def _mismatch_advice(run_dir: Location) -> str:
     return (
         "Restore these to resume it, or use a new run_dir. To train its model on other data, export it if the run "
         f"has not finished, and then: {next_stage_command(run_dir)}"

@@ -1,14 +1,15 @@
-"""A run's folder: who may write to it, and the record of which run it holds."""
+"""The files of a run's folder, its lock, and `run.json`, which says which run the folder holds."""
 
 import json
-import re
 import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import Annotated
 
 from filelock import FileLock, Timeout
+from pydantic import ConfigDict, Field, TypeAdapter, ValidationError, with_config
 
 from sft_app.config import Config
 from sft_app.errors import InputError
@@ -25,19 +26,20 @@ SPIKES_FILE = "spikes.jsonl"
 CHANGES_FILE = "changes.jsonl"
 REPORT_FILE = "report.html"
 REJECTED_FILE = "rejected.jsonl"
-# Each line of these has a "step", and a resume cuts them back to the checkpoint's.
+# Each line of these has a "step", and a resume removes the lines after the checkpoint's step.
 STEP_LOGS = (METRICS_FILE, SAMPLES_FILE, SPIKES_FILE, CHANGES_FILE)
 
 
+@with_config(ConfigDict(extra="forbid"))
 @dataclass(frozen=True)
 class RunRecord:
-    run_id: str
+    run_id: Annotated[str, Field(pattern=r"^[\w-]+$")]  # it is used in folder names
     identity: dict[str, str]
     branched_from: str | None = None
     finished_step: int | None = None  # set once that step is exported
     validation: str | None = None  # the fingerprint of the validation samples, in newer runs
     automatic_length: bool = False  # `auto` chose the run's length
-    diverged: str | None = None  # how, once the last step has shown it
+    diverged: str | None = None  # the evidence, if the run had diverged by its last step
 
 
 def read_record(run_dir: Location) -> RunRecord | None:
@@ -45,13 +47,11 @@ def read_record(run_dir: Location) -> RunRecord | None:
     if not path.is_file():
         return None
     try:
-        content = json.loads(path.read_text(encoding="utf-8"))
-        if {"run_id", "identity"} <= content.keys():
-            refuse_newer(path, content.keys() - {spec.name for spec in fields(RunRecord)})
-        if not re.fullmatch(r"[\w-]+", (record := RunRecord(**content)).run_id):  # it names folders
-            raise ValueError(record.run_id)
-        return record
-    except (ValueError, TypeError, AttributeError) as error:
+        return TypeAdapter(RunRecord).validate_python(json.loads(path.read_bytes()))
+    except ValueError as error:
+        problems = error.errors() if isinstance(error, ValidationError) else []
+        if all(problem["type"] != "missing" for problem in problems):  # else it is another program's run.json
+            refuse_newer(path, [str(p["loc"][0]) for p in problems if p["type"] == "unexpected_keyword_argument"])
         raise InputError(f"{path} is corrupt, or is not this program's. Restore it, or use another run_dir.") from error
 
 
@@ -75,7 +75,7 @@ def write_record(run_dir: Path, record: RunRecord) -> None:
 
 
 def require_writable(run_dir: Path, *names: str) -> None:
-    """Before any work. `names` are the files that the command will write."""
+    """Checks, before any work is done, that a command can write the files `names` into `run_dir`."""
     try:
         require_replaceable(run_dir, names)
         run_dir.mkdir(parents=True, exist_ok=True)
@@ -90,7 +90,7 @@ def _not_writable(run_dir: Path, error: OSError) -> InputError:
 
 @contextmanager
 def locked(run_dir: Path) -> Iterator[None]:
-    """The system releases the lock when its process dies, so a killed job leaves none behind."""
+    """Holds the folder's lock. The system releases it when the process dies, so a killed job leaves none behind."""
     lock = FileLock(path := run_dir / ".lock")
     try:
         if path.is_symlink() or (path.exists() and (not path.is_file() or path.stat().st_size)):
@@ -108,12 +108,12 @@ def locked(run_dir: Path) -> Iterator[None]:
 
 
 def growing_names(config: Config) -> list[str]:
-    """The logs and folders that a run adds to. Each shipped logger has a folder of its name."""
+    """The logs and folders that a run appends to. Each shipped logger has a folder with its name."""
     return [*STEP_LOGS, CHECKPOINTS, *config.logger.names, *["*-profiler*"] * bool(config.trainer.profiler)]
 
 
 def rewind(run_dir: Path, step: int) -> None:
-    """Take the folder back to the moment that `step` was saved; with 0, to before the run."""
+    """Removes what was logged after `step`. With 0, it also removes the validation before training."""
     for name in STEP_LOGS:
         with writing(run_dir / name):
             keep_lines_through(run_dir / name, step or -1)
@@ -128,7 +128,7 @@ def copy_history(source_run: Path, run_dir: Path, step: int) -> None:
 
 
 def sync_logs(run_dir: Path) -> None:
-    """Before a checkpoint, so that no crash leaves one whose steps are missing from the logs."""
+    """Flushes the logs to disk before a save, so that no crash leaves a checkpoint whose steps the logs lack."""
     for path in (run_dir / name for name in STEP_LOGS):
         if path.exists():
             with writing(path):

@@ -6,7 +6,7 @@ from fractions import Fraction
 
 from sft_app.config.training import SchedulerConfig
 
-_WARMUP_SHARE = 0.03
+_DEFAULT_WARMUP_RATIO = 0.03
 
 
 @dataclass(frozen=True)
@@ -16,18 +16,18 @@ class Schedule:
     warmup_steps: int
     min_lr_ratio: float
     decay_fraction: float
-    # Set when the run's length changed on the way: the decay goes on from this height at this step.
+    # If a resume changed the run's length: the step at which it did, and the decay factor that was reached by then.
     joined_at: int = 0
     joined_height: float = 1.0
 
     @classmethod
     def of(cls, options: SchedulerConfig, total_steps: int) -> "Schedule":
-        share = _WARMUP_SHARE if options.warmup_ratio is None else Fraction(str(options.warmup_ratio))
-        warmup = math.ceil(share * total_steps) if options.warmup_steps is None else options.warmup_steps
+        ratio = _DEFAULT_WARMUP_RATIO if options.warmup_ratio is None else Fraction(str(options.warmup_ratio))
+        warmup = math.ceil(ratio * total_steps) if options.warmup_steps is None else options.warmup_steps
         return cls(options.name, total_steps, warmup, options.min_lr_ratio, options.decay_fraction)
 
     def factor(self, step: int) -> float:
-        """The share of the peak rate that `step`, counted from 1, uses."""
+        """The fraction of the peak learning rate that `step` uses. Steps count from 1."""
         if step <= self.warmup_steps:
             return step / self.warmup_steps
         return self.min_lr_ratio + (1 - self.min_lr_ratio) * self._height(step)

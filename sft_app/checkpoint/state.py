@@ -3,14 +3,17 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from pydantic import ConfigDict, TypeAdapter, with_config
+
 from sft_app.checkpoint.schedule import Schedule
 
 
+@with_config(ConfigDict(extra="forbid"))
 @dataclass
 class TrainingState:
     schedule: Schedule
     step: int = 0  # completed steps, which is also the position in the data
-    updates: int = 0  # steps that were applied, not skipped: Adam's own count
+    updates: int = 0  # steps that were not skipped, which is Adam's step count
     skipped_in_a_row: int = 0
     stopped_early: bool = False  # a callback ended the run at this step
     tokens: int = 0
@@ -23,5 +26,4 @@ class TrainingState:
 
     @classmethod
     def from_json(cls, saved: dict[str, Any]) -> "TrainingState":
-        values: dict[str, Any] = saved | {"schedule": Schedule(**saved["schedule"])}
-        return cls(**values)
+        return TypeAdapter(cls).validate_python(saved)

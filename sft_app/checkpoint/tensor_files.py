@@ -25,13 +25,13 @@ from sft_app.errors import CommandError, InputError
 from sft_app.model.parts import text_only_name
 from sft_app.storage.urls import Location
 
-# What an optimizer holds besides tensors, as the bytes of a JSON object: torch would pickle it.
+# The key of the optimizer's non-tensor state. It is stored as JSON in a byte tensor, since torch would pickle it.
 _VALUES = "optimizer_values"
 # The entries of a parameter group that the config and the schedule set.
 _GROUP_SETTINGS = ("params", "lr", "initial_lr", "weight_decay", "max_lr", "min_lr", "max_momentum", "base_momentum")
-# With an average of the weights, "model." holds that, and this prefix the weights that training goes on from.
+# If a run averages its weights, the keys under "model." hold the average, and those under this prefix the live weights.
 _LATEST = "latest."
-Average = dict[str, Tensor] | None  # of the trained weights, by their names
+Average = dict[str, Tensor] | None  # the moving average of each trained weight, by name
 _INDEX_FILE = ".metadata"
 _INDEX_PARTS = {
     ("torch", "Size"),
@@ -41,7 +41,7 @@ _INDEX_PARTS = {
 
 
 class _IndexUnpickler(pickle.Unpickler):
-    """The index is a pickle. Like `weights_only=True`, this builds the plain records it is made of and nothing else."""
+    """Unpickles the checkpoint's index. Like `weights_only=True`, it allows only the classes that an index needs."""
 
     def find_class(self, module: str, name: str) -> Any:
         if (module, name) in _INDEX_PARTS:
@@ -77,7 +77,7 @@ class _Reader(FileSystemReader):
 
 class _Writer(FileSystemWriter):
     def storage_meta(self) -> StorageMeta:
-        """Leaves out the folder's own path, since checkpoints are moved and shared."""
+        """Leaves out the folder's path, since checkpoints are moved and shared."""
         return StorageMeta()
 
 
@@ -102,7 +102,7 @@ class _LoadProgress(DefaultLoadPlanner):
 
 
 def save_tensors(tensors: dict[str, Tensor], folder: Path, group: dist.ProcessGroup | None) -> None:
-    """Each rank of `group` writes its share. If one fails, all raise OSError."""
+    """Each rank of `group` writes its shard. If one fails, all raise OSError."""
     try:
         save(
             tensors, storage_writer=_Writer(folder), planner=_SaveProgress(), process_group=group, no_dist=group is None
@@ -111,30 +111,33 @@ def save_tensors(tensors: dict[str, Tensor], folder: Path, group: dist.ProcessGr
         raise OSError(_cause(error)) from error
 
 
-def saved_weights(folder: Location) -> frozenset[str]:
-    """Their names in the model."""
+def _read_index(folder: Location) -> dict[str, Any]:
     with _reading(folder):
-        keys = _Reader(folder).read_metadata().state_dict_metadata
-    return frozenset(key.removeprefix("model.") for key in keys if key.startswith("model."))
+        return _Reader(folder).read_metadata().state_dict_metadata
+
+
+def saved_weights(folder: Location) -> frozenset[str]:
+    """The names of the model's weights that the checkpoint holds."""
+    return frozenset(key.removeprefix("model.") for key in _read_index(folder) if key.startswith("model."))
 
 
 def load_tensors(tensors: dict[str, Tensor], folder: Location, group: dist.ProcessGroup | None) -> None:
-    """Fill `tensors` in place, converting to their dtype and their sharding. They have to hold every saved weight."""
-    require_places(folder, [key.removeprefix("model.") for key in tensors])
+    """Fills `tensors` in place, in their dtype and sharding. They have to include every saved weight."""
+    require_all_weights_used(folder, [key.removeprefix("model.") for key in tensors])
     load_some_tensors(tensors, folder, group)
 
 
-def require_places(folder: Location, names: list[str]) -> None:
+def require_all_weights_used(folder: Location, names: list[str]) -> None:
     with _reading(folder):
         if unused := sorted(saved_weights(folder).difference(names, map(text_only_name, names))):
             raise pickle.UnpicklingError(f"this model has no place for model.{unused[0]}")
 
 
 def load_some_tensors(tensors: dict[str, Tensor], folder: Location, group: dist.ProcessGroup | None = None) -> None:
+    saved = _read_index(folder)
     with _reading(folder):
-        saved = _Reader(folder).read_metadata().state_dict_metadata
         load(
-            {_as_saved(key, saved): tensor for key, tensor in tensors.items()},
+            {_saved_key(key, saved): tensor for key, tensor in tensors.items()},
             storage_reader=_Reader(folder),
             planner=_LoadProgress(),
             process_group=group,
@@ -142,12 +145,12 @@ def load_some_tensors(tensors: dict[str, Tensor], folder: Location, group: dist.
         )
 
 
-def _as_saved(key: str, saved: Container[str]) -> str:
+def _saved_key(key: str, saved: Container[str]) -> str:
     return text_only_name(key) if key not in saved and text_only_name(key) in saved else key
 
 
 def model_tensors(model: nn.Module, average: Average = None, prefix: str = "model.") -> dict[str, Tensor]:
-    """Only what training changes: frozen weights come from the base model again."""
+    """The trained weights by checkpoint key. Frozen weights are not saved, since the base model has them."""
     trained = average or {name: weight.detach() for name, weight in model.named_parameters() if weight.requires_grad}
     return without_padding(model, {prefix + name: tensor for name, tensor in trained.items()})
 
@@ -156,8 +159,8 @@ def optimizer_tensors(model: nn.Module, optimizer: Optimizer) -> dict[str, Tenso
     """The optimizer's state, by checkpoint key."""
     state = {
         key: holder[index]
-        for key, (holder, index) in _state_places(model, optimizer).items()
-        # A group's entry that is still the constructor's is a setting, which a resumed run takes from its config.
+        for key, (holder, index) in _state_slots(model, optimizer).items()
+        # A group entry that still has its default value is a setting, which a resumed run takes from its config.
         if key.startswith("optimizer.") or holder[index] is not optimizer.defaults.get(index)
     }
     tensors = {key: value for key, value in state.items() if isinstance(value, Tensor)}
@@ -169,7 +172,7 @@ def optimizer_tensors(model: nn.Module, optimizer: Optimizer) -> dict[str, Tenso
 def training_tensors(model: nn.Module, optimizer: Optimizer, average: Average = None) -> dict[str, Tensor]:
     """The trained weights and the optimizer's state."""
     tensors = optimizer_tensors(model, optimizer)
-    if type(optimizer) is AdamW:  # the format has its moments even before the first update
+    if type(optimizer) is AdamW:  # the format holds AdamW's moments even before the first update
         fresh = {weight for weight in _optimized(optimizer) if not optimizer.state.get(weight)}
         for name, weight in model.named_parameters():
             if weight in fresh:
@@ -187,11 +190,10 @@ def load_training_state(
     updates: int,
     average: Average = None,
 ) -> None:
-    """Into a new optimizer, from a checkpoint that was saved after `updates` of its steps."""
-    with _reading(folder):
-        saved: dict[str, Any] = _Reader(folder).read_metadata().state_dict_metadata
+    """Loads the weights and a new optimizer's state from a checkpoint that was saved after `updates` updates."""
+    saved = _read_index(folder)
     weights = model_tensors(model, prefix=_LATEST if any(key.startswith(_LATEST) for key in saved) else "model.")
-    require_places(folder, [key.partition(".")[2] for key in weights])
+    require_all_weights_used(folder, [key.partition(".")[2] for key in weights])
     if average:
         load_some_tensors(model_tensors(model, average), folder, group)
     state = _optimizer_state_to_load(model, optimizer, folder, saved, updates) if updates else {}
@@ -201,7 +203,7 @@ def load_training_state(
 def _optimizer_state_to_load(
     model: nn.Module, optimizer: Optimizer, folder: Location, saved: dict[str, Any], updates: int
 ) -> dict[str, Tensor]:
-    """Creates the state, restores what is no tensor, and returns the tensors by checkpoint key."""
+    """Creates the optimizer's state, restores its non-tensor values, and returns its tensors by checkpoint key."""
     values = {}
     if _VALUES in saved:
         text = torch.empty(saved[_VALUES].size, dtype=torch.uint8)
@@ -214,18 +216,18 @@ def _optimizer_state_to_load(
             state["step"].fill_(updates)
 
     keys = {key for key in saved if not key.startswith(("model.", _LATEST)) and key != _VALUES} | values.keys()
-    now = _state_places(model, optimizer)
-    names = {_as_saved(key, keys): key for key in now}
-    places = {key: now[name] for key, name in names.items()}
+    now = _state_slots(model, optimizer)
+    names = {_saved_key(key, keys): key for key in now}
+    slots = {key: now[name] for key, name in names.items()}
     if differing := sorted(
-        (keys - places.keys()) | {key for key in places.keys() - keys if key.startswith("optimizer.")}
+        (keys - slots.keys()) | {key for key in slots.keys() - keys if key.startswith("optimizer.")}
     ):
         raise InputError(
             f"{folder} holds other state than this {type(optimizer).__name__} keeps, such as {differing[0]}. "
             "Resume with the optimizer and the arguments that saved it, or use a new run_dir."
         )
     tensors = {}
-    for key, (holder, index) in places.items():
+    for key, (holder, index) in slots.items():
         if key in values:
             holder[index] = values[key]
         elif key in keys:
@@ -237,7 +239,7 @@ def _optimized(optimizer: Optimizer) -> list[Tensor]:
     return [weight for group in optimizer.param_groups for weight in group["params"] if weight.requires_grad]
 
 
-def _state_places(model: nn.Module, optimizer: Optimizer) -> dict[str, tuple[Any, Any]]:
+def _state_slots(model: nn.Module, optimizer: Optimizer) -> dict[str, tuple[Any, Any]]:
     """For each checkpoint key, the dict or list that holds the value, and its index there."""
 
     def walk(key: str, holder: Any, index: Any) -> Iterator[tuple[str, tuple[Any, Any]]]:
@@ -249,20 +251,20 @@ def _state_places(model: nn.Module, optimizer: Optimizer) -> dict[str, tuple[Any
             yield key, (holder, index)
 
     names: dict[Any, str] = {weight: name for name, weight in model.named_parameters()}
-    places: dict[str, tuple[Any, Any]] = {}
+    slots: dict[str, tuple[Any, Any]] = {}
     for owner in optimizer.state:
-        places.update(walk(f"optimizer.{names.get(owner, owner)}", optimizer.state, owner))
+        slots.update(walk(f"optimizer.{names.get(owner, owner)}", optimizer.state, owner))
     if type(optimizer) is AdamW:  # its step counters all equal the run's count of updates
-        return {key: place for key, place in places.items() if place[1] != "step"}
+        return {key: slot for key, slot in slots.items() if slot[1] != "step"}
     for number, group in enumerate(optimizer.param_groups):  # some optimizers keep their running estimates here
-        places |= {f"optimizer_group.{number}.{name}": (group, name) for name in group if name not in _GROUP_SETTINGS}
-    return places
+        slots |= {f"optimizer_group.{number}.{name}": (group, name) for name in group if name not in _GROUP_SETTINGS}
+    return slots
 
 
 def _create_state(optimizer: Optimizer) -> None:
-    """Only the optimizer knows the types, devices and sharding of its state, and it makes that in its first step.
+    """Makes the optimizer create its state, with a step whose learning rate and gradients are zero.
 
-    With a learning rate and gradients of zero, the step moves no weight.
+    Only the optimizer knows the dtypes, devices and sharding of that state. The step changes no weight.
     """
     groups = [dict(group) for group in optimizer.param_groups]
     gradients = {weight: weight.grad for weight in _optimized(optimizer)}

@@ -1,1 +1,1 @@
-"""From a checkpoint to a Hugging Face folder, in one CPU process."""
+"""Turns a checkpoint into a Hugging Face model folder, in one CPU process."""

@@ -17,21 +17,23 @@ from sft_app.export.destinations import ELSEWHERE, export_location, read_manifes
 from sft_app.notices import Notice, warning
 from sft_app.storage.urls import location
 
-RULES = (None, "auto", "last", "best")  # the values of `export.checkpoint` that name no checkpoint
+_KEYWORDS = (None, "auto", "last", "best")  # the values of `export.checkpoint` that name no checkpoint
 
 
 def choose_checkpoint(config: Config, notify: Callable[[Notice], None], newest: Checkpoint | None = None) -> Checkpoint:
-    """`newest` is given if it has just been written, and so needs no check."""
+    """The checkpoint that `export.checkpoint` selects. A `newest` one has just been written, and is not checked."""
     run_dir, choice = location(config.run_dir), config.export.checkpoint
     folders = checkpoint_folders(run_dir)
-    if choice in RULES:
+    if choice in _KEYWORDS:
         newest = newest or newest_valid(folders, lambda _, text: notify(warning("corrupt", text)))
         if newest is None:
             raise InputError(f"{run_dir} holds no valid checkpoint. Set run_dir to the folder of a run that saved one.")
         state, record = newest.state, read_record(config.run_folder)
-        has_run_its_length = record and record.automatic_length and state.step >= state.schedule.total_steps
-        is_best_meant = choice == "auto" and (state.stopped_early or has_run_its_length) and state.best_step in folders
-        if not (choice == "best" or is_best_meant) or state.best_step == state.step:
+        reached_automatic_end = record and record.automatic_length and state.step >= state.schedule.total_steps
+        auto_picks_best = (
+            choice == "auto" and (state.stopped_early or reached_automatic_end) and state.best_step in folders
+        )
+        if not (choice == "best" or auto_picks_best) or state.best_step == state.step:
             return newest
         if state.best_step not in folders:
             raise InputError(
@@ -39,7 +41,7 @@ def choose_checkpoint(config: Config, notify: Callable[[Notice], None], newest: 
                 "Use export.checkpoint=last."
             )
         folder = folders[state.best_step]
-        if is_best_meant:
+        if auto_picks_best:
             text = f"Step {state.best_step:,} had the lowest validation loss, and is the model."
             notify(Notice("best_step", f"{text} export.checkpoint=last takes step {state.step:,}."))
     else:
@@ -53,7 +55,7 @@ def choose_checkpoint(config: Config, notify: Callable[[Notice], None], newest: 
 
 
 def require_no_later_export_lost(config: Config, checkpoint: Checkpoint) -> None:
-    """Once its checkpoint is damaged or gone, an export is the only copy of that step."""
+    """Refuses to replace the export of a later step whose checkpoint is damaged or gone: it is the only copy."""
     manifest = read_manifest(folder := export_location(config))
     step = manifest.get("step", 0)
     if config.export.overwrite or step <= checkpoint.state.step or manifest.get("run_id") != run_id(config):

@@ -13,8 +13,8 @@ from sft_app.storage import write_atomically
 from sft_app.storage.ownership import files_in, fingerprint, foreign_files, not_ours, predates_records
 from sft_app.storage.urls import Location, Url, is_url, location
 
-MARKER = "tokenizer_config.json"  # in a bucket it comes last, and no server starts without it
-MANIFEST = ".sft_app.json"  # the export's run, step and files. In a bucket it comes first, and goes last
+MARKER = "tokenizer_config.json"  # uploaded last to a bucket, since no server starts without it
+MANIFEST = ".sft_app.json"  # the export's run, step and files. It is uploaded first, and deleted last
 ELSEWHERE = "Name a new folder with export.path"
 
 
@@ -23,7 +23,7 @@ def export_location(config: Config) -> Location:
 
 
 def has_export(config: Config) -> bool:
-    """Another run may have written to the same `export.path` since."""
+    """Whether this run's export exists. Another run may have replaced it at a shared `export.path`."""
     folder = export_location(config)
     is_this_runs = not config.export.path or read_manifest(folder).get("run_id") == run_id(config)
     return is_this_runs and (folder / MARKER).is_file()
@@ -37,7 +37,7 @@ def write_manifest(folder: Path, config: Config, step: int) -> None:
 
 
 def read_manifest(folder: Location) -> dict[str, Any]:
-    """Empty if there is none."""
+    """The export's manifest, or an empty dict if it is missing or unreadable."""
     try:
         return dict(json.loads((folder / MANIFEST).read_bytes()))
     except (OSError, ValueError, TypeError):
@@ -54,7 +54,7 @@ def require_consent(subject: str, manifest: dict[str, Any], config: Config, else
 
 
 def check_folder(config: Config) -> bool:
-    """Raises InputError unless the export can go there. Returns whether what is there has to be kept beside it.
+    """Raises InputError unless the export can be written. Returns whether an earlier export has to be moved aside.
 
     That is so for an export of version 0.1, which has no checksums to show that it is unchanged.
     """
@@ -88,7 +88,7 @@ def check_folder(config: Config) -> bool:
 
 
 def note_dependence(config: Config) -> None:
-    """Beside an export that this run starts from, so that nothing replaces it. Its folder may be read-only."""
+    """Marks an export that this run starts from, so that nothing replaces it. Its folder may be read-only."""
     run_dir = str(location(config.run_dir).resolve())
     for folder in (Path(name).resolve() for name in (config.model.name, config.model.adapter) if name):
         with suppress(OSError, RunError):
@@ -97,7 +97,7 @@ def note_dependence(config: Config) -> None:
 
 
 def runs_built_on(folder: Location) -> list[str]:
-    """Those that still exist, as far as that can be told without credentials."""
+    """The runs that start from this export and still exist. A run in a bucket is assumed to exist."""
     if isinstance(folder, Url) or not (folder / MARKER).is_file():
         return []
     try:

@@ -1,4 +1,4 @@
-"""A GGUF file of the export, from llama.cpp's own converter."""
+"""Converts an export to a GGUF file with llama.cpp's converter."""
 
 import os
 import shutil
@@ -35,7 +35,7 @@ def find_converter(config: Config) -> Path:
 
 
 def try_converter(config: Config) -> None:
-    """Before training, on the base's config and tokenizer: the converter has to run, and to know both."""
+    """Runs the converter on the base model's config and tokenizer, to find out before training if it would fail."""
     if not config.export.gguf:
         return
     find_converter(config)
@@ -53,7 +53,7 @@ def try_converter(config: Config) -> None:
 
 
 def write_gguf(folder: Path, config: Config) -> list[Notice]:
-    """Into the export's `folder`, with a Modelfile for Ollama."""
+    """Writes the GGUF file and Ollama's Modelfile into the export's `folder`."""
     if not config.export.gguf:
         return []
     file = folder / f"model-{config.export.gguf}.gguf"
@@ -80,7 +80,7 @@ def _defaults_fixed(folder: Path) -> Iterator[None]:
 
 
 def _convert(config: Config, folder: Path, file: Path, *arguments: str) -> str:
-    """Why it failed, if it did. It trusts any tokenizer's code, so it gets none from the Hub."""
+    """Runs the converter, and returns its error or "". It runs offline, since it trusts any tokenizer's code."""
     command = [sys.executable, str(find_converter(config)), str(folder.absolute()), f"--outfile={file}", *arguments]
     environment = os.environ | {"HF_HUB_OFFLINE": "1"}
     done = subprocess.run(

@@ -1,4 +1,4 @@
-"""An export gives the trained model's losses, as closely as rounding allows."""
+"""Checks that an export gives the trained model's losses, as closely as rounding allows."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -14,13 +14,13 @@ from transformers.pytorch_utils import Conv1D
 from sft_app.export.tensor_check import MaybeRounding
 from sft_app.model.parts import decoder_layers
 
-# Token losses may differ by a root mean square of so many times the rounding noise, and always by the least.
+# The tolerance for the RMS difference of token losses: this multiple of the rounding noise, but at least the minimum.
 _NOISE_FACTOR, _LEAST_TOLERANCE = 4, 1e-3
-_SMALLEST_CHANGE = 1e-5  # in a token's loss, that fp32 can show
+_SMALLEST_CHANGE = 1e-5  # the smallest change in a token's loss that fp32 can show
 
 
 def check_losses(model: Any, stored_as: torch.dtype, saved_losses: dict[str, Any], watched: list[int]) -> str:
-    """What was found, in words. `watched` tokens are few, and matter too much to be averaged away."""
+    """Returns a summary, or raises MaybeRounding. The few `watched` tokens matter most, so they are checked apart."""
     samples = [sample["ids"] for sample in saved_losses["samples"]]
     spacing = max(torch.finfo(dtype).eps for dtype in (stored_as, getattr(torch, saved_losses["dtype"])))
     with _nudged_copies(model, len(samples), spacing):
@@ -28,7 +28,7 @@ def check_losses(model: Any, stored_as: torch.dtype, saved_losses: dict[str, Any
     wanted = np.concatenate([sample["losses"] for sample in saved_losses["samples"]])
 
     def distance(one: NDArray[Any], other: NDArray[Any]) -> float:
-        """In half precision, without the worst twentieth: rounding may send a few tokens to another expert."""
+        """The RMS difference. Half precision drops the worst 5%, as rounding may reroute tokens to another expert."""
         count = len(one) - len(one) // 20 * (spacing > torch.finfo(torch.float32).eps)
         return float(np.sqrt(np.mean(np.sort(np.abs(one - other))[:count] ** 2)))
 
@@ -39,10 +39,9 @@ def check_losses(model: Any, stored_as: torch.dtype, saved_losses: dict[str, Any
             f"its loss on a few samples is {found.mean():.4f}, and the trained model's {wanted.mean():.4f} "
             f"(token losses differ by {error:.1e}, and {tolerance:.1e} is allowed)"
         )
-    # However little training changed, the export has to be on that side of the change.
-    if (before := saved_losses.get("losses_before")) and distance(found, np.array(before)) < (
-        error - _SMALLEST_CHANGE
-    ) / 2:
+    # However little training changed, the export must not be much closer to the untrained model than to the trained.
+    before = saved_losses.get("losses_before")
+    if before and distance(found, np.array(before)) < (error - _SMALLEST_CHANGE) / 2:
         raise MaybeRounding("its losses on a few samples are those from before the training")
     is_watched = np.isin(np.concatenate([ids[1:] for ids in samples]), watched)
     if is_watched.any() and (rise := (found - wanted)[is_watched].mean()) > _NOISE_FACTOR * tolerance:
@@ -52,7 +51,7 @@ def check_losses(model: Any, stored_as: torch.dtype, saved_losses: dict[str, Any
 
 @torch.no_grad()
 def token_losses(model: Any, samples: Sequence[list[int]]) -> list[list[float]]:
-    """In one pass, since that may read every layer from the disk. Padding on the right changes nothing before it."""
+    """Each sample's token losses. One right-padded batch is used, since a pass may read every layer from disk."""
     ids = torch.tensor([[*sample, *sample[-1:] * (max(map(len, samples)) - len(sample))] for sample in samples])
     logits = model.eval()(input_ids=ids, use_cache=False).logits
     return [
@@ -63,7 +62,7 @@ def token_losses(model: Any, samples: Sequence[list[int]]) -> list[list[float]]:
 
 @contextmanager
 def _nudged_copies(model: nn.Module, count: int, spacing: float) -> Iterator[None]:
-    """After the first `count` rows of a batch, each layer's output is off as if it had been rounded to `spacing`.
+    """Adds noise like that of rounding to `spacing` to each layer's output, in the batch rows from `count` on.
 
     That shows what rounding does to this model, whose attention may magnify it a hundredfold.
     """
@@ -75,7 +74,7 @@ def _nudged_copies(model: nn.Module, count: int, spacing: float) -> Iterator[Non
             copies.copy_(copies * (1 + torch.randn(copies.shape, generator=generator) * spacing / 4))
 
     products = [module for module in model.modules() if isinstance(module, nn.Linear | nn.Embedding | Conv1D)]
-    # These feed the routers and the fused experts, whose own outputs are not by rows of the batch.
+    # Routers and fused experts get their noise through the norms, since their outputs have no batch dimension.
     norms = [module for module in model.modules() if type(module).__name__.endswith("Norm")]
     with ExitStack() as stack:
         for module in (*products, *norms, *decoder_layers(model)):

@@ -37,7 +37,7 @@ def model_card(config: Config, checkpoint: Checkpoint, notices: Sequence[Notice]
     if not Path(config.model.name).exists():
         header["base_model"] = config.model.name
     described = {
-        name: _named(source.path or "Python's standard library", source.revision)
+        name: _public_name(source.path or "Python's standard library", source.revision)
         for name, source in sources_in_use(config).items()
     }
     tokens = {domain: f"{count:,}" for domain, count in progress.domain_tokens.items()}
@@ -56,10 +56,10 @@ def model_card(config: Config, checkpoint: Checkpoint, notices: Sequence[Notice]
     results = {key: f"{value:.4f}" for line in lines for key, value in line.items() if key.startswith("val/")}
     parts = [
         f"---\n{yaml.safe_dump(header)}---",
-        f"# {_text(config.name)}",
-        f"{_text(_named(config.model.name, config.model.revision))}, fine-tuned with sft-app {__version__} "
+        f"# {_escaped(config.name)}",
+        f"{_escaped(_public_name(config.model.name, config.model.revision))}, fine-tuned with sft-app {__version__} "
         f"for {progress.step:,} steps and {progress.tokens:,} tokens.",
-        *("**Warning:** " * notice.is_warning + _text(notice.text) for notice in notices),
+        *("**Warning:** " * notice.is_warning + _escaped(notice.text) for notice in notices),
         "## Data",
         _table(("Source", "From"), described),
         *([f"Rows: {describe_stages(checkpoint.rows)}."] if checkpoint.rows else []),
@@ -72,15 +72,15 @@ def model_card(config: Config, checkpoint: Checkpoint, notices: Sequence[Notice]
     return "\n\n".join(parts) + "\n"
 
 
-def _named(location: str, revision: str | None) -> str:
+def _public_name(location: str, revision: str | None) -> str:
     name = Path(location).name if Path(location).is_absolute() else location
     return f"{name} at {revision}" if revision else name
 
 
 def _table(header: tuple[str, str], rows: Mapping[str, object]) -> str:
-    body = [f"| {_text(name)} | {_text(value)} |" for name, value in rows.items()]
+    body = [f"| {_escaped(name)} | {_escaped(value)} |" for name, value in rows.items()]
     return "\n".join([f"| {header[0]} | {header[1]} |", "|---|---|", *body])
 
 
-def _text(value: object) -> str:
+def _escaped(value: object) -> str:
     return re.sub(r"[\\`*\[\]<>|&]", r"\\\g<0>", printable(masked(" ".join(str(value).split()))))

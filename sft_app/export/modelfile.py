@@ -1,4 +1,4 @@
-"""Ollama's Modelfile. Its template is in Go's language, so it is made from what the export's own template writes."""
+"""Ollama's Modelfile. Its template is a Go template, which is derived from the output of the export's Jinja one."""
 
 import json
 import re
@@ -15,7 +15,7 @@ _PARAMETERS = {"temperature": "temperature", "top_p": "top_p", "top_k": "top_k",
 
 
 def modelfile(folder: Path, gguf: str, tokenizer: Any) -> tuple[str, list[Notice]]:
-    # Ollama's own default penalty would change answers that repeat a word.
+    # Ollama's default penalty would change answers that repeat a word.
     settings = {"repetition_penalty": 1} | json.loads((folder / "generation_config.json").read_bytes())
     stops = tokenizer.convert_ids_to_tokens(settings.get("eos_token_id") or [])
     lines = [f"PARAMETER stop {json.dumps(stop, ensure_ascii=False)}" for stop in stops]
@@ -28,12 +28,12 @@ def modelfile(folder: Path, gguf: str, tokenizer: Any) -> tuple[str, list[Notice
 
 
 def _template(tokenizer: Any) -> tuple[str, str, list[Notice]]:
-    """And the default system prompt."""
+    """Returns the Go template, the default system prompt, and a warning if the template is not exact."""
     jinja = Template(tokenizer.get_chat_template(), "of the export", tokenizer.special_tokens_map)
     adds_bos = tokenizer.bos_token and tokenizer.encode("a")[0] == tokenizer.bos_token_id  # and so does Ollama
 
     def pieces(*messages: Message) -> list[str]:
-        """The text around the messages' words. Empty if those are not there in order."""
+        """The text that the template writes around the messages. It is empty if it drops or reorders any."""
         try:
             text = jinja.probe(messages, prompt=True)
         except BadRow:
@@ -57,7 +57,7 @@ def _template(tokenizer: Any) -> tuple[str, str, list[Notice]]:
     turns = "{{ range $i, $m := .Messages }}" + turn + "{{ end }}"
     if longer == [start, *[to_answer, to_user] * 2, ask]:
         return opening + turns, system, []
-    text = "The Modelfile's template is exact only for a chat's first turn. llama-server runs the export's own."
+    text = "The Modelfile's template is exact only for a chat's first turn. llama-server's is exact for all turns."
     return opening + turns, system, [warning("modelfile", text)]
 
 
@@ -66,5 +66,5 @@ def _either(condition: str, then: str, otherwise: str) -> str:
 
 
 def _literal(text: str) -> str:
-    """Braces would be Go's, and quotes could end the Modelfile's string."""
+    """Escapes braces, which Go would interpret, and quotes that could end the Modelfile's string."""
     return re.sub(r'\{(?=\{|$)|"(?="|$)|\r', lambda found: f'{{{{ "\\x{ord(found[0]):02x}" }}}}', text)

@@ -15,7 +15,7 @@ _GENERATION = "generation_config.json"
 
 
 def write_generation_config(folder: Path, base: Path, model: Any, stop_ids: list[int], pad_id: int | None) -> None:
-    """The base's own file, with the run's stop ids. Those include the base's, unless one occurs inside answers."""
+    """Writes the base's file with the run's stop ids. Those include the base's, unless one occurs inside answers."""
     content = _read(base / _GENERATION) if (base / _GENERATION).is_file() else model.generation_config.to_diff_dict()
     content.pop("_from_model_config", None)  # with it, transformers takes the stop ids from config.json
     content |= {"eos_token_id": stop_ids} if stop_ids else {}
@@ -25,10 +25,10 @@ def write_generation_config(folder: Path, base: Path, model: Any, stop_ids: list
 
 
 def write_model_config(folder: Path, base: Path, base_config: Any, model: Any) -> None:
-    """The base's own file, with what differs between its `base_config` and the export's."""
+    """Writes the base's config.json, updated with the values in which `model.config` differs from `base_config`."""
     values = (json.loads(config.to_json_string(use_diff=False)) for config in (base_config, model.config))
-    content = _changed(_read(base / "config.json"), *values)
-    # Servers go by this name, also where it is that of the repository's own code.
+    content = _with_changes(_read(base / "config.json"), *values)
+    # Servers pick the model class by this name, so the name of a remote-code class is kept.
     if hasattr(transformers, name := next(iter(content.get("architectures") or ()), "")) or not name:
         content["architectures"] = [type(model).__name__]
     _write(folder / "config.json", content)
@@ -36,7 +36,7 @@ def write_model_config(folder: Path, base: Path, base_config: Any, model: Any) -
 
 
 def without_storage_keys(path: Path) -> None:
-    """Takes out of a config.json what describes the base's weight files, and not the model."""
+    """Removes the keys of a config.json that describe the base's weight files, and not the model."""
     content = _read(path)
     for part in (content, *(value for value in content.values() if isinstance(value, dict))):
         for key in ("quantization_config", "expert_dtype", "transformers_weights"):
@@ -45,7 +45,7 @@ def without_storage_keys(path: Path) -> None:
 
 
 def copy_processor(folder: Path, base: Path) -> None:
-    """A server cannot load a multimodal model without it. Its template is now the tokenizer's."""
+    """Copies the processor files that a server needs for a multimodal model, without their outdated chat template."""
     for path in (path for pattern in _PROCESSOR_FILES for path in base.glob(pattern)):
         if "chat_template" in (content := _read(path)):
             _write(folder / path.name, {key: value for key, value in content.items() if key != "chat_template"})
@@ -54,7 +54,7 @@ def copy_processor(folder: Path, base: Path) -> None:
 
 
 def copy_code(folder: Path, base: Path) -> None:
-    """The modules that the export's configs name, and those that they import."""
+    """Copies the Python modules that the export's configs name, and the modules that those import."""
     entries = json.dumps([_read(path).get("auto_map") for path in folder.glob("*config.json")])
     for path in (path for path in base.glob("*.py") if f'"{path.stem}.' in entries):
         imported = []
@@ -66,7 +66,7 @@ def copy_code(folder: Path, base: Path) -> None:
 
 
 def lost_settings(folder: Path, base: Path) -> list[str]:
-    """The base's processor files and generation settings that the export lacks, or has otherwise."""
+    """The names of the base's processor and generation files whose settings the export lacks or has changed."""
 
     def settings(path: Path) -> dict[str, Any]:
         content = _read(path) if path.is_file() else {}
@@ -77,15 +77,15 @@ def lost_settings(folder: Path, base: Path) -> list[str]:
     return [path.name for path in files if settings(path) != settings(folder / path.name)]
 
 
-def _changed(content: dict[str, Any], before: dict[str, Any], after: dict[str, Any]) -> dict[str, Any]:
+def _with_changes(content: dict[str, Any], before: dict[str, Any], after: dict[str, Any]) -> dict[str, Any]:
     for key, value in after.items():
         if isinstance(value, dict) and key.endswith("_config") and isinstance(content.get(key), dict):
-            content[key] = _changed(content[key], before.get(key) or {}, value)
+            content[key] = _with_changes(content[key], before.get(key) or {}, value)
         elif value != before.get(key) and not key.startswith("_"):
             content[key] = value
     if after.get("dtype"):
         content["dtype"] = content["torch_dtype"] = after["dtype"]
-    # transformers 4 passes over `rope_parameters`, and then takes a base of 10,000.
+    # transformers 4 ignores `rope_parameters`, and then uses a base of 10,000.
     if "rope_theta" in (rope := content.get("rope_parameters") or {}):
         scaling = {key: value for key, value in rope.items() if key not in ("rope_theta", "partial_rotary_factor")}
         content |= {key: rope[key] for key in rope.keys() - scaling.keys()}
@@ -94,7 +94,7 @@ def _changed(content: dict[str, Any], before: dict[str, Any], after: dict[str, A
 
 
 def rewrite_tokenizer_config(folder: Path, base: Path, tokenizer: Any, eos_id: int | None) -> None:
-    """`eos_id` ends answers. Some servers stop only at the tokenizer's own end-of-sequence token."""
+    """Makes the file readable by transformers 4, and `eos_id` its EOS token, since some servers stop only at that."""
     content = _read(folder / "tokenizer_config.json")
     if content.get("tokenizer_class") == "TokenizersBackend":
         content["tokenizer_class"] = "PreTrainedTokenizerFast"
@@ -107,7 +107,7 @@ def rewrite_tokenizer_config(folder: Path, base: Path, tokenizer: Any, eos_id: i
     if eos_id not in (None, tokenizer.eos_token_id):
         content["eos_token"] = tokenizer.convert_ids_to_tokens(eos_id)
         for path in folder.rglob("*.jinja"):
-            if "eos_token" in (text := path.read_text(encoding="utf-8")):  # it has to go on writing the old one
+            if "eos_token" in (text := path.read_text(encoding="utf-8")):  # the template keeps the old EOS token
                 path.write_text(f"{{% set eos_token = {json.dumps(tokenizer.eos_token)} %}}\n{text}", encoding="utf-8")
     _write(folder / "tokenizer_config.json", content)
     for name in _SENTENCEPIECE_FILES:

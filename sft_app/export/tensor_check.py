@@ -1,4 +1,4 @@
-"""An export has its base's tensors: the trained ones with their training in them, and all others unchanged."""
+"""Checks that an export has its base's tensors: the trained ones with their updates, and all others unchanged."""
 
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -10,7 +10,7 @@ from sft_app.model.weights.quantized import PlainTensors
 from sft_app.model.weights.stored_files import StoredTensors
 
 _SAMPLED = 4096
-# Of the training's change to the weights. Rounding to the nearest number takes back what is below half a spacing.
+# The fraction of training's change to the weights that has to survive rounding, which undoes small changes.
 _LEAST_KEPT = 0.8
 
 
@@ -19,18 +19,18 @@ class Mismatch(Exception):
 
 
 class MaybeRounding(Mismatch):
-    pass
+    """A mismatch that rounding to half precision may have caused."""
 
 
 @dataclass
 class Written:
-    """What the weights of an export are meant to be."""
+    """The expected content of an export's weight files."""
 
     base: PlainTensors
     dtype: torch.dtype | None  # of all floats, if `export.dtype` names one
     dequantized_as: torch.dtype
     trained: dict[str, Tensor] = field(default_factory=dict)  # some values of each trained tensor, before rounding
-    coarsest: torch.dtype = torch.float32  # of the types that the trained or converted ones were rounded to
+    coarsest: torch.dtype = torch.float32  # the least precise dtype that any weight was rounded to
 
     def untrained(self, name: str) -> Tensor:
         tensor = self.base[name]
@@ -39,14 +39,14 @@ class Written:
 
 
 def sampled(tensor: Tensor, size: int | None = None) -> Tensor:
-    """The values at fixed places among the first `size`, so that grown embeddings can be compared with their base."""
+    """The values at fixed random indices below `size`, so that grown embeddings can be compared with their base."""
     size, generator = size or tensor.numel(), torch.Generator().manual_seed(0)
-    places = torch.arange(size) if size <= _SAMPLED else torch.randint(size, (_SAMPLED,), generator=generator)
-    return tensor.reshape(-1)[places].float()
+    indices = torch.arange(size) if size <= _SAMPLED else torch.randint(size, (_SAMPLED,), generator=generator)
+    return tensor.reshape(-1)[indices].float()
 
 
 def check_tensors(folder: Path, written: Written) -> str:
-    """What was found, in words."""
+    """Returns a summary, or raises Mismatch."""
     found, base = StoredTensors(folder), written.base
     if missing := [name for name in base if name not in found]:
         raise Mismatch(f"it lacks the base's tensor {missing[0]}")
@@ -69,9 +69,8 @@ def check_tensors(folder: Path, written: Written) -> str:
     if kept < _LEAST_KEPT * changed:
         raise MaybeRounding(f"rounding leaves only {kept / changed:.0%} of what training changed in its weights")
     count = len(found) - len(written.trained)
-    how = (
-        "as the base has them, in the export's type" if written.dtype or base.dequantized else "the base's, bit for bit"
-    )
+    is_cast = written.dtype or base.dequantized
+    how = "as the base has them, in the export's type" if is_cast else "the base's, bit for bit"
     return f"Its {len(found):,} tensors have the base's names, and the {count:,} that were not trained are {how}."
 
 

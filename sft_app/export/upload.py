@@ -1,4 +1,4 @@
-"""`export.hub_id`. The repository is tried before training starts, and only our unchanged files in it are replaced."""
+"""Uploads an export to `export.hub_id`. It replaces only files that an earlier upload wrote, and nobody changed."""
 
 import tempfile
 from collections.abc import Callable
@@ -22,7 +22,7 @@ def check_repository(config: Config) -> None:
 
 
 def upload(folder: Path, config: Config) -> str:
-    """What happened, in words."""
+    """Uploads `folder`, and returns a message for the user."""
 
     def send(api: Any, config: Config) -> str:
         url, ours, foreign = _open_repository(api, config)
@@ -42,12 +42,12 @@ def upload(folder: Path, config: Config) -> str:
 
 
 def _open_repository(api: Any, config: Config) -> tuple[Any, set[str], set[str]]:
-    """Its address, the files that an earlier upload left as they are, and all others."""
+    """Returns the repository's URL, the unchanged files of an earlier upload, and all other files in it."""
     options = config.export
     if api.whoami().get("auth", {}).get("accessToken", {}).get("role") == "read":
         raise PermissionError("the token may only read")
     url = api.create_repo(options.hub_id, private=options.hub_private, exist_ok=True)
-    # A fine-grained token has no role, and `exist_ok` lets one pass that may not write to a repository that exists.
+    # A fine-grained token has no role, and `exist_ok` hides that it may not write to an existing repository.
     api.auth_check(url.repo_id, write=True)
     info = api.model_info(url.repo_id)
     if options.hub_private and not info.private:

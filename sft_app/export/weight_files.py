@@ -1,4 +1,4 @@
-"""Writes tensors into safetensors files as they come, so that they never all have to fit."""
+"""Writes tensors into safetensors files one by one, so that they never all have to be in memory."""
 
 import json
 from pathlib import Path
@@ -21,7 +21,7 @@ class WeightFiles:
         self._written: list[list[str]] = []
 
     def add(self, name: str, tensor: Tensor) -> None:
-        """It keeps a copy, since a file cannot hold two tensors that share their memory."""
+        """Queues a copy of the tensor, since a file cannot hold two tensors that share memory."""
         self._pending[name] = tensor.contiguous().clone()
         self._pending_bytes += tensor.nbytes
         if self._pending_bytes >= self._limit:
@@ -29,13 +29,13 @@ class WeightFiles:
 
     def close(self) -> None:
         self._flush()
-        count, places = len(self._written), dict[str, str]()
+        count, weight_map = len(self._written), dict[str, str]()
         for number, names in enumerate(self._written, 1):
             file = f"model-{number:05}-of-{count:05}.safetensors" if count > 1 else _WEIGHTS
             (self._folder / f"{number}.part").rename(self._folder / file)
-            places |= dict.fromkeys(names, file)
+            weight_map |= dict.fromkeys(names, file)
         if count > 1:
-            index = {"metadata": {"total_size": self._total_bytes}, "weight_map": places}
+            index = {"metadata": {"total_size": self._total_bytes}, "weight_map": weight_map}
             (self._folder / f"{_WEIGHTS}.index.json").write_text(json.dumps(index, indent=2) + "\n", encoding="utf-8")
 
     def _flush(self) -> None:

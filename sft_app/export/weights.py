@@ -1,4 +1,4 @@
-"""Writes the base model with its trained tensors replaced, a layer at a time, so that the whole never has to fit."""
+"""Writes the base model with its trained tensors replaced, a layer at a time, so that it need not fit in memory."""
 
 import re
 from collections.abc import Callable
@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from sft_app.checkpoint.checkpoints import Checkpoint
-from sft_app.checkpoint.tensor_files import load_some_tensors, require_places, saved_weights
+from sft_app.checkpoint.tensor_files import load_some_tensors, require_all_weights_used, saved_weights
 from sft_app.config import Config
 from sft_app.console import slow_progress
 from sft_app.errors import RunError
@@ -28,43 +28,43 @@ from sft_app.model.weights.stored_names import StoredNames
 from sft_app.model.weights.streaming import is_finite, is_placeholder, placeholder
 from sft_app.model.weights.trainable import choose_trained
 
-_OF_ADAPTER = re.compile(r"\.(lora_|trainable_tokens_|original_module\.)")
+_ADAPTER_TENSOR = re.compile(r"\.(lora_|trainable_tokens_|original_module\.)")
 _LAYER = re.compile(r"(?!mtp)\D*\.(\d+)\.")
 _COPY, _MAGNITUDE = ".modules_to_save.default", ".lora_magnitude_vector.default.weight"
 
 
 class TrainedWeights:
-    """`model` has placeholders for its matrices. It gets the adapters at once, and other trained weights in `write`."""
+    """Loads a checkpoint into a `model` whose matrices are placeholders: adapters at once, the rest in `write`."""
 
     def __init__(self, model: Any, config: Config, checkpoint: Checkpoint) -> None:
         self._model, self._config, self._checkpoint = model, config, checkpoint
         self._base = PlainTensors(config.model, load_model_config(config.model))
         self._names = StoredNames(model, self._base)
         self._base.leave_out(self._cut_layers())
-        self._ends = model.get_input_embeddings(), model.get_output_embeddings()
-        brought = SavedAdapter(config.model.adapter).replaced_weights(model) if config.model.adapter else set()
-        whole = [f".{name}." for name in as_list(config.lora.options.get("modules_to_save"))]
+        self._ends = model.get_input_embeddings(), model.get_output_embeddings()  # the embeddings and the head
+        from_adapter = SavedAdapter(config.model.adapter).replaced_weights(model) if config.model.adapter else set()
+        saved_modules = [f".{name}." for name in as_list(config.lora.options.get("modules_to_save"))]
         self.adapter_brings_weights = any(
-            name.endswith(".weight") and not any(part in f".{name}" for part in whole) for name in brought
+            name.endswith(".weight") and not any(part in f".{name}" for part in saved_modules) for name in from_adapter
         )
-        self._changed = brought | self._changed_before_training()
+        self._changed = from_adapter | self._changed_before_training()
         self.adapted = choose_trained(model, config, checkpoint.new_token_ids, saved_weights(checkpoint.folder))
         trained = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
-        require_places(checkpoint.folder, list(trained))
+        require_all_weights_used(checkpoint.folder, list(trained))
         if self.adapted:
-            if not config.model.adapter:  # whose own values these have
+            if not config.model.adapter:  # a saved adapter has already supplied them
                 self._restore_frozen_adapters()
             self._load({name: weight for name, weight in trained.items() if not is_placeholder(weight)})
 
     def _cut_layers(self) -> list[str]:
-        """The tensors of the layers that `model.config` takes away. A server would refuse them."""
+        """The base's tensors in the layers that `model.config` removes. A server would refuse them."""
         configs = (self._model.config, load_model_config(replace(self._config.model, config={})))
         cut = range(*(setting(config.get_text_config(), "num_hidden_layers", default=0) for config in configs))
         unused = (key for key, names in self._names.loaded_into.items() if not names)
         return [key for key in unused if (number := _LAYER.match(key)) and int(number[1]) in cut]
 
     def _changed_before_training(self) -> set[str]:
-        """Grown embeddings, and the weights that QLoRA rounded."""
+        """The names of grown embeddings, and of the weights that QLoRA quantized."""
         model, options = self._model, self._config.model
         rows = load_model_config(options).get_text_config().vocab_size
         grown = {weight for layer in token_layers(model) for weight in layer.parameters() if len(weight) > rows}
@@ -76,9 +76,9 @@ class TrainedWeights:
 
     @torch.no_grad()
     def _restore_frozen_adapters(self) -> None:
-        """DoRA's magnitudes and `modules_to_save` start from the base weights, which were placeholders at that time.
+        """Initializes frozen DoRA magnitudes and `modules_to_save` copies, which a checkpoint does not hold.
 
-        A checkpoint holds them only where they are trained.
+        peft derives them from the base weights, which were placeholders when it created them.
         """
         frozen = {name: weight for name, weight in self._model.named_parameters() if not weight.requires_grad}
         copies = {name.replace(_COPY, ""): weight for name, weight in frozen.items() if _COPY in name}
@@ -97,18 +97,19 @@ class TrainedWeights:
 
     @torch.no_grad()
     def write(self, folder: Path, dtype: torch.dtype | None, *, in_fp32: bool = False) -> Written:
-        """Each tensor keeps its type, unless `dtype` names one for all, or `in_fp32` widens the trained ones."""
-        base, usual, touched = self._base, dtype or base_dtype(load_model_config(self._config.model)), self._touched()
-        written = Written(base, dtype, usual, coarsest=usual if dtype or base.dequantized else torch.float32)
+        """Writes the weights. Each keeps its dtype, unless `dtype` is given or `in_fp32` widens the trained ones."""
+        base, touched = self._base, self._possibly_changed()
+        main_dtype = dtype or base_dtype(load_model_config(self._config.model))
+        written = Written(base, dtype, main_dtype, coarsest=main_dtype if dtype or base.dequantized else torch.float32)
         replaced = {key for key, names in self._names.loaded_into.items() if names & touched}
         needed = touched.union(*(self._names.loaded_into[key] for key in replaced))
-        width = 4 if in_fp32 else usual.itemsize
+        width = 4 if in_fp32 else main_dtype.itemsize
         files = WeightFiles(folder, sum(weight.numel() for weight in self._model.parameters()) * width)
 
         def add(state: dict[str, Tensor]) -> None:
             for key, tensor in self._names.as_stored({k: v for k, v in state.items() if k in needed}).items():
                 if key in replaced or key not in base:
-                    before = written.untrained(key) if key in base else tensor.new_empty(0, dtype=usual)
+                    before = written.untrained(key) if key in base else tensor.new_empty(0, dtype=main_dtype)
                     written.trained[key] = sampled(tensor, before.numel())
                     self._require_finite(key, tensor := tensor.to(torch.float32 if in_fp32 else before.dtype))
                     written.coarsest = max(written.coarsest, tensor.dtype, key=lambda kind: torch.finfo(kind).eps)
@@ -126,17 +127,15 @@ class TrainedWeights:
         files.close()
         return written
 
-    def _touched(self) -> set[str]:
+    def _possibly_changed(self) -> set[str]:
         """The model's tensors that may differ from the base's, by their names without adapters."""
         named = self._model.named_parameters(remove_duplicate=False)
         names = {name for name, weight in named if weight.requires_grad or _COPY in name}
-        names = {plain_name(name).replace(_COPY, "") for name in names if not _OF_ADAPTER.search(name)}
+        names = {plain_name(name).replace(_COPY, "") for name in names if not _ADAPTER_TENSOR.search(name)}
         for name, module in self._model.named_modules():
             if "merged_adapters" in vars(module):
-                leaves = [
-                    getattr(module, "parameter_name", "weight"),
-                    *["bias"] * any(getattr(module, "lora_bias", {}).values()),
-                ]
+                has_bias = any(getattr(module, "lora_bias", {}).values())
+                leaves = [getattr(module, "parameter_name", "weight"), *["bias"] * has_bias]
                 names |= {f"{plain_name(name)}.{leaf}" for leaf in leaves}
         names |= self._changed
         # Either of two tied layers may be the one that is stored.
@@ -183,7 +182,7 @@ class TrainedWeights:
         assert not waiting
 
     def _write_outside_layers(self, add: Callable[[dict[str, Tensor]], None]) -> None:
-        """An adapter on one of two tied layers unties them."""
+        """Writes the embeddings, the head and the other non-layer weights. An adapter may untie the first two."""
         model, (embeddings, head), layers = self._model, self._ends, decoder_layers(self._model)
         prefixes = tuple(f"{name}." for name, module in model.named_modules() if module in layers)
         is_tied = head is not None and head.weight is embeddings.weight
@@ -203,7 +202,7 @@ class TrainedWeights:
         add({name: tensor for name, tensor in state.items() if name in stored})
 
     def _load(self, weights: dict[str, nn.Parameter]) -> None:
-        """In fp32, as they were trained."""
+        """Loads these weights from the checkpoint in fp32, as they were trained."""
         for weight in weights.values():
             weight.data = torch.empty(weight.shape, dtype=torch.float32)
         if tensors := {f"model.{name}": weight.detach() for name, weight in weights.items()}:
@@ -212,7 +211,7 @@ class TrainedWeights:
             self._require_finite(name, weight)
 
     def _merged(self, modules: list[nn.Module], state: dict[str, Tensor]) -> dict[str, Tensor]:
-        """`state` under its plain names, once the adapters among `modules` are merged."""
+        """Merges the adapters among `modules`, and returns `state` under the base model's names."""
         adapters: list[Any] = [module for module in modules if "merged_adapters" in vars(module)]
         for adapter in adapters:
             adapter.float().merge()  # rounding comes once, after the sum
@@ -220,7 +219,7 @@ class TrainedWeights:
         return {
             plain_name(name).replace(_COPY, ""): current.get(name, tensor).detach()
             for name, tensor in state.items()
-            if not _OF_ADAPTER.search(name)
+            if not _ADAPTER_TENSOR.search(name)
         }
 
     def _require_finite(self, name: str, weight: Tensor) -> None:
@@ -233,7 +232,7 @@ class TrainedWeights:
 
 
 def _start_magnitude(dora: Any, weight: Tensor) -> None:
-    """As peft does, while the adapter still has its first values."""
+    """Initializes DoRA's magnitude as peft does. The adapter must still have its initial values."""
     magnitude = dora.lora_magnitude_vector["default"]
     update = dora.lora_B["default"].weight.float() @ dora.lora_A["default"].weight.float()
     magnitude.weight.data = magnitude.get_weight_norm(weight, update, dora.scaling["default"])

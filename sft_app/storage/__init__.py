@@ -23,7 +23,7 @@ def writing(path: Location) -> Iterator[None]:
         free = shutil.disk_usage(next(parent for parent in local.absolute().parents if parent.is_dir())).free
         raise RunError(
             f"Could not write {path}: {error.strerror or error}. Its disk has {free / 2**30:.1f} GiB free. "
-            "Earlier checkpoints are whole: free some space or fix the folder, then run the same command."
+            "Earlier checkpoints are intact: free some space or fix the folder, then run the same command."
         ) from error
 
 
@@ -36,7 +36,7 @@ def sync(path: Path) -> None:
 
 
 def write_beside(path: Path, content: str | Iterable[str]) -> Path:
-    """A whole temporary file, which only has to be renamed."""
+    """Writes and syncs a temporary file next to `path`, for the caller to rename."""
     temporary = path.with_name(f".{path.name}.sft_app-partial")
     temporary.unlink(missing_ok=True)  # a link must not be followed
     with temporary.open("x", encoding="utf-8") as file:
@@ -46,15 +46,15 @@ def write_beside(path: Path, content: str | Iterable[str]) -> Path:
 
 
 def write_atomically(path: Path, text: str) -> None:
-    """It replaces whatever is there. Results go through `ownership.write_owned`."""
+    """Replaces whatever is at `path`. Files that a user may have edited go through `ownership.write_owned`."""
     with writing(path):
         write_beside(path, text).replace(path)
 
 
 def publish(temporary: Path, folder: Location, marker: str) -> None:
-    """Give a finished folder its name. No crash leaves a half-written or half-deleted folder that looks whole.
+    """Moves a finished folder into place. No crash leaves a half-written or half-deleted folder that looks complete.
 
-    A bucket cannot rename. There a folder counts once it has the file `marker`, which comes last and goes first.
+    A bucket cannot rename. There a folder is complete once it has the file `marker`: written last, and deleted first.
     """
     if isinstance(folder, Url):
         (folder / marker).unlink()
@@ -81,7 +81,7 @@ def discard(folder: Location, marker: str) -> None:
 
 
 def finite(value: float) -> float | None:
-    """JSON has no NaN."""
+    """Replaces NaN and infinity with None, since JSON has neither."""
     return value if math.isfinite(value) else None
 
 
@@ -91,22 +91,22 @@ def append_line(path: Path, record: Mapping[str, Any]) -> None:
 
 
 def read_lines(path: Location) -> Iterator[dict[str, Any]]:
-    return (record for record, _ in _whole_lines(path))
+    return (record for record, _ in _complete_lines(path))
 
 
 def keep_lines_through(path: Path, step: int) -> None:
-    """Cut off what was logged after `step`, and a last line that a crash left torn."""
+    """Removes what was logged after `step`, and a last line that a crash left incomplete."""
     if not path.exists():
         return
     size = 0
-    for record, end in _whole_lines(path):
+    for record, end in _complete_lines(path):
         if record["step"] > step:
             break
         size = end
     os.truncate(path, size)
 
 
-def _whole_lines(path: Location) -> Iterator[tuple[dict[str, Any], int]]:
+def _complete_lines(path: Location) -> Iterator[tuple[dict[str, Any], int]]:
     if not path.exists():
         return
     with path.open("rb") as file:

@@ -1,6 +1,6 @@
-"""One writer for a folder in a bucket, which has no lock that ends with its process.
+"""A lock for a folder in a bucket, which has no lock that the system releases when a process dies.
 
-A job announces itself with a file in `.lease/`, and rewrites that file while it lives. It holds the folder if it then
+A job announces itself with a file in `.lease/`, and rewrites that file while it runs. It holds the folder if it then
 sees no other such file: of two jobs that start together, at least one sees the other. The holder puts its id into
 `.owner`, and reads that before each write. No clocks are compared, and the store needs no conditional writes.
 """
@@ -28,7 +28,7 @@ _LEASES, _OWNER = ".lease", ".owner"
 
 @contextmanager
 def lease(folder: Url) -> Iterator[str]:
-    """Yields this job's id. It waits for the lease of a killed job to expire, and refuses if that job lives."""
+    """Yields this job's id. It waits for a killed job's lease to expire, and refuses if the holder still runs."""
     job, ended = uuid.uuid4().hex, threading.Event()
     file = folder / _LEASES / job
     renewing = threading.Thread(target=_renew, args=(folder, job, ended), name="lease", daemon=True)
@@ -41,7 +41,7 @@ def lease(folder: Url) -> Iterator[str]:
         ended.set()
         if renewing.is_alive():
             renewing.join(RENEW_SECONDS)
-        with suppress(CommandError, OSError):  # then it expires
+        with suppress(CommandError, OSError):  # a lease that cannot be deleted expires
             file.without_retries().unlink()
 
 
@@ -62,7 +62,7 @@ def _acquire(folder: Url, file: Url) -> None:
         if file.parent.files().keys() <= {file.name}:
             return
         file.unlink()
-        time.sleep(random.SystemRandom().uniform(0, RENEW_SECONDS / 2))  # both may have the same seed
+        time.sleep(random.SystemRandom().uniform(0, RENEW_SECONDS / 2))  # both jobs may have the same seed
 
 
 def _wait_for_end(folder: Url, file: Url) -> None:
@@ -87,7 +87,7 @@ def _renew(folder: Url, job: str, ended: threading.Event) -> None:
     for count in itertools.count(1):
         if ended.wait(RENEW_SECONDS):
             return
-        with suppress(CommandError, OSError):  # an outage is for the next save to report
+        with suppress(CommandError, OSError):  # the next save reports an outage
             if _read((folder / _OWNER).without_retries()) != job.encode():
                 file.unlink()
                 return
@@ -102,7 +102,9 @@ def _read(file: Url) -> bytes | None:
 
 
 def _announcement(count: int) -> bytes:
-    return json.dumps({"host": socket.gethostname(), "pid": os.getpid(), "system": _system(), "count": count}).encode()
+    return json.dumps(
+        {"host": socket.gethostname(), "pid": os.getpid(), "system": _pid_namespace(), "count": count}
+    ).encode()
 
 
 def _holder(announcement: bytes) -> dict[str, object]:
@@ -112,8 +114,8 @@ def _holder(announcement: bytes) -> dict[str, object]:
         return {}
 
 
-def _system() -> str | None:
-    """Names the processes among which a process id is unique. Containers may share a host name."""
+def _pid_namespace() -> str | None:
+    """Identifies the machine's boot and PID namespace. A host name is not enough, as containers may share one."""
     try:
         boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
         return f"{socket.gethostname()} {boot} {Path('/proc/self/ns/pid').readlink()}"
@@ -122,7 +124,7 @@ def _system() -> str | None:
 
 
 def _has_died_here(holder: dict[str, object]) -> bool:
-    if (system := _system()) and holder.get("system") == system and isinstance(pid := holder.get("pid"), int):
+    if (system := _pid_namespace()) and holder.get("system") == system and isinstance(pid := holder.get("pid"), int):
         try:
             os.kill(pid, 0)
         except OSError as error:

@@ -1,4 +1,4 @@
-"""A `run_dir` in a bucket. Objects cannot be appended to, so a process works in a folder, and copies what changed."""
+"""A local mirror of a `run_dir` in a bucket. Objects cannot be appended to, so changed files are uploaded whole."""
 
 import shutil
 import sqlite3
@@ -14,9 +14,9 @@ from sft_app.storage.lease import is_lease_file, lease, require_lease
 from sft_app.storage.ownership import RECORDS
 from sft_app.storage.urls import WRITE_GUARDS, Location, Url, forget_credentials, location
 
-# These two go to the bucket by themselves, with a marker. W&B's files have `keep_on_disk`.
+# `storage.publish` uploads checkpoints and exports, and `keep_on_disk` fetches W&B's files.
 _NOT_PUSHED, _NOT_PULLED = ("checkpoints", "export"), ("checkpoints", "export", "wandb")
-# MLflow's store. Its copy is a snapshot, which a journal from another moment would corrupt.
+# MLflow's database is uploaded as a snapshot, without its journal: a journal from another moment would corrupt it.
 _DATABASE = "mlflow/mlflow.db"
 
 
@@ -26,9 +26,9 @@ class _Mirror:
         self.folder = Path(self.scratch.name) / "run"
         self.folder.mkdir()
         self.job: str | None = None  # the id of this job's lease
-        self.command: ExitStack | None = None  # closed after the command's last copy
+        self.command: ExitStack | None = None  # holds the lease until the command's last upload
         self.sources = [self.folder]
-        self.stamps: dict[str, tuple[int, int]] = {}  # of the files as the bucket has them
+        self.stamps: dict[str, tuple[int, int]] = {}  # each file's size and mtime when it was last copied
         self.lock = threading.Lock()
 
 
@@ -59,21 +59,21 @@ def pull(run_dir: str | Location) -> Path:
 
 @contextmanager
 def leased(run_dir: str | Location) -> Iterator[str | None]:
-    """On rank 0: keeps other jobs out of a bucket's folder. Yields the job's id, or None for a folder on a disk."""
+    """On rank 0, keeps other jobs out of a bucket's folder. Yields the job's id, or None for a local folder."""
     with ExitStack() as stack:
         mirror = _mirror(run_dir)
         yield (mirror.command or stack).enter_context(lease(mirror.url)) if mirror else None
 
 
 def write_as(run_dir: str | Location, job: str | None) -> None:
-    """On every rank: from here on, nothing in the folder is written or deleted once another job holds it."""
+    """Makes every later write or deletion in the folder fail once another job holds it. Every rank calls this."""
     if job and (mirror := _mirror(run_dir)):
         mirror.job, folder = job, mirror.url
         WRITE_GUARDS[folder] = lambda url: None if is_lease_file(url) else require_lease(folder, job)
 
 
 def keep_on_disk(run_dir: str | Location, name: str, root: Path) -> None:
-    """Mirrors the run's folder `name` in `root`, which outlasts the command. What only the bucket has is fetched."""
+    """Mirrors the run's subfolder `name` in `root`, which outlasts the command, and downloads what is missing there."""
     if mirror := _mirror(run_dir):
         for inner in (mirror.url / name).files():
             if not (path := root / name / inner).exists():
@@ -90,14 +90,14 @@ def push(run_dir: str | Location) -> None:
             require_lease(mirror.url, mirror.job)
         files = {path.relative_to(root).as_posix(): path for root in mirror.sources for path in root.rglob("*")}
         # run.json first, since a folder with results and no run.json is taken for another program's.
-        # Then the records, which know a file's old and new content.
+        # Then the ownership records, which accept both a file's old and its new content.
         for name in sorted(files, key=lambda name: (name != "run.json", not name.startswith(RECORDS))):
             if not files[name].is_symlink() and files[name].is_file() and _is_copied(name, _NOT_PUSHED):
                 _push_file(mirror, name, files[name])
 
 
 def _push_file(mirror: _Mirror, name: str, path: Path) -> None:
-    """It sends a copy, since a logger may change or remove the file meanwhile."""
+    """Uploads a copy of the file, since a logger may change or remove the original meanwhile."""
     with writing(copy := mirror.folder.with_name("upload")):
         try:
             if mirror.stamps.get(name) == (stamp := _stamp(path)):
@@ -120,7 +120,7 @@ def _copy_database(path: Path, copy: Path) -> None:
 
 @contextmanager
 def mirrored(run_dir: str, *, fetch: bool) -> Iterator[None]:
-    """Around a command: what it wrote reaches the bucket, also if it fails."""
+    """Wraps a command, and uploads what it wrote when it ends, also if it fails."""
     command = ExitStack()
     if mirror := _mirror(run_dir):
         mirror.command, mirror.job = command, None  # an earlier `fit` in this process may have held the folder
@@ -145,7 +145,7 @@ def mirrored(run_dir: str, *, fetch: bool) -> Iterator[None]:
 
 
 def on_disk(folder: Location) -> Path:
-    """For a library that reads only from a disk. A copy lasts as long as the command."""
+    """A local path for `folder`, for libraries that cannot read URLs. A download is deleted when the command ends."""
     if isinstance(folder, Path):
         return folder
     copy = working_folder(folder).with_name("whole")

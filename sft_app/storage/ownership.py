@@ -1,4 +1,4 @@
-"""Which files are ours to replace or delete: only those that this program wrote, and that are still as it wrote them.
+"""Which files may be replaced or deleted: only those that this program wrote, and that have not changed since.
 
 A folder's `.sft_app/` has a record for each such file. Checkpoints and exports list their files themselves. Names with
 `sft_app` in them are reserved for this program.
@@ -6,7 +6,7 @@ A folder's `.sft_app/` has a record for each such file. Checkpoints and exports 
 
 import json
 import zlib
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -19,7 +19,7 @@ from sft_app.storage.urls import Location, Url
 
 RECORDS = ".sft_app"
 RUN_FILE = "run.json"
-# A larger file is known by its size, where reading it would mean a download.
+# A remote file above this size is compared by its size alone, to spare the download.
 SMALL_BYTES = 2**25
 _GROWING = "growing"
 _RUN_DIR_FIX = "Move it, or use another run_dir."
@@ -69,26 +69,26 @@ def not_ours(path: object, fix: str = _RUN_DIR_FIX) -> InputError:
 
 
 def require_replaceable(folder: Path, names: Iterable[str], fix: str = _RUN_DIR_FIX) -> None:
-    """Before any work: each of these files is absent, or may be written anew."""
+    """Checks, before any work is done, that each of these files is absent or may be overwritten."""
     for path in (folder / name for name in names):
-        if not (_is_ours(path) or _may_be_from_before_records(path)):
+        if not (_is_safe_to_replace(path) or _may_be_from_before_records(path)):
             raise not_ours(path, fix)
 
 
 def write_owned(
     path: Path, content: str | Iterable[str], *, keep_earlier: bool = False, fix: str = _RUN_DIR_FIX
 ) -> None:
-    """Atomically. With `keep_earlier`, a different earlier version stays beside it, under a numbered name."""
+    """Writes a file atomically, and records it. `keep_earlier` moves a different old version to a numbered name."""
     require_replaceable(path.parent, [path.name], fix)
     with writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
         temporary = write_beside(path, content)
         new = fingerprint(temporary)
         old = [fingerprint(path)] if path.is_file() else []
-        if old and old != [new] and old[0][0] and (keep_earlier or not _is_ours(path)):
+        if old and old != [new] and old[0][0] and (keep_earlier or not _is_safe_to_replace(path)):
             path.rename(free_name(path))  # type: ignore[arg-type]
             old = []
-        _write_record(path, [new, *old])  # with both, since a crash may come before the next line
+        _write_record(path, [new, *old])  # both versions, since a crash may come before the next line
         temporary.replace(path)
 
 
@@ -97,7 +97,7 @@ def write_json(path: Path, content: Any, *, keep_earlier: bool = False) -> None:
 
 
 def require_growable(folder: Path, patterns: Iterable[str]) -> None:
-    """Before any work: these logs and folders are absent, or were begun by the run in `folder`."""
+    """Checks, before any work is done, that these logs and folders are absent or belong to the run in `folder`."""
     for pattern in patterns:
         is_claimed = _read_record(folder / pattern) == _GROWING or predates_records(folder)
         for path in [*folder.glob(pattern), *[folder / pattern] * (folder / pattern).is_symlink()]:
@@ -112,7 +112,7 @@ def claim_growing(folder: Path, patterns: Iterable[str]) -> None:
 
 
 def predates_records(folder: Path) -> bool:
-    """A run of version 0.1 kept none, and a copy of a run may have left them out."""
+    """Whether `folder` holds a run without ownership records: one of version 0.1, or a copy that left them out."""
     try:
         is_run = {"run_id", "identity"} <= json.loads((folder / RUN_FILE).read_bytes()).keys()
     except (OSError, ValueError, AttributeError):
@@ -127,8 +127,8 @@ def free_name(path: Location) -> Location:
     return next(name for name in names if not (name.exists() or (isinstance(name, Path) and name.is_symlink())))
 
 
-def _is_ours(path: Path) -> bool:
-    """Or absent, or empty, so that nothing can be lost."""
+def _is_safe_to_replace(path: Path) -> bool:
+    """Whether the file is absent, empty, or unchanged since this program wrote it."""
     if path.is_symlink() or not path.exists():
         return not path.is_symlink()
     written = _read_record(path)
@@ -136,23 +136,21 @@ def _is_ours(path: Path) -> bool:
 
 
 def _may_be_from_before_records(path: Path) -> bool:
-    """Such a file is not refused. It is moved to a numbered name."""
+    """Whether the file is in a run without records. It is then moved to a numbered name, and not refused."""
     return not path.is_symlink() and path.is_file() and _read_record(path) is None and predates_records(path.parent)
 
 
 def _is_our_log(path: Path) -> bool:
-    """A log cannot have a checksum, but it opens in a known way. A logger's folder has no link that leads out."""
+    """Recognizes a log by its first line, as its checksum keeps changing. A folder must have no link leading out."""
     if path.is_dir():
         links = (entry for entry in path.iterdir() if entry.is_symlink() and not entry.name.startswith("step-"))
         stays_inside = all(link.resolve().is_relative_to(path.resolve()) for link in links)
         return stays_inside and all(map(_is_our_log, path.glob("metrics.csv")))
     with path.open("rb") as file:
         opening = file.readline(2**16)
-    tests: dict[str, Callable[[], bool]] = {
-        ".jsonl": lambda: b'{"step": '.startswith(opening[:9].rstrip(b"\0")),
-        ".csv": lambda: b"step" in opening.strip().split(b",") or not opening.strip(),
-    }
-    return tests.get(path.suffix, lambda: True)()
+    if path.suffix == ".jsonl":
+        return b'{"step": '.startswith(opening[:9].rstrip(b"\0"))
+    return path.suffix != ".csv" or b"step" in opening.strip().split(b",") or not opening.strip()
 
 
 def _record_path(path: Path) -> Path:

@@ -22,7 +22,7 @@ RETRY_SECONDS: tuple[float, ...] = (1, 2, 4, 8, 15, 30, 60, 60, 120)
 _READ_BYTES = 2**23
 _LOCAL_FAULTS = (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.ENOTDIR, errno.EISDIR)
 _EXTRAS = {"s3": "s3", "s3a": "s3", "gs": "gcs", "gcs": "gcs"}
-# By name, since each protocol's library has errors of its own.
+# Matches the names of authentication errors, since each protocol's library has different error classes.
 _REFUSED = re.compile("Permission|Credentials|RefreshError|ProfileNotFound|SSO|TokenRetrieval|NonRetryable")
 
 
@@ -32,7 +32,10 @@ def is_url(text: object) -> bool:
 
 @dataclass(frozen=True)
 class Url:
-    """As much of `Path` as a run needs. As text, it shows no password."""
+    """The part of `Path`'s interface that a run needs, for a URL. `str` masks any password in it.
+
+    UPath would not do: it neither retries nor masks, and its `exists` can take an outage for a missing file.
+    """
 
     address: str
     retries: bool = field(default=True, compare=False)
@@ -61,7 +64,7 @@ class Url:
         return self
 
     def info(self) -> dict[str, Any]:
-        """Empty if there is no such thing."""
+        """What the store knows about this file or folder. It is empty if there is none."""
         try:
             return dict(self._call(lambda fs, path: fs.info(path)))
         except FileNotFoundError:
@@ -77,7 +80,7 @@ class Url:
         return self.info().get("type") == "directory"
 
     def files(self, pattern: str = "**") -> dict[str, dict[str, Any]]:
-        """Those in this folder, by their relative names, with what the store says of each."""
+        """The files under this folder that match `pattern`: each relative name with its `info`."""
 
         def find(fs: Any, path: str) -> dict[str, dict[str, Any]]:
             found = fs.find(path, detail=True) if pattern == "**" else fs.glob(f"{path}/{pattern}", detail=True)
@@ -96,12 +99,12 @@ class Url:
     def read_bytes(self, start: int | None = None, end: int | None = None) -> bytes:
         return bytes(self._call(lambda fs, path: fs.cat_file(path, start=start, end=end)))
 
-    def read_text(self, encoding: str) -> str:
-        return self.read_bytes().decode(encoding)
+    def glob(self, pattern: str) -> list["Url"]:
+        return [self / name for name in self.files(pattern)]
 
     def open(self, mode: str) -> IO[bytes]:
         assert mode == "rb"
-        return io.BufferedReader(_Ranges(self, self._call(lambda fs, path: fs.size(path))), _READ_BYTES)
+        return io.BufferedReader(_RangeReader(self, self._call(lambda fs, path: fs.size(path))), _READ_BYTES)
 
     def write_bytes(self, content: bytes) -> None:
         self._write(lambda fs, path: fs.pipe_file(path, content))
@@ -123,7 +126,7 @@ class Url:
             (self / name).unlink()
 
     def rename(self, folder: "Url") -> None:
-        """Of a folder. It is a copy and a removal, and so not atomic."""
+        """Moves a folder by copying its files and then deleting them, so it is not atomic."""
         for name in self.files():
             (self / name)._copy(folder / name)
         self.remove_folder()
@@ -148,7 +151,7 @@ class Url:
             except (FileNotFoundError, CommandError):
                 raise
             except Exception as error:  # the protocols' libraries share no narrower base
-                # Only the error's type is shown, since a server's own words may quote the key.
+                # Only the error's type is shown, since a server's message may quote the key.
                 cause = type(error).__name__
                 if _REFUSED.search(cause) or _status(error) in (401, 403):
                     raise InputError(
@@ -169,7 +172,7 @@ class Url:
 
 Location: TypeAlias = Path | Url
 
-# By folder: what is called before each try to write or delete a file in it, and raises if that is not allowed.
+# For each guarded folder, a function that runs before every attempt to write or delete in it, and raises to forbid it.
 WRITE_GUARDS: dict[Url, Callable[[Url], None]] = {}
 
 
@@ -180,7 +183,7 @@ def location(text: str | Location) -> Location:
 
 
 def spelled(place: Location) -> str:
-    """For a config, with any password."""
+    """The location as text for a config. Unlike `str`, it does not mask a password."""
     return place.address if isinstance(place, Url) else str(place)
 
 
@@ -213,12 +216,12 @@ def _status(error: Exception) -> object:
 
 
 def forget_credentials() -> None:
-    """The next call reads the environment again."""
+    """Drops the cached connections, so that the next call reads the credentials from the environment again."""
     _file_system.cache_clear()
 
 
-class _Ranges(io.RawIOBase):
-    """Each read is a request of its own, and is retried on its own."""
+class _RangeReader(io.RawIOBase):
+    """A seekable remote file. Each read is one range request, and is retried separately."""
 
     def __init__(self, url: Url, size: int) -> None:
         self._url, self._size, self._position = url, size, 0

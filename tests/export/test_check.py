@@ -159,11 +159,11 @@ def test_what_no_export_could_hold_is_refused_before_training(run, words):
 
 def test_a_few_wrong_stop_tokens_do_not_hide_in_half_precisions_tolerance(lora_run, run, monkeypatch, capsys):
     def token_losses(model, samples):
-        pairs = zip(samples, own(model, samples), strict=True)
+        pairs = zip(samples, original(model, samples), strict=True)
         return [torch.tensor(losses) + 0.25 * (torch.tensor(ids[1:]) == 2) for ids, losses in pairs]
 
     shutil.copytree(lora_run.folder, run.folder)
-    own = loss_check.token_losses
+    original = loss_check.token_losses
     monkeypatch.setattr(loss_check, "_NOISE_FACTOR", 1)  # a tenth of these short chats are stop tokens
     monkeypatch.setattr(loss_check, "_LEAST_TOLERANCE", 0.15)
     monkeypatch.setattr(loss_check, "token_losses", token_losses)
