@@ -1,1 +1,1 @@
-"""Judging a run: `verify`, `trace` and `evaluate`. Each returns data, which `report` shows."""
+"""The work of `verify`, `trace`, `evaluate`, `compare` and `chat`. Each returns data, which `report` shows."""

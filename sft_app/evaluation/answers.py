@@ -1,7 +1,7 @@
-"""Ask a saved model for a sample's last answer, and compare what it writes with what the data holds."""
+"""Asks a saved model for a sample's last answer, and compares what it writes with the answer in the data."""
 
 import json
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -13,7 +13,7 @@ from sft_app.config.model import ModelConfig
 from sft_app.data.corpus import Corpus
 from sft_app.data.prepare import PreparedData
 from sft_app.errors import InputError
-from sft_app.evaluation.generate import Sampler, generate
+from sft_app.evaluation.generate import generate
 from sft_app.model.weights.adapter import SavedAdapter
 from sft_app.model.weights.loading import load_model
 from sft_app.model.weights.trainable import Vocabulary, start_added_tokens
@@ -41,7 +41,7 @@ class SavedModel:
 
     @classmethod
     def find(cls, options: ModelConfig) -> "SavedModel":
-        """`options.name` may be a folder with a LoRA adapter, which names its own base model."""
+        """`options.name` is a model, or a folder with a LoRA adapter whose config names its base model."""
         path = Path(options.name) / "adapter_config.json"
         if not path.is_file():
             return cls(options)
@@ -77,14 +77,14 @@ def before_and_after(base: ModelConfig, export_dir: Path) -> dict[str, SavedMode
 
 
 def draw(corpus: Corpus, count: int | None, seed: int) -> list[int]:
-    """A seeded sample, in file order. Files are often sorted, so their head will not do."""
+    """The indices of a seeded random sample, in file order. Files are often sorted, so their first rows are biased."""
     return sorted(np.random.default_rng(seed).permutation(len(corpus))[:count].tolist())
 
 
 def questions_in(
     corpus: Corpus, indices: Sequence[int], stop_ids: Collection[int], *, earlier: bool = False
 ) -> list[Question]:
-    """Each sample's last answer, or its `earlier` ones, after all that precedes it. Raw text has no prompt."""
+    """A question for each sample's last answer, or for each of its `earlier` ones. Raw text gives no question."""
     questions = []
     for index in indices:
         tokens, mask = corpus.tokens(index).tolist(), corpus.loss_mask(index)
@@ -92,10 +92,8 @@ def questions_in(
         for number, (start, end) in enumerate(runs[:-1] if earlier else runs[-1:], 1):
             if start > 1:
                 reference = tokens[start : end - (tokens[end - 1] in stop_ids)]
-                name, domain = (
-                    corpus.sample_id(index) + f"#{number}" * earlier,
-                    corpus.domains[corpus.domain_ids[index]],
-                )
+                name = corpus.sample_id(index) + f"#{number}" * earlier
+                domain = corpus.domains[corpus.domain_ids[index]]
                 questions.append(Question(name, domain, tokens[:start], reference))
     return questions
 
@@ -104,26 +102,9 @@ def text_of(tokenizer: Any, tokens: Sequence[int]) -> str:
     return str(tokenizer.decode(list(tokens), skip_special_tokens=False, clean_up_tokenization_spaces=False))
 
 
-def ask(
-    model: Any,
-    questions: Sequence[Question],
-    data: PreparedData,
-    *,
-    max_new_tokens: int,
-    batch_size: int,
-    progress: Callable[[int], None] = lambda done: None,
-    samplers: Sequence[Sampler | None] = (),
-) -> list[Answer]:
-    prompts = [question.prompt for question in questions]
-    generations = generate(
-        model,
-        prompts,
-        stop_ids=data.stop_ids,
-        max_new_tokens=max_new_tokens,
-        batch_size=batch_size,
-        progress=progress,
-        samplers=samplers,
-    )
+def ask(model: Any, questions: Sequence[Question], data: PreparedData, **options: Any) -> list[Answer]:
+    """Generates an answer to each question. `options` are passed to `generate`."""
+    generations = generate(model, [question.prompt for question in questions], stop_ids=data.stop_ids, **options)
     answers = []
     for question, generation in zip(questions, generations, strict=True):
         text = text_of(data.tokenizer, generation.tokens)

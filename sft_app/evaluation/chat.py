@@ -24,7 +24,7 @@ from sft_app.model.weights.trainable import Vocabulary
 
 
 class Chat:
-    """Each model has a history of its own, with its own answers. `typed` holds the keys on the command line."""
+    """Keeps a separate history for each model. `typed` holds the keys that were given on the command line."""
 
     def __init__(
         self, config: Config, saved: Mapping[str, SavedModel], typed: Collection[str], device: torch.device
@@ -35,14 +35,14 @@ class Chat:
             raise InputError(f"chat.model={config.chat.model} needs a run, which knows its base. Set run_dir.")
         # The export's tokenizer has the run's template and tokens.
         options = replace(tuned.options, adapter=str(tuned.adapter) if tuned.adapter else None, add_tokens=[])
-        is_own_template = "model.chat_template" in typed or "base" not in saved
-        self._format = load_chat_format(options if is_own_template else replace(options, chat_template=None))
+        keeps_template = "model.chat_template" in typed or "base" not in saved
+        self._format = load_chat_format(options if keeps_template else replace(options, chat_template=None))
         if not self._format.renderers:
             raise InputError(f"{config.model.name} has no chat template. Set {USE_CHATML}.")
         self._template = self._format.renderers["default"].template
         self._stop_ids = (generation_stop_ids(options) if "base" in saved else ()) or self._format.stop_ids
-        is_sent = "data.system" in typed or not has_system_prompt(self._template.source)
-        system = system_prompt(config.data.own_source(), "data", []) if is_sent else None
+        sends_system = "data.system" in typed or not has_system_prompt(self._template.source)
+        system = system_prompt(config.data.default_source(), "data", []) if sends_system else None
         self._opening = [Message("system", system)] if system else []
         dtype = compute_dtype(resolve_precision(config.trainer.precision, device.type))
         vocabularies = {"base": Vocabulary(len(self._format.tokenizer))}
@@ -60,7 +60,7 @@ class Chat:
         self._histories = {label: list(self._opening) for label in self._models}
 
     def answer(self, label: str, question: str, show: Callable[[str], None]) -> bool:
-        """`show` gets the answer piece by piece. Returns whether it ended by itself."""
+        """Streams the answer to `show`. Returns whether it ended with a stop token."""
         model, tokenizer, options = self._models[label], self._format.tokenizer, self._options
         messages = [*self._histories[label], Message("user", question)]
         try:
@@ -70,16 +70,13 @@ class Chat:
         context = setting(model.config.get_text_config(), "max_position_embeddings", default=0)
         limit = min(options.max_new_tokens, context - len(prompt)) if context > 0 else options.max_new_tokens
         if limit < 1:
-            raise InputError(f"This chat is past the model's context of {context:,} tokens. Type /reset, or less.")
+            raise InputError(f"This chat is past the model's context of {context:,} tokens. Type /reset to start anew.")
         sampler = Sampler(options.temperature, 1.0, self._rng) if options.temperature else None
-        tokens = generate_alone(
-            model, prompt, limit, sampler, self._stop_ids, _Streamer(tokenizer, self._stop_ids, show)
-        )
+        streamer = _Streamer(tokenizer, self._stop_ids, show)
+        tokens = generate_alone(model, prompt, limit, sampler, self._stop_ids, streamer)
         has_stopped = tokens[-1] in self._stop_ids
-        self._histories[label] = [
-            *messages,
-            Message("assistant", text_of(tokenizer, tokens[: len(tokens) - has_stopped])),
-        ]
+        answer = text_of(tokenizer, tokens[:-1] if has_stopped else tokens)
+        self._histories[label] = [*messages, Message("assistant", answer)]
         return has_stopped
 
 

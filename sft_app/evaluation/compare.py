@@ -1,4 +1,4 @@
-"""Runs side by side, from their folders alone."""
+"""Compares runs, using only what their folders hold."""
 
 import json
 from collections.abc import Sequence
@@ -11,14 +11,14 @@ from sft_app.config import Config
 from sft_app.config.compose.values import leaves
 from sft_app.config.saved import holds_run, read_saved
 from sft_app.errors import InputError
-from sft_app.evaluation.statistics import Figure, is_share, paired_p_value
+from sft_app.evaluation.statistics import Estimate, is_percentage, paired_p_value
 from sft_app.redaction import masked
 from sft_app.storage import read_lines
 from sft_app.storage.mirror import pull
-from sft_app.storage.urls import Location, Url, location
+from sft_app.storage.urls import Location, location
 
 Table = tuple[list[str], list[list[str]]]  # the header and the rows
-# An older run did not record its validation samples. These entries of its identity decided them.
+# An older run did not record its validation samples. They followed from these entries of its identity.
 _DECIDE_VALIDATION = ("data", "tokenizer", "chat template", "validation split")
 _SHOWN_ANSWERS, _SHOWN_CHARACTERS = 20, 1500
 
@@ -32,9 +32,9 @@ class SavedRun:
     evaluation: dict[str, Any]
 
     def curve(self, metric: str) -> tuple[list[float], list[float]]:
-        """Over the tokens trained on."""
-        own = [line for line in self.lines if metric in line]
-        return [line.get("tokens/total", 0) for line in own], [line[metric] for line in own]
+        """The metric's curve: the tokens trained on so far, and its value at each of those points."""
+        lines = [line for line in self.lines if metric in line]
+        return [line.get("tokens/total", 0) for line in lines], [line[metric] for line in lines]
 
     @property
     def scores(self) -> dict[str, Any]:
@@ -57,30 +57,31 @@ def compare(places: Sequence[str]) -> Comparison:
         runs.sort(key=lambda run: run.curve("val/loss")[1][-1])
     warnings += [f"{run.name} has not finished." for run in runs if run.record.finished_step is None]
     settings = _differences(runs, [run.settings for run in runs], "key")
-    identities = [{key: own[:12] for key, own in run.record.identity.items() if _is_data(key)} for run in runs]
+    identities = [{key: value[:12] for key, value in run.record.identity.items() if _is_data(key)} for run in runs]
     tables = {
         "Runs, by their last validation loss" if is_ranked else "Runs": _summary(runs, is_ranked),
         "What differs in the config": settings,
         "What differs in the data, as fingerprints": _differences(runs, identities, "part"),
     }
     notes += [f"{title}: nothing." for title, (_, rows) in tables.items() if not rows]
-    judged = [run for run in runs if "by_row" in run.scores]
-    if missing := [run.name for run in runs if run not in judged]:
+    evaluated = [run for run in runs if "by_row" in run.scores]
+    if missing := [run.name for run in runs if run not in evaluated]:
         notes.append(f"For scores and answers, run `sft-app evaluate run_dir=...` on: {', '.join(missing)}.")
-    for run in (run for run in judged if run.evaluation.get("step") not in (None, run.record.finished_step)):
+    for run in (run for run in evaluated if run.evaluation.get("step") not in (None, run.record.finished_step)):
         notes.append(f"The scores of {run.name} are those of step {run.evaluation['step']}, which is not its last.")
-    alike = [run for run in judged if _evaluated_on(run) == _evaluated_on(judged[0])]
-    if len(alike) < len(judged):
-        others = ", ".join(run.name for run in judged if run not in alike)
+    comparable = [run for run in evaluated if _evaluated_on(run) == _evaluated_on(evaluated[0])]
+    if len(comparable) < len(evaluated):
+        others = ", ".join(run.name for run in evaluated if run not in comparable)
         warnings.append(
-            f"{others} and {judged[0].name} were evaluated on different rows or settings, and are not paired."
+            f"{others} and {evaluated[0].name} were evaluated on different rows or settings, and are not paired."
         )
-    tables["Evaluation, with 95% intervals"] = _evaluation(judged, alike)
-    return Comparison(runs, {title: own for title, own in tables.items() if own[1]}, _answers(alike), notes, warnings)
+    tables["Evaluation, with 95% intervals"] = _evaluation(evaluated, comparable)
+    tables = {title: (header, rows) for title, (header, rows) in tables.items() if rows}
+    return Comparison(runs, tables, _answers(comparable), notes, warnings)
 
 
 def _read_runs(places: Sequence[str]) -> list[SavedRun]:
-    folders = list(dict.fromkeys(own.resolve() for place in places for own in _runs_in(location(place))))
+    folders = list(dict.fromkeys(folder.resolve() for place in places for folder in _runs_in(location(place))))
     if len(folders) < 2:
         raise InputError("compare needs two runs or more, or a sweep's folder: sft-app compare runs/first runs/second")
     paths = [str(folder).rpartition("://")[2].lstrip("/") for folder in folders]
@@ -93,19 +94,15 @@ def _read_runs(places: Sequence[str]) -> list[SavedRun]:
         except ValueError as error:
             raise InputError(f"{folder / file.name} is corrupt. Run `sft-app evaluate` again.") from error
         lines = list(read_lines(local / METRICS_FILE))
-        runs.append(
-            SavedRun(path[start:].lstrip("/") or folder.name, settings, require_record(local), lines, evaluation)
-        )
+        name = path[start:].lstrip("/") or folder.name
+        runs.append(SavedRun(name, settings, require_record(local), lines, evaluation))
     return runs
 
 
 def _runs_in(folder: Location) -> list[Location]:
     if holds_run(folder):
         return [folder]
-    if isinstance(folder, Url):
-        jobs = [name.partition("/")[0] for name in folder.files(f"*/{RUN_FILE}")]
-    else:
-        jobs = [path.parent.name for path in folder.glob(f"*/{RUN_FILE}")]
+    jobs = [path.parent.name for path in folder.glob(f"*/{RUN_FILE}")]
     if not jobs:
         raise InputError(f"{folder} holds no run, and no sweep. Name folders that `train` wrote.")
     return [folder / name for name in sorted(jobs)]
@@ -115,18 +112,18 @@ def _is_data(key: str) -> bool:
     return key.startswith((*_DECIDE_VALIDATION, "rows of", "sample lengths"))
 
 
+def _validation_inputs(run: SavedRun) -> dict[str, Any]:
+    inputs = {key: value for key, value in run.record.identity.items() if key.startswith(_DECIDE_VALIDATION)}
+    return inputs | {"max_length": run.settings["data.max_length"]}
+
+
 def _why_not_ranked(runs: list[SavedRun]) -> list[str]:
     if without := [run.name for run in runs if not run.curve("val/loss")[1]]:
         return [f"The runs cannot be ranked: there is no validation loss for {', '.join(without)}."]
-    rows = [run.record.validation for run in runs]
-    if None in rows:
-        decided = (
-            {key: own for key, own in run.record.identity.items() if key.startswith(_DECIDE_VALIDATION)} for run in runs
-        )
-        rows = [
-            repr((sorted(own.items()), run.settings["data.max_length"])) for own, run in zip(decided, runs, strict=True)
-        ]
-    if others := [run.name for run, own in zip(runs, rows, strict=True) if own != rows[0]]:
+    keys: list[object] = [run.record.validation for run in runs]
+    if None in keys:
+        keys = [_validation_inputs(run) for run in runs]
+    if others := [run.name for run, key in zip(runs, keys, strict=True) if key != keys[0]]:
         return [
             f"The runs cannot be ranked: {', '.join(others)} and {runs[0].name} were validated on different rows or "
             "tokens. Give them one data.val_path, or `evaluate` them on one file."
@@ -135,8 +132,8 @@ def _why_not_ranked(runs: list[SavedRun]) -> list[str]:
 
 
 def _differences(runs: list[SavedRun], values: list[dict[str, Any]], what: str) -> Table:
-    keys = dict.fromkeys(key for own in values for key in own)
-    rows = [[key, *(masked(str(own.get(key))) for own in values)] for key in keys]
+    keys = dict.fromkeys(key for of_run in values for key in of_run)
+    rows = [[key, *(masked(str(of_run.get(key))) for of_run in values)] for key in keys]
     return [what, *(run.name for run in runs)], [row for row in rows if len(set(row[1:])) > 1]
 
 
@@ -162,29 +159,29 @@ def _evaluated_on(run: SavedRun) -> list[Any]:
     return [run.evaluation[key] for key in ("fingerprint", "max_new_tokens", "sampling")]
 
 
-def _evaluation(judged: list[SavedRun], alike: list[SavedRun]) -> Table:
+def _evaluation(evaluated: list[SavedRun], comparable: list[SavedRun]) -> Table:
     rows = []
-    for metric in dict.fromkeys(name for run in judged for name in run.scores["overall"]["metrics"]):
-        having = [run for run in judged if metric in run.scores["overall"]["metrics"]]
+    for metric in dict.fromkeys(name for run in evaluated for name in run.scores["overall"]["metrics"]):
+        having = [run for run in evaluated if metric in run.scores["overall"]["metrics"]]
         for run in having:
-            figure, first = (Figure(**own.scores["overall"]["metrics"][metric]) for own in (run, having[0]))
+            figure, first = (Estimate(**each.scores["overall"]["metrics"][metric]) for each in (run, having[0]))
             paired = ["", ""]
-            if run is not having[0] and run in alike and having[0] in alike:
-                ours, theirs = (own.scores["by_row"][metric] for own in (run, having[0]))
+            if run is not having[0] and run in comparable and having[0] in comparable:
+                ours, theirs = (each.scores["by_row"][metric] for each in (run, having[0]))
                 p_value = paired_p_value([ours[key] - theirs[key] for key in sorted(ours.keys() & theirs.keys())])
-                difference = format(figure.value - first.value, "+.1%" if is_share(metric) else "+.4f")
+                difference = format(figure.value - first.value, "+.1%" if is_percentage(metric) else "+.4f")
                 paired = [difference, f"{p_value:.2g}" + " (may be chance)" * (p_value >= 0.05)]
-            rows.append([metric, run.name, figure.text(percent=is_share(metric)), *paired])
+            rows.append([metric, run.name, figure.text(percent=is_percentage(metric)), *paired])
     return ["metric", "run", "value", "against the first", "paired p-value"], rows
 
 
 def _answers(runs: list[SavedRun]) -> list[tuple[str, Table]]:
-    """Those on which the runs disagree come first."""
-    shared = [{own["id"]: own for own in run.evaluation["generations"]} for run in runs]
-    found = []
-    for key, question in shared[0].items() if len(runs) > 1 else ():
-        if all(key in own for own in shared):
-            answers = [own[key]["answers"]["tuned"]["text"][:_SHOWN_CHARACTERS] for own in shared]
-            row = [question["prompt"][-_SHOWN_CHARACTERS:], question["reference"][:_SHOWN_CHARACTERS], *answers]
-            found.append((key, (["prompt", "in the data", *(run.name for run in runs)], [row])))
-    return sorted(found, key=lambda entry: -len(set(entry[1][1][0][2:])))[:_SHOWN_ANSWERS]
+    """A table for each question that all runs answered. The questions on which they disagree come first."""
+    by_id = [{question["id"]: question for question in run.evaluation["generations"]} for run in runs]
+    header, rows = ["prompt", "in the data", *(run.name for run in runs)], {}
+    for key, question in by_id[0].items() if len(runs) > 1 else ():
+        if all(key in of_run for of_run in by_id):
+            answers = [of_run[key]["answers"]["tuned"]["text"][:_SHOWN_CHARACTERS] for of_run in by_id]
+            rows[key] = [question["prompt"][-_SHOWN_CHARACTERS:], question["reference"][:_SHOWN_CHARACTERS], *answers]
+    shown = sorted(rows, key=lambda key: -len(set(rows[key][2:])))[:_SHOWN_ANSWERS]
+    return [(key, (header, [rows[key]])) for key in shown]

@@ -20,7 +20,7 @@ from sft_app.evaluation.generate import Sampler
 from sft_app.evaluation.inputs import Rows, original_rows
 from sft_app.evaluation.matching import tool_calls
 from sft_app.evaluation.metrics import TOOL_CALL, Attempt, Metrics
-from sft_app.evaluation.results import AnsweredQuestion, Evaluation, Judged
+from sft_app.evaluation.results import AnsweredQuestion, Evaluation, RowResults
 from sft_app.model.checks.path_choice import choose_path
 from sft_app.model.memory import keep_freed_memory
 from sft_app.model.packed_lm import PackedLM
@@ -46,12 +46,12 @@ def evaluate(
     ranks: Ranks,
     progress: ProgressCallback,
 ) -> Evaluation:
-    """All ranks have to call this. Each takes its share of the rows, and gets the whole result."""
+    """All ranks have to call this. They split the rows, and each gets the whole result."""
     options, device, data = config.evaluate, ranks.device, rows.data
     precision = resolve_precision(config.trainer.precision, device.type)
     corpus, metrics.processes = rows.corpus, torch.get_num_threads()
     questions = _questions(corpus, data, metrics) if options.max_new_tokens else []
-    max_new_tokens = _room_for(questions, metrics) if options.max_new_tokens == "auto" else options.max_new_tokens
+    max_new_tokens = _auto_limit(questions, metrics) if options.max_new_tokens == "auto" else options.max_new_tokens
     columns = original_rows(corpus, data) if metrics.needs_rows else {}
 
     def attempt(question: Question, answer: str, stopped: bool) -> Attempt:
@@ -81,63 +81,56 @@ def evaluate(
     if device.type == "cpu":
         keep_freed_memory()
 
-    def judge(label: str, saved: SavedModel) -> Judged:
-        gc.collect()  # lean layers tie a model into cycles, so the one before may still be on the device
+    def evaluate_model(label: str, saved: SavedModel) -> RowResults:
+        gc.collect()  # patched layers form reference cycles, so the previous model may still be on the device
         model, count = saved.load(vocabulary, compute_dtype(precision), device), options.num_answers
-        own = questions[ranks.rank :: ranks.world_size]
+        asked = questions[ranks.rank :: ranks.world_size]
         # Generation comes first, since PackedLM replaces the model's attention.
         answers = ask(
             model,
-            [question for question in own for _ in range(count)],
+            [question for question in asked for _ in range(count)],
             data,
             max_new_tokens=max_new_tokens,
             batch_size=options.batch_size,
-            progress=lambda done: progress(f"Generating ({label})", done, count * len(own)),
-            samplers=[_sampler(config, question, number) for question in own for number in range(count)],
+            progress=lambda done: progress(f"Generating ({label})", done, count * len(asked)),
+            samplers=[_sampler(config, question, number) for question in asked for number in range(count)],
         )
         packed = PackedLM(model, config.model, precision=precision, device_type=device.type).eval()
-        judged = _losses(config, packed, corpus, data, ranks, lambda *counts: progress(f"Loss ({label})", *counts))
-        judged.answers = {question.id: answers[n * count : (n + 1) * count] for n, question in enumerate(own)}
+        result = _losses(config, packed, corpus, data, ranks, partial(progress, f"Loss ({label})"))
+        result.answers = {question.id: answers[n * count : (n + 1) * count] for n, question in enumerate(asked)}
         attempts = [
-            [attempt(question, one.text, one.stopped) for one in judged.answers[question.id]] for question in own
+            [attempt(question, one.text, one.stopped) for one in result.answers[question.id]] for question in asked
         ]
+        last_turns = [group for group in attempts if "#" not in group[0]["id"]]
         for name in metrics.functions:
-            judged.scores |= metrics.score(
-                name, [one for one in attempts if name == TOOL_CALL or "#" not in one[0]["id"]]
-            )
-        return judged
+            result.scores |= metrics.score(name, attempts if name == TOOL_CALL else last_turns)
+        return result
 
-    judged = {
-        label: Judged.joined(ranks.gather(ranks.share_errors(partial(judge, label, saved)), long_timeout=True))
-        for label, saved in models.items()
-    }
-    generations = [
-        AnsweredQuestion(
-            own["id"],
-            own["domain"],
-            own["reference"],
-            {label: result.answers[own["id"]][0] for label, result in judged.items()},
-            own["prompt"],
-        )
-        for own in references
-    ]
+    by_model = {}
+    for label, saved in models.items():
+        of_rank = ranks.share_errors(partial(evaluate_model, label, saved))
+        by_model[label] = RowResults.merged(ranks.gather(of_rank, long_timeout=True))
+    generations = []
+    for row in references:
+        first_answers = {label: result.answers[row["id"]][0] for label, result in by_model.items()}
+        generations.append(AnsweredQuestion(row["id"], row["domain"], row["reference"], first_answers, row["prompt"]))
     domains = {corpus.sample_id(n): corpus.domains[corpus.domain_ids[n]] for n in range(len(corpus))}
     names = {label: str(saved.adapter or saved.options.name) for label, saved in models.items()}
-    results = {label: result.summed_up(names[label], domains) for label, result in judged.items()}
+    results = {label: result.summary(names[label], domains) for label, result in by_model.items()}
     settings = {key: getattr(options, key) for key in ("temperature", "top_p", "num_answers")}
     facts = rows.title, config.seed, precision, max_new_tokens, settings, corpus.fingerprint
     return Evaluation(*facts, results, notices, generations)
 
 
 def _questions(corpus: Corpus, data: PreparedData, metrics: Metrics) -> list[Question]:
-    """A chat's calls come before its last answer."""
+    """Each sample's last answer, and for the tool_call metric also the earlier answers that call a tool."""
     last = questions_in(corpus, range(len(corpus)), data.stop_ids)
     earlier = questions_in(corpus, range(len(corpus) * (TOOL_CALL in metrics.functions)), data.stop_ids, earlier=True)
     return last + [question for question in earlier if tool_calls(text_of(data.tokenizer, question.reference))]
 
 
-def _room_for(questions: Sequence[Question], metrics: Metrics) -> int:
-    """Where a metric reads a number or code out of an answer, a right one may be far longer than the data's."""
+def _auto_limit(questions: Sequence[Question], metrics: Metrics) -> int:
+    """`max_new_tokens=auto`. If a metric extracts a number or code, a correct answer may be far longer."""
     longest = max((len(question.reference) for question in questions), default=0)
     is_exact = metrics.functions.keys() <= {"exact_match", "stop_rate"}
     return longest + _SPARE_TOKENS if is_exact else max(2 * longest, _FREE_ANSWER_TOKENS)
@@ -149,7 +142,7 @@ def _sampler(config: Config, question: Question, number: int) -> Sampler | None:
 
 
 def _for_scoring(config: Config, length: int) -> Config:
-    """How a run was laid out and sped up does not change a loss, and may not suit this machine."""
+    """Resets the run's layout and speed settings, which do not change a loss and may not suit this machine."""
     strategy, config = config.packing.strategy, replace(config, data=replace(config.data, max_length=length))
     return replace(
         config,
@@ -172,7 +165,7 @@ def _losses(
     data: PreparedData,
     ranks: Ranks,
     progress: Callable[[int, int], None],
-) -> Judged:
+) -> RowResults:
     choice = choose_path(
         model,
         np.concatenate([corpus.tokens(index) for index in range(min(8, len(corpus)))]),
@@ -188,7 +181,7 @@ def _losses(
         share_prefixes=choice.can_share,
     )
     model.eval()
-    judged, done = Judged(), 0
+    totals, done = RowResults(), 0
     for domain in np.unique(corpus.domain_ids):
         part = corpus.where(corpus.domain_ids == domain)
         for step in validation_steps(config.planning, part):
@@ -197,9 +190,9 @@ def _losses(
                 result: Any = model(model.encode(arrays).to(ranks.device), accuracy=True)
                 counts = np.bincount(arrays.target_samples, minlength=len(arrays.sample_ids)).tolist()
                 for name, loss, count in zip(arrays.sample_ids, result.sample_losses.tolist(), counts, strict=True):
-                    judged.losses[name] += loss
-                    judged.targets[name] += count
-                judged.correct[corpus.domains[domain]] += int(result.correct)
+                    totals.losses[name] += loss
+                    totals.targets[name] += count
+                totals.correct[corpus.domains[domain]] += int(result.correct)
                 progress(min(len(corpus) - 1, (done := done + len(counts)) * ranks.world_size), len(corpus))
     progress(len(corpus), len(corpus))
-    return judged
+    return totals

@@ -19,7 +19,7 @@ from transformers.cache_utils import Cache, DynamicLayer, DynamicSlidingWindowLa
 
 Tokens = Sequence[int]
 
-# Prompts form a family, with a prefix of its own, when so many of them agree in so many tokens.
+# Prompts that start alike form a family, which shares one cached prefix: at least this many prompts, and tokens.
 _FAMILY_SIZE = 4
 _FAMILY_TOKENS = 64
 # Each token by which a batch's prompts differ in length costs one more decoding step.
@@ -36,7 +36,7 @@ class Generation:
 
 @dataclass(frozen=True)
 class Sampler:
-    """For one answer. It has random numbers of its own, so neither its batch nor its device changes it."""
+    """Samples the tokens of one answer. It has a separate generator, so the batch and the device do not change them."""
 
     temperature: float
     top_p: float
@@ -62,7 +62,7 @@ def generate(
     progress: Callable[[int], None] = lambda done: None,
     samplers: Sequence[Sampler | None] = (),
 ) -> list[Generation]:
-    """What the reference model, in eval mode, writes for each prompt alone: greedily, or with the prompt's sampler."""
+    """Returns what the unmodified model would write for each prompt alone: greedily, or with the prompt's sampler."""
     samplers = samplers or [None] * len(prompts)
     context = getattr(model.config.get_text_config(), "max_position_embeddings", None)
     limits = [
@@ -76,8 +76,8 @@ def generate(
             prefix = _forward(model, [prompts[family[0]][:shared]], None)[1] if shared else None
             for batch in _batches(family, prompts, batch_size, max_new_tokens):
                 suffixes = [prompts[index][shared:] for index in batch]
-                own = [limits[index] for index in batch], [samplers[index] for index in batch]
-                rows = _decode(model, copy.deepcopy(prefix), suffixes, *own, stop_ids)
+                per_row = [limits[index] for index in batch], [samplers[index] for index in batch]
+                rows = _decode(model, copy.deepcopy(prefix), suffixes, *per_row, stop_ids)
                 written.update(zip(batch, rows, strict=True))
                 progress(len(written))
     else:
@@ -133,7 +133,7 @@ def _families(prompts: Sequence[Tokens]) -> list[list[int]]:
 
 
 def _common_length(prompts: Sequence[Tokens]) -> int:
-    """Leaves each prompt a last token of its own, whose output starts the answer."""
+    """The length of the prompts' common prefix. It leaves out each one's last token, whose logits start the answer."""
     longest = min(map(len, prompts)) - 1
     return next((at for at in range(longest) if any(prompt[at] != prompts[0][at] for prompt in prompts)), longest)
 
@@ -188,15 +188,15 @@ def _decode(
 def generate_alone(
     model: Any, prompt: Tokens, limit: int, sample: Sampler | None, stop_ids: Collection[int], streamer: Any = None
 ) -> list[int]:
-    """With the stop token, if it came. `streamer` is one of transformers."""
+    """Generates for one prompt with transformers, and keeps the stop token. `streamer` is a transformers streamer."""
 
     def draw(_: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
         assert sample
         return torch.nn.functional.one_hot(torch.tensor([sample(scores[0])]), scores.shape[1]).to(scores)
 
     input_ids = torch.tensor([prompt], device=model.device)
-    # The model's own settings would be merged into any that are passed, and may hold a repetition penalty.
-    own_settings = model.generation_config
+    # The model's generation settings would be merged into any that are passed, and may hold a repetition penalty.
+    model_settings = model.generation_config
     model.generation_config = GenerationConfig(
         do_sample=False, max_new_tokens=limit, eos_token_id=list(stop_ids) or None, pad_token_id=0
     )
@@ -208,5 +208,5 @@ def generate_alone(
             streamer=streamer,
         )
     finally:
-        model.generation_config = own_settings
+        model.generation_config = model_settings
     return [int(token) for token in output[0, len(prompt) :]]

@@ -1,4 +1,4 @@
-"""Which models and which rows `evaluate` judges. `typed` holds the keys that were given on the command line."""
+"""The models and the rows that `evaluate` scores. `typed` holds the keys that were given on the command line."""
 
 import hashlib
 import shutil
@@ -39,20 +39,20 @@ from sft_app.storage import read_lines
 from sft_app.storage.mirror import on_disk
 from sft_app.storage.urls import location
 
-# These say where a run's own data is, and do not carry over to another file.
-_PLACE_KEYS = ("kind", "config", "split", "revision", "domain", "encoding", "sheet", "filter", "fraction", "max_rows")
+# These keys locate the run's training data, and do not apply to another file.
+_SOURCE_KEYS = ("kind", "config", "split", "revision", "domain", "encoding", "sheet", "filter", "fraction", "max_rows")
 
 
 @dataclass(frozen=True)
 class Rows:
     data: PreparedData
-    corpus: Corpus  # those to judge
+    corpus: Corpus  # the samples to score
     title: str
     notices: list[Notice]
 
 
 def on_these_devices(config: Config, typed: Collection[str]) -> Config:
-    """A run's saved config does not say which machines there are now."""
+    """Forgets the device counts of a run's saved config, since this machine may have others."""
     devices = {key: None for key in ("devices", "num_nodes", "shard_size") if f"trainer.{key}" not in typed}
     return replace(config, trainer=replace(config.trainer, **devices))  # type: ignore[arg-type]
 
@@ -61,7 +61,7 @@ def on_these_devices(config: Config, typed: Collection[str]) -> Config:
 def chosen_models(
     config: Config, typed: Collection[str], ranks: Ranks
 ) -> Iterator[tuple[dict[str, SavedModel], int | None]]:
-    """The models by their labels, and the tuned one's step. All ranks have to enter this."""
+    """Yields the models by label, and the tuned model's step. All ranks have to enter this."""
     run_dir = location(config.run_dir)
     if not (run_dir / CONFIG_FILE).is_file():
         if "export.checkpoint" in typed or ("run_dir" in typed and "model.name" not in typed):
@@ -95,7 +95,7 @@ def _temporary_export(config: Config, checkpoint: Checkpoint, ranks: Ranks) -> I
     folder = scratch / EXPORT
 
     def export() -> None:
-        if not folder.exists():  # on a disk that they share, rank 0's serves all
+        if not folder.exists():  # on a shared disk, all ranks use rank 0's export
             export_checkpoint(_exporting_to(config, str(folder)), checkpoint, lambda _: None)
 
     try:
@@ -110,8 +110,8 @@ def _exporting_to(config: Config, path: str | None) -> Config:
 
 
 def choose_rows(config: Config, typed: Collection[str], transform: Transform, progress: ProgressCallback) -> Rows:
-    """All of a `data.path` that was typed, and otherwise the validation split."""
-    # Typed again because it holds a secret, the run's own path is no other file.
+    """Every row of a `data.path` that is on the command line, and otherwise the validation split."""
+    # A path with a secret is masked in the saved config. Given again in full, it is still the run's data.
     saved_path = ((read_saved(location(config.run_dir)) or {}).get("data") or {}).get("path")
     is_given_again = config.data.path != saved_path == masked(str(config.data.path))
     is_whole_file = "data.path" in typed and config.data.path is not None and not is_given_again
@@ -132,8 +132,8 @@ def choose_rows(config: Config, typed: Collection[str], transform: Transform, pr
     corpus = data.train if is_whole_file else data.validation
     corpus = corpus.where(np.isin(np.arange(len(corpus)), draw(corpus, config.evaluate.max_samples, config.seed)))
     title = options.path if is_whole_file else options.val_path or "the validation split"
-    is_own_split = not any(key.startswith("data.") for key in typed) and options.val_path is None
-    return Rows(data, corpus, masked(str(title)), [] if is_own_split else _trained_on(config, corpus, progress))
+    is_run_split = not any(key.startswith("data.") for key in typed) and options.val_path is None
+    return Rows(data, corpus, masked(str(title)), [] if is_run_split else _trained_on(config, corpus, progress))
 
 
 def original_rows(corpus: Corpus, data: PreparedData) -> dict[str, dict[str, Any]]:
@@ -143,35 +143,33 @@ def original_rows(corpus: Corpus, data: PreparedData) -> dict[str, dict[str, Any
     for number in np.unique(corpus.source_ids):
         wanted = set(corpus.numbers("record")[corpus.source_ids == number].tolist())
         for batch in read_batches(source := data.sources[number]):
-            own = ((record, row) for record, row in enumerate(batch.rows, batch.first_record) if record in wanted)
-            rows |= {f"{source.name}:{record}": as_record(row.value) for record, row in own}
+            found = ((record, row) for record, row in enumerate(batch.rows, batch.first_record) if record in wanted)
+            rows |= {f"{source.name}:{record}": as_record(row.value) for record, row in found}
     return {name: rows[name.partition(".")[0]] for name in ids}
 
 
 def _trained_on(config: Config, corpus: Corpus, progress: ProgressCallback) -> list[Notice]:
-    """By their prompts, or else their tokens."""
+    """A warning if the run trained on samples with the same prompt or the same tokens as those of `corpus`."""
     log = config.run_folder / SAMPLES_FILE
     if not log.is_file():
         return []
     try:
         saved = compose_config([f"run_dir={literal(config.run_dir)}"], from_saved=True)
         saved.data.cache_dir = config.data.cache_dir
-        options: dict[str, Any] = {
-            "transform": allowed_transform(saved, []),
-            "saved_identity": read_saved_identity(saved),
-        }
-        train = prepare_for(replace(saved, model=config.model), progress=progress, **options).train
+        transform, identity = allowed_transform(saved, []), read_saved_identity(saved)
+        saved = replace(saved, model=config.model)
+        train = prepare_for(saved, progress=progress, transform=transform, saved_identity=identity).train
     except CommandError as error:
         text = f"Whether the run trained on these rows is not known, as its data cannot be read: {error}"
         return [warning("trained_on", text)]
     names = {name for line in read_lines(log) for name in line["samples"]["id"]}
     train = train.where(np.array([train.sample_id(index) in names for index in range(len(train))], bool))
 
-    def contents(own: Corpus) -> list[bytes]:
-        return [hashlib.blake2b(own.tokens(index).data, digest_size=16).digest() for index in range(len(own))]
+    def digests(part: Corpus) -> list[bytes]:
+        return [hashlib.blake2b(part.tokens(index).data, digest_size=16).digest() for index in range(len(part))]
 
-    seen = set(contents(train.where(np.isin(train.lengths, corpus.lengths))))
-    known = np.isin(corpus.numbers("group"), train.numbers("group")) | [own in seen for own in contents(corpus)]
+    seen = set(digests(train.where(np.isin(train.lengths, corpus.lengths))))
+    known = np.isin(corpus.numbers("group"), train.numbers("group")) | [one in seen for one in digests(corpus)]
     if not known.any():
         return []
     text = (
@@ -182,8 +180,8 @@ def _trained_on(config: Config, corpus: Corpus, progress: ProgressCallback) -> l
 
 
 def _for_another_file(options: DataConfig, typed: Collection[str]) -> DataConfig:
-    """The file is read as the run's sources were, so that the model gets the prompts it was trained on."""
-    changes: dict[str, Any] = {key: getattr(ReadingConfig, key) for key in _PLACE_KEYS if f"data.{key}" not in typed}
+    """Options that read another file like the run's sources, so that the model gets prompts like those of training."""
+    changes: dict[str, Any] = {key: getattr(ReadingConfig, key) for key in _SOURCE_KEYS if f"data.{key}" not in typed}
     sources = list(options.sources.values())
     if sources and options.system is None and "data.system" not in typed:
         if len({source.system for source in sources}) > 1:
@@ -200,9 +198,9 @@ def _for_another_file(options: DataConfig, typed: Collection[str]) -> DataConfig
         if len(names) == 1 and getattr(options.columns, key) is None and f"data.columns.{key}" not in typed:
             columns[key] = names.pop()
     changes["columns"] = replace(options.columns, **columns | {"weight": None})
-    if sources and options.format == FormatConfig() and all(own.format == sources[0].format for own in sources):
+    if sources and options.format == FormatConfig() and all(other.format == sources[0].format for other in sources):
         changes["format"] = sources[0].format
-    # What kept rows out of training must not keep them from being judged.
+    # The filters that kept rows out of training must not keep them out of the evaluation.
     dropping = ("dedupe", "decontaminate", "max_length", "overflow")
     changes |= {key: getattr(DataConfig(), key) for key in dropping if f"data.{key}" not in typed}
     return replace(options, **changes, sources={}, val_fraction=0.0, val_path=None, val_max_samples=None, exclude=[])

@@ -1,4 +1,4 @@
-"""Reading a final number, JSON or tool calls out of an answer."""
+"""Extracts a final number, JSON or tool calls from an answer."""
 
 import json
 import re
@@ -10,7 +10,7 @@ from typing import Any
 _NUMBER = re.compile(r"(?:(?<![\w)])-)?\$?(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+|(?=\.\d))(?:\.\d+|/[1-9]\d*)?")
 _MARK = re.compile(r"####[ \t]*([-$.\d\\(√π][^\n]*)|\\(?:boxed|fbox)\s*\{")
 _HEADING = re.compile(r"\d+[.):]\s+[^\W\d]")
-# What may stand beside a number and leave it that number: units, signs of money, spacing, and `x =`.
+# Text around a number that does not change its value: units, currency signs, spacing, and `x =`.
 _BESIDE = re.compile(
     r"\\(?:text|mathrm|mbox)\{[^{}\d]*\}(?:\^\{?\d\}?)?|\^\{?\\circ\}?|\\(?:left|right|displaystyle|[,;:! ()])"
     r"|\\?[$%€£°]|\*\*|^\s*[a-zA-Z]\s*=|<\|[^|]*\|>"
@@ -31,14 +31,14 @@ Call = tuple[str, Any]
 
 
 def final_number(text: str) -> Fraction | str | None:
-    """The one after #### or in \\boxed, and otherwise the last. One such as 2\\sqrt{3} stays text, less spaces."""
+    """The number after #### or in \\boxed, or else the last one. A formula such as 2\\sqrt{3} is returned as text."""
     text = _after_reasoning(text).replace("\N{MINUS SIGN}", "-").replace("{,}", ",").replace(",\\!", ",")
     text = re.sub(r"\\[dt]frac", r"\\frac", text)
     text = re.sub(r"\\(frac|sqrt) ?(\d)", r"\\\1{\2}", text)
     text = re.sub(r"(?:(?<![\w.}^])(\d{1,9}) ?)?\\frac\{(-?\d{1,9})\}(?:\{([1-9]\d{0,8})\}|([1-9]))", _as_ratio, text)
     if marked := [answer for answer in _marked(text) if re.search(rf"\d|{_MATH}", answer)]:
         return _number_or_formula(marked[-1])
-    text = re.sub(r"(?<=[a-zA-Z])\^\{?\d\}?", "", text)  # of a unit
+    text = re.sub(r"(?<=[a-zA-Z])\^\{?\d\}?", "", text)  # the exponent of a unit, as in m^2
     numbers, formulas = list(_NUMBER.finditer(text)), list(_FORMULA.finditer(text))
     if formulas and (not numbers or formulas[-1].end() >= numbers[-1].end()):
         return _number_or_formula(formulas[-1][0].rstrip(".,"))
@@ -46,7 +46,7 @@ def final_number(text: str) -> Fraction | str | None:
 
 
 def _as_ratio(found: re.Match[str]) -> str:
-    """Of a fraction, which a whole number may precede."""
+    """Rewrites a LaTeX fraction or mixed number as `a/b`."""
     denominator = int(found[3] or found[4])
     return f"{int(found[1] or 0) * denominator + int(found[2])}/{denominator}"
 

@@ -1,8 +1,9 @@
-"""`evaluate.metrics`: from a question's answers to its scores."""
+"""The functions of `evaluate.metrics`, which score a model's answers to a question."""
 
 import math
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from operator import itemgetter
 from statistics import fmean
 from typing import Any
 
@@ -42,9 +43,9 @@ def tool_call(attempt: Attempt) -> bool | None:
 class Metrics:
     def __init__(self, options: EvaluateConfig) -> None:
         self._options = options
-        self.processes = 1  # for programs. More than this rank has cores would make correct ones time out
-        shipped = {own.__name__: own for own in (exact_match, final_number, valid_json, tool_call)}
-        self.functions: dict[str, Metric] = {"exact_match": exact_match, "stop_rate": lambda own: own["stopped"]}
+        self.processes = 1  # programs that run at once. With more than this rank's cores, correct ones would time out
+        shipped = {metric.__name__: metric for metric in (exact_match, final_number, valid_json, tool_call)}
+        self.functions: dict[str, Metric] = {"exact_match": exact_match, "stop_rate": itemgetter("stopped")}
         for entry in options.metrics:
             if isinstance(entry, dict):
                 name = str(entry.get(TARGET)).rpartition(".")[2]
@@ -63,7 +64,7 @@ class Metrics:
             raise InputError("evaluate.metrics judges answers, and evaluate.max_new_tokens=0 makes none. Raise it.")
 
     def require_applicable(self, references: Sequence[Attempt]) -> None:
-        """Before any answer is generated."""
+        """Refuses a metric that applies to no row, before any answer is generated."""
         needs = {
             "final_number": ("a number in its answer", final_number),
             TOOL_CALL: ("a tool call in a notation that is known", tool_call),
@@ -76,16 +77,16 @@ class Metrics:
                 )
 
     def score(self, name: str, questions: Sequence[Sequence[Attempt]]) -> dict[str, dict[str, float]]:
-        """By figure, and then by question. A question's attempts are its answers."""
-        attempts = [attempt for own in questions for attempt in own]
+        """The scores by metric name, then by question id. `questions` has a list of attempts for each question."""
+        attempts = [attempt for group in questions for attempt in group]
         with ThreadPoolExecutor(self.processes if name == PASS_AT_K else 1) as pool:
             results = iter(list(pool.map(lambda attempt: self._value(name, attempt), attempts)))
-        values = {own[0]["id"]: [next(results) for _ in own] for own in questions}
-        found = {key: known for key, own in values.items() if (known := [value for value in own if value is not None])}
+        by_id = {group[0]["id"]: [next(results) for _ in group] for group in questions}
+        found = {key: known for key, values in by_id.items() if (known := [one for one in values if one is not None])}
         if name != PASS_AT_K:
-            return {name: {key: fmean(own) for key, own in found.items()}}
+            return {name: {key: fmean(values) for key, values in found.items()}}
         return {
-            f"pass@{k}": {key: pass_at_k(len(own), int(sum(own)), k) for key, own in found.items()}
+            f"pass@{k}": {key: pass_at_k(len(values), int(sum(values)), k) for key, values in found.items()}
             for k in self._options.k
         }
 

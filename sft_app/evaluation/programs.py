@@ -15,7 +15,7 @@ from sft_app.data.formats.code_tasks import CodeTask
 _OUTPUT_BYTES = 2**20  # also for each file that the program writes
 _BLOCK = re.compile(r"```[ \t]*([\w+-]*)[^\n]*\n(.*?)(?:^[ \t]*```|\Z)", re.DOTALL | re.MULTILINE)
 _FUTURE = re.compile(r"^from __future__ import [\w ,]+\n", re.MULTILINE)
-# Only the proof file says that the tests ran to their end: a program may exit with 0 before them.
+# The runner creates the folder `proof` after the tests, since a program may exit with 0 before they have run.
 _RUNNER = """
 import os, resource, signal, sys, types
 seconds, memory, output = map(int, sys.argv[1:4])
@@ -37,7 +37,7 @@ os._exit(0)
 
 
 def code_in(answer: str, entry_point: str = "") -> str:
-    """The first Python block that defines the function, or any. With no block, the answer itself."""
+    """The first Python block that defines `entry_point`, or else the first Python block, or else the whole answer."""
     text = answer.rpartition("</think>")[2]
     blocks = [code for language, code in _BLOCK.findall(text) if language.lower() in ("", "py", "python", "python3")]
     return next((code for code in blocks if f"def {entry_point}" in code), blocks[0] if blocks else text)

@@ -8,7 +8,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from sft_app.evaluation.answers import Answer
-from sft_app.evaluation.statistics import Figure, mean_of, ratio_of
+from sft_app.evaluation.statistics import Estimate, mean_of, ratio_of
 from sft_app.notices import Notice, texts
 from sft_app.storage import finite
 
@@ -23,7 +23,7 @@ class Scores:
     generations: int
     exact_match: float | None  # None without generations
     stop_rate: float | None
-    metrics: dict[str, Figure]  # the loss and every metric, with their intervals
+    metrics: dict[str, Estimate]  # the loss and every metric, with their intervals
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class ModelResult:
     name: str
     overall: Scores
     domains: dict[str, Scores]
-    by_row: dict[str, dict[str, float | None]]  # by figure and id, for paired tests. `loss` is a row's sum
+    by_row: dict[str, dict[str, float | None]]  # by metric and row id, for paired tests. `loss` is a row's sum
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ class AnsweredQuestion:
     id: str
     domain: str
     reference: str
-    answers: dict[str, Answer]  # by model: its first
+    answers: dict[str, Answer]  # each model's first answer
     prompt: str
 
 
@@ -62,34 +62,34 @@ class Evaluation:
 
 
 @dataclass
-class Judged:
+class RowResults:
     """One model's results on some of the rows, by id."""
 
     losses: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
     targets: Counter[str] = field(default_factory=Counter)
     correct: Counter[str] = field(default_factory=Counter)  # by domain
     answers: dict[str, list[Answer]] = field(default_factory=dict)
-    scores: dict[str, dict[str, float]] = field(default_factory=dict)  # by figure first
+    scores: dict[str, dict[str, float]] = field(default_factory=dict)  # by metric, then by id
 
     @classmethod
-    def joined(cls, shares: Sequence["Judged"]) -> "Judged":
+    def merged(cls, parts: Sequence["RowResults"]) -> "RowResults":
         whole = cls()
-        for share in shares:
-            for name, loss in share.losses.items():
+        for part in parts:
+            for name, loss in part.losses.items():
                 whole.losses[name] += loss
-            whole.targets.update(share.targets)
-            whole.correct.update(share.correct)
-            whole.answers |= share.answers
-            for figure, values in share.scores.items():
-                whole.scores.setdefault(figure, {}).update(values)
+            whole.targets.update(part.targets)
+            whole.correct.update(part.correct)
+            whole.answers |= part.answers
+            for metric, values in part.scores.items():
+                whole.scores.setdefault(metric, {}).update(values)
         return whole
 
-    def summed_up(self, name: str, domains: Mapping[str, str]) -> ModelResult:
-        """`domains` has each sample's."""
+    def summary(self, name: str, domains: Mapping[str, str]) -> ModelResult:
+        """The scores overall and for each domain. `domains` maps each sample's id to its domain."""
         members: dict[str, list[str]] = defaultdict(list)
         for sample, domain in domains.items():
             members[domain].append(sample)
-        by_domain = {domain: self._scores(own, self.correct[domain]) for domain, own in members.items()}
+        by_domain = {domain: self._scores(ids, self.correct[domain]) for domain, ids in members.items()}
         by_row: dict[str, Any] = {"loss": {sample: finite(loss) for sample, loss in self.losses.items()}, **self.scores}
         return ModelResult(name, self._scores(list(domains), self.correct.total()), by_domain, by_row)
 
@@ -98,8 +98,8 @@ class Judged:
         loss = ratio_of([self.losses[sample] for sample in samples], targets)
         figures = {"loss": loss} if math.isfinite(loss.value) else {}
         for name, values in self.scores.items():
-            if own := [value for key, value in sorted(values.items()) if key.partition("#")[0] in chosen]:
-                figures[name] = mean_of(own)
+            if scores := [value for key, value in sorted(values.items()) if key.partition("#")[0] in chosen]:
+                figures[name] = mean_of(scores)
         exact, stopped = (figures.get(name) for name in ("exact_match", "stop_rate"))
         return Scores(
             samples=len(samples),

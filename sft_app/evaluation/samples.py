@@ -15,7 +15,7 @@ from sft_app.run.spec import RunSpec
 from sft_app.storage.mirror import on_disk
 
 NEW_TOKENS = 32
-# The shortest of so many prompts per generation are taken, since a long one can take minutes on a CPU.
+# This many prompts are drawn for each one shown, and the shortest are used: a long one can take minutes on a CPU.
 _CANDIDATES = 3
 _SHOWN_CHARACTERS = 1000
 
@@ -30,7 +30,7 @@ class Comparison(NamedTuple):
 
 
 def sample_generations(run: Run) -> list[Comparison]:
-    """Empty unless the run has ended with an export, and the report or a logger would show them."""
+    """The answers before and after training. There are none without an export, or if nothing would show them."""
     options = run.spec.config.logger
     has_reader = options.report or set(options.names) - {"csv"}
     if run.export_dir is None or not options.generations or not has_reader:
@@ -76,7 +76,7 @@ def _shown(answer: Answer) -> str:
 
 
 def _require_room(saved: SavedModel, dtype: torch.dtype, device: torch.device) -> None:
-    """A model that was trained in shards may fit no single GPU, and reading it might exhaust the host's memory."""
+    """Raises MemoryError if the model does not fit one GPU, before loading it can exhaust the host's memory."""
     if device.type != "cuda":
         return
     torch.cuda.empty_cache()

@@ -13,7 +13,7 @@ from sft_app.data.transform import KEY, Transform
 
 
 def allowed_transform(config: Config, argv: Sequence[str]) -> Transform:
-    """If `argv` does not spell out a saved target, only the rows that the run has left in the cache can be used."""
+    """The run's transform. Unless `argv` names its `_target_`, it is not imported, and only cached rows are used."""
     run_dir, slot = config.run_folder, config.data.transform
     saved = ((read_saved(run_dir) or {}).get("data") or {}).get("transform") or {}
     typed = {name for word in argv for name in re.findall(rf"{TARGET}\s*[=:]\s*['\"]?([\w.]+)", word)}

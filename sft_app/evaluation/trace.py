@@ -1,4 +1,4 @@
-"""From a step to its rows, and from a sample to its steps."""
+"""Finds the samples of a step, and the steps that use a sample."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass
@@ -21,7 +21,7 @@ from sft_app.storage import read_lines
 
 @dataclass(frozen=True)
 class TracedSample:
-    """A sample in a step. What only training can tell is None for a step that is still to come."""
+    """A sample in a step. The rank, micro-batch and loss are None for a step that has not been trained yet."""
 
     step: int
     id: str
@@ -52,7 +52,7 @@ class Trace:
 
 
 class Tracer:
-    """Trained steps come from the run's own record, since `data.exclude` and the ranks may have changed since."""
+    """Takes trained steps from samples.jsonl, since `data.exclude` and the ranks may have changed. Plans the rest."""
 
     def __init__(
         self, config: Config, transform: Transform, progress: Callable[[str, int, int], None] | None = None

@@ -41,11 +41,11 @@ class Verification:
 
 
 def verify(spec: RunSpec, model: PackedLM) -> Verification:
-    """Every rank replays the same micro-batches, since a sharded model needs them all in each pass."""
+    """Every rank replays the same micro-batches, since each pass of a sharded model needs all ranks."""
     config = spec.config
     choice = choose_forward_path(spec, model)
     if choice.unexpected:
-        # `train` would go on without what failed. This command is the gate, so it looks into the failure instead.
+        # `train` would go on without what failed. `verify` keeps it on, to report the failure.
         if model.mode != "packed":
             model.switch.use(model.switch.paths("packed")[-1])
         choice.mode, choice.can_share = "packed", choice.can_share or SHARING in choice.dropped
@@ -81,7 +81,7 @@ def _real_packs(spec: RunSpec, choice: PathChoice) -> Iterator[tuple[str, PackAr
     for number in range(1, spec.plan.total_steps + 1):
         step = spec.plan.step(number)
         micro_batches = [batch for rank in lay_out(step, corpus, options).ranks for batch in rank if len(batch.pieces)]
-        # Those with the most samples have the most boundaries to get wrong.
+        # The micro-batches with the most samples have the most boundaries to get wrong.
         for count, micro_batch in enumerate(sorted(micro_batches, key=lambda batch: -len(batch.pieces)), 1):
             samples = []
             for piece in micro_batch.pieces:

@@ -1,1 +1,1 @@
-"""A run in advance, with no weights loaded."""
+"""Predicts a run's lengths, packing, memory and cost, without loading any weights."""

@@ -1,4 +1,4 @@
-"""A `max_length` and a strategy that suit the data and the model."""
+"""Recommends a `max_length` and a packing strategy that suit the data and the model."""
 
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -21,9 +21,9 @@ class Recommendation:
 
 
 def recommend(batch: BatchConfig, automatic: Collection[str], rendered: Corpus, context: int | None) -> Recommendation:
-    """The smallest power of two that keeps 99% of every source, or twice that if it then keeps all.
+    """Picks the smallest power of two that keeps 99% of every source, or twice that if it then keeps all.
 
-    `automatic` are the keys that the user has left to `auto`.
+    `automatic` holds the keys that the user has left at `auto`.
     """
     needed = max(percentiles(rendered.lengths[members])[-1] for members in groups_by(rendered, "source").values())
     longest = int(rendered.lengths.max())
@@ -31,15 +31,13 @@ def recommend(batch: BatchConfig, automatic: Collection[str], rendered: Corpus, 
     if max_length < longest <= 2 * max_length:
         max_length *= 2
     if "data.max_length" in automatic and max_length >= longest and longest <= (context or longest):
-        return Recommendation(
-            longest, "bfd", ["packing=bfd"], ["Every sample is kept. bfd pads nothing and cuts none."]
-        )
+        reason = "Every sample is kept. bfd pads nothing and cuts none."
+        return Recommendation(longest, "bfd", ["packing=bfd"], [reason])
     max_length = min(max_length, context or max_length)
     over = rendered.lengths > max_length
     kept = f"{len(over) - int(over.sum()):,} of the {len(over):,} samples" if over.any() else "every sample"
-    reasons = [
-        f"{max_length:,} tokens hold {kept}" + (", and are the model's context." if max_length == context else ".")
-    ]
+    at_context = ", and are the model's context" if max_length == context else ""
+    reasons = [f"{max_length:,} tokens hold {kept}{at_context}."]
 
     strategy, extra = "bfd", []
     if needed > max_length and (rendered.supervised[over] == rendered.lengths[over] - 1).all():
@@ -54,6 +52,5 @@ def recommend(batch: BatchConfig, automatic: Collection[str], rendered: Corpus, 
         reasons.append("A step of whole packs keeps the packs full.")
     if isinstance(batch.tokens_per_micro_batch, int) and batch.tokens_per_micro_batch < min(longest, max_length):
         extra.append(f"batch.tokens_per_micro_batch={max_length}")
-    return Recommendation(
-        max_length, strategy, [f"data.max_length={max_length}", f"packing={strategy}", *extra], reasons
-    )
+    overrides = [f"data.max_length={max_length}", f"packing={strategy}", *extra]
+    return Recommendation(max_length, strategy, overrides, reasons)

@@ -16,7 +16,7 @@ from sft_app.distributed.placement import Placement
 from sft_app.errors import InputError
 from sft_app.notices import Notice, warning
 
-# A real step over the estimated one, in which every kernel runs well.
+# How much slower a real step is than the estimate, which assumes efficient kernels: at least, and at most.
 SLOWDOWN = (1.1, 1.7)
 
 
@@ -27,13 +27,13 @@ class Forecast:
     fits: str  # "yes", "barely" (only a trial can tell) or "no"
     settings: Settings
     settings_text: str
-    remedies: list[str]  # unless it fits
+    remedies: list[str]  # changes that would make it fit
     hours: tuple[float, float] | None  # of training steps alone
     cost: tuple[float, float] | None
 
 
 def estimated_job(config: Config, model: Any, workload: Workload) -> Job:
-    """`trainer.precision=auto` is taken as bf16 unless the card has none, since no device is at hand."""
+    """The job on an assumed GPU. No device is at hand, so `trainer.precision=auto` means bf16 if that GPU has it."""
     trainer, name = config.trainer, config.profile.gpu
     card = named_card(name) if name else CPU if trainer.accelerator == "cpu" else card_like("")
     without_bf16 = "32-true" if PARALLELISMS[trainer.strategy].is_sharded or trainer.cpu_offload else "16-mixed"
@@ -49,7 +49,7 @@ def estimated_job(config: Config, model: Any, workload: Workload) -> Job:
 
 
 def estimate_notices(job: Job) -> list[Notice]:
-    """Of the layers for which the estimates are less sure."""
+    """A warning if the model has hybrid layers, for which the estimates are less reliable."""
     if job.mixers.uncounted:
         text = (
             "The estimates take some of this model's layers for plain attention, which they are not. "

@@ -12,14 +12,14 @@ from sft_app.packing.layout import LayoutOptions, StepLayout, lay_out
 from sft_app.packing.plan import Plan, Step
 
 FILL_EDGES = np.linspace(0, 1, 51)
-# A run with more samples than this is judged by evenly spaced steps.
+# A run with more samples than this is estimated from evenly spaced steps.
 _LAID_OUT_SAMPLES = 100_000
 _FEWEST_STEPS = 8
 
 
 @dataclass(frozen=True)
 class Waste:
-    """Of the whole run or of one group. Truncated and dropped tokens are counted once, over the whole data."""
+    """Token counts of the whole run or of one group. Truncated and dropped tokens are counted once, over all data."""
 
     effective_tokens: int
     computed_tokens: int
@@ -35,14 +35,14 @@ class Waste:
 @dataclass(frozen=True)
 class StrategyProfile(Waste):
     steps: int
-    steps_laid_out: int  # below `steps`, computed and padded tokens are scaled up from these
+    steps_laid_out: int  # if fewer than `steps`, the computed and padded tokens are extrapolated
     fill_rate_min: float
     fill_rate_p10: float
     fill_rate_p50: float
     fill_histogram: list[int]
     micro_batch_fill: float
     filler_share: float
-    slowest_rank: float  # its estimated cost over the mean
+    slowest_rank: float  # its estimated cost, divided by the mean of the ranks
 
 
 class Simulation:
@@ -91,7 +91,7 @@ class Simulation:
         )
 
     def of_group(self, rendered_members: Ints) -> Waste:
-        """A group's fill rate is that of the packs or rows that its samples are in. Fillers belong to no group."""
+        """The counts for these samples. Their fill rate is that of the packs they are in, and fillers are left out."""
         owners = self._pieces[0]
         first, last = (np.searchsorted(owners, rendered_members, side=side) for side in ("left", "right"))
         pieces = self._pieces[:, np.repeat(first, last - first) + places_within(last - first)]
@@ -110,7 +110,7 @@ class Simulation:
         )
 
     def _piece_table(self, step: Step, layout: StepLayout) -> np.ndarray:
-        """For each piece: its rendered sample; effective, computed and padded tokens; fill; cut tokens."""
+        """A column per piece: its rendered sample; effective, computed and padded tokens; fill; cut tokens."""
         lengths = step.lengths
         padding, shared = np.zeros_like(lengths), np.zeros_like(lengths)
         for batch in layout.micro_batches:
@@ -125,7 +125,7 @@ class Simulation:
 
 
 def _rendered_indices(data: PreparedData, corpus: Corpus, samples: Ints) -> Ints:
-    """The rendered corpus holds every row of every source, in order."""
+    """The indices of these samples in the rendered corpus, which holds every row of every source, in order."""
     first_rows = np.searchsorted(data.rendered.source_ids, np.arange(len(corpus.sources), dtype=np.int32))
     return np.asarray(first_rows[corpus.source_ids[samples]] + corpus.rows[samples])
 

@@ -1,4 +1,4 @@
-"""What the samples of a corpus are like, overall and in groups."""
+"""Length statistics of a corpus, overall and for groups of its samples."""
 
 import hashlib
 from collections.abc import Sequence
@@ -20,7 +20,7 @@ _SEARCHED_TOKENS = 2**24
 
 @dataclass(frozen=True)
 class Group:
-    """Some of the samples, such as a domain's."""
+    """The statistics of a group of samples, such as one domain."""
 
     samples: int
     tokens: int
@@ -39,7 +39,7 @@ class Group:
 
 
 def percentiles(lengths: Ints) -> list[int]:
-    """Each is a length that occurs, and that at least that share of the samples stay within."""
+    """For each of `PERCENTILES`, the shortest sample length that at least that percentage of samples stay within."""
     return [int(length) for length in np.percentile(lengths, PERCENTILES, method="inverted_cdf")]
 
 
@@ -64,7 +64,7 @@ def length_table(corpus: Corpus) -> tuple[list[str], list[list[str | int]]]:
     for name, members in groups_by(corpus, "domain").items():
         lengths, supervised = corpus.lengths[members], int(corpus.supervised[members].sum())
         rows.append([name, len(members), int(lengths.sum()), supervised, *percentiles(lengths), int(lengths.max())])
-    return ["domain", "samples", "tokens", "supervised", *(f"P{share}" for share in PERCENTILES), "longest"], rows
+    return ["domain", "samples", "tokens", "supervised", *(f"P{percent}" for percent in PERCENTILES), "longest"], rows
 
 
 class LengthSurvey:
@@ -101,11 +101,11 @@ class LengthSurvey:
             prompt_tokens=tokens - supervised,
             supervised_tokens=supervised,
             duplicates=len(members) - len(np.unique(self._digests[members])),
-            shared_prefix_share=self._shared_share(members, tokens),
+            shared_prefix_share=self._shared_prefix_fraction(members, tokens),
             histogram=np.histogram(lengths, self.histogram_edges)[0].tolist(),
         )
 
-    def _shared_share(self, members: Ints, tokens: int) -> float:
+    def _shared_prefix_fraction(self, members: Ints, tokens: int) -> float:
         if tokens > _SEARCHED_TOKENS:
             count = max(2, len(members) * _SEARCHED_TOKENS // tokens)
             members = np.random.default_rng(0).permutation(members)[:count]

@@ -1,6 +1,5 @@
-"""The whole run in advance: lengths, waste under each strategy, the plan and the memory. No weights are loaded."""
+"""Profiles a run before it starts: lengths, waste under each packing strategy, the plan and the memory."""
 
-import math
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, replace
 from typing import Any
@@ -33,11 +32,9 @@ from sft_app.packing.planning import (
 from sft_app.profiling.advice import Recommendation, recommend
 from sft_app.profiling.forecast import Forecast, estimate_notices, estimated_job, forecast
 from sft_app.profiling.layouts import FILL_EDGES, Simulation, StrategyProfile
-from sft_app.profiling.lengths import Group, LengthSurvey, groups_by, length_table
+from sft_app.profiling.lengths import Group, LengthSurvey, groups_by
 from sft_app.run.spec import require_splittable, vocabulary_of, workload_of
 from sft_app.run.startup import reason_not_to_share
-
-__all__ = ["Group", "Profile", "RunProfile", "length_table", "profile_run"]
 
 FORMAT_VERSION = 1
 SHARING = "bfd + shared prefixes"
@@ -50,7 +47,7 @@ class RunProfile(StrategyProfile):
 
     strategy: str
     share_prefixes: bool
-    sharing_gain: float  # computed tokens without sharing over those with it, whether or not this run shares
+    sharing_gain: float  # computed tokens without sharing ÷ those with it, whether or not this run shares
     mix: list[MixRow]
     mix_unit: str
     per_step: list[dict[str, float]]  # under the names of metrics.jsonl
@@ -65,7 +62,7 @@ class Profile:
     tokens_per_micro_batch: int
     ranks: int
     picked: str  # what `auto` stands for, in words
-    rows: dict[str, int]  # those read, and those that each stage dropped
+    rows: dict[str, int]  # how many were read, and how many each stage dropped
     groups: dict[str, dict[str, Group]]  # by "overall", "domain", "source" and "column:<name>", then by value
     length_edges: list[int]  # of each group's histogram
     fill_edges: list[float]
@@ -88,10 +85,8 @@ def profile_run(config: Config, data: PreparedData) -> Profile:
             raise InputError(f"profile.group_by names '{name}', but no row has a short value in such a column.")
     automatic, config = automatic_keys(config), with_hyperparameters(config, data)
     planning = config.planning
-    world_size = math.prod(config.trainer.assumed_layout)
-    model = trainable_model(
-        config, vocabulary_of(data, load_model_config(config.model), config.model.adapter), torch.float32, empty=True
-    )
+    vocabulary = vocabulary_of(data, load_model_config(config.model), config.model.adapter)
+    model = trainable_model(config, vocabulary, torch.float32, empty=True)
     notices: list[Notice] = []
     try:
         plan = plan_run(config.planning, data)
@@ -111,7 +106,7 @@ def profile_run(config: Config, data: PreparedData) -> Profile:
         key: {name: survey.describe(samples) for name, samples in by_name.items()} for key, by_name in members.items()
     }
     strategies = {}
-    for strategy, simulation in _simulations(config, data, model, world_size, notices):
+    for strategy, simulation in _simulations(config, data, model, job.ranks, notices):
         strategies[strategy] = simulation.overall()
         for key, by_name in members.items():
             for name, samples in by_name.items():
@@ -120,14 +115,14 @@ def profile_run(config: Config, data: PreparedData) -> Profile:
     run = None
     if plan is not None:
         gain = strategies["bfd"].computed_tokens / strategies[SHARING].computed_tokens if SHARING in strategies else 1.0
-        run = _as_configured(config, data, plan, model, world_size, gain, notices)
+        run = _as_configured(config, data, plan, model, job.ranks, gain, notices)
     return Profile(
         format_version=FORMAT_VERSION,
         model=config.model.name,
         max_length=planning.max_length,
         tokens_per_step=planning.tokens_per_step,
         tokens_per_micro_batch=config.tokens_per_micro_batch,
-        ranks=world_size,
+        ranks=job.ranks,
         picked=describe_choices(automatic, config, data, plan) if plan else "",
         rows=data.rows,
         groups=groups,
@@ -160,7 +155,7 @@ def _job(config: Config, data: PreparedData, plan: Plan | None, model: Any) -> J
 def _simulations(
     config: Config, data: PreparedData, model: Any, world_size: int, notices: list[Notice]
 ) -> Iterator[tuple[str, Simulation]]:
-    """Strategies that cut keep the samples that the others drop, so they have a corpus of their own."""
+    """Simulates each strategy. Those that cut samples get a second corpus, which keeps the overlong samples."""
     corpora = {config.packing.cuts_samples: data}
     transform = Transform(config.data.transform, data.identity)
     plans: dict[str, Plan] = {}
@@ -176,7 +171,7 @@ def _simulations(
         try:
             plans[cutting] = plans.get(cutting) or plan_run(variant, corpora[cuts])
         except InputError as error:
-            # The configured corpus being empty has a notice of its own.
+            # `profile_run` already warns if the configured corpus is empty.
             if not (isinstance(error, NoSamples) and corpora[cuts] is data):
                 left_out.setdefault(str(error), []).append(name)
             continue
@@ -190,7 +185,7 @@ def _simulations(
 def _as_configured(
     config: Config, data: PreparedData, plan: Plan, model: Any, world_size: int, gain: float, notices: list[Notice]
 ) -> RunProfile:
-    """It decides as the start-up check does, but has to take on trust that the model passes that check."""
+    """Simulates the configured run. It picks the mode as the start-up check does, and assumes that the check passes."""
     longest = longest_piece(data, plan.options)
     ruled_out = ruled_out_modes(model, longest=longest, pack_length=config.planning.tokens_per_whole_micro_batch)
     require_splittable(config, model, longest)

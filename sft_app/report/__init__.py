@@ -1,1 +1,1 @@
-"""Terminal, HTML and W&B views."""
+"""Terminal and HTML views of the commands' results."""

@@ -10,13 +10,13 @@ from rich.text import Text
 
 from sft_app.console import console, printable, say
 
-# From a model's label and where its text goes: whether the answer ended by itself.
+# Takes a model's label and a function that shows its text. Returns whether the answer ended with a stop token.
 Answer = Callable[[str, Callable[[str], None]], bool]
 _CUT = " … (cut off)"
 
 
 def show_answers(labels: Sequence[str], answer: Answer) -> None:
-    """Two are side by side on a terminal, and one after the other in a pipe."""
+    """Streams each model's answer. Two answers appear side by side on a terminal, and in turn in a pipe."""
     out = console()
     if len(labels) > 1 and out.is_terminal:
         _side_by_side(labels, answer)

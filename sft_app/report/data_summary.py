@@ -9,6 +9,7 @@ from sft_app.notices import texts
 from sft_app.packing.plan import MixRow, Plan
 
 MIX_HEADER = ("domain", "target share", "planned share", "repeats")
+LENGTH_LOSS_HEADER = ("domain", "samples", "dropped", "tokens dropped", "truncated", "tokens cut off")
 _MAX_DOMAINS = 20
 
 
@@ -21,43 +22,36 @@ def show_data_summary(data: PreparedData) -> None:
     say(f"  Rows: {describe_stages(data.rows)}")
     for note in texts(data.notices, warnings=False):
         say(f"  {note}", style="dim")
-    hit = [(domain, loss) for domain, loss in data.losses.items() if loss.dropped_samples or loss.truncated_samples]
-    hit.sort(key=lambda entry: -entry[1].dropped_tokens - entry[1].truncated_tokens)
-    if hit:
-        more = f" (the {_MAX_DOMAINS} domains that lose most, of {len(hit)})" if len(hit) > _MAX_DOMAINS else ""
-        show_table(
-            f"Lost to data.max_length{more}",
-            ["domain", "samples", "dropped", "tokens dropped", "truncated", "tokens cut off"],
-            [
-                [
-                    domain,
-                    f"{loss.samples:,}",
-                    f"{loss.dropped_samples:,}",
-                    f"{loss.dropped_tokens:,}",
-                    f"{loss.truncated_samples:,}",
-                    f"{loss.truncated_tokens:,}",
-                ]
-                for domain, loss in hit[:_MAX_DOMAINS]
-            ],
-        )
+    if rows := length_loss_table(data):
+        more = f" (the {_MAX_DOMAINS} domains that lose most, of {len(rows)})" if len(rows) > _MAX_DOMAINS else ""
+        show_table(f"Lost to data.max_length{more}", LENGTH_LOSS_HEADER, rows[:_MAX_DOMAINS])
     for warning in texts(data.notices, warnings=True):
         warn(warning)
 
 
+def formatted(value: float | None, spec: str) -> str:
+    return "-" if value is None else format(value, spec)
+
+
+def length_loss_table(data: PreparedData) -> list[list[str]]:
+    """A row for each domain with samples over `data.max_length`. Those that lose the most tokens come first."""
+    rows = []
+    for domain, loss in sorted(data.losses.items(), key=lambda kv: -kv[1].dropped_tokens - kv[1].truncated_tokens):
+        if loss.dropped_samples or loss.truncated_samples:
+            counts = loss.dropped_samples, loss.dropped_tokens, loss.truncated_samples, loss.truncated_tokens
+            rows.append([domain, *(f"{count:,}" for count in (loss.samples, *counts))])
+    return rows
+
+
 def mix_table(rows: Sequence[MixRow]) -> list[list[str]]:
     return [
-        [
-            row.name,
-            "-" if row.target_share is None else f"{row.target_share:.1%}",
-            f"{row.planned_share:.1%}",
-            f"{row.repeats:.2f}",
-        ]
+        [row.name, formatted(row.target_share, ".1%"), f"{row.planned_share:.1%}", f"{row.repeats:.2f}"]
         for row in sorted(rows, key=lambda row: -row.planned_share)
     ]
 
 
 def show_mix(plan: Plan) -> None:
-    """The table, unless there is only one domain, and then the plan's notices."""
+    """Shows the mix of domains if there are several, and then the plan's notices."""
     if len(plan.mix) > 1:
         show_table(f"Mix, in {plan.mix_unit} tokens", MIX_HEADER, mix_table(plan.mix)[:_MAX_DOMAINS])
     if len(plan.mix) > _MAX_DOMAINS:

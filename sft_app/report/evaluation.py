@@ -2,8 +2,9 @@
 
 from sft_app.console import say, show_table, warn
 from sft_app.evaluation.results import Evaluation
-from sft_app.evaluation.statistics import Figure, is_share
+from sft_app.evaluation.statistics import Estimate, is_percentage
 from sft_app.notices import texts
+from sft_app.report.data_summary import formatted
 
 _HEADER = ("domain", "model", "samples", "loss", "perplexity", "token accuracy", "exact match", "stopped")
 _MAX_DOMAINS = 20
@@ -12,32 +13,18 @@ _MAX_DOMAINS = 20
 def show_evaluation(evaluation: Evaluation) -> None:
     first = next(iter(evaluation.models.values()))
     domains = sorted(first.domains, key=lambda name: -first.domains[name].samples) if len(first.domains) > 1 else []
-    rows = []
+    rows, intervals = [], []
     for domain in [None, *domains[:_MAX_DOMAINS]]:
-        for label, result in evaluation.models.items():
-            scores = result.overall if domain is None else result.domains[domain]
-            shares = (scores.token_accuracy, scores.exact_match, scores.stop_rate)
-            rows.append(
-                [
-                    "(all)" if domain is None else domain,
-                    label,
-                    f"{scores.samples:,}",
-                    "not finite" if scores.loss is None else f"{scores.loss:.4f}",
-                    "-" if scores.perplexity is None else f"{scores.perplexity:,.2f}",
-                    *("-" if share is None else f"{share:.1%}" for share in shares),
-                ]
-            )
+        title = "(all)" if domain is None else domain
+        by_model = [model.overall if domain is None else model.domains[domain] for model in evaluation.models.values()]
+        for label, scores in zip(evaluation.models, by_model, strict=True):
+            loss = "not finite" if scores.loss is None else f"{scores.loss:.4f}"
+            rates = (formatted(rate, ".1%") for rate in (scores.token_accuracy, scores.exact_match, scores.stop_rate))
+            rows.append([title, label, f"{scores.samples:,}", loss, formatted(scores.perplexity, ",.2f"), *rates])
+        for name, estimate in by_model[0].metrics.items():
+            intervals.append([title, name, f"{estimate.count:,}", *(_text(name, one.metrics) for one in by_model)])
     show_table(f"Evaluation on {evaluation.data}", _HEADER, rows)
-    figures = [
-        ["(all)" if domain is None else domain, name, f"{figure.count:,}"]
-        + [
-            _text(name, (own.overall if domain is None else own.domains[domain]).metrics)
-            for own in evaluation.models.values()
-        ]
-        for domain in [None, *domains[:_MAX_DOMAINS]]
-        for name, figure in (first.overall if domain is None else first.domains[domain]).metrics.items()
-    ]
-    show_table("With 95% intervals", ["domain", "metric", "rows", *evaluation.models], figures)
+    show_table("With 95% intervals", ["domain", "metric", "rows", *evaluation.models], intervals)
     if len(domains) > _MAX_DOMAINS:
         say(f"and {len(domains) - _MAX_DOMAINS:,} smaller domains, which are in the file.")
     for note in texts(evaluation.notices, warnings=False):
@@ -46,5 +33,5 @@ def show_evaluation(evaluation: Evaluation) -> None:
         warn(warning)
 
 
-def _text(name: str, figures: dict[str, Figure]) -> str:
-    return figures[name].text(percent=is_share(name)) if name in figures else "-"
+def _text(name: str, metrics: dict[str, Estimate]) -> str:
+    return metrics[name].text(percent=is_percentage(name)) if name in metrics else "-"

@@ -11,8 +11,8 @@ from sft_app.redaction import masked
 from sft_app.storage.ownership import write_owned
 
 
-def render_page(template: str, **values: Any) -> str:
-    """Render a file of report/templates. It extends base.html, and takes its parts from parts.html."""
+def write_page(path: Path, template: str, **values: Any) -> None:
+    """Renders `template`, a file of report/templates, into `path`."""
     environment = Environment(
         loader=PackageLoader("sft_app.report"),
         autoescape=True,
@@ -21,11 +21,7 @@ def render_page(template: str, **values: Any) -> str:
         lstrip_blocks=True,
         finalize=_shown,
     )
-    return environment.get_template(template).render(**values)
-
-
-def write_page(path: Path, template: str, **values: Any) -> None:
-    write_owned(path, render_page(template, **values))
+    write_owned(path, environment.get_template(template).render(**values))
 
 
 def _shown(value: Any) -> Any:

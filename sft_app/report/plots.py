@@ -38,7 +38,7 @@ _LONGEST_LABEL, _POINTS_PER_LINE = 28, 500
 
 
 def thinned(x: Sequence[float], y: Sequence[float]) -> tuple[ArrayLike, ArrayLike]:
-    """A long line as the means of equal runs of its points."""
+    """Shortens a long curve by averaging equal runs of its points."""
     starts = np.arange(0, len(x), -(-len(x) // _POINTS_PER_LINE))
     sizes = np.diff(starts, append=len(x))
     return np.add.reduceat(x, starts) / sizes, np.add.reduceat(y, starts) / sizes

@@ -19,7 +19,7 @@ _LONGEST_CHARACTER = 4  # in tokens: one for each byte
 
 
 def choose_samples(corpus: Corpus, wanted: str) -> list[int]:
-    """The first samples of each source, in turn until there are enough, and then put back in file order."""
+    """Takes the first samples of the sources in turn until there are enough, and returns them in file order."""
     if wanted == "all":
         return list(range(len(corpus)))
     place_in_source = np.arange(len(corpus)) - np.searchsorted(corpus.source_ids, corpus.source_ids)

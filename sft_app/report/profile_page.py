@@ -71,7 +71,7 @@ def _first_rows(table: tables.Table, count: int) -> tables.Table:
 
 
 def _columns_that_fit(table: tables.Table, width: int) -> list[list[int]]:
-    """A narrow terminal gets a wide table in parts, since figures folded over two lines cannot be read."""
+    """Splits a wide table's columns into parts that fit the terminal, since wrapped numbers are hard to read."""
     widths = [_COLUMN_GAP + max(map(len, column)) for column in zip(table.header, *table.rows, strict=True)]
     widths[0] = min(widths[0], width // 2)
     labels = [0] if table.labelled else []

@@ -2,8 +2,9 @@
 
 from dataclasses import dataclass
 
-from sft_app.profiling.profile import Group, Profile
-from sft_app.report.data_summary import MIX_HEADER, mix_table
+from sft_app.profiling.lengths import Group
+from sft_app.profiling.profile import Profile
+from sft_app.report.data_summary import MIX_HEADER, formatted, mix_table
 
 UNPACKED = ("pad", "bucket")
 
@@ -18,18 +19,17 @@ class Table:
 
 
 def percent(share: float | None) -> str:
-    return "-" if share is None else f"{share:.1%}"
+    return formatted(share, ".1%")
 
 
 def breakdowns(profile: Profile) -> dict[str, dict[str, Group]]:
-    """By each key's display name, its groups, largest first. Sources are left out where they repeat the domains."""
-    return {
-        key.removeprefix("column:") + (" column" if key in ("column:domain", "column:source") else ""): dict(
-            sorted(groups.items(), key=lambda entry: -entry[1].tokens)
-        )
-        for key, groups in profile.groups.items()
-        if key != "overall" and (key != "source" or (len(groups) > 1 and groups != profile.groups["domain"]))
-    }
+    """The groups of each breakdown, largest first, under its title. Sources are left out if they repeat the domains."""
+    by_title = {}
+    for key, groups in profile.groups.items():
+        if key != "overall" and (key != "source" or (len(groups) > 1 and groups != profile.groups["domain"])):
+            title = key.removeprefix("column:") + (" column" if key in ("column:domain", "column:source") else "")
+            by_title[title] = dict(sorted(groups.items(), key=lambda entry: -entry[1].tokens))
+    return by_title
 
 
 def length_tables(profile: Profile) -> list[Table]:
@@ -47,12 +47,8 @@ def length_tables(profile: Profile) -> list[Table]:
 def _lengths(group: Group) -> list[str]:
     counts = (group.samples, group.tokens, group.p50, group.p90, group.p95, group.p99, group.longest)
     shares = (group.over_max_length, group.prompt_tokens / group.tokens, group.supervised_tokens / group.tokens)
-    return [
-        *(f"{n:,}" for n in counts),
-        *map(percent, shares),
-        f"{group.duplicates:,}",
-        percent(group.shared_prefix_share),
-    ]
+    cells = [*(f"{n:,}" for n in counts), *map(percent, shares)]
+    return [*cells, f"{group.duplicates:,}", percent(group.shared_prefix_share)]
 
 
 def strategy_table(profile: Profile) -> Table:
@@ -77,15 +73,11 @@ def strategy_table(profile: Profile) -> Table:
 
 
 def utilization_tables(profile: Profile) -> list[Table]:
+    def row(name: str, group: Group) -> list[str]:
+        return [name, *(percent(waste.token_utilization) for waste in group.strategies.values())]
+
     return [
-        Table(
-            f"Token utilization by {key}",
-            [key, *profile.strategies],
-            [
-                [name, *(percent(waste.token_utilization) for waste in group.strategies.values())]
-                for name, group in groups.items()
-            ],
-        )
+        Table(f"Token utilization by {key}", [key, *profile.strategies], [row(*item) for item in groups.items()])
         for key, groups in breakdowns(profile).items()
         if len(groups) > 1
     ]

@@ -14,6 +14,7 @@ from sft_app.data.selection import describe_stages
 from sft_app.evaluation.answers import text_of
 from sft_app.evaluation.samples import NEW_TOKENS, Comparison
 from sft_app.notices import texts
+from sft_app.report.data_summary import LENGTH_LOSS_HEADER, formatted, length_loss_table
 from sft_app.report.html import write_page
 from sft_app.report.plots import COLORS, bar_plot, histogram_plot, line_plot, thinned
 from sft_app.report.terminal import duration
@@ -32,7 +33,7 @@ History = dict[str, dict[int, float]]  # by metric, then by step
 def write_report(
     run: Run, generations: Sequence[Comparison], fill_counts: NDArray[np.int64], resumed_after: int
 ) -> None:
-    """`fill_counts` is a histogram of the packs' fill rates, in equal bins from 0 to 1."""
+    """Writes report.html. `fill_counts` is a histogram of the packs' fill rates, in equal bins from 0 to 1."""
     spec, run_dir = run.spec, run.spec.config.run_folder
     history = _by_metric(read_lines(run_dir / METRICS_FILE))
     spikes = list(read_lines(run_dir / SPIKES_FILE))
@@ -52,7 +53,7 @@ def write_report(
         speed=_speed_plots(history, fill_counts, resumed_after),
         mix_plot=_mix_plot(spec, actual),
         domains=_domain_table(spec, history, actual),
-        dropped=_dropped_table(spec),
+        dropped=(LENGTH_LOSS_HEADER, length_loss_table(spec.data)),
         stages=describe_stages(spec.data.rows),
         spikes=_spike_table(spec, spikes[-_SPIKES:]),
         spikes_left_out=max(len(spikes) - _SPIKES, 0),
@@ -74,13 +75,9 @@ def _last(values: dict[int, float]) -> float | None:
     return values[max(values)] if values else None
 
 
-def _shown(value: float | None, form: str) -> str:
-    return "-" if value is None else format(value, form)
-
-
 def _change(values: dict[int, float], form: str) -> str:
     if len(values) < 2:
-        return _shown(_last(values), form)
+        return formatted(_last(values), form)
     return f"{values[min(values)]:{form}} → {values[max(values)]:{form}}"
 
 
@@ -93,8 +90,8 @@ def _cards(history: History, spikes: int) -> dict[str, str]:
     return {
         loss: _change(history["val/loss"] or history["train/loss"], ".2f"),
         "validation token accuracy": _change(history["val/token_accuracy"], ".0%"),
-        "tokens trained on": _shown(_last(history["tokens/total"]), ",.0f"),
-        "tokens per second": _shown(sum(tokens.values()) / seconds if seconds else None, ",.0f"),
+        "tokens trained on": formatted(_last(history["tokens/total"]), ",.0f"),
+        "tokens per second": formatted(sum(tokens.values()) / seconds if seconds else None, ",.0f"),
         "device time in steps": duration(device_seconds),
         "spikes and skipped steps": f"{spikes:,}",
     }
@@ -159,23 +156,13 @@ def _domain_table(spec: RunSpec, history: History, actual: dict[str, float]) -> 
     rows = [
         (
             row.name,
-            *(_shown(share, ".1%") for share in (row.target_share, row.planned_share, actual[row.name])),
+            *(formatted(share, ".1%") for share in (row.target_share, row.planned_share, actual[row.name])),
             f"{row.repeats:.2f}",
             _change(history[f"val/loss/{row.name}"], ".3f"),
         )
         for row in sorted(spec.plan.mix, key=lambda row: -row.planned_share)
     ]
     return header, rows
-
-
-def _dropped_table(spec: RunSpec) -> Table:
-    rows = [
-        (name, loss.samples, loss.dropped_samples, loss.dropped_tokens, loss.truncated_samples, loss.truncated_tokens)
-        for name, loss in spec.data.losses.items()
-        if loss.dropped_samples or loss.truncated_samples
-    ]
-    header = ("domain", "samples", "dropped", "tokens dropped", "truncated", "tokens cut off")
-    return header, [(name, *(f"{count:,}" for count in counts)) for name, *counts in rows]
 
 
 def _spike_table(spec: RunSpec, spikes: list[dict[str, Any]]) -> Table:
@@ -188,5 +175,5 @@ def _spike_table(spec: RunSpec, spikes: list[dict[str, Any]]) -> Table:
             text = text_of(spec.data.tokenizer, targets[:_TOKENS_PER_SAMPLE])
             place = f"{sample['id']}\n{sample['file']} line {sample['line']}"
             cut = "…" if len(targets) > _TOKENS_PER_SAMPLE else ""
-            rows.append((event, place, text + cut, _shown(sample["loss"], ".2f")))
+            rows.append((event, place, text + cut, formatted(sample["loss"], ".2f")))
     return ("step", "sample", "supervised text", "its loss"), rows

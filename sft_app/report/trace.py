@@ -7,7 +7,7 @@ _HEADER = ("Step", "Sample", "Your id", "File", "Line", "Domain", "Rank", "Pack"
 
 
 def show_trace(title: str, trace: Trace) -> None:
-    """Within a step, the highest loss comes first, after any that was not finite."""
+    """Shows a table of the samples. Within a step, non-finite losses come first, and then the highest."""
     for notice in trace.notices:
         show(notice)
     if trace.samples:
@@ -24,14 +24,5 @@ def _cells(sample: TracedSample, last_trained_step: int) -> list[object]:
         loss = "to come"
     else:
         loss = "not finite" if sample.supervised_tokens else ""
-    cells = (
-        sample.id,
-        sample.user_id,
-        sample.file,
-        sample.line,
-        sample.domain,
-        sample.rank,
-        sample.pack,
-        sample.tokens,
-    )
-    return [sample.step, *("" if cell is None else cell for cell in cells), loss]
+    cells = sample.user_id, sample.file, sample.line, sample.domain, sample.rank
+    return [sample.step, sample.id, *("" if cell is None else cell for cell in cells), sample.pack, sample.tokens, loss]

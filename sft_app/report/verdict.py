@@ -9,13 +9,8 @@ def show_verification(verification: Verification) -> None:
     for notice in verification.notices:
         show(notice)
     for verdict in verification.verdicts:
-        rows = [
-            (
-                check.name,
-                "pass" if check.passed else "FAIL",
-                check.finding,
-                f"{check.tolerance:.1e}" if check.tolerance else "",
-            )
-            for check in verdict.checks
-        ]
+        rows = []
+        for check in verdict.checks:
+            tolerance = f"{check.tolerance:.1e}" if check.tolerance else ""
+            rows.append((check.name, "pass" if check.passed else "FAIL", check.finding, tolerance))
         show_table(verdict.title, ("check", "verdict", "finding", "tolerance"), rows)

@@ -128,7 +128,7 @@ def test_a_program_has_an_empty_folder_and_none_of_the_environment(monkeypatch):
 
 def test_pass_at_k_is_the_share_of_subsets_with_a_pass():
     for passed, k in itertools.product(range(7), range(1, 7)):
-        subsets = [min(own) < passed for own in itertools.combinations(range(6), k)]
+        subsets = [min(drawn) < passed for drawn in itertools.combinations(range(6), k)]
         assert statistics.pass_at_k(6, passed, k) == pytest.approx(np.mean(subsets))
 
 
@@ -136,7 +136,7 @@ def test_intervals_hold_the_truth_19_times_in_20():
     rng = np.random.default_rng(0)
     shares = [statistics.mean_of((rng.random(80) < 0.2).tolist()) for _ in range(600)]
     sizes = rng.integers(5, 50, (600, 12))
-    losses = [statistics.ratio_of((own * rng.normal(0.2, 1, 12)).tolist(), own.tolist()) for own in sizes]
+    losses = [statistics.ratio_of((size * rng.normal(0.2, 1, 12)).tolist(), size.tolist()) for size in sizes]
     for figures in (shares, losses):
         assert 0.92 < np.mean([figure.low < 0.2 < figure.high for figure in figures]) < 0.98
 

@@ -61,16 +61,16 @@ def test_the_figures_equal_an_independent_count(overrides, tmp_path, capsys):
     ]
     groups = [("overall", "all", slice(None)), ("source", "data", slice(None)), ("domain", HOSTILE, slice(1, None, 2))]
     for key, name, members in [*groups, ("column:task", "t2", slice(2, None, 3))]:
-        group, own = profile["groups"][key][name], tokens[members]
-        lengths = sorted(map(len, own))
+        group, samples = profile["groups"][key][name], tokens[members]
+        lengths = sorted(map(len, samples))
         over = [length for length in lengths if length > 80]
-        assert over and (group["samples"], group["longest"]) == (len(own), lengths[-1])
+        assert over and (group["samples"], group["longest"]) == (len(samples), lengths[-1])
         for share in (50, 90, 95, 99):
             assert group[f"p{share}"] == lengths[-(-len(lengths) * share // 100) - 1]
-        assert group["over_max_length"] == pytest.approx(len(over) / len(own))
+        assert group["over_max_length"] == pytest.approx(len(over) / len(samples))
         assert group["supervised_tokens"] == sum(answers[members]) == sum(lengths) - group["prompt_tokens"]
-        assert group["duplicates"] == len(own) - len(set(own))
-        repeated = 1 - len({row[: end + 1] for row in own for end in range(len(row))}) / sum(lengths)
+        assert group["duplicates"] == len(samples) - len(set(samples))
+        repeated = 1 - len({row[: end + 1] for row in samples for end in range(len(row))}) / sum(lengths)
         assert repeated - 8 / np.mean(lengths) < group["shared_prefix_share"] <= repeated + 1e-9
         bfd, split, pad = (group["strategies"][strategy] for strategy in ("bfd", "bfd_split", "pad"))
         assert (bfd["dropped_tokens"], bfd["effective_tokens"]) == (sum(over), sum(lengths) - sum(over))
@@ -167,4 +167,4 @@ def test_layers_that_are_not_plain_attention_get_a_warning_about_the_estimates(o
     tiny_family_model(family).save_pretrained(tmp_path / family)
     tiny_tokenizer().save_pretrained(tmp_path / family)
     notices = profile_of(overrides, f"model.name={tmp_path / family}").notices
-    assert [words in own.text for own in notices if own.kind == "hybrid_estimate"] == [True] * bool(words)
+    assert [words in notice.text for notice in notices if notice.kind == "hybrid_estimate"] == [True] * bool(words)
