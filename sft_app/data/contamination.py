@@ -1,4 +1,4 @@
-"""Which samples share a long run of words with test files. Case, spacing and punctuation do not count."""
+"""Which samples share a long run of words (an n-gram) with test files. Case, spacing and punctuation do not count."""
 
 import hashlib
 import re
@@ -53,11 +53,11 @@ class HeldOutTexts:
         return self._index[1]
 
     def found_in(self, store: Store, tokenizer: Any, progress: ProgressCallback | None) -> NDArray[np.bool_]:
-        """[samples]. The answer is kept beside the store."""
+        """For each sample, whether it overlaps a test text. The result is cached beside the store."""
         path = store.folder.with_name(f"{store.folder.name}.overlap-{digest(store.fingerprint, self.fingerprint)}")
         with suppress(OSError):
             content = path.read_bytes()
-            if content == _sealed(path.name, known := content[: len(store)]):
+            if content == _with_checksum(path.name, known := content[: len(store)]):
                 return np.frombuffer(known, np.bool_)
             warn(f"The cache entry {path} is not as it was written, and is made again.")
         runs, found = self._without_common(store, tokenizer), np.zeros(len(store), bool)
@@ -66,14 +66,14 @@ class HeldOutTexts:
                 found[rows[owners]] = True
             if progress:
                 progress("Decontaminating", int(rows[-1]) + 1, len(store))
-        with suppress(OSError):  # a full cache may be read-only
-            (partial := path.with_name(f".{uuid.uuid4().hex}")).write_bytes(_sealed(path.name, found.tobytes()))
+        with suppress(OSError):  # a filled cache may be read-only
+            (partial := path.with_name(f".{uuid.uuid4().hex}")).write_bytes(_with_checksum(path.name, found.tobytes()))
             partial.replace(path)
         return found
 
     @cached_property
     def _index(self) -> tuple[dict[int, Hashes], list[Notice]]:
-        """The sorted hashes of the runs, by their length. What a tenth of the rows have is an instruction."""
+        """The sorted n-gram hashes, by n. One in over a tenth of the test rows is boilerplate, and is left out."""
         counts: dict[int, Counter[int]] = {}
         rows = too_short = 0
         for source in self._sources:
@@ -81,27 +81,26 @@ class HeldOutTexts:
             for batch in read_batches(whole, any_column=True):
                 for row in batch.rows:
                     try:
-                        texts = [
-                            own for text in _texts(as_record(row.value)) if len(own := _hashes(text)) >= FEWEST_WORDS
-                        ]
+                        hashed = [_word_hashes(text) for text in _texts(as_record(row.value))]
                     except BadRow as error:
                         raise InputError(f"{KEY}: {source.file_names[batch.file]}:{row.line}: {error}") from None
+                    texts = [words for words in hashed if len(words) >= FEWEST_WORDS]
                     rows, too_short = rows + 1, too_short + (not texts)
                     for length in {min(len(words), RUN_WORDS) for words in texts}:
-                        runs = (_runs(words, length) for words in texts if min(len(words), RUN_WORDS) == length)
-                        counts.setdefault(length, Counter()).update({int(run) for own in runs for run in own})
+                        runs = (_ngrams(words, length) for words in texts if min(len(words), RUN_WORDS) == length)
+                        counts.setdefault(length, Counter()).update({int(run) for hashes in runs for run in hashes})
         if too_short == rows:
             raise InputError(f"{KEY} has no text of {FEWEST_WORDS} words or more, so nothing could be found. Check it.")
         most = max(5, rows // 10)
         index = {
-            length: np.sort(np.array([run for run, count in own.items() if count <= most], np.uint64))
-            for length, own in counts.items()
+            length: np.sort(np.array([run for run, count in counter.items() if count <= most], np.uint64))
+            for length, counter in counts.items()
         }
         text = f"{too_short:,} of the {rows:,} rows of {KEY} have under {FEWEST_WORDS} words, and are not looked for."
         return index, [warning("short_test_rows", text)] * bool(too_short)
 
     def _without_common(self, store: Store, tokenizer: Any) -> dict[int, Hashes]:
-        """What most of a source's rows have is its system prompt."""
+        """The index without n-grams that most of the store's rows have, since those come from a system prompt."""
         runs = dict(self._index[0])
         rows = np.unique(np.linspace(0, len(store) - 1, _SURVEYED_ROWS).astype(np.int64))
         counts: Counter[tuple[int, int]] = Counter()
@@ -109,17 +108,15 @@ class HeldOutTexts:
             for length, owners, hashes in _matches(_decoded(store, part, tokenizer), runs):
                 counts.update((length, run) for _, run in set(zip(owners.tolist(), hashes.tolist(), strict=True)))
         common = [key for key, count in counts.items() if count > max(5, len(rows) // 2)]
-        return {
-            n: np.setdiff1d(own, np.array([run for k, run in common if k == n], np.uint64)) for n, own in runs.items()
-        }
+        return {n: np.setdiff1d(runs[n], np.array([run for k, run in common if k == n], np.uint64)) for n in runs}
 
 
-def _sealed(name: str, content: bytes) -> bytes:
+def _with_checksum(name: str, content: bytes) -> bytes:
     return content + hashlib.sha256(name.encode() + content).digest()
 
 
 def _texts(value: Any) -> Iterator[str]:
-    """Of any columns, so that a benchmark can be named as it is published."""
+    """Yields the texts of all columns but system prompts and tools, so that a benchmark needs no column mapping."""
     if is_written_messages(value):
         value = structured(value, "a list of messages")
     if isinstance(value, str):
@@ -137,13 +134,13 @@ def _decoded(store: Store, rows: NDArray[np.int64], tokenizer: Any) -> list[str]
     return list(tokenizer.backend_tokenizer.decode_batch(samples, skip_special_tokens=False))
 
 
-def _hashes(text: str) -> Hashes:
-    """Of its words. They mean nothing outside this process."""
+def _word_hashes(text: str) -> Hashes:
+    """A hash for each word. Python salts them, so they are valid only in this process."""
     words = _WORD.findall(unicodedata.normalize("NFKC", text).upper().casefold())
     return np.fromiter(map(hash, words), np.int64, len(words)).view(np.uint64)
 
 
-def _runs(words: Hashes, length: int) -> Hashes:
+def _ngrams(words: Hashes, length: int) -> Hashes:
     runs = np.zeros(max(0, len(words) - length + 1), np.uint64)
     for offset in range(length):
         runs = runs * _FACTOR + words[offset : offset + len(runs)]
@@ -151,12 +148,12 @@ def _runs(words: Hashes, length: int) -> Hashes:
 
 
 def _matches(texts: Sequence[str], wanted: dict[int, Hashes]) -> Iterator[tuple[int, NDArray[np.int64], Hashes]]:
-    """For each length of run: the index of the text of each match, and its hash."""
-    each = [_hashes(text) for text in texts]
-    words, owners = np.concatenate(each), np.repeat(np.arange(len(each)), [len(own) for own in each])
+    """Yields, for each n: n, the index of the text that each matching n-gram is in, and those n-grams' hashes."""
+    each = [_word_hashes(text) for text in texts]
+    words, owners = np.concatenate(each), np.repeat(np.arange(len(each)), list(map(len, each)))
     for length, known in wanted.items():
         if len(known):
-            runs = _runs(words, length)
+            runs = _ngrams(words, length)
             found = known[np.searchsorted(known, runs).clip(max=len(known) - 1)] == runs
             found &= owners[: len(runs)] == owners[length - 1 :]
             yield length, owners[: len(runs)][found], runs[found]

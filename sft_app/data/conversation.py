@@ -1,4 +1,4 @@
-"""What a record becomes, whatever its form."""
+"""The examples that rows are read into (a chat, raw text or token ids), and the errors for rows that give none."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -6,7 +6,7 @@ from typing import Any
 
 from sft_app.notices import Notice
 
-# Unicode noncharacters.
+# These Unicode noncharacters enclose the parts of an answer that carry no loss.
 MASK_START, MASK_END = "\ufdd1", "\ufdd2"
 # The bits in a token's byte of flags: it carries loss; it is the last token of an answer.
 LOSS, TURN_END = 1, 2
@@ -40,9 +40,9 @@ class Message:
     tool_call_id: str | None = None
     name: str | None = None
     masked: bool = False  # the row turns the loss off for this turn
-    given: bool = False  # part of the prompt, such as a worked example
-    weight: float = 1.0  # of its loss
-    marked: "Message | None" = None  # if only a part is masked: the same, with that between MASK_START and MASK_END
+    given: bool = False  # part of the prompt, such as a few-shot example
+    weight: float = 1.0  # the factor of this turn's loss
+    marked: "Message | None" = None  # if only parts are masked: a copy with MASK_START and MASK_END around them
 
     @property
     def is_answer(self) -> bool:

@@ -28,13 +28,13 @@ class Origin:
 
 @dataclass(frozen=True, eq=False)
 class StoredSource:
-    """A store with the names that are no part of its cache key."""
+    """A source's store, with the source's name, domain and file names, which are not in the cache key."""
 
     name: str
     domain: str  # for rows that name none
     files: tuple[str, ...]
     store: Store
-    groups: NDArray[np.uint64] | None = None  # with each chat's rows joined. Default: the store's
+    groups: NDArray[np.uint64] | None = None  # from `chat_groups`; replaces the store's "group" column
 
     def numbers(self, column: str) -> NDArray[Any]:
         return self.groups if column == "group" and self.groups is not None else self.store.numbers(column)
@@ -137,7 +137,7 @@ class Corpus:
 
     @cached_property
     def weights(self) -> NDArray[np.float32] | None:
-        """[samples]: the factor of each one's loss. None if all are 1."""
+        """The loss weight of each sample, or None if all are 1."""
         weights = self.numbers("weight")
         return weights if (weights != 1).any() else None
 

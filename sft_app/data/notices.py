@@ -7,10 +7,11 @@ from typing import Any
 from sft_app.data.values import brief
 from sft_app.notices import Notice, warning
 
+# Columns with such a name may say which rows to train on, so leaving one unused is a warning.
 _MAY_MATTER = re.compile(
     r"reward|score|weight|rating|quality|label|correct|verif|valid|success|pass|loss|mask|train|accept|chosen|reject"
 )
-HAS_COLUMN = "has_column"  # counted, and not shown
+HAS_COLUMN = "has_column"  # a kind of notice that is never shown: it records which columns the rows have
 
 # Each text completes "12 rows ...".
 NO_ANSWER = warning("no_answer", "skipped, with no answer to train on")

@@ -13,7 +13,7 @@ from sft_app.errors import InputError
 from sft_app.notices import Notice, warning
 
 _SHOWN = 20
-# `auto` is no shorter than this, since it is also the micro-batch where memory is not measured.
+# `auto` has a minimum, since `max_length` is also the micro-batch size where memory is not measured.
 _SHORTEST_AUTO, _AUTO_UNIT = 2048, 256
 
 
@@ -28,7 +28,7 @@ class DroppedTokens:
 
 
 def choose_max_length(rendered: Corpus, options: DataConfig, context: int | None) -> int:
-    """`auto` holds the longest sample, as far as the model's `context` does."""
+    """Resolves `data.max_length=auto` to a length that holds the longest sample, up to the model's `context`."""
     if options.max_length != "auto":
         return options.max_length
     wanted = max(_SHORTEST_AUTO, -(-int(rendered.lengths.max()) // _AUTO_UNIT) * _AUTO_UNIT)
@@ -68,15 +68,15 @@ def _problems(rendered: Corpus, limited: Corpus, options: DataConfig, context: i
     """Reasons not to train with this `max_length`."""
     over, max_length = np.flatnonzero(rendered.lengths > limited.lengths), choose_max_length(rendered, options, context)
     # Only the user can say that rows may be lost.
-    is_unasked = options.max_length == "auto" and options.overflow == "drop"
-    if len(over) and (options.overflow == "error" or is_unasked):
+    is_default = options.max_length == "auto" and options.overflow == "drop"
+    if len(over) and (options.overflow == "error" or is_default):
         origins = [(rendered.origin(index), rendered.lengths[index]) for index in over[:_SHOWN].tolist()]
         limit, longest = f"data.max_length={max_length}", int(rendered.lengths.max())
         fix = f"Set data.max_length={longest}, or data.overflow=drop, trim_turns or truncate."
         if context and longest > context:
             limit = f"the model's context of {context:,} tokens" if max_length == context else limit
             fix = (
-                f"To train without them, set data.max_length={context}{' data.overflow=drop' * (not is_unasked)}. "
+                f"To train without them, set data.max_length={context}{' data.overflow=drop' * (not is_default)}. "
                 "To train on their start, set data.overflow=trim_turns or truncate. Or use a longer-context model."
             )
         places = (f"  {origin.file}:{origin.line}: {length:,} tokens" for origin, length in origins)

@@ -29,7 +29,7 @@ from sft_app.data.store.earlier_formats import (
     format_of,
     require_same_samples,
     source_key,
-    store_as_then,
+    store_of_saved_run,
 )
 from sft_app.data.store.format import EXAMPLES, FORMAT_VERSION
 from sft_app.data.store.groups import chat_groups
@@ -41,10 +41,10 @@ from sft_app.notices import Notice
 from sft_app.storage.ownership import write_owned
 
 TOKEN_IDS = "token ids"  # an entry of a run's identity. Runs of version 0.1 lack it
-ANSWERS = "kind of answers"  # another, where the template depends on it
-# These stop a new run. One that began in spite of them goes on, with a warning.
-_DATA_STOPS = ("unread_data",)
-_SETTING_STOPS = ("literal_newline", "unused_template_argument", "stop_stays_inside_answer")
+ANSWERS = "kind of answers"  # an entry of a run's identity, if the chat template depends on it
+# Notices of these kinds stop a new run. For a resumed run they are only warnings.
+_FATAL_DATA_NOTICES = ("unread_data",)
+_FATAL_SETTING_NOTICES = ("literal_newline", "unused_template_argument", "stop_stays_inside_answer")
 
 
 @dataclass(frozen=True)
@@ -55,7 +55,7 @@ class PreparedData:
     validation: Corpus  # may be empty
     rendered: Corpus  # every sample of both splits, before any is dropped or cut
     kept: Corpus  # the same after `data.overflow`
-    max_length: int  # these two are the config's, as numbers
+    max_length: int  # this and the next are the config's values, with `auto` resolved
     val_fraction: float
     tokenizer: Any  # with the template in use, the tokens added for it, and a pad token
     stop_ids: tuple[int, ...]
@@ -64,8 +64,8 @@ class PreparedData:
     template_hash: str
     system: str | None  # the prompt that the tokenizer's template adds to a chat with none
     source_weights: dict[str, float] | None
-    losses: dict[str, DroppedTokens]  # to `data.max_length`, by domain
-    rows: dict[str, int]  # those read, and those that each stage dropped
+    losses: dict[str, DroppedTokens]  # what `data.max_length` drops or cuts, by domain
+    rows: dict[str, int]  # how many were read, and how many each stage dropped
     chat_examples: list[dict[str, Any]]  # for `apply_chat_template`, with the ids that it has to give
     dropped_token_ratio: float
     truncated_token_ratio: float
@@ -76,7 +76,7 @@ class PreparedData:
 
     @property
     def is_from_version_0_1(self) -> bool:
-        """Whether they are for a run that began under that version, and keeps its ways."""
+        """Whether the data are for a run that began under version 0.1, and so keeps that version's behaviour."""
         return FORMAT not in self.identity
 
 
@@ -95,11 +95,11 @@ def prepare_data(
 ) -> PreparedData:
     """Tokenize what the cache lacks, apply `data.max_length`, and split. Many processes may call this at once.
 
-    `context` is the model's, in tokens. With `keep_long`, long samples stay whole, for a packing strategy that cuts
-    them. Without `enforce_limits`, losing too many samples to `data.max_length` is a warning. `sources` and
-    `transform` are those of `options`, if more is known about them already. `saved_identity` is that of the run that
-    this goes on with. With `judged`, the rows are for judging a model, which keeps its settings and its template: it
-    is the identity of that model's run, or is empty.
+    `context` is the model's context length. With `keep_long`, long samples stay whole, for a packing strategy that cuts
+    them. Without `enforce_limits`, losing too many samples to `data.max_length` is a warning. `sources` and `transform`
+    replace those of `options`, if the caller has already resolved or hashed them. `saved_identity` is the identity of
+    the run that is resumed. `judged` is given when the rows are for evaluating a model, whose settings and template
+    then stay as they are. It is the identity of that model's run, or is empty.
     """
     given = sources or find_sources(options)
     transform = Transform(options.transform) if transform is None else transform
@@ -112,39 +112,39 @@ def prepare_data(
 
     chat = load_chat_format(model, answers if format_of(judged or saved_identity) >= 3 else None)
     prompts = {source.system for source in given if source.name != VALIDATION_SOURCE and not source.options.raw}
-    system, told_of_system = serve_system_prompt(chat, prompts)
+    system, system_notices = serve_system_prompt(chat, prompts)
     selection = Selection(options, chat.tokenizer, progress)
 
     def read(encoder: Encoder) -> list[SourceStore]:
         if version < FORMAT_VERSION:
-            return [store_as_then(source, encoder, transform, progress, saved_identity) for source in given]
-        return [SourceStore(source, *cached_store(source, encoder, options, transform, progress)) for source in given]
+            return [store_of_saved_run(source, encoder, transform, progress, saved_identity) for source in given]
+        return [SourceStore(source, *cached_store(source, encoder, transform, progress)) for source in given]
 
-    found = read(encoder := Encoder(chat, options))
+    stores = read(encoder := Encoder(chat, options))
     # Generation must not stop at a token that the template also writes inside answers.
-    if inner := {
+    if inner_stops := {
         int(notice.kind.partition(":")[2])
-        for one in found
-        for notice in one.store.notices.counts
+        for entry in stores
+        for notice in entry.store.notices.counts
         if notice.kind.startswith(INNER_STOP)
     }:
-        before, chat = chat, without_stops(chat, inner)
+        before, chat = chat, without_stops(chat, inner_stops)
         if chat.tokenizer_hash != before.tokenizer_hash:
-            found = read(encoder := Encoder(chat, options))
-    sources, notices = [one.source for one in found], [*chat.notices, *told_of_system]
-    for source, store, _, told in found:
-        notices += [*source.notices, *told, *RowExpressions(source.options, source.key).notices]
+            stores = read(encoder := Encoder(chat, options))
+    sources, notices = [entry.source for entry in stores], [*chat.notices, *system_notices]
+    for source, store, _, format_notices in stores:
+        notices += [*source.notices, *format_notices, *RowExpressions(source.options, source.key).notices]
         notices += describe_rows(source, store)
         if not saved_identity:
             notices += require_answers(source, store, options.max_dropped_fraction, enforce=enforce_limits)
-    stopping = () if saved_identity else _DATA_STOPS if judged else _DATA_STOPS + _SETTING_STOPS
-    if stops := [notice.text for notice in notices if notice.kind in stopping]:
-        raise InputError("\n".join(dict.fromkeys(stops)))
-    # Before format 3, a run's split went by the prompts alone.
-    groups = chat_groups([one.store for one in found]) if version >= 3 else [None] * len(found)
+    fatal = () if saved_identity else _FATAL_DATA_NOTICES if judged else _FATAL_DATA_NOTICES + _FATAL_SETTING_NOTICES
+    if errors := [notice.text for notice in notices if notice.kind in fatal]:
+        raise InputError("\n".join(dict.fromkeys(errors)))
+    # Before format 3, the split grouped samples only by their prompts.
+    groups = chat_groups([entry.store for entry in stores]) if version >= 3 else [None] * len(stores)
     stored = [
         StoredSource(source.name, source.domain, source.file_names, store, joined)
-        for (source, store, *_), joined in zip(found, groups, strict=True)
+        for (source, store, *_), joined in zip(stores, groups, strict=True)
     ]
 
     rendered = limited = selection.apply(Corpus.of(stored), sources)
@@ -159,13 +159,13 @@ def prepare_data(
     losses = count_dropped(rendered, limited)
     tokens = sum(loss.tokens for loss in losses.values())
     weights = {source.name: source.options.weight for source in sources if source.options.weight is not None}
-    token_ids = digest([one.store.fingerprint for one in found])
+    token_ids = digest([entry.store.fingerprint for entry in stores])
     identity = {
         **{source_key(source.name): source.fingerprint for source in sources},
         **({FORMAT: str(version)} if version >= 3 else {}),
-        **({MASKS: digest([one.store.masks for one in found])} if version >= 2 else {}),
+        **({MASKS: digest([entry.store.masks for entry in stores])} if version >= 2 else {}),
         **selection.identity,
-        **{output_name(one.source.name): one.output for one in found if one.output},
+        **{output_name(entry.source.name): entry.output for entry in stores if entry.output},
         # Not the cache's hash, which follows the library's file format: an upgrade must not forbid a resume.
         "tokenizer": digest(chat.tokenizer.get_vocab(), chat.stop_ids),
         "chat template": chat.template_hash,
@@ -178,7 +178,7 @@ def prepare_data(
     }
     if version < FORMAT_VERSION:
         sizes = {LENGTHS: split.train.lengths_hash, "data.max_length": str(max_length)}
-        require_same_samples(found, identity | sizes, saved_identity)
+        require_same_samples(stores, identity | sizes, saved_identity)
     return PreparedData(
         train=split.train,
         validation=split.validation,
@@ -195,7 +195,7 @@ def prepare_data(
         source_weights=weights or None,
         losses=losses,
         rows=dict(selection.rows),
-        chat_examples=[example for one in found for example in one.store.examples][:EXAMPLES],
+        chat_examples=[example for entry in stores for example in entry.store.examples][:EXAMPLES],
         dropped_token_ratio=sum(loss.dropped_tokens for loss in losses.values()) / tokens,
         truncated_token_ratio=sum(loss.truncated_tokens for loss in losses.values()) / tokens,
         notices=notices + split.notices,

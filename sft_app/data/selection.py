@@ -30,7 +30,7 @@ _SKIPS = {
 
 
 class Selection:
-    """`rows` has the rows read, and then those that each stage dropped. The samples of one row stay or go together."""
+    """Deduplicates, decontaminates and subsamples whole rows. `rows` counts those read, and each stage's drops."""
 
     def __init__(self, options: DataConfig, tokenizer: Any, progress: ProgressCallback | None) -> None:
         self._options, self._tokenizer, self._progress = options, tokenizer, progress
@@ -75,9 +75,11 @@ class Selection:
                 ~np.logical_or.reduceat(held_out.found_in(store, self._tokenizer, self._progress), firsts)
             )
         if fraction := options.fraction:
-            stages["fraction"] = lambda keep: _drawn(store.records[firsts], keep, max(1, round(fraction * keep.sum())))
+            stages["fraction"] = lambda keep: _subsample(
+                store.records[firsts], keep, max(1, round(fraction * keep.sum()))
+            )
         if most := options.max_rows:
-            stages["max_rows"] = lambda keep: _drawn(store.records[firsts], keep, most)
+            stages["max_rows"] = lambda keep: _subsample(store.records[firsts], keep, most)
         if options.fraction or options.max_rows:
             self.identity[f"rows of source '{source.name}'"] = (
                 f"fraction {options.fraction}, at most {options.max_rows}"
@@ -101,8 +103,8 @@ class Selection:
         return keep
 
 
-def _drawn(records: NDArray[np.int64], keep: Mask, count: int) -> Mask:
-    """By a hash of the row's number (SplitMix64), so that a larger choice holds a smaller one, whatever the seed."""
+def _subsample(records: NDArray[np.int64], keep: Mask, count: int) -> Mask:
+    """Picks `count` rows by a hash of their numbers (SplitMix64), so a larger subset always contains a smaller one."""
     candidates = np.flatnonzero(keep)
     order = records[candidates].astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15)
     for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):

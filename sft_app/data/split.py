@@ -31,7 +31,7 @@ class Split(NamedTuple):
 
 
 def split_samples(corpus: Corpus, options: DataConfig, *, keep_overlap: bool = False) -> Split:
-    """With `val_path`, the corpus's last source is the validation data. `keep_overlap` is for a run that began so."""
+    """With `val_path`, the last source is the validation data. Copies of it are trained on only with `keep_overlap`."""
     groups, notices = corpus.numbers("group"), []
     fraction, left_out = options.val_fraction, np.zeros(len(corpus), bool)
     if options.val_path is not None:
@@ -69,7 +69,7 @@ def split_samples(corpus: Corpus, options: DataConfig, *, keep_overlap: bool = F
 
 
 def _auto_fraction(groups: NDArray[np.uint64]) -> float:
-    """A short decimal, below which the wanted number of hashes lie. Saved, it gives the same split again."""
+    """Resolves `val_fraction=auto` to a short decimal. In a saved config, it gives the same split again."""
     hashes, sizes = np.unique(groups / 2.0**64, return_counts=True)
     if len(hashes) < _FEWEST_CHATS:
         return 0.0

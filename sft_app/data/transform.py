@@ -92,7 +92,7 @@ class Transform:
 
 
 def _plain(value: Any, spellings: list[str]) -> Any:
-    """As a file could hold it, so that its `ascii` form says all about it but how its floats are spelled."""
+    """Converts a value to JSON's types, so that its `ascii` form can be hashed. `spellings` gets its floats' text."""
     if type(value) in _PLAIN_TYPES:
         return value
     if isinstance(value, Mapping):

@@ -15,7 +15,7 @@ MAX_NESTING = 64
 MAX_MESSAGES = 5000
 TOO_LARGE = f"the record is over the limit of {MAX_RECORD_CHARS // 2**20} MiB"
 TOO_DEEP = f"the record is nested more than {MAX_NESTING} levels deep"
-# Blank, a flag, anything like a number, or a list or an object.
+# Matches a cell that is blank, or looks like a boolean, a number, a list or an object.
 _MAY_BE_A_VALUE = re.compile(r"\s*+(|true|false|[-+$€£.,]*\d[-+\d.,e%€ ]{0,38}|[\[{].*[\]}])\s*+", re.I | re.DOTALL)
 
 
@@ -26,7 +26,7 @@ class Row(NamedTuple):
 
 
 class Number(float):
-    """Remembers its spelling, so that an answer of 1.10 or 1e3 stays that text."""
+    """A float that remembers its spelling, so that an answer of 1.10 or 1e3 stays that text."""
 
     def __init__(self, text: str) -> None:
         self.text = text
@@ -36,13 +36,13 @@ class Number(float):
 
 
 class Cell(str):
-    """A table has no types, so this text may stand for another JSON value. A workbook says which `number` it shows."""
+    """The text of a table cell that may stand for a number, boolean or list. A workbook also gives the `number`."""
 
     number: float | None = None
 
 
 class UnreadableCell(str):
-    """It fails its row only if its column is used."""
+    """A workbook cell with no usable value. It makes its row a bad row only if its column is used."""
 
     cause = ""
 
@@ -88,7 +88,7 @@ def parse_json(text: str) -> Any:
 
 
 def as_record(value: Any) -> dict[str, Any]:
-    """A `Row`'s value as columns."""
+    """Parses a `Row`'s value into a dict of columns, or raises the error that the row holds."""
     if isinstance(value, BadRow | SkippedRow):
         raise value
     record = parse_json(value) if isinstance(value, str) else value
@@ -113,15 +113,11 @@ def plain_value(value: Any) -> Any:
 def check_nesting(value: Any) -> None:
     level = [value]
     for _ in range(MAX_NESTING + 1):
-        containers = [item.values() if isinstance(item, dict) else item for item in level if _is_container(item)]
+        containers = [item for item in level if isinstance(item, dict | list)]
         if not containers:
             return
-        level = [item for container in containers for item in container]
+        level = [item for nest in containers for item in (nest.values() if isinstance(nest, dict) else nest)]
     raise BadRow(TOO_DEEP)
-
-
-def _is_container(value: Any) -> bool:
-    return isinstance(value, dict | list)
 
 
 def structured(value: Any, what: str) -> Any:
@@ -166,7 +162,7 @@ def joined(*texts: str) -> str:
 
 
 def brief(value: Any, length: int = 60) -> str:
-    """As an example in a message."""
+    """The value as JSON, shortened for a message."""
     text = json.dumps(value[: length + 1] if isinstance(value, str | list) else value, ensure_ascii=False, default=str)
     return text if len(text) <= length else text[:length] + "…"
 

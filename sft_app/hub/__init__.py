@@ -1,1 +1,1 @@
-"""The Hugging Face Hub: calls that outlast a passing fault, and a model's files. No torch."""
+"""The Hugging Face Hub: calls with retries, and a model's files. No torch."""

@@ -1,8 +1,8 @@
-"""Calls to the Hub: retried while the network is at fault, which is told apart from a fault in the config."""
+"""Calls to the Hub. They are retried after a network error, and not after an error such as a wrong name."""
 
 import re
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 from sft_app.errors import CommandError, NetworkError
@@ -12,7 +12,7 @@ T = TypeVar("T")
 # huggingface_hub retries its downloads and listings, but not the calls that resolve a revision.
 RETRY_SECONDS: tuple[float, ...] = (2, 10, 30)
 _RATE_LIMIT_WINDOW_SECONDS = 300
-# By name: the client's own errors come from httpx or httpx2, depending on its version.
+# Matched by name, since the client's errors come from httpx or httpx2, depending on its version.
 _CONNECTION_ERRORS = {"ConnectionError", "TimeoutError", "TransportError", "FileMetadataError"}
 _XET_FAULT = "CAS service error"  # the Xet downloader raises a bare RuntimeError
 
@@ -24,7 +24,7 @@ def is_offline() -> bool:
 
 
 def turn_off_telemetry() -> None:
-    """With it, the client may call the Hub once in each process, even when it only reads its cache."""
+    """With telemetry on, the client may call the Hub once in each process, even when it only reads its cache."""
     from huggingface_hub import constants
 
     constants.HF_HUB_DISABLE_TELEMETRY = True
@@ -60,20 +60,16 @@ def with_retries(call: Callable[[], T], subject: str) -> T:
 
 def _network_fault(error: BaseException) -> BaseException | None:
     """The libraries wrap a failed call in errors such as FileNotFoundError, so the whole chain is searched."""
-    for cause in _chain(error):
+    cause: BaseException | None = error
+    seen = set()
+    while cause is not None and id(cause) not in seen:
+        seen.add(id(cause))
         if (status := getattr(getattr(cause, "response", None), "status_code", None)) is not None:
             return cause if status in (408, 429) or status >= 500 else None
         if _CONNECTION_ERRORS & {kind.__name__ for kind in type(cause).__mro__} or _XET_FAULT in str(cause):
             return cause
+        cause = cause.__cause__ or cause.__context__
     return None
-
-
-def _chain(error: BaseException | None) -> Iterator[BaseException]:
-    seen = set()
-    while error is not None and id(error) not in seen:
-        seen.add(id(error))
-        yield error
-        error = error.__cause__ or error.__context__
 
 
 def _asked_wait(fault: BaseException) -> float:

@@ -42,7 +42,7 @@ def fetch_model(model: ModelConfig, *, weights: bool = False) -> str | None:
 
 
 def model_folder(model: ModelConfig, *, weights: bool = False) -> Path:
-    """Where its files are, once fetched."""
+    """Fetches the model, and returns the folder that holds its files."""
     if (commit := fetch_model(model, weights=weights)) is None:
         return Path(model.name).expanduser()
     return _config_folder(model, commit)
@@ -52,10 +52,13 @@ def cached_arguments(model: ModelConfig, *, weights: bool = False) -> dict[str, 
     """Fetch the model, and return the keywords with which transformers finds it."""
     if (commit := fetch_model(model, weights=weights)) is None:
         return {}
-    return {"revision": commit, "local_files_only": not (model.trust_remote_code and _borrows_code(model, commit))}
+    return {
+        "revision": commit,
+        "local_files_only": not (model.trust_remote_code and _uses_external_code(model, commit)),
+    }
 
 
-def _borrows_code(model: ModelConfig, commit: str) -> bool:
+def _uses_external_code(model: ModelConfig, commit: str) -> bool:
     """`auto_map` may name `other/repository--module.Class`, which transformers has to fetch by itself."""
     folder = _config_folder(model, commit)
     configs = (_read_json(folder / name) for name in ("config.json", "tokenizer_config.json"))
@@ -63,7 +66,7 @@ def _borrows_code(model: ModelConfig, commit: str) -> bool:
 
 
 def _fetch_weights(model: ModelConfig, folder: Path) -> None:
-    """One set only: a repository may hold the same weights in several formats."""
+    """Fetches the weights in one format only, though a repository may hold several."""
     named = _read_json(folder / "config.json").get("transformers_weights")
     for single in [named.removesuffix(".index.json")] if named else WEIGHT_FILES:
         names = sorted(set(_read_json(folder / f"{single}.index.json").get("weight_map", {}).values())) or [single]
@@ -77,7 +80,7 @@ def _fetch_weights(model: ModelConfig, folder: Path) -> None:
 
 
 def _config_folder(model: ModelConfig, revision: str | None) -> Path:
-    """It is named after the commit. As in transformers, the file decides: a mirror's API may name one that it lacks."""
+    """Fetches config.json, whose folder is named after the commit. A mirror's API may name a commit that it lacks."""
     from huggingface_hub import hf_hub_download
 
     download = partial(hf_hub_download, model.name, "config.json", revision=revision, local_files_only=is_offline())
@@ -98,7 +101,7 @@ def _fetch_files(model: ModelConfig, commit: str, files: list[str], ignore: list
 
 
 def _listed_files(model: ModelConfig, commit: str) -> list[str]:
-    """From the listing that a download leaves in the cache."""
+    """The repository's files, from the listing that a download leaves in the cache."""
     from huggingface_hub import get_cached_repo_tree
     from huggingface_hub.errors import CachedRepoTreeNotFoundError
 
@@ -139,7 +142,7 @@ def _not_cached(subject: str) -> InputError:
 
 
 def _read_json(path: Path) -> dict[str, Any]:
-    """Empty if the file is missing or malformed, which transformers reports when it loads the model."""
+    """Returns {} for a missing or malformed file, which transformers reports when it loads the model."""
     try:
         return dict(json.loads(path.read_bytes()))
     except (OSError, ValueError, TypeError):

@@ -1,4 +1,4 @@
-"""One micro-batch as flat NumPy arrays, and the check that it keeps the three boundaries."""
+"""One micro-batch as flat NumPy arrays, and the check that attention, positions and loss stay within each sample."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -36,8 +36,8 @@ class PackArrays:
     parents: Ints  # [segments] the segment that each one continues, or -1; segments come in depth-first pre-order
     sample_segments: Ints  # [samples] each sample's last segment
     rows: int = 1
-    cut_samples: tuple[int, ...] = ()  # those that are only a piece of a sample, and so may have no target
-    sample_weights: NDArray[np.float32] | None = None  # [samples] the factor of each one's loss, unless all are 1
+    cut_samples: tuple[int, ...] = ()  # indices of samples that were cut to fit, and so may have no target
+    sample_weights: NDArray[np.float32] | None = None  # [samples] loss weights; None if all are 1
 
     def sample_positions(self, sample: int) -> Ints:
         """The flat positions of a sample's tokens, in order."""
@@ -114,19 +114,19 @@ def _check_targets(arrays: PackArrays) -> None:
     by_owner = np.argsort(owners, kind="stable")
     bounds = np.searchsorted(owners[by_owner], np.arange(len(arrays.sample_ids) + 1))
     for sample, name in enumerate(arrays.sample_ids):
-        mine, own = by_owner[bounds[sample] : bounds[sample + 1]], arrays.sample_positions(sample)
-        _require(len(mine) or sample in arrays.cut_samples, f"sample {name} has no target")
+        targets, places = by_owner[bounds[sample] : bounds[sample + 1]], arrays.sample_positions(sample)
+        _require(len(targets) or sample in arrays.cut_samples, f"sample {name} has no target")
         # A position id is the token's index in its sample, which _check_positions has established.
-        index = arrays.position_ids[positions[mine]]
+        index = arrays.position_ids[positions[targets]]
         _require(
-            (index < len(own) - 1).all() and np.array_equal(own[index], positions[mine]),
+            (index < len(places) - 1).all() and np.array_equal(places[index], positions[targets]),
             f"a target of sample {name} lies across a boundary",
         )
         _require(np.bincount(index).max(initial=0) <= 1, f"a target of sample {name} is counted twice")
-        following = own[index + 1]
+        following = places[index + 1]
         _require((arrays.labels[following] != IGNORE_LABEL).all(), f"a target of sample {name} lies in its prompt")
         _require(
-            np.array_equal(arrays.input_ids[following], arrays.target_ids[mine]),
+            np.array_equal(arrays.input_ids[following], arrays.target_ids[targets]),
             f"a target of sample {name} is not its next token",
         )
         predicted[following] = True

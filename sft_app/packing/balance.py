@@ -10,7 +10,7 @@ from sft_app.packing.arrays import Ints
 from sft_app.packing.step import MicroBatch
 
 RankBatches = list[list[MicroBatch]]
-# Where a run of pieces that starts at a given place has to end, under the token budget and a given cost.
+# Given a first piece and a cost limit, it returns the end of the longest run of pieces that fits one micro-batch.
 GroupEnd = Callable[[int, float], int]
 _BISECTIONS = 12
 
@@ -21,7 +21,7 @@ def slots_for(count: int, world_size: int) -> int:
 
 
 def deal(batches: Sequence[MicroBatch], world_size: int) -> RankBatches:
-    """Like costs form a round. In each round, the costliest micro-batch goes to the rank with the least so far."""
+    """Assigns micro-batches to ranks in rounds of similar cost. A round's costliest goes to the least loaded rank."""
     ordered = sorted(batches, key=lambda batch: -batch.cost)
     rounds = [ordered[start : start + world_size] for start in range(0, len(ordered), world_size)]
     ranks: RankBatches = [[] for _ in range(world_size)]

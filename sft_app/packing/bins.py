@@ -37,7 +37,7 @@ class _Unpacked:
             self._mirrored ^= 1 << (self._top - length)
 
     def longest(self, at_most: int | None = None) -> int:
-        """0 if none is left."""
+        """The longest unpacked length up to `at_most`, or 0 if there is none."""
         fitting = self._present if at_most is None or at_most >= self._top else self._present & ((2 << at_most) - 1)
         return max(fitting.bit_length() - 1, 0)
 

@@ -24,9 +24,10 @@ from sft_app.packing.prefixes import find_prefixes, shared_within
 from sft_app.packing.step import MicroBatch, Samples, Step
 
 PADDED = ("pad", "bucket")
-# What one more round of micro-batches costs beside its tokens, as a share of the micro-batch budget.
+# The fixed overhead of one more round (a micro-batch on every rank), as a share of the micro-batch budget.
 _ROUND_COST = 0.02
-# The slowest rank's cost over the mean: level enough, and worth one more round where there are many already.
+# Limits on the slowest rank's cost over the mean. Below the first, balancing stops. Above the second, a step of many
+# rounds tries one more round.
 _LEVEL, _UNEVEN = 1.005, 1.028
 _MANY_ROUNDS = 4
 
@@ -99,7 +100,7 @@ class StepLayout:
 
 
 def lay_out(step: Step, samples: Samples, options: LayoutOptions) -> StepLayout:
-    """Deterministic, so each rank works out the whole layout alone. Prefixes are shared only in packed layouts."""
+    """Lays out a step. It is deterministic, so ranks agree without communicating. Only packing shares prefixes."""
     if (longest := step.lengths.max(initial=0)) > options.tokens_per_micro_batch:
         raise ValueError(f"A sample of {longest} tokens does not fit {options.tokens_per_micro_batch} tokens.")
     ranks = _group_step(step, samples, options)
@@ -125,7 +126,7 @@ def lay_out(step: Step, samples: Samples, options: LayoutOptions) -> StepLayout:
 
 @dataclass(frozen=True)
 class _Pieces:
-    """A step's pieces in the order that suits the strategy. Groups are rising places in that order."""
+    """A step's pieces in the order that suits the strategy. A group is an ascending array of indices into it."""
 
     order: Ints  # [pieces]
     lengths: Ints  # [pieces]
@@ -133,7 +134,7 @@ class _Pieces:
     options: LayoutOptions
 
     def cost(self, lengths: Ints) -> np.ndarray:
-        """Of samples of these lengths, each on its own."""
+        """The estimated FLOPs of samples of these lengths, with no prefix shared."""
         return np.asarray(lengths + self.options.attention_cost * _pairs(lengths))
 
     @cached_property
@@ -154,7 +155,7 @@ class _Pieces:
         lengths, shared = self.lengths[members], shared_within(self.shared, members)
         padded = self.options.strategy in PADDED and len(members) > 0
         if padded:
-            lengths = np.concatenate([lengths, lengths.max() - lengths])  # a row's padding is a segment of its own
+            lengths = np.concatenate([lengths, lengths.max() - lengths])  # a row's padding is a separate segment
         elif len(members) == 0:
             lengths = np.array([FILLER_TOKENS])
         tokens, pairs = int(lengths.sum() - shared.sum()), int(_pairs(lengths).sum() - _pairs(shared).sum())
@@ -180,7 +181,7 @@ def _group_step(step: Step, samples: Samples, options: LayoutOptions) -> RankBat
     if options.strategy in PADDED:
         return pieces.dealt(_padded_runs(pieces))
     round_cost = _ROUND_COST * options.tokens_per_micro_batch
-    ranks = _hand_over(min(_packed_layouts(pieces, step), key=lambda ranks: step_time(ranks, round_cost)), pieces)
+    ranks = _rebalance(min(_packed_layouts(pieces, step), key=lambda ranks: step_time(ranks, round_cost)), pieces)
     if len(ranks[0]) >= _MANY_ROUNDS and max(rank_costs(ranks)) > _UNEVEN * np.mean(rank_costs(ranks)):
         # Full micro-batches leave no room to relieve the rank that holds a rare long sample.
         roomier = pieces.regrouped(len(ranks[0]) + 1)
@@ -244,7 +245,7 @@ def _fewest_groups(sizes: Ints, planned_packs: Ints, capacity: int) -> list[Ints
 
 
 def _sharing_runs(pieces: _Pieces) -> list[Ints]:
-    """Runs of the tree's order keep sharers together. Each run pays again for what its first piece shares."""
+    """Cuts the prefix tree's order into runs, which keeps prefixes together. Each run recomputes its first prefix."""
     shared, shared_costs = pieces.shared.tolist(), pieces.cost(pieces.shared).tolist()
     tokens = [0, *np.cumsum(pieces.lengths - pieces.shared).tolist()]
     costs = [0.0, *np.cumsum(pieces.cost(pieces.lengths) - shared_costs).tolist()]
@@ -256,7 +257,7 @@ def _sharing_runs(pieces: _Pieces) -> list[Ints]:
     return level_runs(len(shared), run_end, costs[-1], pieces.options.world_size)
 
 
-def _hand_over(ranks: RankBatches, pieces: _Pieces) -> RankBatches:
+def _rebalance(ranks: RankBatches, pieces: _Pieces) -> RankBatches:
     """While it shortens the step, the costliest rank hands one piece to the cheapest."""
     loads, places = np.array(rank_costs(ranks)), np.argsort(pieces.order)
     for _ in range(4 * len(ranks)):

@@ -1,4 +1,4 @@
-"""Mix sources by tokens: pack each on its own, then merge the packs so that every source keeps to its share."""
+"""Mix sources by tokens: pack each separately, then merge the packs so that every source keeps to its share."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -52,7 +52,7 @@ class MixRow:
 class _SourceStream:
     """A source's packs, pass after pass. Each pass first fills the last pack of the one before.
 
-    A pack is due at the time when the source's tokens, to the pack's middle, are its share of that time.
+    The sources' packs are merged by due time: the source's tokens up to the pack's middle, divided by its share.
     """
 
     def __init__(self, corpus: Lengths, source: int, weights: Weights, rules: PackRules, seed: int) -> None:
@@ -98,11 +98,8 @@ class _SourceStream:
             self._open_pack += packs.sizes[0]
             packs = replace(packs, sizes=packs.sizes[1:])
         if len(packs.sizes):
-            self._open_pack, self._open_since, self._room = (
-                packs.sizes[-1:],
-                self._time - spans[-1],
-                self._rules.capacity,
-            )
+            self._open_pack, self._open_since = packs.sizes[-1:], self._time - spans[-1]
+            self._room = self._rules.capacity
         self._room = max(self._room - last_tokens, 0)
         self._passes.append(packs)
 

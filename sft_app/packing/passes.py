@@ -124,9 +124,5 @@ def _wrap(samples: Ints, lengths: Ints, capacity: int, open_room: int) -> Packs:
     begins, ends = np.repeat(begins, counts), np.repeat(ends, counts)
     packs = begins // capacity + places_within(counts)
     first, last = np.maximum(begins, packs * capacity), np.minimum(ends, (packs + 1) * capacity)
-    return Packs(
-        np.repeat(samples, counts),
-        (first - begins).astype(np.int32),
-        (last - first).astype(np.int32),
-        np.bincount(packs),
-    )
+    starts, piece_lengths = (first - begins).astype(np.int32), (last - first).astype(np.int32)
+    return Packs(np.repeat(samples, counts), starts, piece_lengths, np.bincount(packs))

@@ -30,7 +30,7 @@ class NoSamples(InputError):
 
 
 def plan_run(config: PlanningConfig, data: PreparedData) -> Plan:
-    """Of several run lengths, the shortest holds. Samples in `data.exclude` are already out of the steps."""
+    """Plans to the first limit on steps, tokens or epochs. The steps leave out the samples in `data.exclude`."""
     corpus = data.train
     if len(corpus) == 0:
         raise NoSamples("No sample is left to train on. Raise data.max_length, or lower data.val_fraction.")
@@ -91,7 +91,7 @@ def _check_budgets(config: PlanningConfig, data: PreparedData, options: PlanOpti
 
 
 def _excluded(config: PlanningConfig, data: PreparedData) -> list[int]:
-    """Ids of dropped samples are accepted, since those are not trained on either."""
+    """The indices of the samples in `data.exclude`. It accepts ids of dropped samples, which are not trained anyway."""
     indices = []
     for name in config.exclude:
         if (index := data.train.index_of(name)) is not None:
@@ -109,7 +109,7 @@ def _excluded(config: PlanningConfig, data: PreparedData) -> list[int]:
 
 
 def validation_steps(config: PlanningConfig, corpus: Corpus) -> list[Step]:
-    """Each sample once, whatever the seed. Only a sample that no training pack could hold is cut."""
+    """Steps that hold each sample once, whatever the seed. A sample is cut only if no training pack could hold it."""
     if len(corpus) == 0:
         return []
     cutting = CUTTING.get(config.packing.strategy, "none")

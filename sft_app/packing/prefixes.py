@@ -11,12 +11,12 @@ import numpy as np
 
 from sft_app.packing.arrays import Ints
 
-# A shared run becomes a segment of its own. Below this length, that costs attention more than it saves.
+# A shared run becomes a separate segment. Below this length, that costs attention more than it saves.
 MIN_SHARED_RUN = 8
 
 
 def find_prefixes(rows: Sequence[Ints], min_run: int = MIN_SHARED_RUN) -> tuple[Ints, Ints]:
-    """The order that puts sharers side by side, and the tokens that each row, in that order, shares with the last."""
+    """Sorts the rows by their tokens. Returns that order, and how many tokens each shares with the row before."""
     keys = [np.asarray(row, dtype=np.int32).tobytes() for row in rows]
     order = sorted(range(len(rows)), key=keys.__getitem__)
     shared = np.zeros(len(rows), dtype=np.int64)
@@ -32,7 +32,7 @@ def common_length(left: Ints, right: Ints) -> int:
 
 
 def shared_within(shared: Ints, members: Ints) -> Ints:
-    """`shared` for a subset, given by its rising places in the order."""
+    """Recomputes `shared` for a subset of the sorted rows. `members` are their ascending indices."""
     result = np.zeros(len(members), dtype=np.int64)
     if len(members) > 1:
         result[1:] = np.minimum.reduceat(shared[1 : members[-1] + 1], members[:-1])

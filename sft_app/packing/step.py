@@ -40,7 +40,7 @@ class Step:
 
 @dataclass(frozen=True)
 class MicroBatch:
-    """The pieces of one forward pass. With none, it is a filler that keeps a rank in time with the others."""
+    """The pieces of one forward pass. With none, it is a filler that keeps a rank's collectives in sync."""
 
     pieces: Ints  # [pieces] indices into the step's arrays, in the order of the assembled sample_ids
     shared: Ints  # [pieces] the leading tokens that each piece takes over from the one before

@@ -50,7 +50,7 @@ def test_every_kind_of_shard_is_read_and_the_rest_is_named(prepare, tmp_path):
     for name in planted:
         (folder / name).write_bytes(line("never"))
     data = prepare(folder)
-    answers = [own.removesuffix(END)[-8:] for (own,) in supervised(data)]
+    answers = [answer.removesuffix(END)[-8:] for (answer,) in supervised(data)]
     assert answers == [*"12345", "ry, too.", "7", "7.5", "8"]
     assert data.train.origin(7).line == 5
     told = "\n".join(texts(data.notices, warnings=True))

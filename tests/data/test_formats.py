@@ -183,9 +183,9 @@ def test_each_format_gives_the_same_sample_and_no_warning(read, name):
 def objects_of(row):
     """The row, its messages, and their parts."""
     lists = (row.get(name, []) for name in ("messages", "input", "output", "contents", "chat_history"))
-    messages = [message for own in lists for message in own]
+    messages = [message for entries in lists for message in entries]
     inner = (message.get(name) for message in messages for name in ("content", "parts", "tool_calls", "summary"))
-    return [row, *messages, *(part for own in inner if isinstance(own, list) for part in own)]
+    return [row, *messages, *(part for parts in inner if isinstance(parts, list) for part in parts)]
 
 
 def test_a_key_planted_anywhere_is_reported_with_its_count_and_value(read):

@@ -38,7 +38,7 @@ def under(configure, tmp_path):
 
 
 def assert_served(data, rows):
-    """In ids, and for each answer."""
+    """Compares token ids, for each answer."""
     corpus, contexts = data.train, []
     for index in range(len(corpus)):
         ids, mask = corpus.tokens(index).tolist(), corpus.loss_mask(index)

@@ -156,7 +156,7 @@ def test_a_weight_scales_its_sample_s_gradient(mode):
     ]
     trained, packs = packed_lm(model), packs_for(mode, samples, share=mode == "packed")
     trained.switch.use(trained.switch.paths(mode)[0])
-    packs = [replace(pack, sample_weights=own) for pack, own in zip(packs, np.split(weights, len(packs)), strict=True)]
+    packs = [replace(pack, sample_weights=w) for pack, w in zip(packs, np.split(weights, len(packs)), strict=True)]
     assert max(errors(training_step(trained, packs), wanted)) < 1e-5
 
 

@@ -23,7 +23,7 @@ from sft_app.redaction import masked, masked_values
 _MARKER = re.compile(r"<[|｜][^<>\s]+>|<[^<>\s]+[|｜]>")
 _END_MARKER = re.compile(r"<[^<>\s]+>")
 _SET_PER_RENDER = {"messages", "tools", "add_generation_prompt"}
-# From the markers that close a thought: what the answers are like.
+# Given the markers that end a reasoning block, it says whether the run's answers have reasoning.
 Survey = Callable[[list[str]], Answers]
 
 
@@ -35,12 +35,12 @@ class ChatFormat:
     stop_ids: tuple[int, ...]
     new_token_ids: tuple[int, ...]
     token_pieces: dict[int, list[int]]  # for each of `model.add_tokens`, the ids that spelled it before
-    control_tokens: frozenset[str]  # those that data must not be able to spell
+    control_tokens: frozenset[str]  # special tokens and turn markers, which text in the data must not produce
     template_hash: str
     tokenizer_hash: str
     notices: list[Notice]
     leading_ids: list[int]  # before raw text: BOS, or nothing
-    answers: Answers | None = None  # what the template was fitted to, where that makes a difference
+    answers: Answers | None = None  # the kind of answers that the template was edited for, if it was
 
     def renderer(self, chat: Conversation) -> TurnRenderer:
         if not self.renderers:
@@ -49,7 +49,7 @@ class ChatFormat:
 
 
 def load_chat_format(model: ModelConfig, answers: Survey | None = lambda _: "none") -> ChatFormat:
-    """`answers` is called only if the template has to know. With None, it is read as version 0.1 read it."""
+    """Loads tokenizer and template. `answers` is called if the template depends on it; None behaves as version 0.1."""
     text, tokenizer = _template_text(model.chat_template), load_tokenizer(model)
     if answers and (served := processor_template(model)):
         known = tokenizer.chat_template
@@ -65,7 +65,7 @@ def build_chat_format(
     known_stop_ids: list[int],
     answers: Survey | None = lambda _: "none",
 ) -> ChatFormat:
-    """Changes `tokenizer`: it gets the template as it is to be served, the markers that needs, and a pad token."""
+    """Changes `tokenizer`: it gets the template to be served, that template's markers, and a pad token."""
     if reserved := sorted(_SET_PER_RENDER & model.template_args.keys()):
         raise InputError(f"model.template_args.{reserved[0]} comes from the data. Leave it out.")
     had_template, added_by_tokenizer = bool(tokenizer.chat_template), _leading_ids(tokenizer)
@@ -77,7 +77,7 @@ def build_chat_format(
         tokenizer.response_template = json.loads(Path(__file__).with_name("chatml_response.json").read_bytes())
     name = model.chat_template or f"of {model.name}"
     variables = {**tokenizer.special_tokens_map, **model.template_args}
-    templates = {kind: Template(source, name, variables) for kind, source in _sources(tokenizer).items()}
+    templates = {kind: Template(source, name, variables) for kind, source in _template_sources(tokenizer).items()}
 
     def fit(kind: Answers) -> dict[str, str]:
         return {key: fitted(template, kind, model.template_args, tokenizer) for key, template in templates.items()}
@@ -86,8 +86,8 @@ def build_chat_format(
     if answers and not texts == fit("direct") == fit("reasoned"):
         texts = fit(chosen := answers(closing_markers("".join(texts.values()))))
         templates = {kind: Template(source, name, variables) for kind, source in texts.items()}
-    unsecret = {key: value for key, value in model.template_args.items() if masked_values(value, key) == value}
-    _serve(tokenizer, {kind: with_defaults(source, unsecret) for kind, source in texts.items()})
+    public_args = {key: value for key, value in model.template_args.items() if masked_values(value, key) == value}
+    _set_templates(tokenizer, {kind: with_defaults(source, public_args) for kind, source in texts.items()})
 
     notices, new_ids = [], []
     if text is not None:
@@ -112,13 +112,10 @@ def build_chat_format(
         tokenizer.pad_token = tokenizer.convert_ids_to_tokens(stop_ids[-1] if stop_ids else 0)
 
     notices += [found.warning for found in endings.values() if found.warning]
-    notices += [
-        warning(
-            "unused_template_argument", f"The chat template does not use model.template_args.{argument}. Leave it out."
-        )
-        for argument in model.template_args
-        if not any(argument in source for source in texts.values())
-    ]
+    for argument in model.template_args:
+        if not any(argument in source for source in texts.values()):
+            problem = f"The chat template does not use model.template_args.{argument}. Leave it out."
+            notices.append(warning("unused_template_argument", problem))
     written_bos = [] if added_by_tokenizer else leading_ids
     return ChatFormat(
         model_name=model.name,
@@ -146,20 +143,20 @@ def serve_system_prompt(chat: ChatFormat, prompts: set[str | None]) -> tuple[str
         return None, [Notice("system_prompt", f"The export has no default system prompt. {cause}, so clients send it.")]
     sources = {
         kind: with_system_prompt(source, chat.renderers[kind].template.as_dict(Message("system", prompt)))
-        for kind, source in _sources(chat.tokenizer).items()
+        for kind, source in _template_sources(chat.tokenizer).items()
     }
-    _serve(chat.tokenizer, sources)
+    _set_templates(chat.tokenizer, sources)
     return prompt, []
 
 
-def _sources(tokenizer: Any) -> dict[str, str]:
+def _template_sources(tokenizer: Any) -> dict[str, str]:
     texts = tokenizer.chat_template or {}
-    return (
-        {"default": texts} if isinstance(texts, str) else {k: texts[k] for k in ("default", "tool_use") if k in texts}
-    )
+    if isinstance(texts, str):
+        return {"default": texts}
+    return {kind: texts[kind] for kind in ("default", "tool_use") if kind in texts}
 
 
-def _serve(tokenizer: Any, sources: dict[str, str]) -> None:
+def _set_templates(tokenizer: Any, sources: dict[str, str]) -> None:
     if isinstance(tokenizer.chat_template, dict):
         tokenizer.chat_template = tokenizer.chat_template | sources
     elif sources:
@@ -167,8 +164,8 @@ def _serve(tokenizer: Any, sources: dict[str, str]) -> None:
 
 
 def _template_writes_bos(tokenizer: Any) -> bool:
-    """At the start alone: some models' `bos_token` opens every turn."""
-    if not (tokenizer.bos_token and (source := _sources(tokenizer).get("default"))):
+    """Whether the template writes BOS at the start and nowhere else. Some models open every turn with it."""
+    if not (tokenizer.bos_token and (source := _template_sources(tokenizer).get("default"))):
         return False
     try:
         text = Template(source, "", tokenizer.special_tokens_map).try_probe([QUESTION, ANSWER])
@@ -178,9 +175,9 @@ def _template_writes_bos(tokenizer: Any) -> bool:
 
 
 def without_stops(chat: ChatFormat, inner: set[int]) -> ChatFormat:
-    """`inner` are stop ids that the template writes inside answers. If one also ends them, EOS is added after it."""
+    """Drops the stop ids in `inner`, which occur inside answers. If one also ends them, EOS is added after it."""
     tokenizer, endings = chat.tokenizer, [renderer.endings for renderer in chat.renderers.values()]
-    ending_ids = {tokenizer.convert_tokens_to_ids(own.stop) for found in endings for own in (found.plain, found.call)}
+    ending_ids = {tokenizer.convert_tokens_to_ids(end.stop) for found in endings for end in (found.plain, found.call)}
     kept = tuple(number for number in chat.stop_ids if number not in inner)
     if not inner & ending_ids:
         return replace(chat, stop_ids=kept)
@@ -189,29 +186,20 @@ def without_stops(chat: ChatFormat, inner: set[int]) -> ChatFormat:
         f"The chat template ends answers with {names}, and writes that inside them too, where it would stop generation."
     )
     if tokenizer.eos_token_id not in kept:
-        told = warning("stop_stays_inside_answer", f"{text} No other token can end them. Set {USE_CHATML}.")
-        return replace(chat, notices=[*chat.notices, told])
+        notice = warning("stop_stays_inside_answer", f"{text} No other token can end them. Set {USE_CHATML}.")
+        return replace(chat, notices=[*chat.notices, notice])
     renderers = {
-        kind: TurnRenderer(own.template, replace(own.endings, plain=replace(own.endings.plain, then=eos)))
-        for kind, own in chat.renderers.items()
+        kind: TurnRenderer(old.template, replace(old.endings, plain=replace(old.endings.plain, then=eos)))
+        for kind, old in chat.renderers.items()
     }
-    return replace(
-        chat,
-        renderers=renderers,
-        stop_ids=(
-            tokenizer.eos_token_id,
-            *(number for number in kept if number not in (tokenizer.eos_token_id, *ending_ids)),
-        ),
-        tokenizer_hash=digest(chat.tokenizer_hash, eos),
-        notices=[
-            *chat.notices,
-            warning("stop_inside_answer", f"{text} So {eos} is added to answers, as the only stop."),
-        ],
-    )
+    stop_ids = (tokenizer.eos_token_id, *(stop for stop in kept if stop not in (tokenizer.eos_token_id, *ending_ids)))
+    notices = [*chat.notices, warning("stop_inside_answer", f"{text} So {eos} is added to answers, as the only stop.")]
+    tokenizer_hash = digest(chat.tokenizer_hash, eos)
+    return replace(chat, renderers=renderers, stop_ids=stop_ids, tokenizer_hash=tokenizer_hash, notices=notices)
 
 
 def _add_tokens(tokenizer: Any, tokens: list[str], notices: list[Notice]) -> dict[int, list[int]]:
-    """They are not special, so the data may spell them."""
+    """Adds `model.add_tokens` as ordinary tokens, which the data may use. Maps each new id to its earlier ids."""
     if not all(token.strip() for token in tokens):
         raise InputError("model.add_tokens has a blank token. Remove it.")
     spelled = {token: tokenizer.encode(token, add_special_tokens=False) for token in tokens}
@@ -248,7 +236,7 @@ def _template_text(setting: str | None) -> str | None:
 
 
 def _markers(template: Template) -> list[str]:
-    """What the template means as single tokens: anything like <|this|>, and the tag that closes an answer."""
+    """The texts that the template means as single tokens: anything like <|this|>, and the tag that closes an answer."""
     plain = template.probe([QUESTION, ANSWER])
     others = (
         [Message("system", "s"), QUESTION, ANSWER, FOLLOW_UP],

@@ -65,7 +65,7 @@ def pieces_of_prompt(chat: Conversation, end: int) -> Iterator[tuple[str, str]]:
 
 
 def words_in_order(piece: str, text: str) -> bool:
-    """Allows for a template that trims the text, quotes it, or lays out its tags anew."""
+    """Whether `text` has the words of `piece` in order. A template may trim or quote a text, or rewrite its tags."""
     position = 0
     for word in WORD.findall(_TAG.sub(" ", piece)):
         found = text.find(word, position)

@@ -27,7 +27,7 @@ from sft_app.notices import Notice, warning
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
-INNER_STOP = "inner_stop:"  # begins the kind of a notice, and the token's id ends it
+INNER_STOP = "inner_stop:"  # followed by a token id, the kind of a notice about a stop token inside an answer
 _NO_START = "\0"  # put before a text, so that the tokenizer adds no space as it would at a start
 _LONGEST_EXAMPLE = 16384
 
@@ -42,19 +42,18 @@ class Encoder:
         self._control = any_of(chat.control_tokens)
         self._control_ids = frozenset(tokenizer.convert_tokens_to_ids(list(chat.control_tokens)))
         self._vocabulary_size = len(tokenizer)
-        self._leading_ids = chat.leading_ids
         self._stop_ids = set(chat.stop_ids)
         self._eos: str | None = tokenizer.eos_token
 
     def encode(
         self, example: Example, notices: list[Notice], weights: list[float] | None = None
     ) -> list[EncodedSample]:
-        """`weights` gets the factor of each sample's loss."""
+        """The samples of one example. The loss weight of each is appended to `weights`."""
         if isinstance(example, Tokenized):
-            samples = [(1.0, self._ready(example))]
+            samples = [(1.0, self._pretokenized(example))]
         else:
             is_spelled = self.options.special_tokens == "parse" and bool(self._control.search(_all_text(example)))
-            example, escaped = self._escape(self._unframed(example) if isinstance(example, RawText) else example)
+            example, escaped = self._escape(self._strip_bos_eos(example) if isinstance(example, RawText) else example)
             backend = self._escaping_backend if escaped else self.backend
             if escaped:
                 notices.append(ESCAPED)
@@ -63,10 +62,9 @@ class Encoder:
             else:
                 question = next((message.content[:40] for message in example.messages if message.role == "user"), "")
                 inner: set[int] = set()
-                rendered = self._render(example, notices)
                 samples = [
                     (weight, sample)
-                    for weight, text in rendered
+                    for weight, text in self._render(example, notices)
                     for sample in self._as_served(text, backend, question, inner)
                 ]
                 notices += (self._inner_stop(number, is_spelled) for number in inner)
@@ -82,17 +80,15 @@ class Encoder:
         return [sample for _, sample in samples]
 
     def example(self, chat: Example, samples: list[EncodedSample], notices: list[Notice]) -> dict[str, Any] | None:
-        """What an export is checked on: a server's request for a chat's last answer, and the ids that were trained."""
+        """A test case for the export: a server's request for the chat's last answer, and the ids that are trained."""
         ids, flags = samples[-1]
         if not isinstance(chat, Conversation) or len(ids) > _LONGEST_EXAMPLE or ESCAPED in notices:
             return None
         template, index = self.chat.renderer(chat).template, max(self._answers(chat, []))
         if template.dialect.no_tools == "undefined" or len({message.weight for message in chat.messages}) > 1:
             return None
-        messages, ids = (
-            [template.as_dict(own) for own in chat.messages[:index]],
-            ids[: len(flags.rstrip(bytes([0, LOSS])))],
-        )
+        messages = [template.as_dict(message) for message in chat.messages[:index]]
+        ids = ids[: len(flags.rstrip(bytes([0, LOSS])))]  # up to the last stop token
         prompt = template.render(messages, prompt=True, tools=chat.tools, arguments=chat.template_args)
         text = self.chat.tokenizer.backend_tokenizer.decode(ids, skip_special_tokens=False)
         if not text.startswith(prompt) or self.backend.encode(text, 0)[2].ids != ids:
@@ -120,14 +116,14 @@ class Encoder:
     def _escaping_backend(self) -> FastTokenizer:
         return FastTokenizer(self.chat.tokenizer, self.chat.control_tokens, escaping=True)
 
-    def _unframed(self, example: RawText) -> RawText:
-        """Raw text gets its BOS and EOS here, so those that it spells at its ends are the tokens, and no quotation."""
+    def _strip_bos_eos(self, example: RawText) -> RawText:
+        """Removes a BOS or EOS spelled at the ends of raw text, so that it is not escaped. `_raw` adds the tokens."""
         if self.options.special_tokens != "escape" or example.masked:
             return example
         prompt, text = example.prompt, example.text
         if self._eos and text.rstrip().endswith(self._eos):
             text = text.rstrip().removesuffix(self._eos)
-        if self._leading_ids and (bos := self.chat.tokenizer.bos_token):
+        if self.chat.leading_ids and (bos := self.chat.tokenizer.bos_token):
             prompt, text = (prompt.removeprefix(bos), text) if prompt else (prompt, text.removeprefix(bos))
         return RawText(prompt, text)
 
@@ -145,9 +141,9 @@ class Encoder:
             raise BadRow(f"the text spells the special token {found[0]} (see data.special_tokens)")
         if isinstance(example, RawText) and example.masked:
             raise BadRow(f"a segment spells the special token {found[0]}; set data.special_tokens=parse")
-        return map_text(example, self._broken), True
+        return map_text(example, self._break_special_tokens), True
 
-    def _broken(self, text: str) -> str:
+    def _break_special_tokens(self, text: str) -> str:
         pieces, position = [], 0
         while found := self._control.search(text, position):
             pieces.append(text[position : found.start() + 1])
@@ -155,12 +151,12 @@ class Encoder:
         return BREAK.join([*pieces, text[position:]])
 
     def _render(self, chat: Conversation, notices: list[Notice]) -> list[tuple[float, Rendered]]:
-        """A sample has one weight, so answers with another are rendered apart."""
+        """Renders a chat as (weight, text) pairs. Answers with different weights become separate samples."""
         by_weight: dict[float, list[int]] = {}
         for index in self._answers(chat, notices):
             by_weight.setdefault(chat.messages[index].weight, []).append(index)
-        renderer = self.chat.renderer(chat)
-        return [(weight, text) for weight, own in by_weight.items() for text in renderer.render(chat, own, notices)]
+        render = self.chat.renderer(chat).render
+        return [(weight, text) for weight, answers in by_weight.items() for text in render(chat, answers, notices)]
 
     def _answers(self, chat: Conversation, notices: list[Notice]) -> list[int]:
         turns = [index for index, message in enumerate(chat.messages) if message.is_answer]
@@ -175,7 +171,8 @@ class Encoder:
             raise SkippedRow(NO_ANSWER)
         if not all(chat.messages[index].is_answer for index in wanted):
             notices.append(EMPTY_ANSWER)
-        if self.options.train_on == "all" and any(own.masked or own.marked or own.weight != 1 for own in chat.messages):
+        flagged = (turn.masked or turn.marked or turn.weight != 1 for turn in chat.messages)
+        if self.options.train_on == "all" and any(flagged):
             raise BadRow("a turn is flagged to carry no loss, which data.train_on=all contradicts")
         return answers
 
@@ -187,11 +184,11 @@ class Encoder:
         text = example.prompt + example.text.removesuffix(self._eos) + self._eos
         masked = [Span(*span) for span in example.masked]
         ids, flags = self._tokenize(Rendered(text, [Span(len(example.prompt), len(text))], masked), backend)
-        if ids[: len(self._leading_ids)] == self._leading_ids:
+        if ids[: len(self.chat.leading_ids)] == self.chat.leading_ids:
             return ids, flags
-        return self._leading_ids + ids, bytearray(len(self._leading_ids)) + flags
+        return self.chat.leading_ids + ids, bytearray(len(self.chat.leading_ids)) + flags
 
-    def _ready(self, example: Tokenized) -> EncodedSample:
+    def _pretokenized(self, example: Tokenized) -> EncodedSample:
         if example.ids and not 0 <= min(example.ids) <= max(example.ids) < self._vocabulary_size:
             raise BadRow(f"input_ids are outside this tokenizer's {self._vocabulary_size:,} tokens")
         flags = bytearray(example.loss)
@@ -203,7 +200,7 @@ class Encoder:
     def _as_served(
         self, rendered: Rendered, backend: FastTokenizer, question: str, inner: set[int]
     ) -> list[EncodedSample]:
-        """A server tokenizes a prompt before its answer exists. An answer that would change those ids is set apart."""
+        """A server tokenizes a prompt alone, so an answer that would merge with its prompt is encoded separately."""
         joined: list[Span] = []
         whole = self._tokenize(rendered, backend, question, inner, joined)
         if not joined or self.options.train_on == "all":
@@ -232,11 +229,11 @@ class Encoder:
     ) -> EncodedSample:
         """The ids of the whole text. A token with any of an answer in it carries loss.
 
-        `inner` gets the stop ids that occur inside an answer, and `joined` the answers whose prompts end in other ids
-        on their own.
+        `inner` gets the stop ids that occur inside an answer. `joined` gets the answers that change the last tokens of
+        their prompt.
         """
         repeated = rendered.text.find(question, 0, rendered.answers[0].start)
-        opening, skipped, encoding = backend.encode(rendered.text, max(repeated, 0))
+        prefix, skipped, encoding = backend.encode(rendered.text, max(repeated, 0))
         ids, chars = encoding.ids, encoding.token_to_chars
         positions = range(len(ids))
         elsewhere = bytearray([LOSS if self.options.train_on == "all" else 0])
@@ -251,7 +248,7 @@ class Encoder:
             flags[stop] = TURN_END | (LOSS if self.options.train_on_eos else 0)
             if joined is not None:
                 last = backend.last_ids(rendered.text[max(0, span.start - 256) : span.start])
-                if (opening[-2:] + ids[max(0, first - 2) : first])[-len(last) :] != last:
+                if (prefix[-2:] + ids[max(0, first - 2) : first])[-len(last) :] != last:
                     joined.append(span)
             if inner is not None:
                 inner |= self._stop_ids.intersection(ids[first:stop])
@@ -265,7 +262,7 @@ class Encoder:
                     break
                 if (begin < high and finish > low) or (start <= begin and finish <= end):
                     flags[position] &= ~LOSS
-        return opening + ids, elsewhere * len(opening) + flags
+        return prefix + ids, elsewhere * len(prefix) + flags
 
 
 def supervised_count(flags: bytearray) -> int:

@@ -60,7 +60,7 @@ def find_endings(template: Template, added: Collection[str], known_stops: Collec
         return Ending(match[0], addition=continued[len(tail) : match.end()])
 
     warning = None
-    # What closes the turn in mid-chat too is the turn's own end. What follows it may end the whole document.
+    # The turn's end is what also closes it in mid-chat. Tokens after that may end the whole document.
     closing = list(tokens.finditer(common_prefix(at_end, mid_chat))) or list(tokens.finditer(at_end))
     if closing:
         # Some templates open the next answer whether asked or not. That header is no part of this turn.

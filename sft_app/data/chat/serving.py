@@ -1,6 +1,6 @@
 """Edits a chat template so that a server, given no arguments, writes the prompts that were trained.
 
-The template's own text is never changed. Defaults go before it, and a new end of the prompt after it.
+The template's original text is never changed. Defaults go before it, and a new end of the prompt after it.
 """
 
 import json
@@ -13,7 +13,7 @@ from sft_app.data.chat.endings import between, common_prefix
 from sft_app.data.chat.template import ANSWER, CALL, QUESTION, RESULT, Template
 from sft_app.data.conversation import BadRow, Message
 
-# What a run's answers are like. With "none", its rows are no chats.
+# Whether a run's answers come directly or after reasoning. "none" means that its rows are not chats.
 Answers = Literal["none", "direct", "reasoned"]
 
 # The arguments by which templates turn thinking off, and on.
@@ -25,20 +25,20 @@ _SWITCHES: dict[str, tuple[Any, Any]] = {
 }
 _DEFAULT = re.compile(r"\{% set (\w+) = \1 if \1 is defined else ")
 _BEGIN, _END = "{% set as_written %}\n", '{{ "" }}{% endset %}\n'
-_KEPT_END = 24  # characters by which the end of a prompt is known
+_KEPT_END = 24  # characters of context by which the edited template recognizes the end of a prompt
 
 
-def fitted(template: Template, answers: Answers, typed: Mapping[str, Any], tokenizer: Any) -> str:
-    """The text of a template whose generation prompt leads straight to such answers. `typed` arguments stay."""
+def fitted(template: Template, answers: Answers, user_args: Mapping[str, Any], tokenizer: Any) -> str:
+    """The template's text, edited so that its generation prompt suits `answers`. It never overrides `user_args`."""
     if answers == "none":
         return template.source
     source = template.source
     if _BEGIN in source and _END in source:  # as an earlier run fitted it
         source = source.rpartition(_END)[0].replace(_BEGIN, "", 1) + "\n"
-    switches = (name for name in _SWITCHES if name not in typed and re.search(rf"(?<![\w.'\"]){name}\b", source))
+    switches = (name for name in _SWITCHES if name not in user_args and re.search(rf"(?<![\w.'\"]){name}\b", source))
     sources = [source, *(with_defaults(source, {name: _SWITCHES[name][answers == "reasoned"]}) for name in switches)]
     tried = [template if text == template.source else template.with_source(text) for text in sources]
-    chosen = next((one for one in tried if one and _suits(one, answers)), tried[0]) or template
+    chosen = next((variant for variant in tried if variant and _suits(variant, answers)), tried[0]) or template
     histories = ([QUESTION], [QUESTION, CALL, RESULT])
     ends = dict(filter(None, (_prompt_end(chosen, history, answers, tokenizer) for history in histories)))
     return _with_prompt_ends(chosen.source, ends) if ends else chosen.source
@@ -53,7 +53,7 @@ def with_defaults(source: str, arguments: Mapping[str, Any]) -> str:
 
 
 def with_fixed_defaults(source: str) -> str:
-    """For a server that passes arguments of its own, as llama-server does with `enable_thinking`."""
+    """Makes the added defaults unconditional, since llama-server passes `enable_thinking` unasked."""
     lines, seen = source.split("\n"), set()
     for number, line in enumerate(lines):
         if (found := _DEFAULT.match(line)) and found[1] not in seen:
@@ -82,14 +82,14 @@ def _suits(template: Template, answers: Answers) -> bool:
 
 
 def _prompt_and_lead(template: Template, history: Sequence[Message]) -> tuple[str, str]:
-    """What follows the history's last word: in the prompt, and in the finished chat up to a plain answer."""
+    """The text after the history's last message: in the generation prompt, and before the answer in a whole chat."""
     last = history[-1].content
     prompt = between(template.probe(history, prompt=True), last)
     return prompt, between(template.probe([*history, ANSWER]), last, ANSWER.content)
 
 
 def _shared(prompt: str, lead: str) -> str:
-    """Their common start, in whole markers."""
+    """The common prefix of the two texts, cut back so that it does not end inside a marker."""
     shared = common_prefix(prompt, lead)
     return shared[: shared.rindex("<")] if shared.rfind("<") > shared.rfind(">") and shared != prompt else shared
 
@@ -97,7 +97,7 @@ def _shared(prompt: str, lead: str) -> str:
 def _prompt_end(
     template: Template, history: Sequence[Message], answers: Answers, tokenizer: Any
 ) -> tuple[str, str] | None:
-    """The end of the prompt after such a history, and what it has to be instead."""
+    """The end of the prompt after `history` and its replacement, or None if it needs no change."""
     try:
         prompt, lead = _prompt_and_lead(template, history)
         is_unprompted = prompt == between(template.probe(history), history[-1].content)

@@ -9,14 +9,17 @@ from datetime import datetime
 from itertools import product
 from typing import Any
 
+from jinja2 import TemplateError
+
 from sft_app.data.conversation import BadRow, Message, ToolCall
 from sft_app.errors import InputError
+from sft_app.internals.transformers import compile_chat_template
 
 USE_CHATML = "model.chat_template=chatml"
 _USUAL_KEYS = ("reasoning_content", "thinking", "reasoning")
 _REASONING_KEYS = {"keys": _USUAL_KEYS, "more keys": (*_USUAL_KEYS, "thought", "thoughts", "think", "tool_plan")}
 
-# Probe conversations. No template has these words of its own.
+# Probe conversations. No template contains these words.
 QUESTION = Message("user", "QzxQuestion")
 ANSWER = Message("assistant", "QzxAnswer")
 FOLLOW_UP = Message("user", "QzxFollowUp")
@@ -34,6 +37,8 @@ def probe_tool(name: str = "qzx_tool") -> dict[str, Any]:
 
 @dataclass(frozen=True)
 class Dialect:
+    """The form in which a template expects messages, tools and reasoning."""
+
     typed_parts: bool = False
     arguments_as_text: bool = False
     null_content: bool = False  # beside a tool call
@@ -46,13 +51,9 @@ class Dialect:
 
 class Template:
     def __init__(self, text: str, name: str, variables: dict[str, Any]) -> None:
-        # The environment that `apply_chat_template` uses. Calling it directly spares a deep copy per render.
-        from jinja2 import TemplateError
-        from transformers.utils.chat_template_utils import _compile_jinja_template
-
         self.name, self.source = name, text
         try:
-            self._compiled = _compile_jinja_template(text)
+            self._compiled = compile_chat_template(text)  # `apply_chat_template` would deep-copy on each render
         except TemplateError as error:
             raise self.refusal(f"is not valid Jinja (line {getattr(error, 'lineno', '?')}: {error})") from error
         # One clock for all renders, or a prompt rendered before midnight would not match its answer.
@@ -64,7 +65,7 @@ class Template:
         self.renders_reasoning = self._find_reasoning_dialect()
 
     def with_source(self, text: str) -> "Template | None":
-        """None if that text fails on a plain chat."""
+        """A template with the same variables and another text, or None if that text fails on a plain chat."""
         try:
             return Template(text, self.name, self._variables)
         except InputError:
@@ -102,7 +103,7 @@ class Template:
         return self.render([self.as_dict(message) for message in messages], prompt=prompt, tools=tools)
 
     def try_probe(self, messages: Sequence[Message]) -> str:
-        """Empty if the template fails."""
+        """Renders as `probe` does, but returns "" if the template fails."""
         try:
             return self.probe(messages)
         except BadRow:
@@ -122,9 +123,8 @@ class Template:
             entry["reasoning_content"] = ""
         if message.tool_calls:
             entry["tool_calls"] = [self._call_dict(call) for call in message.tool_calls]
-            if self.dialect.null_content and not (
-                message.content or (isinstance(entry["content"], list) and message.reasoning)
-            ):
+            has_content = message.content or (isinstance(entry["content"], list) and message.reasoning)
+            if self.dialect.null_content and not has_content:
                 entry["content"] = None
         if message.tool_call_id:
             entry["tool_call_id"] = self._call_id(message.tool_call_id)
@@ -137,9 +137,8 @@ class Template:
         if self.dialect.arguments_as_text:
             arguments = json.dumps(arguments, ensure_ascii=False, default=str)
         function = {"name": call.name, "arguments": arguments}
-        return {"id": self._call_id(call.id or ""), "type": "function", "function": function} | (
-            function if self.dialect.arguments_beside_name else {}
-        )
+        entry: dict[str, Any] = {"id": self._call_id(call.id or ""), "type": "function", "function": function}
+        return entry | function if self.dialect.arguments_beside_name else entry
 
     def _call_id(self, given: str) -> str:
         if self.dialect.nine_character_ids and not (len(given) == 9 and given.isalnum()):
@@ -183,9 +182,8 @@ class Template:
         plain = self.dialect
         for kind in (*_REASONING_KEYS, "thinking", "reasoning"):
             self.dialect = replace(plain, reasoning=kind)
-            text = self.try_probe([QUESTION, REASONED]) + self.try_probe(
-                [QUESTION, replace(CALL, reasoning=REASONED.reasoning)]
-            )
+            text = self.try_probe([QUESTION, REASONED])
+            text += self.try_probe([QUESTION, replace(CALL, reasoning=REASONED.reasoning)])
             # A template that takes any part for text would make the reasoning a part of the answer.
             is_apart = REASONED.reasoning + REASONED.content not in text and f"'{REASONED.reasoning}'" not in text
             is_text = kind not in _REASONING_KEYS and not re.search(rf"""['"]{kind}['"]""", self.source)

@@ -19,7 +19,7 @@ def has_only_markers(text: str) -> bool:
 
 
 def closing_markers(template: str) -> list[str]:
-    """Those that end a thought under this template. Any other, such as </reason>, is an answer's own markup."""
+    """The markers that end reasoning under this template. Any other, such as </reason>, is just an answer's text."""
     return sorted({_closing(marker) for marker in MARKER.findall(template)})
 
 

@@ -16,7 +16,7 @@ def load_tokenizer(model: ModelConfig) -> Any:
 
 
 def read_tokenizer(location: str | Path, model: ModelConfig, **cached: Any) -> Any:
-    """From the model's files, or from the copy that a checkpoint has. It never asks on the terminal."""
+    """Loads the tokenizer of a model or a checkpoint. It never prompts for `trust_remote_code` on the terminal."""
     from transformers import AutoTokenizer  # takes seconds, so it comes after the checks that need none
 
     try:
@@ -36,7 +36,7 @@ def read_tokenizer(location: str | Path, model: ModelConfig, **cached: Any) -> A
 def _refuse_untrusted_code(
     location: str | Path, model: ModelConfig, cached: dict[str, Any], *, is_known: bool = False
 ) -> None:
-    """For a family that it knows, transformers tries its class in place of the named code, and fails in other words."""
+    """Names `trust_remote_code` as the cause. For a known family, transformers fails with an unrelated error."""
     from transformers.models.auto.tokenization_auto import get_tokenizer_config
 
     with suppress(OSError, ValueError):
@@ -48,7 +48,7 @@ def _refuse_untrusted_code(
 
 
 def generation_stop_ids(model: ModelConfig) -> list[int]:
-    """The ids at which the model's own generation config stops."""
+    """The ids at which the model's generation config stops."""
     from transformers.utils.hub import cached_file
 
     try:
@@ -60,14 +60,12 @@ def generation_stop_ids(model: ModelConfig) -> list[int]:
 
 
 def processor_template(model: ModelConfig) -> str | None:
-    """A server prompts a multimodal model with this one, which may differ from its tokenizer's."""
+    """The chat template of a multimodal model's processor. Servers use it, and it may differ from the tokenizer's."""
     folder = Path(_location(model))
     for name in ("chat_template.json", "processor_config.json"):
         with suppress(OSError, ValueError, KeyError, TypeError):  # the files are optional
-            text = json.loads(((folder if folder.is_dir() else model_folder(model)) / name).read_bytes())[
-                "chat_template"
-            ]
-            if isinstance(text, str):
+            path = (folder if folder.is_dir() else model_folder(model)) / name
+            if isinstance(text := json.loads(path.read_bytes())["chat_template"], str):
                 return text
     return None
 

@@ -1,7 +1,7 @@
-"""From a conversation to texts, with the span of each answer. docs/masks.md gives the rules.
+"""From a conversation to texts, with the span of each answer. docs/data.md gives the rules.
 
 An answer is what the template writes for the finished turn, beyond the prompt that it writes when asked for that
-turn. Answers share one text wherever that leaves each with exactly its own prompt.
+turn. Answers share one text wherever each still follows exactly the prompt that it would get alone.
 """
 
 import json
@@ -52,7 +52,7 @@ class Rendered:
 class TurnRenderer:
     def __init__(self, template: Template, endings: Endings) -> None:
         self.template, self.endings = template, endings
-        self._sound_shapes: set[tuple[Any, ...]] = set()
+        self._checked_shapes: set[tuple[Any, ...]] = set()
         self._stripped_tag = _stripped_tag(template)
 
     def render(self, chat: Conversation, answers: list[int], notices: list[Notice]) -> list[Rendered]:
@@ -80,19 +80,19 @@ class TurnRenderer:
         return samples
 
     def _by_windows(self, chat: Conversation, entries: list[dict[str, Any]], answers: list[int]) -> Rendered | None:
-        """In linear time: each answer is rendered after the chat's opening and the answer before it alone.
+        """Renders a long chat in linear time: each answer follows only the chat's start and the previous answer.
 
-        The pieces have to add up to the whole chat's own text, at its end and at lengths that double. Otherwise, None.
+        Returns None unless the joined pieces match a full render, checked after 2, 3, 5, 9, ... and all answers.
         """
-        opening = next(index for index, message in enumerate(chat.messages) if message.role == "assistant")
+        first_answer = next(index for index, message in enumerate(chat.messages) if message.role == "assistant")
         _, whole = self._turn(chat, entries, answers[0])
         texts, length = [whole.text[: whole.answers[0].end]], whole.answers[0].end
         for number, (before, index) in enumerate(pairwise(answers), 1):
-            window = replace(chat, messages=chat.messages[:opening] + chat.messages[before : index + 1])
-            own = entries[:opening] + entries[before : index + 1]
+            window = replace(chat, messages=chat.messages[:first_answer] + chat.messages[before : index + 1])
+            window_entries = entries[:first_answer] + entries[before : index + 1]
             try:
-                earlier = self._turn(window, own, opening)[1]
-                prompt, turn = self._turn(window, own, len(own) - 1)
+                earlier = self._turn(window, window_entries, first_answer)[1]
+                prompt, turn = self._turn(window, window_entries, len(window_entries) - 1)
             except BadRow:
                 return None
             start, end = earlier.answers[0].end, turn.answers[0].end
@@ -115,13 +115,15 @@ class TurnRenderer:
         prompt, answer = self._answer(chat, entries, index, message)
         masked = []
         if message.marked:
-            twin = [*entries[:index], self.template.as_dict(message.marked)]
-            marked = "".join(self._answer(chat, twin, index, message.marked))
+            marked_entries = [*entries[:index], self.template.as_dict(message.marked)]
+            marked = "".join(self._answer(chat, marked_entries, index, message.marked))
             if _MARKS.sub("", marked) != prompt + answer or marked.count(MASK_START) != marked.count(MASK_END):
                 raise BadRow(f"the chat template {self.template.name} rewrites a turn that is only partly trained")
             places = [found.start() - number for number, found in enumerate(_MARKS.finditer(marked))]
             masked = [Span(*pair) for pair in zip(places[::2], places[1::2], strict=True)]
-        answer, trailer = self._end_with_stop(answer, message)
+        answer, trailer = self._split_after_stop(answer, message)
+        if self.endings.plain.then:
+            answer, trailer = answer + self.endings.plain.then, ""
         require_pieces(pieces_of_answer(message), answer, self.template.name)
         return prompt, Rendered(prompt + answer + trailer, [Span(len(prompt), len(prompt) + len(answer))], masked)
 
@@ -132,28 +134,27 @@ class TurnRenderer:
         served = self._run(chat, entries[:index], prompt=True)
         finished = self._run(chat, entries[: index + 1], prompt=False)
         is_appended = finished.startswith(served)
-        answer = finished[len(served) :] if is_appended else self._past_header(chat, entries, index, served, finished)
-        if (message.reasoning or "</" in message.content) and (
-            thought := self._with_reasoning(served, answer, message)
-        ):
-            return served, thought
-        return served, thoughts.following(served, answer)
+        answer = (
+            finished[len(served) :]
+            if is_appended
+            else self._answer_after_header(chat, entries, index, served, finished)
+        )
+        may_have_reasoning = message.reasoning or "</" in message.content
+        with_reasoning = self._with_reasoning(served, answer, message) if may_have_reasoning else None
+        return served, with_reasoning or thoughts.following(served, answer)
 
     def _with_reasoning(self, served: str, answer: str, message: Message) -> str | None:
-        """Some templates take reasoning out of every turn, though the model writes it. It goes after the prompt."""
+        """The answer with its reasoning put back, if the template strips it though the model has to write it."""
         opened = _OPENED_THOUGHT.search(served[-40:])
         tag = opened[1] if opened else self._stripped_tag
         if tag is None:
             return None
         inline, closed, _ = message.content.partition(f"</{tag}>")
         reasoning = message.reasoning or (inline.strip().removeprefix(f"<{tag}>").strip() if closed else "")
-        if (
-            not reasoning
-            or (words_in_order(reasoning, answer) and f"</{tag}>" in answer)
-            or served.rstrip().endswith(f"</{tag}>")
-        ):
+        if not reasoning or served.rstrip().endswith(f"</{tag}>"):
             return None
-        if message.reasoning and (self.template.renders_reasoning and words_in_order(reasoning, answer)):
+        may_be_rendered = f"</{tag}>" in answer or (message.reasoning and self.template.renders_reasoning)
+        if may_be_rendered and words_in_order(reasoning, answer):
             return None
         space = opened[2] if opened else "\n"
         rest = re.sub(rf"^\s*(<{tag}>)?\s*(</{tag}>)?\s*", "", answer)
@@ -162,7 +163,7 @@ class TurnRenderer:
     def _run(self, chat: Conversation, entries: list[dict[str, Any]], *, prompt: bool) -> str:
         return self.template.render(entries, prompt=prompt, tools=chat.tools, arguments=chat.template_args)
 
-    def _past_header(
+    def _answer_after_header(
         self, chat: Conversation, entries: list[dict[str, Any]], index: int, prompt: str, finished: str
     ) -> str:
         """The finished turn's answer, where the two renders differ in the history or at the prompt's end."""
@@ -174,36 +175,32 @@ class TurnRenderer:
         if not (found and also_found):
             raise Dropped(KINDS.get(previous.role, "an answer"), self.template.name)
         prompt_end, answer_start = _common_start(prompt_tail, turn_tail)
-        unmet, answer = prompt_tail[prompt_end:], turn_tail[answer_start:]
+        unmatched, answer = prompt_tail[prompt_end:], turn_tail[answer_start:]
         if not (prompt.endswith(prompt_tail) and finished.endswith(answer)):
-            raise self._unclear()
-        if unmet.strip() and (header := _closing_header(unmet, answer)):
+            raise self._mismatch_error()
+        if unmatched.strip() and (header := _closing_header(unmatched, answer)):
             return answer.partition(header)[2]  # the prompt has more before the header, such as an instruction
-        if unmet.strip():
+        if unmatched.strip():
             history = self._run(chat, entries[:index], prompt=False)
             generation_prompt = prompt[len(common_prefix(prompt, history)) :] or self.endings.unasked_prompt
-            if len(unmet.strip()) >= len(generation_prompt.strip()):
-                # No part of the header matched, so only the answer's own text is sure to lie past it.
+            if len(unmatched.strip()) >= len(generation_prompt.strip()):
+                # No part of the header matched, so only the message's text is sure to lie past it.
                 message = chat.messages[index]
-                own_text = (message.reasoning or message.content).strip()
-                if not own_text or own_text not in answer or unmet.strip() != generation_prompt.strip():
-                    raise self._unclear()
-                answer_start += answer.index(own_text)
+                answer_text = (message.reasoning or message.content).strip()
+                if not answer_text or answer_text not in answer or unmatched.strip() != generation_prompt.strip():
+                    raise self._mismatch_error()
+                answer_start += answer.index(answer_text)
         answer = turn_tail[answer_start:]
-        return answer.lstrip() if prompt[-1:].isspace() and unmet.isspace() else answer
+        return answer.lstrip() if prompt[-1:].isspace() and unmatched.isspace() else answer
 
-    def _unclear(self) -> BadRow:
+    def _mismatch_error(self) -> BadRow:
         return BadRow(
             f"the chat template {self.template.name} writes this answer so unlike its prompt that the two "
             f"cannot be joined (another way: {USE_CHATML})"
         )
 
-    def _end_with_stop(self, answer: str, message: Message) -> tuple[str, str]:
-        """The answer through its stop token, and the rest."""
-        answer, trailer = self._through_ending(answer, message)
-        return (answer + self.endings.plain.then, "") if self.endings.plain.then else (answer, trailer)
-
-    def _through_ending(self, answer: str, message: Message) -> tuple[str, str]:
+    def _split_after_stop(self, answer: str, message: Message) -> tuple[str, str]:
+        """The answer up to and including its stop token, and the text after that."""
         for ending in (self.endings.call, self.endings.plain) if message.tool_calls else (self.endings.plain,):
             if ending.addition:
                 return answer + ending.addition, ""
@@ -211,7 +208,7 @@ class TurnRenderer:
                 return answer[: len(answer) - len(ending.trailer)], ending.trailer
         require_pieces(pieces_of_answer(message), answer, self.template.name)
         body, stop, trailer = answer.rpartition(self.endings.plain.stop)
-        if not stop or WORD.search(_UNIT.sub(lambda unit: "" if unit[0][0] == "<" else unit[0], trailer)):
+        if not stop or _has_words(trailer):
             raise BadRow(
                 f"the chat template {self.template.name} ends an answer without its stop token "
                 f"{self.endings.plain.stop} (another way: {USE_CHATML})"
@@ -224,15 +221,9 @@ class TurnRenderer:
         Real text can turn up in the output by chance, so this renders unique words in its place, once per shape.
         """
         turns = tuple((m.role, bool(m.content), bool(m.reasoning), len(m.tool_calls)) for m in chat.messages)
-        shape = (
-            turns,
-            tuple(answers),
-            len(chat.tools),
-            json.dumps(chat.template_args | {"documents": bool(documents_of(chat))}, default=str)
-            if chat.template_args
-            else None,
-        )
-        if shape in self._sound_shapes:
+        arguments = chat.template_args and chat.template_args | {"documents": bool(documents_of(chat))}
+        shape = (turns, tuple(answers), len(chat.tools), json.dumps(arguments, default=str) if arguments else None)
+        if shape in self._checked_shapes:
             return
         # Of answers that look alike, and follow turns that look alike, the last stands for all.
         distinct = {turns[max(index - 2, 0) : index + 1]: index for index in answers}
@@ -245,17 +236,21 @@ class TurnRenderer:
             ) from None
         except BadRow:
             return  # the row itself will show whether it has this fault
-        if len(self._sound_shapes) >= _CACHED_SHAPES:
-            self._sound_shapes.clear()
-        self._sound_shapes.add(shape)
+        if len(self._checked_shapes) >= _CACHED_SHAPES:
+            self._checked_shapes.clear()
+        self._checked_shapes.add(shape)
 
 
-def _closing_header(unmet: str, answer: str) -> str:
+def _has_words(text: str) -> bool:
+    """Whether the text has words outside of markers such as <|end|>."""
+    return bool(WORD.search(_UNIT.sub(lambda unit: "" if unit[0][0] == "<" else unit[0], text)))
+
+
+def _closing_header(unmatched: str, answer: str) -> str:
     """The markers that end the prompt, if the answer begins with them, and the prompt has words before them."""
-    for unit in _UNIT.finditer(unmet):
-        header = unmet[unit.start() :]
-        is_markers = not WORD.search(_UNIT.sub(lambda own: "" if own[0][0] == "<" else own[0], header))
-        if unit[0][0] == "<" and is_markers and answer.lstrip().startswith(header) and unit.start():
+    for unit in _UNIT.finditer(unmatched):
+        header = unmatched[unit.start() :]
+        if unit[0][0] == "<" and not _has_words(header) and answer.lstrip().startswith(header) and unit.start():
             return header
     return ""
 

@@ -1,4 +1,4 @@
-"""The makers' formats. Each module here that has a `FORMAT` is found, so a new one needs no other change."""
+"""The chat formats of providers. Each module here that has a `FORMAT` is found and used automatically."""
 
 import importlib
 import pkgutil
@@ -8,8 +8,8 @@ from sft_app.data.formats.interface import Format, plain_key
 _MODULES = [importlib.import_module(f"{__name__}.{module.name}") for module in pkgutil.iter_modules(__path__)]
 FORMATS: list[Format] = [module.FORMAT for module in _MODULES if hasattr(module, "FORMAT")]
 
-ROLES = {name: role for own in FORMATS for name, role in own.roles.items()}
-ITEMS = {plain_key(name): item for own in FORMATS for name, item in own.items.items()}
-PARTS = {plain_key(name): read for own in FORMATS for name, read in own.parts.items()}
-COLUMNS = frozenset(name for own in FORMATS for name in own.columns)
-HARMLESS = frozenset(plain_key(name) for own in FORMATS for name in own.harmless)
+ROLES = {name: role for spec in FORMATS for name, role in spec.roles.items()}
+ITEMS = {plain_key(name): item for spec in FORMATS for name, item in spec.items.items()}
+PARTS = {plain_key(name): read for spec in FORMATS for name, read in spec.parts.items()}
+COLUMNS = frozenset(name for spec in FORMATS for name in spec.columns)
+HARMLESS = frozenset(plain_key(name) for spec in FORMATS for name in spec.harmless)

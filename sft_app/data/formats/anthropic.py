@@ -6,16 +6,16 @@ from sft_app.data.formats.interface import Fields, Format, Turn
 
 
 def _tool_use(block: Fields, turn: Turn) -> None:
-    """Bedrock has the same block, one level down."""
-    own = block if "name" in block else block.inner(block.take("tool_use"), "a part")
-    turn.add_call(own.take("name"), own.take("input"), own.take("id", "tool_use_id"))
+    """Reads a tool call. Bedrock nests the same block one level deeper."""
+    call = block if "name" in block else block.inner(block.take("tool_use"), "a part")
+    turn.add_call(call.take("name"), call.take("input"), call.take("id", "tool_use_id"))
 
 
 def _tool_result(block: Fields, turn: Turn) -> None:
-    own = block.inner(block.take("tool_result"), "a part") if "tool_result" in block else block
-    if not own.peek("is_error"):  # otherwise it is reported, since no template has a place for it
-        own.take("is_error")
-    turn.add_result(own.take("content"), own.take("tool_use_id"))
+    result = block.inner(block.take("tool_result"), "a part") if "tool_result" in block else block
+    if not result.peek("is_error"):  # otherwise it is reported, since no template has a place for it
+        result.take("is_error")
+    turn.add_result(result.take("content"), result.take("tool_use_id"))
 
 
 def _thinking(block: Fields, turn: Turn) -> None:

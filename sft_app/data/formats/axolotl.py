@@ -18,7 +18,7 @@ def _message(entry: Fields, turn: Turn) -> None:
 
 
 def _by_offsets(pieces: list[Piece], details: Any, entry: Fields) -> list[Piece]:
-    """Both offsets are inclusive, and what no span covers is not trained."""
+    """Splits the text into trained and masked pieces. Offsets are inclusive, and text outside all spans is masked."""
     text = "".join(piece.value for piece in pieces)
     is_trained = [False] * len(text)
     for value in as_list(details, "train_detail"):

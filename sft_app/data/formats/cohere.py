@@ -34,17 +34,17 @@ def _document(part: Fields, turn: Turn) -> None:
 
 def _tool(tool: dict[str, Any]) -> list[dict[str, Any]] | None:
     given = tool.get("parameter_definitions")
-    if not (isinstance(given, dict) and all(isinstance(own, dict) for own in given.values())):
+    if not (isinstance(given, dict) and all(isinstance(parameter, dict) for parameter in given.values())):
         return None
     properties = {
         name: {
             key: _TYPES.get(str(item), item) if key == "type" else item
-            for key, item in own.items()
+            for key, item in parameter.items()
             if key != "required"
         }
-        for name, own in given.items()
+        for name, parameter in given.items()
     }
-    required = [name for name, own in given.items() if own.get("required")]
+    required = [name for name, parameter in given.items() if parameter.get("required")]
     function = {key: value for key, value in tool.items() if key != "parameter_definitions"}
     return [function | {"parameters": {"type": "object", "properties": properties, "required": required}}]
 

@@ -1,4 +1,4 @@
-"""What a format is, and what it is given. A message is taken apart key by key, and the keys left over are reported."""
+"""The interface of a chat format. Formats take the keys of a message that they know, and the rest are reported."""
 
 import json
 from collections.abc import Callable, Mapping
@@ -12,12 +12,12 @@ Columns = dict[str, Any]  # a row's values that are not null, by lower-case name
 
 
 def plain_key(key: str) -> str:
-    """toolUseId and tool_use_id are one key."""
+    """Normalizes a key, so that toolUseId and tool_use_id are equal."""
     return key.strip().lower().replace("_", "")
 
 
 class Fields:
-    """An object of the data. `take` marks its keys as used."""
+    """A JSON object in a row, such as a message. It tracks which of its keys `take` has used."""
 
     def __init__(self, value: Any, what: str, opened: list["Fields"]) -> None:
         if not isinstance(value, dict):
@@ -28,14 +28,14 @@ class Fields:
         opened.append(self)
 
     def __contains__(self, key: str) -> bool:
-        """Also if it is null."""
+        """Whether the key is present, even with a null value."""
         return plain_key(key) in self._spellings
 
     def peek(self, key: str) -> Any:
         return self._values.get(plain_key(key))
 
     def take(self, *keys: str) -> Any:
-        """The first that has a value. Another key with the same value counts as used too."""
+        """The value of the first of `keys` that has one. It marks that key as used, and others with the same value."""
         found = {name: self._values[name] for name in map(plain_key, keys) if name in self._values}
         value = next((item for item in found.values() if item != ""), "" if found else None)
         self._used.update(name for name, item in found.items() if item == value)
@@ -57,7 +57,7 @@ class Fields:
 
 class Piece(NamedTuple):
     value: Any  # text, or a ToolCall
-    weight: float = 1.0  # of its loss
+    weight: float = 1.0  # the factor of this piece's loss
 
 
 @dataclass
@@ -65,14 +65,14 @@ class Turn:
     """One entry of a list of messages, as far as it has been read."""
 
     role: str  # system, user, assistant or tool; or "call", whose content is calls
-    read_content: Callable[[Any, "Turn"], None]  # of a string or of parts
+    read_content: Callable[[Any, "Turn"], None]  # reads a string or a list of parts into a turn
     texts: list[Piece] = field(default_factory=list)
     thoughts: list[Piece] = field(default_factory=list)
     calls: list[Piece] = field(default_factory=list)
-    results: list["Turn"] = field(default_factory=list)  # of tools. They come before the turn itself
+    results: list["Turn"] = field(default_factory=list)  # tool results, which precede the turn itself
     name: str | None = None
     call_id: str | None = None
-    joins: bool = False  # it goes on with the assistant's turn before it
+    joins: bool = False  # it continues the assistant's previous turn
     tools: list[Any] = field(default_factory=list)  # definitions, and the template's arguments, for the whole chat
     template_args: dict[str, Any] = field(default_factory=dict)
 
@@ -93,9 +93,8 @@ class Turn:
         self.results.append(result)
 
     def add_data(self, value: Any) -> None:
-        self.texts.append(
-            Piece(value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str))
-        )
+        text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
+        self.texts.append(Piece(text))
 
 
 Reader = Callable[[Fields, Turn], None]
@@ -103,15 +102,15 @@ Reader = Callable[[Fields, Turn], None]
 
 @dataclass(frozen=True)
 class Format:
-    """What one maker adds to `{"role": ..., "content": ...}`. Real files mix formats, so all apply to every row.
+    """What one provider adds to `{"role": ..., "content": ...}`. Real files mix formats, so all apply to every row.
 
     Attributes:
-        row: Rewrites columns of its own to `messages`, `system` and `tools`. It sees rows with one of `columns`.
+        row: Rewrites the format's columns to `messages`, `system` and `tools`. It sees rows with one of `columns`.
         roles: Its names for system, user, assistant and tool.
         items: Readers of the entries that have a `type` in place of a role, each with the role that it stands for.
-        message: Reads its own keys of a message, once the content has been read.
+        message: Reads the format's keys of a message, once the content has been read.
         parts: Readers of parts, by their `type` or by the one key that they have in its place.
-        tool: From one of its tool definitions to OpenAI's functions; None for another format's.
+        tool: Converts a tool definition to OpenAI's functions, or returns None if it is in another format.
         harmless: Keys and columns that have no bearing on what is trained.
     """
 
@@ -126,7 +125,7 @@ class Format:
 
 
 def rename(row: Columns, new: str, *old: str) -> None:
-    """The first of `old` that the row has, unless it has `new`. Whatever stays is reported."""
+    """Renames the first column of `old` that the row has to `new`, unless the row has `new` already."""
     if new not in row and (name := next((name for name in old if name in row), None)):
         row[new] = row.pop(name)
 

@@ -34,11 +34,11 @@ def read_calls(value: Any, within: Fields, turn: Turn) -> None:
         call = within.inner(structured(entry, "the tool call"), "a tool call")
         call.take("type")
         if custom := call.take("custom"):
-            own = call.inner(custom, "a tool call")
-            turn.add_call(own.take("name"), {"input": own.text("input")}, call.take("id"))
+            tool = call.inner(custom, "a tool call")
+            turn.add_call(tool.take("name"), {"input": tool.text("input")}, call.take("id"))
             continue
-        own = call.inner(call.take("function"), "a tool call") if isinstance(call.peek("function"), dict) else call
-        turn.add_call(own.take("name"), own.take("arguments", "parameters", "args", "input"), call.take("id"))
+        tool = call.inner(call.take("function"), "a tool call") if isinstance(call.peek("function"), dict) else call
+        turn.add_call(tool.take("name"), tool.take("arguments", "parameters", "args", "input"), call.take("id"))
 
 
 def _message(entry: Fields, turn: Turn) -> None:

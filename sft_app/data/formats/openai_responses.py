@@ -27,7 +27,7 @@ def _output(item: Fields, turn: Turn) -> None:
 
 
 def _reasoning(item: Fields, turn: Turn) -> None:
-    """Its summary stands in where the reasoning itself is withheld."""
+    """Reads a reasoning item, or its summary where the reasoning itself is withheld."""
     content, summary = item.take("content"), item.take("summary")
     parts = [item.inner(part, "a part") for part in as_list(content or summary, "the reasoning")]
     texts = [part.text("text") for part in parts if part.take("type") != "encrypted"]

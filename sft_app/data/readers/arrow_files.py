@@ -16,7 +16,7 @@ _BATCH_ROWS = 256
 def arrow_rows(raw: BinaryIO, magic: bytes) -> Iterator[Row]:
     number = 0
     for batch in _batches(raw, magic):
-        nested = [field for field in batch.schema if field.type.num_fields or _is_json(field.type)]
+        nested = [field for field in batch.schema if field.type.num_fields or isinstance(field.type, pa.JsonType)]
         for start in range(0, len(batch), _BATCH_ROWS):
             part = batch.slice(start, _BATCH_ROWS)
             size = part.nbytes
@@ -44,12 +44,8 @@ def _batches(raw: BinaryIO, magic: bytes) -> Iterator[Any]:
         yield from pa.ipc.open_stream(raw)
 
 
-def _is_json(kind: Any) -> bool:
-    return isinstance(kind, pa.JsonType)
-
-
 def _as_written(value: Any, kind: Any) -> Any:
-    """A struct has the fields of every row, with null for those this row lacks. Take them out again."""
+    """Converts an Arrow value to JSON's types, without the null fields that a struct has for other rows' keys."""
     if value is None:
         return None
     if pa.types.is_struct(kind):
@@ -57,7 +53,7 @@ def _as_written(value: Any, kind: Any) -> Any:
         return {field.name: _as_written(value[field.name], field.type) for field in present}
     if pa.types.is_map(kind):
         return {str(key): _as_written(item, kind.item_type) for key, item in value}
-    if _is_json(kind):
+    if isinstance(kind, pa.JsonType):
         return parse_json(value)
     if isinstance(value, list):
         item_kind = kind.value_type

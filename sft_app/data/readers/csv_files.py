@@ -65,7 +65,7 @@ def csv_rows(
 
 
 def is_table(head: str, known_columns: Set[str], any_column: bool) -> bool:
-    """Of a .txt file, which may as well be prose."""
+    """Whether a .txt file that starts with `head` is a table, and not prose."""
     header = _find_header(head, known_columns, any_column)
     if header is None or len(header.cells) < 2:
         return bool(header and header.known and header.line == 1)

@@ -68,7 +68,7 @@ def excel_rows(
 
 
 def _is_table(sheet: Sheet, known_columns: Set[str]) -> bool:
-    """A sheet of notes has one column, which has no known name."""
+    """Whether the sheet holds rows of data. A sheet of notes has a single column, with no known name."""
     filled = [[cell for cell in cells if cell] for cells in sheet.rows if any(cells)]
     return any(len(cells) > 1 for cells in filled) or any(normal_name(cells[0]) in known_columns for cells in filled)
 
@@ -82,7 +82,7 @@ def _rows(sheet: Sheet, read_table: Callable[[TextIO], Iterator[Row]]) -> Iterat
     table.seek(0)
     for row in read_table(table):
         number, record = numbers[row.line], row.value
-        if isinstance(record, dict):  # its cells get back what the text cannot say about them
+        if isinstance(record, dict):  # restore the cells' numbers and errors, which CSV text loses
             in_order = iter(sheet.rows[number - 1])
             for name, text in record.items():
                 if text and isinstance(cell := next((c for c in in_order if c == text), text), Cell | UnreadableCell):

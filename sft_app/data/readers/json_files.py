@@ -37,7 +37,7 @@ def _lines(text: TextIO) -> Iterator[Row]:
 
 
 def _is_line_by_line(start: list[Any]) -> bool:
-    """Judged from the first three lines, any of which may be corrupt."""
+    """Whether the file is JSON Lines, judging by its first three lines, any of which may be corrupt."""
     if len(start) < 2:
         return False
     if isinstance(start[0], BadRow):

@@ -13,11 +13,11 @@ _EXACT = Context(prec=400, rounding=ROUND_HALF_UP)
 
 
 class UnknownFormatError(ValueError):
-    """The format has a part that is not built here, such as a fraction or a condition."""
+    """The format has a part that is not supported, such as a fraction or a condition."""
 
 
 def shown(value: float | date | time | timedelta, code: str) -> str:
-    """`code` is the cell's number format."""
+    """The text that Excel shows for a value under the number format `code`."""
     sections: list[list[str]] = [[]]
     for token in _TOKEN.findall(code):
         if token == ";":

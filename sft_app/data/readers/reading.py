@@ -36,7 +36,7 @@ class Batch:
 
 
 def read_batches(source: Source, *, any_column: bool = False) -> Iterator[Batch]:
-    """`any_column` says that the rows go to code, which may use columns of any name."""
+    """Reads a source in batches. Set `any_column` if the rows go to user code, which may use columns of any name."""
     record, bytes_before = 1, 0
     seen_functions: set[str] = set()
     columns = known_columns(source.options.columns) | RowExpressions(source.options, source.key).columns
@@ -62,7 +62,7 @@ def read_batches(source: Source, *, any_column: bool = False) -> Iterator[Batch]
             raise
         except UnicodeError as error:
             raise InputError(f"{name} cannot be read as text ({error}). Set {source.key}.encoding.") from error
-        except Exception as error:  # each decompressor has errors of its own
+        except Exception as error:  # each decompressor raises different errors
             raise InputError(f"{name} is corrupt or cut short ({error}). Copy or export it again.") from error
         if not batch and record == first_record and source.options.kind != "python":
             notices.append(warning("empty_file", "it is empty, with no rows"))

@@ -52,7 +52,7 @@ def read_sheet(worksheet: Any) -> Sheet:
 
 
 def _elements(worksheet: Any) -> Iterator[tuple[str, Any]]:
-    """openpyxl tells of hidden rows and merged cells only if it holds an object for every cell in memory."""
+    """Streams the sheet's XML, since openpyxl's read-only mode does not report hidden rows or merged cells."""
     with worksheet._get_source() as source:
         yield from ((element.tag.rpartition("}")[2], element) for _, element in iterparse(source))
 

@@ -1,4 +1,4 @@
-"""A table's cell in an expression. It prints as it is spelled, and computes as the same value would in JSON."""
+"""Table cells in `filter` and `format`. A cell prints as it is spelled, and computes like the same JSON value."""
 
 import operator
 import re
@@ -35,9 +35,9 @@ def _arithmetic(operate: Callable[[Any, Any], Any], *, reflected: bool = False) 
 
 
 class Scalar(str):
-    """It stays text for filters and methods of text, since a column of titles may well hold `1984`."""
+    """A cell that compares and computes as its `value`. It is still a str, since a title may well be `1984`."""
 
-    value: Any  # a number, a flag, None for a blank cell, or text such as 1,5 that may mean several numbers
+    value: Any  # a number, a boolean, None for a blank cell, or text such as 1,5 that may mean several numbers
 
     __eq__, __ne__ = _comparison(operator.eq), _comparison(operator.ne)
     __lt__, __le__ = _comparison(operator.lt), _comparison(operator.le)
@@ -93,7 +93,7 @@ class SpelledObject(_Spelled, dict[str, Any]):
 
 
 def as_value(text: Any, *, any_text: bool = False) -> Any:
-    """With `any_text`, a number or a flag is also read from text that is no table's cell."""
+    """Wraps a table cell for use in an expression. With `any_text`, any str that spells a number or boolean too."""
     if not isinstance(text, Cell) and not (any_text and isinstance(text, str)):
         return text
     spelling = text.strip().lower() if len(text) < _LONGEST_NUMBER else text
@@ -134,7 +134,7 @@ def _is_number(value: Any) -> bool:
 
 
 def plain(value: Any) -> Any:
-    """As JSON would hold it, where a code such as 007 is no number."""
+    """Unwraps cells into plain JSON values. A code with a leading zero, such as 007, stays text."""
     if isinstance(value, list | tuple):
         return type(value)(map(plain, value)) if type(value) in (list, tuple) else value
     if type(value) is dict:

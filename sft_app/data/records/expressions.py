@@ -1,4 +1,4 @@
-"""`filter` and `format`: sandboxed Jinja over a row's columns. A row's own text is only ever a value."""
+"""`filter` and `format`: sandboxed Jinja over a row's columns. A row's text is never run as a template."""
 
 import json
 import re
@@ -60,7 +60,7 @@ class _Columns(dict[str, Any]):
 
 
 class RowExpressions:
-    """A column is a variable. One whose name is no identifier is `row["its name"]`."""
+    """A source's compiled `filter` and `format`. Each column is a variable, and is also `row["its name"]`."""
 
     def __init__(self, options: ReadingConfig, key: str) -> None:
         self._key = key

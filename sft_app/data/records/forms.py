@@ -1,4 +1,4 @@
-"""Which columns of a record hold what. Decided from their names, once for each set of names."""
+"""Detects from the column names which column holds the prompt, the answer, the messages and so on."""
 
 import re
 import shlex
@@ -43,7 +43,7 @@ _UNLIKELY = re.compile(
 
 @dataclass(frozen=True)
 class Form:
-    """For each role in `_NAMES`, and `text` and `input_ids`, the column that has it."""
+    """How rows with one set of columns are read. `columns` maps a role (or `text`, or `input_ids`) to its column."""
 
     columns: dict[str, str]
     notices: tuple[Notice, ...]  # for the summary: which columns are read, and each that is not
@@ -56,8 +56,8 @@ def known_columns(mapped: ColumnsConfig) -> frozenset[str]:
     return frozenset(given.union(_OTHERS, COLUMNS - {"request", "body", "choices"}, *_NAMES.values()))
 
 
-def detect_form(row: Mapping[str, Any], mapped: dict[str, str], unwanted: Set[str], read: Set[str], key: str) -> Form:
-    """The user has `mapped` some roles, and turned some off. Expressions `read` further columns."""
+def detect_form(row: Mapping[str, Any], mapped: dict[str, str], disabled: Set[str], read: Set[str], key: str) -> Form:
+    """`mapped` and `disabled` are the roles that `data.columns` sets and turns off. Expressions use those in `read`."""
     names, used = list(row), {*mapped.values(), *read}
     for role in ("messages", "prompt", "text"):
         if role in mapped and mapped[role] not in names:
@@ -65,7 +65,7 @@ def detect_form(row: Mapping[str, Any], mapped: dict[str, str], unwanted: Set[st
     content = {role: name for role, name in mapped.items() if role not in ("domain", "id", "group", "weight")}
     free = [name for name in names if name not in content.values()]
     found = dict(content)
-    chat_id = None if "group" in {*mapped, *unwanted} else next(filter(is_chat_id, free), None)
+    chat_id = None if "group" in {*mapped, *disabled} else next(filter(is_chat_id, free), None)
     used.update(filter(None, [chat_id]))
 
     def form(columns: dict[str, str]) -> Form:
@@ -73,7 +73,7 @@ def detect_form(row: Mapping[str, Any], mapped: dict[str, str], unwanted: Set[st
 
     def find(role: str) -> None:
         candidates = [name for name in _NAMES[role] if name in free]
-        if role in found or role in unwanted or not candidates:
+        if role in found or role in disabled or not candidates:
             return
         if len(candidates) > 1:
             choice = " or ".join(_override(key, role, name) for name in candidates)
@@ -92,7 +92,7 @@ def detect_form(row: Mapping[str, Any], mapped: dict[str, str], unwanted: Set[st
     if "prompt" not in found:
         find("messages")
     if "messages" in found:
-        # The messages usually hold the answer, so a column that might be one is no cause for doubt.
+        # The messages usually hold the answer, so several candidate answer columns are not an error.
         if answers := [name for name in _NAMES["response"] if name in free]:
             found.setdefault("response", answers[0])
     else:
@@ -128,7 +128,7 @@ def _check_chosen(names: Sequence[str], used: Set[str], key: str) -> None:
 
 
 def advice(row: Mapping[str, Any], found: dict[str, str], key: str) -> str:
-    """The columns with a value each, and overrides. Only a likely column is offered, since people paste these."""
+    """Lists the row's columns and suggests overrides. It names only likely columns, since people paste these."""
     missing = [role for role in ("prompt", "response") if found.get(role) not in row]
     spare = [name for name in row if name not in found.values() and name not in _PROVENANCE]
     spare = [name for name in spare if not _UNLIKELY.search(name) and isinstance(row[name], str)]

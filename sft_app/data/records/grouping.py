@@ -22,7 +22,7 @@ def prompt_hash(example: Example) -> int:
 
 
 def opening_hashes(example: Example) -> list[int]:
-    """For each of a chat's user turns, the hash of the chat through it, and then through the turn after it."""
+    """Two hashes for each user turn: of the chat up to that turn, and of the chat up to the turn after it."""
     hashes: list[int] = []
     if isinstance(example, Conversation):
         texts = [message.content.strip() for message in example.messages] + [""]

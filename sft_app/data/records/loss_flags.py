@@ -9,7 +9,7 @@ from sft_app.data.values import as_flag
 
 _SWITCHES = ("weight", "loss", "train", "training", "step_loss_mask", "loss_mask")
 _SCALES = ("loss_weight", "loss_scale")  # of LLaMA-Factory and ms-swift
-LOSS_KEYS = (*_SWITCHES, *_SCALES, "masked")
+_LOSS_KEYS = (*_SWITCHES, *_SCALES, "masked")
 
 
 def as_weight(value: Any, what: str) -> float:
@@ -23,9 +23,9 @@ def as_weight(value: Any, what: str) -> float:
 
 
 def loss_weight(entry: Fields) -> float | None:
-    """None if it has no flag."""
+    """The product of the loss flags and weights of a message or part, or None if it has none."""
     weights = []
-    for key in LOSS_KEYS:
+    for key in _LOSS_KEYS:
         if (value := entry.take(key) if key in entry else None) is None:
             continue
         if key in _SCALES:
@@ -38,15 +38,15 @@ def loss_weight(entry: Fields) -> float | None:
 
 
 def with_marks(pieces: list[Piece]) -> str:
-    """Their text, with each masked run marked. Outer white space stays outside, where a template can trim it."""
-    text, spans, position = "".join(piece.value for piece in pieces), list[list[int]](), 0
+    """Joins the pieces, with marks around the masked ones. Outer white space is left unmarked for templates to trim."""
+    text, spans, position = "".join(piece.value for piece in pieces), [], 0
     if MASK_START in text or MASK_END in text:
         raise BadRow("the text has the noncharacter U+FDD1 or U+FDD2")
     first, last = len(text) - len(text.lstrip()), len(text.rstrip())
     for piece in pieces:
         start, position = max(position, first), position + len(piece.value)
         if not piece.weight and start < (end := min(position, last)):
-            spans.append([start, end])
+            spans.append((start, end))
     for start, end in reversed(spans):
         text = f"{text[:start]}{MASK_START}{text[start:end]}{MASK_END}{text[end:]}"
     return text

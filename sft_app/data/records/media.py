@@ -17,7 +17,7 @@ _LINK_NAME = re.compile(r"(image|img|photo|audio|video)s?(_?ur[li]s?)?")
 
 
 def has_media(name: str, value: Any) -> bool:
-    """Of a column, or a key of a message, that nothing else reads. `name` is in lower case."""
+    """Whether an unused column or message key holds an image, audio or video. `name` is in lower case."""
     if isinstance(value, str):
         if _LINK_NAME.fullmatch(name) and value.startswith(("http://", "https://", "data:")):
             return True

@@ -1,4 +1,4 @@
-"""Lists of messages. What is particular to one maker is in `data/formats`."""
+"""Reads lists of messages. What is specific to one provider's format is in `data/formats`."""
 
 import re
 from dataclasses import replace
@@ -26,7 +26,7 @@ _WRITTEN_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|from|content|value)["'
 
 
 class ChatReader:
-    """For one row. It gathers the tools and template arguments that messages bring, and adds to `notices`."""
+    """Reads the messages of one row. It collects their tools and template arguments, and adds to `notices`."""
 
     def __init__(self, notices: list[Notice]) -> None:
         self.notices, self._opened = notices, list[Fields]()
@@ -59,7 +59,7 @@ class ChatReader:
         return messages
 
     def text(self, value: Any, column: str) -> str:
-        """Of a system prompt, which may be parts, or a message with parts."""
+        """The text of a system prompt, which may be a string, a list of parts, or a message."""
         if not isinstance(value, list | dict):
             return as_text(value, f"column '{column}'")
         turn = Turn("system", self._read_content)
@@ -121,9 +121,9 @@ class ChatReader:
         return [*turn.results, self._weighted(turn, entry)]
 
     def _read_keys(self, entry: Fields, turn: Turn) -> None:
-        for own in FORMATS:
-            if own.message:
-                own.message(entry, turn)
+        for chat_format in FORMATS:
+            if chat_format.message:
+                chat_format.message(entry, turn)
         if turn.role != "assistant" and turn.calls:
             raise BadRow(f"a {turn.role} message has tool calls, which only the assistant can make")
         if turn.role != "assistant" and turn.thoughts:
@@ -141,9 +141,10 @@ class ChatReader:
         if not user_keys or (not any(key in entry for key in _PAIR_ANSWER_KEYS) and len(entry.keys()) > 1):
             keys = ", ".join(entry.keys())[:200]
             raise BadRow(f"it has no role, and is not a pair of user and answer (keys: {keys})")
-        for part, own in (("prompt", [key for key in user_keys if key not in input_keys]), ("answer", answer_keys)):
-            if len(own) > 1:
-                raise BadRow(f"either '{own[0]}' or '{own[1]}' could be the {part}; remove one of them")
+        prompt_keys = [key for key in user_keys if key not in input_keys]
+        for part, candidates in (("prompt", prompt_keys), ("answer", answer_keys)):
+            if len(candidates) > 1:
+                raise BadRow(f"either '{candidates[0]}' or '{candidates[1]}' could be the {part}; remove one of them")
         texts = {
             "system": entry.text("system"),
             "user": joined(*map(entry.text, dict.fromkeys([user_keys[0], *input_keys]))),
@@ -183,9 +184,8 @@ class ChatReader:
             turn.texts.append(Piece(""))
         if (weight := loss_weight(entry)) is not None:
             self._note_flag(turn, weight, is_plain=not any(key in entry for key in _NEWER_FLAGS))
-            turn.texts, turn.thoughts, turn.calls = (
-                _scaled(own, weight) for own in (turn.texts, turn.thoughts, turn.calls)
-            )
+            turn.texts, turn.thoughts = _scaled(turn.texts, weight), _scaled(turn.thoughts, weight)
+            turn.calls = _scaled(turn.calls, weight)
         return turn
 
     def _note_flag(self, turn: Turn, weight: float, *, is_plain: bool) -> None:
@@ -195,7 +195,7 @@ class ChatReader:
             self.notices.append(PARTIAL_LOSS)
 
     def _message(self, turn: Turn) -> Message:
-        content, reasoning = ("".join(piece.value for piece in own) for own in (turn.texts, turn.thoughts))
+        content, reasoning = ("".join(piece.value for piece in pieces) for pieces in (turn.texts, turn.thoughts))
         calls = tuple(piece.value for piece in turn.calls)
         message = Message(turn.role, content, reasoning, calls, turn.call_id, turn.name)
         pieces = [*turn.texts, *turn.thoughts, *turn.calls]
@@ -223,7 +223,7 @@ def read_tools(value: Any, column: str) -> list[dict[str, Any]]:
     tools = []
     for entry in as_list(value, f"column '{column}'"):
         given = structured(entry, f"column '{column}'")
-        converted = (own.tool(given) for own in FORMATS if own.tool and isinstance(given, dict))
+        converted = (chat_format.tool(given) for chat_format in FORMATS if chat_format.tool and isinstance(given, dict))
         for tool in next((found for found in converted if found is not None), [given]):
             function = tool.get("function", tool.get("custom", tool)) if isinstance(tool, dict) else None
             if not isinstance(function, dict) or not isinstance(function.get("name"), str):
@@ -235,7 +235,7 @@ def read_tools(value: Any, column: str) -> list[dict[str, Any]]:
 
 
 def _plain_messages(entries: list[Any]) -> list[Message] | None:
-    """Most files have nothing but these, which need no format."""
+    """The fast path for messages that have only a role and a string. Returns None if any has more."""
     messages = []
     for entry in entries:
         if type(entry) is not dict or len(entry) != 2:
@@ -253,7 +253,7 @@ def _kind(part: dict[str, Any]) -> str:
 
 
 def _is_parts(content: Any) -> bool:
-    """A tool may as well return a list of records, whose keys look like those of parts."""
+    """Whether a tool's result is a list of content parts, and not a list of records with similar keys."""
 
     def is_part(part: Any) -> bool:
         if not isinstance(part, dict):
@@ -271,7 +271,7 @@ def _scaled(pieces: list[Piece], weight: float) -> list[Piece]:
 
 
 def _append(turns: list[Turn], turn: Turn) -> None:
-    """Some formats give reasoning and each call an entry of their own, though all are one turn of the assistant."""
+    """Appends a turn, or merges it into the last: some formats list reasoning and each call as separate entries."""
     if turn.role != "assistant":
         if turn.texts or not (turn.results or turn.joins):
             turns.append(turn)

@@ -1,4 +1,4 @@
-"""One record in, one example out, with what the run keeps about its row."""
+"""Reads a row into an example, with the row's group, domain, id and weight."""
 
 import json
 import re
@@ -47,11 +47,10 @@ class Record:
     user_id: str | None
     extras: str | None
     weight: float
-    notices: list[Notice]
 
 
 class RecordReader:
-    """`fingerprint` is the source's. With `markers`, text that is formatted as a chat is read as that chat."""
+    """Reads one source's rows. With `markers`, text that has a chat template's markers is parsed into messages."""
 
     def __init__(
         self, options: SourceConfig, system: str | None, key: str, fingerprint: str = "", *, markers: bool = True
@@ -60,17 +59,17 @@ class RecordReader:
         self.mapped = {role: normal_name(name) for role, name in asdict(options.columns).items() if name}
         self.raw, self.system, self.key = options.raw, system, key
         self.expressions = RowExpressions(options, key)
-        self._unwanted = {role for role, name in asdict(options.columns).items() if name == ""}
+        self._disabled = {role for role, name in asdict(options.columns).items() if name == ""}
         self._optional = {name for role, name in self.mapped.items() if role != "response"}
         self.mapped |= {role: f"format.{role}" for role in self.expressions.templates}
         if "prompt" in self.expressions.templates:
-            self._unwanted.add("input")
-        # Columns that the user has named mean what they say, and not what a format says.
+            self._disabled.add("input")
+        # Once the user has mapped the content columns, no provider's format may rewrite the row.
         self._rewrites = frozenset() if self.mapped.keys() & {"messages", "prompt", "response", "text"} else COLUMNS
         self._forms: dict[tuple[str, ...], Form | BadRow] = {}
 
     def read(self, value: Any, notices: list[Notice] | None = None) -> Record:
-        """`notices` is added to, also for a row that is skipped."""
+        """Appends to `notices`, even if it then raises SkippedRow or BadRow."""
         notices, record = [] if notices is None else notices, as_record(value)
         row = self._columns(record)
         if self.expressions:
@@ -80,21 +79,21 @@ class RecordReader:
                 raise SkippedRow(FILTERED)
         extras = _extras(row)
         if not self._rewrites.isdisjoint(row):
-            for maker in FORMATS:
-                if maker.row and not row.keys().isdisjoint(maker.columns):
-                    maker.row(row)
+            for chat_format in FORMATS:
+                if chat_format.row and not row.keys().isdisjoint(chat_format.columns):
+                    chat_format.row(row)
         form = self._form(row)
         require_readable(row, (*form.columns.values(), *self.mapped.values(), *self.expressions.columns, *VERDICTS))
-        may_hold_media = () if "images" in self._unwanted else form.unused
+        may_hold_media = () if "images" in self._disabled else form.unused
         if name := next((name for name in may_hold_media if has_media(name, row[name])), None):
             raise BadRow(
                 f"the row has an image, audio or video in '{name}', and only text can be trained on. "
                 f"If the text stands without it, set {self.key}.columns.images="
             )
-        told = [*form.notices, *(missing_column(name) for name in self._optional if name not in row)]
+        row_notices = [*form.notices, *(missing_column(name) for name in self._optional if name not in row)]
         columns = read_transcripts(row, form.columns, self.key, markers=self._markers, raw=self.raw)
-        example, weight = self._example(row, columns, told), self._weight(row)
-        notices += told
+        example, weight = self._example(row, columns, row_notices), self._weight(row)
+        notices += row_notices
         group = self._label(row, "group")
         chat_id = _short_text(row.get(form.chat_id)) if form.chat_id else None
         return Record(
@@ -106,7 +105,6 @@ class RecordReader:
             user_id=self._label(row, "id") if "id" in self.mapped else _short_text(row.get("id")),
             extras=extras,
             weight=weight,
-            notices=notices,
         )
 
     def _form(self, row: dict[str, Any]) -> Form:
@@ -114,9 +112,9 @@ class RecordReader:
             if len(self._forms) >= _CACHED_FORMS:
                 self._forms.clear()
             try:
-                self._forms[names] = detect_form(row, self.mapped, self._unwanted, self.expressions.columns, self.key)
+                self._forms[names] = detect_form(row, self.mapped, self._disabled, self.expressions.columns, self.key)
             except BadRow as error:
-                self._forms[names] = error  # so that like rows get one message, with the first one's values
+                self._forms[names] = error  # so that all such rows get the first one's message
         if isinstance(form := self._forms[names], BadRow):
             raise BadRow(str(form))
         return form
@@ -228,7 +226,7 @@ class RecordReader:
         return history + context + completion
 
     def _parse_written_messages(self, row: dict[str, Any], columns: dict[str, str]) -> None:
-        """Two cells that spell out messages are an exported chat. One alone may be a transcript to read or to write."""
+        """Parses prompt and answer if both spell out a list of messages. One alone is ambiguous: it may be text."""
         names = {role: columns.get(role, "") for role in ("prompt", "response")}
         if names["response"] == "chosen":
             names["rejected"] = "rejected"
@@ -244,7 +242,7 @@ class RecordReader:
 
 
 def _documents(value: Any) -> list[dict[str, Any]]:
-    """As templates take them: objects with a `text`, and often a `title`."""
+    """The row's documents in the form that templates take: objects with a `text`, and often a `title`."""
     if isinstance(value, str):
         value = (
             structured(value, "the documents") if re.match(r"""\s*(\[\s*[]{"']|\{\s*["'])""", value) else value.strip()
@@ -254,10 +252,10 @@ def _documents(value: Any) -> list[dict[str, Any]]:
 
 
 def _split_at_choice(chosen: list[Message], rejected: Any) -> tuple[list[Message], list[Message]]:
-    """A whole preferred conversation: the turns that it shares with the rejected one, and the rest."""
+    """Splits a chosen conversation into the turns that it shares with the rejected one, and the rest."""
     other = ChatReader([]).messages(rejected, "rejected") if isinstance(rejected, list) else chosen
     pairs = enumerate(zip(chosen[:-1], other, strict=False))
-    shared = next((index for index, (one, two) in pairs if one != two), min(len(chosen) - 1, len(other)))
+    shared = next((index for index, (left, right) in pairs if left != right), min(len(chosen) - 1, len(other)))
     return chosen[:shared], chosen[shared:]
 
 

@@ -32,7 +32,7 @@ def read_transcripts(
 ) -> dict[str, str]:
     """Put messages in place of the row's transcripts, and return its columns by role.
 
-    Without `markers`, those of templates are left to `data.special_tokens`.
+    Without `markers`, a chat template's markers are not parsed, and `data.special_tokens` applies to them.
     """
     first = columns.get("text") or columns.get("prompt", "")
     text, answer_column = row.get(first), columns.get("response", "")
@@ -56,7 +56,7 @@ def read_transcripts(
         if answer_column == "chosen":
             row["rejected"] = _messages(row.get("rejected"), notations)
         row.pop(first, None)
-    elif (turns := turns or _asked(text)) and isinstance(answer := row.get(answer_column), str):
+    elif (turns := turns or _prompt_turns(text)) and isinstance(answer := row.get(answer_column), str):
         opening = turns.pop()["content"] if turns[-1]["role"] == "assistant" else ""
         ends = "|".join(re.escape(notation.end) for notation in _MARKED)
         answer = re.sub(rf"({ends}){_END.pattern}\Z", "", answer) if marker else answer.removeprefix(" ")
@@ -67,7 +67,7 @@ def read_transcripts(
 
 
 def _messages(text: Any, notations: tuple[_Notation, ...]) -> Messages | None:
-    """None unless all of the text is turns. The last may lack its end marker."""
+    """Parses a text that consists only of turns, and returns None for any other. The last end marker is optional."""
     if not isinstance(text, str):
         return None
     start = _START.match(text)
@@ -87,14 +87,14 @@ def _messages(text: Any, notations: tuple[_Notation, ...]) -> Messages | None:
     return messages
 
 
-def _asked(text: Any) -> Messages | None:
-    """Of a prompt that ends where the assistant is to speak. Any other transcript may be a text to work on."""
+def _prompt_turns(text: Any) -> Messages | None:
+    """The turns of a prompt that ends in `Assistant:`. Any other transcript may be the subject of a task."""
     turns = _messages(text, (_SPOKEN,))
     return turns if turns and turns[1:] and turns[-1] == {"role": "assistant", "content": ""} else None
 
 
 def _repeats_prompt(text: str, turns: Messages, prompt: Any, column: str) -> bool:
-    """A transcript that does not may be the answer itself, to a request for a dialogue."""
+    """Whether a transcript in the answer column includes the prompt. If not, it may be a requested dialogue."""
     if turns[0]["role"] == "assistant":
         return False
     if not isinstance(prompt, str) or not prompt.strip():

@@ -1,4 +1,4 @@
-"""Data behind a URL. It is downloaded into the cache, and again only once the store says that it has changed."""
+"""Data behind a URL. It is downloaded into the cache, and again only once the server reports a change."""
 
 import filecmp
 import json
@@ -18,7 +18,7 @@ _VERSION_KEYS = ("ETag", "etag", "generation", "mtime", "Last-Modified", "blob_i
 
 
 def download(address: str, cache: Path, setting: str) -> tuple[Path, Url, Path]:
-    """The local file or folder that stands for a file, folder or glob; and a folder's URL with its local copy."""
+    """Downloads a file, folder or glob. Returns the local path to read, the remote folder, and its local copy."""
     url = Url(address.rstrip("/"))
     wildcard = None if address.startswith("http") else re.search(r"/([^/]*[*?\[].*)", url.address)
     if wildcard:
@@ -29,7 +29,7 @@ def download(address: str, cache: Path, setting: str) -> tuple[Path, Url, Path]:
         root, files, sources = url.parent, {url.name: info}, {url.name: url}
     else:
         root, files = url, url.files()
-        # A run's own results are never data.
+        # The files in a run's folder are never data.
         runs = tuple(name.removesuffix("run.json") for name in files if f"/{name}".endswith("/run.json"))
         sources = {name: root / name for name in files if not name.startswith(runs)}
     if not sources:

@@ -27,12 +27,12 @@ from sft_app.errors import InputError
 from sft_app.notices import Notice
 from sft_app.storage.urls import is_url
 
-OWN_SOURCE = "data"
+DEFAULT_SOURCE = "data"
 VALIDATION_SOURCE = "validation"
 
 
 class FileStamp(NamedTuple):
-    """Equal on all nodes for one file on a shared disk. A copy can keep the first two, but not the last two."""
+    """Identifies a file, also across nodes on a shared disk. A copy has another `inode` and `changed_ns`."""
 
     size: int
     modified_ns: int
@@ -85,7 +85,7 @@ class Source:
 
     @cached_property
     def fingerprint(self) -> str:
-        """The files' content, and the options that say how to read it."""
+        """A hash of the files' content, and of the options that say how to read it."""
         contents = self.hashes or self.hash_files()
         names = [self.relative_name(path) for path in self.files.values() if self.options.kind == "python"]
         options, columns = self.options, asdict(self.options.columns)
@@ -100,11 +100,10 @@ def find_sources(data: DataConfig, resolutions: Mapping[str, Resolution] | None 
     """The training sources, then the one of `data.val_path`, if that is set. `resolutions` are rank 0's, by source."""
 
     def find(name: str, key: str, options: SourceConfig, *, validation: bool = False) -> Source:
-        known = (resolutions or {}).get(name)
-        return find_source(name, key, options, data, known, validation=validation)
+        return find_source(name, key, options, data, (resolutions or {}).get(name), validation=validation)
 
-    if data.has_own_source:
-        sources = [find(OWN_SOURCE, "data", data.own_source())]
+    if data.has_default_source:
+        sources = [find(DEFAULT_SOURCE, "data", data.default_source())]
     elif data.sources:
         sources = [find(name, f"data.sources.{name}", options) for name, options in data.sources.items()]
     else:
@@ -117,7 +116,7 @@ def find_sources(data: DataConfig, resolutions: Mapping[str, Resolution] | None 
     if len(sources) == 1:
         key, options = sources[0].key, replace(sources[0].options, domain=sources[0].domain)
     else:
-        key, options = "data", data.own_source()
+        key, options = "data", data.default_source()
     if options.path == data.val_path:
         options = replace(options, revision=sources[0].revision)
     elif options.path is not None:
@@ -132,8 +131,8 @@ def find_source(
     name: str, key: str, options: SourceConfig, data: DataConfig, known: Resolution | None, *, validation: bool
 ) -> Source:
     cache, others = cache_folder(data), [options.system, *([] if validation else [data.val_path, *data.decontaminate])]
-    ours = {cache.resolve(), *(Path(own).resolve() for own in others if own and _exists(Path(own)))}
-    source = _source(name, key, options, cache, known, ours, validation=validation)
+    excluded = {cache.resolve(), *(Path(path).resolve() for path in others if path and _exists(Path(path)))}
+    source = _source(name, key, options, cache, known, excluded, validation=validation)
     return replace(source, stamps=tuple(map(file_stamp, source.files.values())))
 
 
@@ -148,7 +147,7 @@ def _source(
     options: SourceConfig,
     cache: Path,
     known: Resolution | None,
-    ours: set[Path],
+    excluded: set[Path],
     *,
     validation: bool,
 ) -> Source:
@@ -159,8 +158,8 @@ def _source(
         local, root, folder = download(options.path, cache, setting)
         found = _source(name, key, replace(options, path=str(local)), cache, known, set(), validation=validation)
         named = {str(root / path.relative_to(folder).as_posix()): path for path in found.files.values()}
-        told = (replace(own, text=own.text.replace(str(folder), str(root))) for own in found.notices)
-        return replace(found, files=named, notices=tuple(told))
+        renamed = (replace(notice, text=notice.text.replace(str(folder), str(root))) for notice in found.notices)
+        return replace(found, files=named, notices=tuple(renamed))
     notices: list[Notice] = []
     source = Source(name, key, options, {}, options.domain or name, system_prompt(options, key, notices))
     splits = VALIDATION_SPLITS if validation else (options.split or "train",)
@@ -175,7 +174,7 @@ def _source(
             raise InputError(f"{setting} is a pipe or a device, and data is read twice. Save it to a file first.")
         files = [path]
     elif _exists(path):
-        files = folder_files(path, splits, key, notices, insist=options.split is not None, ours=ours)
+        files = folder_files(path, splits, key, notices, strict=options.split is not None, excluded=excluded)
     elif re.search(r"[*?\[]", str(path)):
         matches = sorted(map(Path, glob.glob(str(path), recursive=True)))  # noqa: PTH207 (Path.glob wants a base)
         files = without_results(matches, _before_wildcard(path), {cache.resolve()}, notices)
@@ -219,12 +218,11 @@ def system_prompt(options: SourceConfig, key: str, notices: list[Notice]) -> str
         return None
     path = Path(value).expanduser() if value.startswith("~/") else Path(value)
     if _exists(path) and path.is_file():
+        guesses: list[Notice] = []
         try:
             with path.open("rb") as raw:
-                guesses: list[Notice] = []
-                text = (
-                    open_text(raw, value, guesses, None, "save it as UTF-8").read().replace("\r\n", "\n").rstrip("\n")
-                )
+                text = open_text(raw, value, guesses, None, "save it as UTF-8").read()
+            text = text.replace("\r\n", "\n").rstrip("\n")
             notices += (replace(guess, text=f"{value} is {guess.text}: {guess.example}") for guess in guesses)
             if stray := UNDECODED.search(text):
                 raise UnicodeError(f"line {len(text[: stray.end()].splitlines())} has bytes that are not UTF-8")

@@ -1,4 +1,4 @@
-"""Which files of a folder are data. Whatever else it holds is named."""
+"""Which files of a folder are data. The files that are left out are reported."""
 
 import json
 import os
@@ -18,12 +18,12 @@ _DATA_FILE = re.compile(r"\.(jsonl|ndjson|json|csv|tsv|parquet|arrow|txt|xlsx)(\
 _UNREAD_DATA = re.compile(r"\.(xls|xlsm|xlsb|ods|numbers|feather|avro|orc)$", re.IGNORECASE)
 _METADATA_FILES = {"dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json"}
 _ABOUT_THE_DATA = re.compile(r"(readme|licen[cs]e|copying|notice|changelog|citation|requirements|~\$).*", re.IGNORECASE)
-_OUR_RESULTS = re.compile(r"(preview|rejected)\.jsonl|(profile|verify|evaluation|compare|trace-.*)\.json")
-_OF_A_RUN = {
+_RESULT_FILES = re.compile(r"(preview|rejected)\.jsonl|(profile|verify|evaluation|compare|trace-.*)\.json")
+_RUN_ENTRIES = {
     *("run.json", "metrics.jsonl", "samples.jsonl", "spikes.jsonl", "changes.jsonl"),
     *("checkpoints", "export", "wandb", "csv", "tensorboard"),
 }
-_OTHERS_CODE = {"site-packages", "dist-packages", "node_modules", "__pycache__"}
+_THIRD_PARTY_FOLDERS = {"site-packages", "dist-packages", "node_modules", "__pycache__"}
 _STANDARD_LIBRARY_TESTS = {"test", "tests", "idle_test"}
 _SHOWN_FILES = 10
 
@@ -33,20 +33,23 @@ def format_suffix(name: str) -> str | None:
 
 
 def folder_files(
-    folder: Path, splits: tuple[str, ...], key: str, notices: list[Notice], *, insist: bool, ours: set[Path]
+    folder: Path, splits: tuple[str, ...], key: str, notices: list[Notice], *, strict: bool, excluded: set[Path]
 ) -> list[Path]:
-    """`ours` are the cache, and files that the config names for another purpose."""
-    if saved_splits := _listed(folder / "dataset_dict.json", "splits"):
+    """The data files of the first of `splits` that the folder has. With `strict`, it must have one of them.
+
+    `excluded` are the cache, and files that the config names for another purpose.
+    """
+    if saved_splits := _json_list(folder / "dataset_dict.json", "splits"):
         split = next((name for name in splits if name in saved_splits), None)
         if split is None:
             raise InputError(f"{folder} has no split '{splits[0]}'. Set {key}.split to one of: {saved_splits}.")
         folder /= split
-    if shards := _listed(folder / "state.json", "_data_files"):
-        if insist and splits[0] not in ("train", folder.name):
+    if shards := _json_list(folder / "state.json", "_data_files"):
+        if strict and splits[0] not in ("train", folder.name):
             raise InputError(f"{folder} is one saved data set, with no split '{splits[0]}'. Leave {key}.split out.")
         return [folder / shard["filename"] for shard in shards]
 
-    found = without_results(sorted(_walk(folder, notices)), folder, ours, notices)
+    found = without_results(sorted(_walk(folder, notices)), folder, excluded, notices)
     readable = [file for file in found if format_suffix(file.name) and not _ABOUT_THE_DATA.fullmatch(file.name)]
     _report(sorted({*found} - {*readable}), "of other kinds", notices)
     if tables := [file for file in found if _UNREAD_DATA.search(file.name) and not _ABOUT_THE_DATA.match(file.name)]:
@@ -58,7 +61,7 @@ def folder_files(
         chosen = [file for file in words if "train" in words[file] or words[file].isdisjoint(VALIDATION_SPLITS)]
     else:
         by_split = ([file for file in words if words[file] >= _words(split)] for split in splits)
-        chosen = next(filter(None, by_split), [] if insist else list(words))
+        chosen = next(filter(None, by_split), [] if strict else list(words))
     if words and not chosen:
         raise InputError(f"{folder} has no files of the split '{splits[0]}'. Set {key}.split, or name the files.")
     if left_out := sorted(words.keys() - set(chosen)):
@@ -74,7 +77,7 @@ def standard_library() -> Path:
 def find_python_files(root: Path) -> list[Path]:
     if root.is_file():
         return [root]
-    left_out = _OTHERS_CODE | (_STANDARD_LIBRARY_TESTS if root == standard_library() else set())
+    left_out = _THIRD_PARTY_FOLDERS | (_STANDARD_LIBRARY_TESTS if root == standard_library() else set())
     files: list[Path] = []
     for folder, subfolders, names in os.walk(root):
         subfolders[:] = [name for name in subfolders if name not in left_out and not name.startswith(".")]
@@ -82,39 +85,39 @@ def find_python_files(root: Path) -> list[Path]:
     return sorted(file for file in files if file.is_file())
 
 
-def without_results(paths: list[Path], root: Path, ours: set[Path], notices: list[Notice]) -> list[Path]:
+def without_results(paths: list[Path], root: Path, excluded: set[Path], notices: list[Notice]) -> list[Path]:
     """The files among `paths`, less run folders, caches and previews, which hold held-out rows too."""
 
     @cache
-    def is_ours(folder: Path) -> bool:
+    def is_excluded(folder: Path) -> bool:
         if folder in (root, folder.parent):
             return False
         is_store = (folder / "store.json").is_file() and (folder / "tokens.bin").is_file()
-        in_run = is_run(folder) or (folder.name in _OF_A_RUN and is_run(folder.parent))
-        return is_store or in_run or folder.resolve() in ours or is_ours(folder.parent)
+        in_run = is_run(folder) or (folder.name in _RUN_ENTRIES and is_run(folder.parent))
+        return is_store or in_run or folder.resolve() in excluded or is_excluded(folder.parent)
 
     @cache
     def is_run(folder: Path) -> bool:
         return (folder / "run.json").is_file() and (folder / "config.yaml").is_file()
 
-    files, names = [path for path in paths if path.is_file()], {path.name for path in ours}
+    files, names = [path for path in paths if path.is_file()], {path.name for path in excluded}
     _report([path for path in paths if path.is_symlink() and not path.exists()], "whose links lead nowhere", notices)
     if lost := [path for path in paths if format_suffix(path.name) and path.is_symlink() and not path.exists()]:
         notices.append(warning("unread_data", f"The link {lost[0]} leads nowhere. Restore its file, or remove it."))
     results = {
         file
         for file in files
-        if is_ours(file.parent)
-        or _OUR_RESULTS.fullmatch(file.name)
-        or (file.name in _OF_A_RUN and is_run(file.parent))
-        or (file.name in names and file.resolve() in ours)
+        if is_excluded(file.parent)
+        or _RESULT_FILES.fullmatch(file.name)
+        or (file.name in _RUN_ENTRIES and is_run(file.parent))
+        or (file.name in names and file.resolve() in excluded)
     }
     _report(sorted(results), "that are results, caches or settings of sft-app", notices, is_warning=False)
     return [file for file in files if file not in results]
 
 
 def _walk(root: Path, notices: list[Notice]) -> Iterator[Path]:
-    """Through links too, each folder once. Hidden files are no data."""
+    """Yields the files under `root`, except hidden ones. It follows links, and visits each folder once."""
     seen = set()
 
     def refuse(error: OSError) -> None:
@@ -142,12 +145,12 @@ def _report(files: list[Path], what: str, notices: list[Notice], *, is_warning: 
 
 
 def _words(name: str) -> set[str]:
-    """Runs of letters, and numbers with the word before them: shard numbers must not pass for `fold_1`."""
+    """The words and numbers in a name. A number also joins the word before it, so shard 1 cannot match `fold_1`."""
     parts = re.findall(r"[^\W\d_]+|\d+", name.lower())
     return {*parts, *(word + number for word, number in pairwise(parts) if number.isdecimal())}
 
 
-def _listed(path: Path, key: str) -> list[Any]:
+def _json_list(path: Path, key: str) -> list[Any]:
     """A list from one of the files that `save_to_disk` writes; empty if this is no such file."""
     try:
         return list(json.loads(path.read_text(encoding="utf-8"))[key])

@@ -24,14 +24,14 @@ _DOWNLOAD_THREADS = 8
 class Resolution:
     """The files of one split. It holds no absolute path, since a container mounts the caches elsewhere."""
 
-    commit: str | None  # None for what `datasets` had in its own cache, offline
+    commit: str | None  # None for what `datasets` had in its cache, offline
     in_repository: bool  # otherwise the files are in the cache of `datasets`
     files: dict[str, str]  # by the name to show
 
 
 @dataclass(frozen=True)
 class HubSplit:
-    """The first of `splits` that the data set has."""
+    """Fetches the first of `splits` that a Hub data set has."""
 
     options: SourceConfig
     splits: tuple[str, ...]
@@ -106,7 +106,7 @@ class HubSplit:
         )
 
     def _files(self, resolution: Resolution) -> dict[str, Path] | None:
-        """None if `datasets` has to make them again."""
+        """The local files of a resolution, or None if `datasets` has to make them again."""
         from huggingface_hub import hf_hub_download
         from huggingface_hub.utils import disable_progress_bars  # type: ignore[attr-defined]
 
@@ -136,7 +136,7 @@ class HubSplit:
             if self._recorded(revision) != resolution:
                 path = self._record_path(revision)
                 temporary = path.with_suffix(f".{uuid.uuid4().hex}.partial")
-                with suppress(OSError):  # a full cache may be read-only
+                with suppress(OSError):  # a filled cache may be read-only
                     path.parent.mkdir(parents=True, exist_ok=True)
                     temporary.write_text(json.dumps(asdict(resolution)), encoding="utf-8")
                     temporary.replace(path)

@@ -54,10 +54,10 @@ def open_text(stream: BinaryIO, name: str, notices: list[Notice], encoding: str 
             text = f"not Unicode, so read as {encoding}. If this looks wrong, {fix}"
             notices.append(warning("encoding", text, _excerpt(line[1], encoding)))
     stream.seek(0)
-    return io.TextIOWrapper(stream, _without_mark(encoding or "utf-8"), "surrogateescape", newline="")
+    return io.TextIOWrapper(stream, _skipping_bom(encoding or "utf-8"), "surrogateescape", newline="")
 
 
-def _without_mark(encoding: str) -> str:
+def _skipping_bom(encoding: str) -> str:
     return "utf-8-sig" if encoding.lower().replace("_", "-") in ("ascii", "utf-8", "utf8") else encoding
 
 
@@ -70,12 +70,12 @@ def _block_that_is_not_utf8(stream: BinaryIO) -> bytes | None:
             decoder.decode(block)
         decoder.decode(b"", final=True)
     except UnicodeDecodeError as error:
-        return _LONG_ASCII.sub(b" ", error.object)  # it would drown the few words that tell the code page
+        return _LONG_ASCII.sub(b" ", error.object)  # long ASCII runs would hide the words that show the code page
     return None
 
 
 def _first_line_in_a_code_page(stream: BinaryIO) -> tuple[int, bytes] | None:
-    """None if any line is mostly UTF-8: a code page would garble it and fail no row, so the others are bad rows."""
+    """The first line that is not UTF-8. None if some line is mostly UTF-8, which a code page would silently garble."""
     stream.seek(0)
     first = None
     for number, line in enumerate(stream, 1):
@@ -89,7 +89,7 @@ def _first_line_in_a_code_page(stream: BinaryIO) -> tuple[int, bytes] | None:
 
 def _windows_page(likely: list[str], sample: bytes, place: str, line: bytes, fix: str) -> str:
     pages = [page for page in likely if page in _WINDOWS]
-    # Quotes, dashes and a lone accent tell no language.
+    # Quotes, dashes and a lone accent do not identify a language.
     if sample.translate(None, _WINDOWS_SIGNS).isascii() or not (likely or _NOT_WESTERN.search(sample)):
         return _WESTERN
     if _WESTERN in pages and sample.decode(pages[0], "replace") == sample.decode(_WESTERN, "replace"):

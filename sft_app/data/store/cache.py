@@ -1,8 +1,6 @@
 """The cache of tokenized sources. A store is built once, under a lock, and appears atomically."""
 
-import functools
 import hashlib
-import os
 import shutil
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
@@ -23,32 +21,32 @@ from sft_app.data.store.workers import Result, run_batches, tokenize_batch
 from sft_app.data.transform import Transform, output_name
 from sft_app.errors import InputError
 from sft_app.notices import Notice
+from sft_app.storage import sync
 
 
-def store_folder(source: Source, encoder: Encoder, version: int, *output: str) -> Path:
-    """`output` is the hash of the transform's rows, if there is a transform."""
+def store_folder(source: Source, encoder: Encoder, version: int, output: str | None) -> Path:
+    """The folder of a source's store in the cache. `output` is the hash of the transformed rows, if there are any."""
     inputs = (source.fingerprint, encoder.chat.tokenizer_hash, encoder.chat.template_hash, encoder.mask_options)
-    return cache_folder(encoder.options) / f"v{version}-{digest(*inputs, *output)}"
+    return cache_folder(encoder.options) / f"v{version}-{digest(*inputs, *filter(None, [output]))}"
 
 
 def cached_store(
-    source: Source, encoder: Encoder, options: DataConfig, transform: Transform, progress: ProgressCallback | None
+    source: Source, encoder: Encoder, transform: Transform, progress: ProgressCallback | None
 ) -> tuple[Store, str | None]:
     """The source's store, with rows that pass `data.bad_rows`, and the hash of the transform's output, if any."""
-    root, folder_for = cache_folder(options), functools.partial(store_folder, source, encoder, FORMAT_VERSION)
-    output = None
+    options, output = encoder.options, None
     if transform:
         output = transform.recorded.get(output_name(source.name))
-        if output is None or not is_valid(folder_for(output)):
+        if output is None or not is_valid(store_folder(source, encoder, FORMAT_VERSION, output)):
             output = _output_hash(source, transform, progress)
-    folder = folder_for(output) if output else folder_for()
+    folder = store_folder(source, encoder, FORMAT_VERSION, output)
 
     def build() -> None:
         partial, tokenized_rows = folder.with_suffix(".partial"), hashlib.sha256()
         shutil.rmtree(partial, ignore_errors=True)  # left by a job that was killed
         try:
             partial.mkdir()
-            write_store(partial, _chunks(source, encoder, transform, options.bad_rows, tokenized_rows.update, progress))
+            write_store(partial, _chunks(source, encoder, transform, tokenized_rows.update, progress))
             if _has_changed(source):
                 raise InputError(f"{source.options.path} changed while it was read. Run the command again.")
             if output and output != tokenized_rows.hexdigest():
@@ -58,13 +56,16 @@ def cached_store(
                     'and seed random choices from the row, as in random.Random(row["id"]).'
                 )
             check_rows(source, Store(partial), options.bad_rows)  # a failed attempt is not worth keeping
-            _publish(partial, folder)
+            for path in partial.iterdir():
+                sync(path)
+            shutil.rmtree(folder, ignore_errors=True)  # a corrupt store
+            partial.rename(folder)
         finally:
             shutil.rmtree(partial, ignore_errors=True)
 
-    if not is_valid(folder):  # asked first without the lock, so that a full cache may be read-only
+    if not is_valid(folder):  # checked first without the lock, so that a filled cache may be read-only
         try:
-            root.mkdir(parents=True, exist_ok=True)
+            folder.parent.mkdir(parents=True, exist_ok=True)
             with FileLock(folder.with_suffix(".lock")):
                 if not is_valid(folder):
                     if folder.exists():
@@ -72,7 +73,9 @@ def cached_store(
                     build()
         except OSError as error:
             cause = error.strerror or error
-            raise InputError(f"The cache in {root} cannot be written ({cause}). Set data.cache_dir.") from error
+            raise InputError(
+                f"The cache in {folder.parent} cannot be written ({cause}). Set data.cache_dir."
+            ) from error
     store = Store(folder)
     check_rows(source, store, options.bad_rows)
     return store, output
@@ -84,7 +87,7 @@ def record_reader(source: Source, options: DataConfig) -> RecordReader:
 
 
 def _has_changed(source: Source) -> bool:
-    """By size and time of modification alone: some mounts renumber their inodes."""
+    """Compares only sizes and modification times, since some mounts renumber their inodes."""
     pairs = zip(source.stamps, map(file_stamp, source.files.values()), strict=True)
     return any(not (old and new) or (old.size, old.modified_ns) != (new.size, new.modified_ns) for old, new in pairs)
 
@@ -102,12 +105,11 @@ def _chunks(
     source: Source,
     encoder: Encoder,
     transform: Transform,
-    bad_rows: str,
     on_row_hashes: Callable[[bytes], None],
     progress: ProgressCallback | None,
 ) -> Iterator[Chunk]:
     reader, names = record_reader(source, encoder.options), source.file_names
-    _ = encoder.backend  # built before the fork, too
+    _ = encoder.backend  # built before the fork, so that the workers share it
     examples_left = iter(range(EXAMPLES, 0, -1))
 
     def tokenize(batch: Batch, hashes: bytes) -> tuple[Chunk, bytes]:
@@ -117,7 +119,7 @@ def _chunks(
     about_files: list[tuple[int, Notice]] = []
     with closing(batch_results(source, transform, tokenize, f"Tokenizing {source.name}", progress)) as results:
         for chunk, hashes in results:
-            if bad_rows == "error":
+            if encoder.options.bad_rows == "error":
                 rejections += chunk.rejections
                 about_files += chunk.notices.about_files()
                 if len(rejections) >= SHOWN_REJECTIONS:
@@ -135,7 +137,7 @@ def batch_results(
     label: str,
     progress: ProgressCallback | None,
 ) -> Generator[Result, None, None]:
-    """One pass over the source. In the workers, `finish` gets each transformed batch and the hashes of its rows."""
+    """Reads the source once. The workers call `finish` with each transformed batch and the hashes of its rows."""
     names, total = source.file_names, sum(path.stat().st_size for path in source.files.values())
 
     def job(batch: Batch) -> Result:
@@ -148,11 +150,3 @@ def batch_results(
             yield result
     if progress:
         progress(label, total, total)
-
-
-def _publish(partial: Path, folder: Path) -> None:
-    for path in partial.iterdir():
-        with path.open("rb") as file:
-            os.fsync(file.fileno())
-    shutil.rmtree(folder, ignore_errors=True)  # a corrupt store
-    partial.rename(folder)

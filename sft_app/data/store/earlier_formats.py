@@ -1,4 +1,4 @@
-"""A run goes on with the corpus format that it began on, though today's readers may make other samples of its files."""
+"""A resumed run keeps the corpus format that it began with, since today's readers may give different samples."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -19,15 +19,17 @@ from sft_app.notices import Notice, warning
 # Entries of a run's identity. Format 1 has no MASKS, and formats 1 and 2 have no FORMAT.
 FORMAT, MASKS, LENGTHS = "corpus format", "loss masks", "sample lengths"
 _LISTED_IN_FORMAT_1 = re.compile(r"\.(jsonl|ndjson|json|csv|tsv|parquet|arrow)(\.gz)?$", re.IGNORECASE)
-# A run records its samples' lengths, and from format 2 on their masks. These may change a sample and leave both:
-# the kind of a notice, a pattern in its text, the first format that reads such rows as today, and what they have.
-_HIDDEN_CHANGES = (
-    (PARTIAL_LOSS.kind, "", 2, "loss flags that were passed over"),
-    ("encoding", "as (?!cp1252)", 2, "an encoding that was guessed otherwise"),
-    ("encoding", "as (cp125[5-8]|cp874|cp950|big5)", 3, "an encoding that was guessed otherwise"),
-    (NUMBER_FORMATS.kind, "", 3, "number formats that were passed over"),
+# A run records its samples' lengths and, from format 2 on, their masks. These reader changes can alter a sample without
+# altering either. Each is: a notice's kind, a pattern in its text, the format that brought the change, and the cause.
+_UNRECORDED_CHANGES = (
+    (PARTIAL_LOSS.kind, "", 2, "loss flags that were ignored"),
+    ("encoding", "as (?!cp1252)", 2, "an encoding that was guessed differently"),
+    ("encoding", "as (cp125[5-8]|cp874|cp950|big5)", 3, "an encoding that was guessed differently"),
+    (NUMBER_FORMATS.kind, "", 3, "number formats that were ignored"),
     (COMPUTED_CELLS.kind, "", 3, "cells that its format took for text"),
 )
+
+Identity = Mapping[str, str]
 
 
 class SourceStore(NamedTuple):
@@ -41,49 +43,43 @@ def source_key(name: str) -> str:
     return f"data of source '{name}'"
 
 
-def format_of(identity: Mapping[str, str]) -> int:
-    """Of the run with this identity, which is empty for a new one."""
+def format_of(identity: Identity) -> int:
+    """The corpus format of the run with this identity. A new run has an empty identity."""
     if not identity:
         return FORMAT_VERSION
     return int(identity.get(FORMAT, 2 if MASKS in identity else 1))
 
 
-def store_as_then(
-    source: Source,
-    encoder: Encoder,
-    transform: Transform,
-    progress: ProgressCallback | None,
-    saved_identity: Mapping[str, str],
+def store_of_saved_run(
+    source: Source, encoder: Encoder, transform: Transform, progress: ProgressCallback | None, saved_identity: Identity
 ) -> SourceStore:
-    """The store that the run began on. If that is gone, today's, which `require_same_samples` has to accept."""
-    version, options, output = format_of(saved_identity), encoder.options, saved_identity.get(output_name(source.name))
-    then = _as_listed_in_format_1(source, saved_identity) if version == 1 else source
-    if is_valid(folder := store_folder(then, encoder, version, *filter(None, [output]))):
+    """Opens the store that the run began with. If it is gone, builds a new one for `require_same_samples` to check."""
+    version, output = format_of(saved_identity), saved_identity.get(output_name(source.name))
+    original = _as_listed_in_format_1(source, saved_identity) if version == 1 else source
+    if is_valid(folder := store_folder(original, encoder, version, output)):
         store = Store(folder)
-        change = "" if transform.refusal else _change_today(source, store, encoder, transform, progress)
+        change = "" if transform.refusal else _difference_in_new_run(source, store, encoder, transform, progress)
     else:
         try:
-            store, output = cached_store(then, encoder, options, transform, progress)
+            store, output = cached_store(original, encoder, transform, progress)
         except InputError as error:
-            if then.fingerprint != saved_identity.get(source_key(source.name)):
+            if original.fingerprint != saved_identity.get(source_key(source.name)):
                 raise
             raise _refusal(f"source '{source.name}' cannot be read as it was then:\n{error}\n") from error
-        change = "" if then is source else f"read {len(source.files) - len(then.files)} more files"
+        change = "" if original is source else f"read {len(source.files) - len(original.files)} more files"
     text = f"This run goes on with source '{source.name}' as an earlier version read it. A new run would {change}"
-    return SourceStore(then, store, output, (warning("earlier_corpus", text),) if change else ())
+    return SourceStore(original, store, output, (warning("earlier_corpus", text),) if change else ())
 
 
-def require_same_samples(
-    found: Sequence[SourceStore], now: Mapping[str, str], saved_identity: Mapping[str, str]
-) -> None:
-    """`now` holds the entries of the identity that the data decide."""
+def require_same_samples(stores: Sequence[SourceStore], now: Identity, saved_identity: Identity) -> None:
+    """Refuses to resume if a rebuilt store may hold different samples. `now` is the identity of today's data."""
     version = format_of(saved_identity)
-    read_again = [one for one in found if one.store.version != version]
+    read_again = [entry for entry in stores if entry.store.version != version]
     changed = {name for name, value in now.items() if saved_identity.get(name) != value}
-    if not read_again or changed - {MASKS, LENGTHS}:  # a changed file or setting is the cause, and is named later
+    if not read_again or changed - {MASKS, LENGTHS}:  # a changed file or setting is the cause, and is reported later
         return
     for source, store, *_ in read_again:
-        for kind, pattern, since, cause in _HIDDEN_CHANGES:
+        for kind, pattern, since, cause in _UNRECORDED_CHANGES:
             if version < since and any(n.kind == kind and re.search(pattern, n.text) for n in store.notices.counts):
                 raise _refusal(f"source '{source.name}' now gives other samples: it has {cause}. ")
     if changed:
@@ -99,11 +95,11 @@ def _refusal(cause: str) -> InputError:
     )
 
 
-def _change_today(
+def _difference_in_new_run(
     source: Source, old: Store, encoder: Encoder, transform: Transform, progress: ProgressCallback | None
 ) -> str:
     try:
-        new = cached_store(source, encoder, encoder.options, transform, progress)[0]
+        new = cached_store(source, encoder, transform, progress)[0]
     except InputError as error:
         return f"stop: {error}"
     sizes = [
@@ -112,8 +108,8 @@ def _change_today(
     return "" if new.fingerprint == old.fingerprint else f"get other tokens or masks: {', not '.join(sizes)}"
 
 
-def _as_listed_in_format_1(source: Source, identity: Mapping[str, str]) -> Source:
-    """Without the files of a folder that were passed over then, if that gives the run's fingerprint."""
+def _as_listed_in_format_1(source: Source, identity: Identity) -> Source:
+    """The source without the files that format 1 ignored in a folder, if that gives the run's fingerprint."""
     wanted, root = identity.get(source_key(source.name)), Path(source.options.path or "").expanduser()
     if source.fingerprint == wanted or not root.is_dir():
         return source

@@ -1,8 +1,7 @@
-"""One source, tokenized, as a folder of memory-mapped files. docs/data.md describes the format."""
+"""One source, tokenized, as a folder of memory-mapped files. FORMAT.md describes the format."""
 
 import hashlib
 import json
-import zlib
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import asdict, dataclass, field
@@ -15,11 +14,12 @@ from numpy.typing import NDArray
 
 from sft_app.data.hashing import digest
 from sft_app.notices import Notice
+from sft_app.storage.ownership import checksum
 
 # Raise this whenever the files change, or the same input would give other tokens or masks.
 FORMAT_VERSION = 3
 
-EXAMPLES = 4
+EXAMPLES = 4  # chats that a store keeps for checking an export
 
 _SCHEMA = pa.schema(
     {
@@ -33,8 +33,8 @@ _SCHEMA = pa.schema(
         "domain": pa.string(),
         "user_id": pa.string(),
         "extras": pa.string(),  # the row's other short values, as JSON
-        "weight": pa.float32(),  # of its loss. Format 1 has none
-        # From format 3 on. See `Record`.
+        "weight": pa.float32(),  # the factor of the sample's loss; not in format 1
+        # These two exist from format 3 on. `Record` describes them.
         "openings": pa.large_list(pa.uint64()),
         "chat": pa.uint64(),
     }
@@ -70,7 +70,7 @@ class Rejection:
 
 @dataclass
 class RowNotices:
-    """What the user should hear about the rows: how many each notice applies to, and the first (file, line)."""
+    """Notices about rows, each with the number of rows that it applies to and the (file, line) of the first."""
 
     counts: Counter[Notice] = field(default_factory=Counter)
     first: dict[Notice, tuple[int, int]] = field(default_factory=dict)
@@ -86,7 +86,7 @@ class RowNotices:
 
 @dataclass
 class Chunk:
-    """The outcome of consecutive records."""
+    """The tokens, samples, rejections and notices of one batch of records."""
 
     tokens: bytes
     flags: bytes
@@ -121,7 +121,7 @@ def write_store(folder: Path, chunks: Iterable[Chunk]) -> None:
         "version": FORMAT_VERSION,
         "fingerprint": digest(token_digest.hexdigest(), flag_digest.hexdigest()),
         "sizes": {name: (folder / name).stat().st_size for name in _FILES},
-        "checksums": {name: _checksum(folder / name) for name in _FILES},
+        "checksums": {name: checksum(folder / name) for name in _FILES},
         "masks": flag_digest.hexdigest()[:32],
         "chats": examples,
         "examples": {notice.text: notice.example for notice in notices.counts if notice.example},
@@ -132,12 +132,8 @@ def write_store(folder: Path, chunks: Iterable[Chunk]) -> None:
     (folder / "store.json").write_text(json.dumps(summary, default=str), encoding="utf-8")
 
 
-def _checksum(path: Path) -> int:
-    return zlib.crc32(_mapped(path))
-
-
 def is_valid(folder: Path) -> bool:
-    """Reads all of it, which takes about a second for 500 million tokens."""
+    """Verifies a store's sizes and checksums, which takes about a second for 500 million tokens."""
     try:
         summary = json.loads((folder / "store.json").read_text(encoding="utf-8"))
         if summary["sizes"] != {name: (folder / name).stat().st_size for name in _FILES}:
@@ -145,7 +141,7 @@ def is_valid(folder: Path) -> bool:
         if summary["version"] == 1:
             hashes = (hashlib.sha256(_mapped(folder / name)).hexdigest() for name in _FILES[:2])
             return bool(summary["fingerprint"] == digest(*hashes))
-        return bool(summary["checksums"] == {name: _checksum(folder / name) for name in _FILES})
+        return bool(summary["checksums"] == {name: checksum(folder / name) for name in _FILES})
     except (OSError, ValueError, KeyError, TypeError):
         return False
 
@@ -170,9 +166,8 @@ class Store:
         self.notices = RowNotices()
         for text, *place_and_count in summary["remarks"]:
             kind, is_warning = summary["kinds"][text] if "kinds" in summary else _format_1_kind(text)
-            self.notices.add(
-                Notice(kind, text, is_warning, summary.get("examples", {}).get(text, "")), *place_and_count
-            )
+            example = summary.get("examples", {}).get(text, "")
+            self.notices.add(Notice(kind, text, is_warning, example), *place_and_count)
         self.tokens: NDArray[np.int32] = np.frombuffer(_mapped(folder / "tokens.bin"), np.int32)
         self.flags: NDArray[np.uint8] = np.frombuffer(_mapped(folder / "flags.bin"), np.uint8)
         self.table = pa.ipc.open_file(_mapped(folder / "samples.arrow")).read_all()

@@ -1,7 +1,7 @@
 """Which samples belong to one chat, and so to one side of the validation split.
 
-Rows of one chat open alike, so they share the group of their first user turn. But an opening that a crowd of chats
-share, such as a greeting or worked examples, tells no chat from another, and then a later turn decides.
+Rows of one chat start with the same turns (their "opening"), so they are grouped by their first user turn. Where many
+chats share an opening, such as a greeting or few-shot examples, it cannot tell them apart, and a later turn decides.
 """
 
 from collections.abc import Sequence
@@ -13,8 +13,8 @@ from numpy.typing import NDArray
 from sft_app.data.store.format import Store
 
 Hashes = NDArray[np.uint64]
-# A crowd is more chats than both of these. Fewer may be the branches of one conversation.
-_CROWD, _CROWD_SHARE = 8, 0.02
+# An opening is common if it starts more chats than this count and this share. Fewer may be branches of one chat.
+_COMMON, _COMMON_SHARE = 8, 0.02
 
 
 def chat_groups(stores: Sequence[Store]) -> list[Hashes]:
@@ -34,32 +34,32 @@ def chat_groups(stores: Sequence[Store]) -> list[Hashes]:
 
 
 def _by_opening(hashes: Hashes, depths: NDArray[np.int64]) -> Hashes:
-    """Each sample's shortest opening that no crowd shares. `hashes` holds `depths[i]` of them for sample i."""
+    """The hash of each sample's shortest opening that is not common. `hashes` has `depths[i]` entries for sample i."""
     ends = np.cumsum(depths)
     distinct, nodes = np.unique(hashes, return_inverse=True)
-    # A whole chat is a last user turn that no other row goes on from.
+    # Chats are counted by their last user turns that no other row continues.
     is_continued = np.zeros(len(distinct), bool)
     is_continued[np.delete(nodes, np.concatenate([ends - 1, ends - 2]))] = True
     last_turns, firsts = np.unique(nodes[ends - 2], return_index=True)
     is_whole = np.zeros(len(depths), bool)
     is_whole[firsts[~is_continued[last_turns]]] = True
     chats = np.bincount(nodes[np.repeat(is_whole, depths)], minlength=len(distinct))
-    is_telling = chats[nodes] <= _most_chats(int(is_whole.sum()))
-    is_telling[ends - 1] = True
-    places = np.flatnonzero(is_telling)
+    is_distinctive = chats[nodes] <= _common_threshold(int(is_whole.sum()))
+    is_distinctive[ends - 1] = True
+    places = np.flatnonzero(is_distinctive)
     return hashes[places[np.searchsorted(places, ends - depths)]]
 
 
 def _by_id(chat_ids: Hashes, groups: Hashes, depths: NDArray[np.int64], is_row: NDArray[np.bool_]) -> Hashes:
-    """A chat takes the group of its opening row, so that a copy under another id stays beside it."""
+    """Rows with one chat id take the group of the shortest, so that a copy under another id gets the same group."""
     order = np.argsort(depths, kind="stable")
     distinct, firsts = np.unique(chat_ids[order], return_index=True)
     chats, opening = np.searchsorted(distinct, chat_ids), groups[order[firsts]]
     has_several_rows = np.bincount(chats[is_row], minlength=len(distinct)) > 1
     shared, counts = np.unique(opening[has_several_rows], return_counts=True)
-    in_crowd = has_several_rows & np.isin(opening, shared[counts > _most_chats(len(distinct))])
-    return np.where(in_crowd, distinct, opening)[chats]
+    is_common = has_several_rows & np.isin(opening, shared[counts > _common_threshold(len(distinct))])
+    return np.where(is_common, distinct, opening)[chats]
 
 
-def _most_chats(total: int) -> float:
-    return max(_CROWD, _CROWD_SHARE * total)
+def _common_threshold(total: int) -> float:
+    return max(_COMMON, _COMMON_SHARE * total)

@@ -16,7 +16,7 @@ from sft_app.notices import Notice, warning
 
 SHOWN_REJECTIONS = 20
 _SHOWN_NOTICES, _SHOWN_FORMS = 40, 3
-_FEW_ROWS = 5  # a share of a handful of rows says nothing
+_FEW_ROWS = 5  # a margin, since a fraction of a handful of rows means little
 
 
 def bad_rows_error(
@@ -26,7 +26,7 @@ def bad_rows_error(
     *,
     can_skip: bool = True,
 ) -> InputError:
-    """Also says how their files were read: the wrong sheet, header or encoding is often the cause."""
+    """Lists the bad rows and how their files were read, since a wrong sheet, header or encoding is often the cause."""
     first = list(islice(rejections, SHOWN_REJECTIONS))
     lines = [f"Bad rows (the first {len(first)}):" if len(first) == SHOWN_REJECTIONS else "Bad rows:"]
     if len(first) > 1 and len({(row.file, row.cause) for row in first}) == 1 and len(first[0].cause) > 120:
@@ -61,11 +61,11 @@ def check_rows(source: Source, store: Store, bad_rows: str) -> None:
             raise InputError(f"No row of source '{source.name}' has a column '{name}'. Check {source.key}.columns.")
 
 
-def require_answers(source: Source, store: Store, most: float, *, enforce: bool) -> list[Notice]:
-    """Where most rows have no answer, the wrong column is read. `most` is `data.max_dropped_fraction`."""
+def require_answers(source: Source, store: Store, max_dropped: float, *, enforce: bool) -> list[Notice]:
+    """Refuses a source in which most rows have no answer, since that suggests the wrong column."""
     found = [notice for notice in store.notices.counts if notice.kind == NO_ANSWER.kind]
     skipped, kept = sum(store.notices.counts[notice] for notice in found), np.count_nonzero(store.parts <= 1)
-    if skipped <= kept + _FEW_ROWS or skipped <= most * (skipped + kept):
+    if skipped <= kept + _FEW_ROWS or skipped <= max_dropped * (skipped + kept):
         return []
     text = "\n".join(
         [
@@ -81,14 +81,14 @@ def require_answers(source: Source, store: Store, most: float, *, enforce: bool)
 
 
 def describe_rows(source: Source, store: Store) -> list[Notice]:
-    """The most frequent first."""
+    """The notices about a source's rows: notes and then warnings, each with the most frequent first."""
     expected = (HAS_COLUMN, "columns", ESCAPED.kind) if source.options.kind == "python" else (HAS_COLUMN,)
     found = [notice for notice, _ in store.notices.counts.most_common() if notice.kind not in expected]
     # Rows with ever-changing columns would fill the screen, and hide the notices that matter.
     further_forms = set([notice for notice in found if notice.kind == "columns"][_SHOWN_FORMS:])
+    kept = [notice for notice in found if notice not in further_forms]
     notes, warnings = (
-        _shown(source, store, [one for one in found if one.is_warning == wanted and one not in further_forms])
-        for wanted in (False, True)
+        _shown(source, store, [notice for notice in kept if notice.is_warning == wanted]) for wanted in (False, True)
     )
     if store.rejected_count:
         first = next(store.rejections())

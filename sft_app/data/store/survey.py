@@ -27,28 +27,26 @@ def survey_answers(
     transform: Transform,
     progress: ProgressCallback | None,
 ) -> Answers:
-    """`closing` are the markers that end a thought."""
+    """Scans the training sources for answers with reasoning. `closing` are the markers that end a reasoning block."""
     trained = (source for source in sources if source.name != VALIDATION_SOURCE)
-    return _KINDS[max(_of_source(source, closing, options, transform, progress) for source in trained)]
+    return _KINDS[max(_survey_source(source, closing, options, transform, progress) for source in trained)]
 
 
-def _of_source(
+def _survey_source(
     source: Source, closing: list[str], options: DataConfig, transform: Transform, progress: ProgressCallback | None
 ) -> int:
-    """As an index of `_KINDS`."""
-    path = (
-        cache_folder(options)
-        / f"v{FORMAT_VERSION}-{digest(source.fingerprint, options.special_tokens, closing)}.answers"
-    )
+    """The source's kind of answers, as an index into `_KINDS`. It is cached in a file."""
+    key = digest(source.fingerprint, options.special_tokens, closing)
+    path = cache_folder(options) / f"v{FORMAT_VERSION}-{key}.answers"
     with contextlib.suppress(OSError, ValueError):
-        if not transform:  # whose code may have changed
+        if not transform:  # a transform's code may have changed since
             return _KINDS.index(path.read_text(encoding="utf-8"))
     reader, kind = record_reader(source, options), 0
 
-    def of_row(value: object) -> int:
+    def row_kind(value: object) -> int:
         try:
             chat = reader.read(value, []).example
-        except (BadRow, SkippedRow, InputError):  # tokenizing will name it
+        except (BadRow, SkippedRow, InputError):  # tokenizing will report it
             return 0
         if not isinstance(chat, Conversation):
             return 0
@@ -56,10 +54,12 @@ def _of_source(
             turn.wants_loss and (turn.reasoning or has_reasoning(turn.content, closing)) for turn in chat.messages
         )
 
-    def of_batch(batch: Batch, _: bytes) -> int:
-        return max((of_row(row.value) for row in batch.rows), default=0)
+    def batch_kind(batch: Batch, _: bytes) -> int:
+        return max((row_kind(row.value) for row in batch.rows), default=0)
 
-    with contextlib.closing(batch_results(source, transform, of_batch, f"Reading {source.name}", progress)) as results:
+    with contextlib.closing(
+        batch_results(source, transform, batch_kind, f"Reading {source.name}", progress)
+    ) as results:
         for found in results:
             if (kind := max(kind, found)) == len(_KINDS) - 1:
                 break

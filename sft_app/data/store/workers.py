@@ -24,50 +24,43 @@ from sft_app.errors import InputError, RunError
 from sft_app.notices import Notice
 
 _MAX_WORKERS = 32
-_TOLD_ANYWAY = (HAS_COLUMN, "unused_key", "unused_column")  # of a skipped row, for which they may be the cause
+_KEPT_IF_SKIPPED = (HAS_COLUMN, "unused_key", "unused_column")  # they may explain why a row was skipped
 Result = TypeVar("Result")
 
 
 def tokenize_batch(
     batch: Batch, reader: RecordReader, encoder: Encoder, file_names: Sequence[str], examples_left: Iterator[int]
 ) -> Chunk:
-    """The first rows that a process keeps are tried as examples, for as long as `examples_left` lasts."""
+    """Tokenizes the rows. Until `examples_left` is exhausted, it also makes examples for the export's check."""
     tokens, flags = array("i"), bytearray()
     samples, rejections, notices = [], [], RowNotices()
     examples = []
     for notice in batch.notices:
         notices.add(notice, batch.file, 0)
     for number, (line, value, _) in enumerate(batch.rows, batch.first_record):
-        told: list[Notice] = []
+        found: list[Notice] = []
         weights: list[float] = []
         try:
-            record = reader.read(value, told)
-            encoded = encoder.encode(record.example, told, weights)
+            record = reader.read(value, found)
+            encoded = encoder.encode(record.example, found, weights)
         except BadRow as error:
             rejections.append(Rejection(number, batch.file, line, str(error)))
-            encoded, told = [], [notice for notice in told if notice.kind == HAS_COLUMN]
+            encoded, found = [], [notice for notice in found if notice.kind == HAS_COLUMN]
         except SkippedRow as skipped:
-            encoded, told = [], [skipped.notice, *(notice for notice in told if notice.kind in _TOLD_ANYWAY)]
+            encoded, found = [], [skipped.notice, *(notice for notice in found if notice.kind in _KEPT_IF_SKIPPED)]
         except InputError as error:
             raise InputError(f"{file_names[batch.file]}:{line}: {error}") from None
-        for notice in dict.fromkeys(told):
+        for notice in dict.fromkeys(found):
             notices.add(notice, batch.file, line)
-        if encoded and next(examples_left, 0) > 0 and (example := encoder.example(record.example, encoded, told)):
+        if encoded and next(examples_left, 0) > 0 and (example := encoder.example(record.example, encoded, found)):
             examples.append(example)
         for part, (ids, sample_flags) in enumerate(encoded, int(len(encoded) > 1)):
             tokens.fromlist(ids)
             flags += sample_flags
             sizes = (len(ids), supervised_count(sample_flags))
-            labels = (
-                record.group,
-                record.domain,
-                record.user_id,
-                record.extras,
-                record.weight * weights[max(part - 1, 0)],
-                record.openings,
-                record.chat,
-            )
-            samples.append((number, part, batch.file, line, *sizes, *labels))
+            labels = (record.group, record.domain, record.user_id, record.extras)
+            weight = record.weight * weights[max(part - 1, 0)]
+            samples.append((number, part, batch.file, line, *sizes, *labels, weight, record.openings, record.chat))
     return Chunk(tokens.tobytes(), bytes(flags), samples, rejections, notices, examples)
 
 
