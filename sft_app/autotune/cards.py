@@ -16,7 +16,7 @@ class Card:
     has_bf16: bool = True
 
 
-# Of two names that match a card, the first counts.
+# If two names match a card, the first one counts.
 CARDS = (
     Card("B200", 177, 2250, 7700, 900),
     Card("H200", 139, 989, 4800, 450),
@@ -38,17 +38,17 @@ CARDS = (
     Card("V100", 31, 125, 900, 150, has_bf16=False),
     Card("T4", 14, 65, 320, 12, has_bf16=False),
 )
-# A few cores, whatever the precision. `auto` needs only the proportions.
+# A few cores, whatever the precision. `auto` needs only the ratios of these rates.
 CPU = Card("CPU", 0, 0.2, 20, 2)
 
 
 def card_like(name: str) -> Card:
-    """For the name that a driver gives. An unknown card is taken to have the proportions of an A100."""
+    """Looks a card up by the name that its driver gives. An unknown card is treated as an A100."""
     return next((card for card in CARDS if _words(card.name) <= _words(name)), None) or card_like("A100")
 
 
 def named_card(name: str) -> Card:
-    """For `profile.gpu`. Its other words have to agree with the card, or "H100 NLV" would pass for an H100."""
+    """Looks up `profile.gpu`. Every word has to fit the card, or "H100 NLV" would pass for an H100."""
     for card in CARDS:
         size = {f"{gib}GB" for gib in range(int(card.memory_gib), int(card.memory_gib * 1.12) + 1)}
         if _words(card.name) <= _words(name) <= _words(card.name) | size | _FILLER_WORDS:

@@ -1,6 +1,6 @@
 """The `auto` settings that change a run's result. They follow the model, the method and the data, never the hardware.
 
-docs/defaults.md gives each rule with its evidence.
+docs/defaults.md gives each rule with the measurements behind it.
 """
 
 import copy
@@ -19,12 +19,12 @@ from sft_app.config.model import ModelConfig
 from sft_app.data.corpus import Corpus
 from sft_app.data.prepare import PreparedData, prepare_data
 from sft_app.errors import InputError
-from sft_app.model.traits import hidden_size, setting
+from sft_app.model.traits import hidden_size, max_positions
 from sft_app.model.weights.configs import load_model_config
 from sft_app.packing.plan import MANY_REPEATS, Plan
 from sft_app.packing.planning import plan_run
 
-# A resumed run keeps the saved numbers of these, and its saved length.
+# A resumed run keeps the saved values of these keys, and its saved length.
 _KEPT_KEYS = (
     "optimizer.lr",
     "batch.tokens_per_step",
@@ -42,17 +42,16 @@ _ENOUGH_SUPERVISED_TOKENS, _ENOUGH_SAMPLES = 100_000, 400
 _FEWEST_STEPS, _LARGEST_STEP = 100, 2**20
 _USUAL_PACK, _PACKS_PER_STEP, _PACK_UNIT = 2048, 8, 32
 _LONGEST_VALIDATION_INTERVAL = 100
-# Whole packs leave part of a small step empty, which a trial plan of so many samples measures.
+# Whole packs leave part of a small step empty. A trial plan of `_TRIAL_SAMPLES` measures how much.
 _SMALL_STEP_SAMPLES, _TRIAL_SAMPLES = 512, 20_000
 
 
 def context_length(model: ModelConfig) -> int | None:
-    config = load_model_config(model).get_text_config()
-    return max(0, setting(config, "max_position_embeddings", "max_seq_len", default=0)) or None
+    return max_positions(load_model_config(model).get_text_config())
 
 
 def prepare_for(config: Config, **options: Any) -> PreparedData:
-    """`prepare_data` for the run that `config` describes. `options` are its further arguments."""
+    """Calls `prepare_data` for the run that `config` describes, with `options` as further arguments."""
     if "context" not in options:
         with suppress(InputError):  # a tokenizer is all that preparing needs
             options["context"] = context_length(config.model)
@@ -65,13 +64,13 @@ def has_automatic_length(config: Config) -> bool:
 
 
 def automatic_keys(config: Config) -> tuple[str, ...]:
-    """Those that the user has left to the rules."""
+    """The config keys that the user has left at `auto`."""
     keys = [key for key in _KEPT_KEYS if attrgetter(key)(config) == "auto"]
     return (*keys, *["trainer.epochs"] * has_automatic_length(config))
 
 
 def with_saved_choices(config: Config, saved: Mapping[str, Any] | None) -> Config:
-    """`saved` is the config of the run that this one goes on with. What is `auto` here stays as it was there."""
+    """Replaces each `auto` with its value in `saved`, the config of the run that is being resumed."""
     if not saved:
         return config
     config, keys = copy.deepcopy(config), set(automatic_keys(config))
@@ -90,7 +89,7 @@ def with_saved_choices(config: Config, saved: Mapping[str, Any] | None) -> Confi
 
 
 def with_hyperparameters(config: Config, data: PreparedData) -> Config:
-    """A copy in which each of these `auto` is a number."""
+    """A copy of `config` with a number in place of each `auto` that affects the result."""
     asked, config = config, with_learning_rate(copy.deepcopy(config))
     config.data.max_length, config.data.val_fraction = data.max_length, data.val_fraction
     corpus, trainer, batch = data.train if len(data.train) else data.rendered, config.trainer, config.batch
@@ -175,7 +174,7 @@ def _lora_alpha(config: Config) -> float | None:
 
 
 def _mean_length(corpus: Corpus, data: PreparedData) -> float:
-    """Of the samples that steps hold. A source's weight is a share of the tokens, so short samples come more often."""
+    """The mean length of a step's samples. A source's weight counts tokens, so short samples are drawn more often."""
     lengths = np.minimum(corpus.lengths, data.max_length)
     if not data.source_weights:
         return float(lengths.mean())
@@ -186,14 +185,14 @@ def _mean_length(corpus: Corpus, data: PreparedData) -> float:
 
 
 def _pack_length(corpus: Corpus, config: Config) -> int:
-    """A pack holds samples of like length, so a step that is to be a fair draw needs several packs."""
+    """A pack holds samples of similar length, so a step needs several packs to be a fair draw from the data."""
     usual = -(-int(np.quantile(corpus.lengths, 0.95, method="lower")) // _PACK_UNIT) * _PACK_UNIT
     share_of_step = min(_USUAL_PACK, picked(config.batch.tokens_per_step) // _PACKS_PER_STEP)
     return min(picked(config.data.max_length), max(usual, share_of_step))
 
 
 def _fill_steps(config: Config, data: PreparedData, samples_per_step: int) -> None:
-    """Sets the budget, of a few that are tried, whose steps have most nearly so many samples."""
+    """Tries a few values of `batch.tokens_per_step`, and sets the one that comes closest to `samples_per_step`."""
     budget, steps = picked(config.batch.tokens_per_step), _TRIAL_SAMPLES // samples_per_step
     every = -(-len(data.train) // _TRIAL_SAMPLES) if not data.source_weights else 1
     trial = replace(data, train=data.train.where(np.arange(len(data.train)) % every == 0))

@@ -16,7 +16,7 @@ from sft_app.model.attention.context import heads_per_rank
 from sft_app.model.losses.chunking import CHUNK_LOGITS
 from sft_app.model.packability import obstacle_in_modules, obstacles_at_length
 from sft_app.model.parts import decoder_layers
-from sft_app.model.traits import expert_counts, head_size, setting
+from sft_app.model.traits import expert_counts, head_size, layer_widths, setting
 from sft_app.model.weights.nf4 import BYTES_PER_WEIGHT
 from sft_app.packing.layout import PADDED
 
@@ -27,7 +27,7 @@ _BYTES_PER_LOGIT, _MOST_LOGITS = 128, 2**29
 
 @dataclass(frozen=True)
 class Settings:
-    """None of these changes a step's samples, loss or gradient."""
+    """The choices that affect only speed and memory, and never a step's samples, loss or gradient."""
 
     strategy: str  # "single", "ddp", "fsdp" or "hsdp"
     tokens_per_micro_batch: int
@@ -50,13 +50,13 @@ class Parameters:
         return cls(total, sum(w.numel() for w in weights if w.requires_grad), quantized)
 
     def size(self, width: int) -> float:
-        """In bytes, if all that is not quantized has numbers of `width` bytes."""
+        """The size in bytes, if each weight that is not quantized takes `width` bytes."""
         return (self.total - self.quantized) * width + self.quantized * BYTES_PER_WEIGHT
 
 
 @dataclass(frozen=True)
 class ModelShape:
-    """A model as if its layers were Llama's. Widths are numbers for each token."""
+    """A model's sizes, as if its layers were Llama's. A width is a count of values for each token."""
 
     model: Any  # from transformers, with or without weights
     whole: Parameters
@@ -76,30 +76,28 @@ class ModelShape:
         config, layers = model.config.get_text_config(), decoder_layers(model)
         vocabulary, hidden = model.get_input_embeddings().weight.shape
         hidden = setting(config, "hidden_size", "d_model", default=hidden)
-        heads = setting(config, "num_attention_heads", default=0)
-        inner = setting(config, "intermediate_size", "ffn_dim", "n_inner", default=4 * hidden)
-        experts, active = expert_counts(config)
+        queries, keys, inner = layer_widths(config, hidden)
         return cls(
             model=model,
             whole=Parameters.of(model),
             in_layers=Parameters.of(*layers),
-            largest_layer=max(map(Parameters.of, layers), key=lambda own: own.total, default=Parameters(0, 0)),
+            largest_layer=max(map(Parameters.of, layers), key=lambda layer: layer.total, default=Parameters(0, 0)),
             layers=len(layers),
             hidden=hidden,
-            queries=heads * head_size(config),
-            keys=setting(config, "num_key_value_heads", default=heads) * head_size(config),
-            inner=active * setting(config, "moe_intermediate_size", default=inner) if experts else inner,
+            queries=queries,
+            keys=keys,
+            inner=inner,
             vocabulary=vocabulary,
-            has_experts=bool(experts),
+            has_experts=bool(expert_counts(config)[0]),
         )
 
     @cached_property
     def is_packable(self) -> bool:
-        """As far as its modules tell. A search asks hundreds of times, and a large model has thousands."""
+        """Whether its modules allow packing. It is cached, because a search asks hundreds of times."""
         return obstacle_in_modules(self.model) is None
 
     def mixers(self, width: int, *, on_gpu: bool) -> MixerMemory:
-        """Counted once and on demand, since it can take seconds."""
+        """The memory of a hybrid's mixers. It is counted once and on demand, since that can take seconds."""
         if (width, on_gpu) not in self._mixers:
             dtype = torch.float32 if width == 4 else torch.bfloat16
             self._mixers[width, on_gpu] = mixer_memory(self.model, self.hidden, dtype, on_gpu=on_gpu)
@@ -110,7 +108,7 @@ class ModelShape:
 class Workload:
     steps: int
     tokens_per_step: int  # effective, over all ranks
-    longest: int  # sample
+    longest: int  # the longest sample's tokens
     supervised_share: float = 1.0
     keys_per_query: float = 0.0  # the mean
     sharing_gain: float = 1.0  # effective tokens over computed ones
@@ -132,8 +130,8 @@ class Job:
     limit_gib: float | None  # None turns `auto` off
     ranks_per_node: int
     nodes: int
-    strategies: tuple[str, ...]  # those still open, the preferred first
-    can_pack: bool = True  # these two are known after the check
+    strategies: tuple[str, ...]  # those that `auto` may pick, the preferred one first
+    can_pack: bool = True  # this and `lean` are known only after the check before step 1
     lean: bool = True
 
     @property
@@ -142,12 +140,12 @@ class Job:
 
     @property
     def context(self) -> int:
-        """The ranks that share a micro-batch."""
+        """The number of ranks that split one micro-batch, under context parallelism."""
         return self.config.trainer.context_parallel
 
     @property
     def pack_length(self) -> int:
-        """Of the planned packs, or what stands for them where no plan has been made."""
+        """The length of the planned packs, or a stand-in for it if no plan has been made."""
         lengths = (self.config.packing.pack_length, self.config.data.max_length)
         return min((length for length in lengths if length != "auto"), default=self.workload.longest)
 
@@ -162,7 +160,7 @@ class Job:
 
     @property
     def width(self) -> int:
-        """Bytes in a number of the compute precision."""
+        """The bytes that one value takes in the compute precision."""
         return 4 if self.precision == "32-true" else 2
 
     @property
@@ -171,18 +169,18 @@ class Job:
 
     @property
     def chunk_logits(self) -> int | None:
-        """A power of two, so that a little more or less free memory changes nothing. In fp16 long sums overflow."""
+        """The logits in a chunk of the loss: a power of two, so that a little more free memory changes nothing."""
         if self.card is CPU or self.precision != "bf16-mixed" or self.limit_gib is None:
-            return None
+            return None  # the default; in fp16, longer sums would overflow
         room = int(self.limit_gib * GIB / _BYTES_PER_LOGIT)
         return max(CHUNK_LOGITS, min(_MOST_LOGITS, 1 << max(0, room.bit_length() - 1)))
 
     def shards(self, strategy: str) -> int:
-        """The ranks over which weights, gradients and optimizer state are divided."""
+        """The number of ranks over which weights, gradients and optimizer state are divided."""
         return {"fsdp": self.ranks, "hsdp": self.config.trainer.shard_size or self.ranks_per_node}.get(strategy, 1)
 
     def is_packed(self, tokens: int) -> bool:
-        """In micro-batches of so many tokens on each rank."""
+        """Whether micro-batches with `tokens` on each rank would be packed."""
         if not self.can_pack or self.config.packing.strategy in PADDED:
             return False
         config, longest = self.shape.model.config.get_text_config(), self.workload.longest

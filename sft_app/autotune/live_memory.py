@@ -13,7 +13,7 @@ from sft_app.internals.torch import TorchDispatchMode, local_storage, storage_id
 
 
 class LiveMemory(TorchDispatchMode):
-    """Of the tensors on `device_type` that operators return while this is active, and of those given to `follow`."""
+    """Tracks the tensors on `device_type` that operators return while it is active, and those given to `follow`."""
 
     def __init__(self, device_type: str) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
@@ -49,7 +49,7 @@ class LiveMemory(TorchDispatchMode):
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if any(issubclass(kind, DTensor) for kind in types):
-            return NotImplemented  # it comes back as operators on the shards
+            return NotImplemented  # DTensor then dispatches the operator again, on the local shards
         result = operator(*args, **(kwargs or {}))
         for leaf in tree_leaves(result):
             if isinstance(leaf, Tensor) and leaf.device.type == self.device_type:

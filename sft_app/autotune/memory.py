@@ -40,7 +40,7 @@ def estimate_memory(job: Job, settings: Settings) -> MemoryEstimate:
 
 
 def _moments(job: Job, settings: Settings, is_sharded: bool) -> list[tuple[float, float, float]]:
-    """Copies of weights, activations and the loss's tensors: in the loss, and as the backward pass starts and ends."""
+    """The bytes of weight copies, activations and loss tensors at each moment that may be the peak."""
     shape, width, recomputed = job.shape, job.width, settings.recomputed_layers
     tokens = min(
         settings.tokens_per_micro_batch, max(job.workload.tokens_per_step, job.workload.longest) // job.context
@@ -87,7 +87,7 @@ def _moments(job: Job, settings: Settings, is_sharded: bool) -> list[tuple[float
 
 
 def _kept_by_a_layer(job: Job, settings: Settings, stream: int) -> int:
-    """Bytes for each token, where attention stores no scores."""
+    """The bytes that a layer saves for each token, given an attention kernel that stores no scores."""
     shape, width = job.shape, job.width
     attention = job.attention_width + shape.queries * (job.context > 1)  # the result, also once it is exchanged
     if settings.compile:

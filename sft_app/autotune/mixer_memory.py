@@ -17,14 +17,14 @@ _ROWS = 2**14  # so many that what does not grow with the tokens vanishes
 class MixerMemory:
     """In plain PyTorch, a scan keeps many times what attention does. Sizes are bytes for each token."""
 
-    counted: int = 0  # mixers
-    uncounted: int = 0  # the estimates take these for attention
-    kept: float = 0  # by one, for the backward pass
-    peak: float = 0  # of one, forward or backward
+    counted: int = 0  # how many mixers these sizes hold for
+    uncounted: int = 0  # the other mixers, which the estimates treat as attention
+    kept: float = 0  # what one mixer saves for the backward pass
+    peak: float = 0  # the most that one mixer holds, forward or backward
 
 
 def mixer_memory(model: nn.Module, hidden: int, dtype: torch.dtype, *, on_gpu: bool) -> MixerMemory:
-    """The first mixer that can be counted stands for the others. `model` is left as it is."""
+    """Measures the first mixer that can be measured, and assumes the same of the others. `model` is not changed."""
     mixers = find_mixers(model)
     plain = [mixer for mixer in mixers if _takes_hidden_state(mixer) and not (on_gpu and _has_kernel(mixer))]
     if plain and (sizes := _count(plain[0], hidden, dtype)):
@@ -33,12 +33,12 @@ def mixer_memory(model: nn.Module, hidden: int, dtype: torch.dtype, *, on_gpu: b
 
 
 def _takes_hidden_state(mixer: Mixer) -> bool:
-    """And nothing else. A convolution with no projections around it sits within attention, and has another width."""
+    """Whether that is its only input. A convolution with no projections is part of attention, with another width."""
     return not mixer.is_attention and any(isinstance(part, nn.Linear) for part in mixer.module.modules())
 
 
 def _has_kernel(mixer: Mixer) -> bool:
-    """For its recurrence, which takes nearly all of the memory."""
+    """Whether a kernel is installed for its recurrence, which takes nearly all of the memory."""
     return any(kernels.installed_kernel(name) for name in mixer.functions or STATEFUL if name != CONVOLUTION)
 
 
@@ -48,8 +48,8 @@ def _count(mixer: Mixer, hidden: int, dtype: torch.dtype) -> tuple[float, float]
     length = 512 if mixer.functions or hasattr(module, "chunk_size") else 64
     with FakeTensorMode(), torch.enable_grad():
         weights = {
-            name: torch.empty(own.shape, dtype=own.dtype, requires_grad=own.requires_grad)
-            for name, own in (*module.named_parameters(), *module.named_buffers())
+            name: torch.empty(weight.shape, dtype=weight.dtype, requires_grad=weight.requires_grad)
+            for name, weight in (*module.named_parameters(), *module.named_buffers())
         }
         inputs = torch.empty(_ROWS, length, hidden, dtype=dtype, requires_grad=True)
         try:
@@ -58,6 +58,6 @@ def _count(mixer: Mixer, hidden: int, dtype: torch.dtype) -> tuple[float, float]
                     output = torch.func.functional_call(module, weights, (inputs,))
                 kept = memory.live_bytes
                 torch.autograd.grad(output.sum(), inputs)
-        except Exception:  # a model's own code may want further arguments, or values
+        except Exception:  # the mixer may need further arguments, or real values
             return None
     return kept / (_ROWS * length), memory.peak_bytes / (_ROWS * length)

@@ -1,4 +1,4 @@
-"""For a job that does not fit: the changes with which it would, the smallest first."""
+"""The config changes that would make a job fit into memory, the smallest change first."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -7,7 +7,7 @@ from typing import Any
 
 from sft_app.autotune.cards import CPU
 from sft_app.autotune.job import Job, ModelShape, Parameters
-from sft_app.autotune.search import USABLE_SHARE, choose_settings, gib, open_strategies
+from sft_app.autotune.search import USABLE_SHARE, choose_settings, gib, with_open_strategies
 from sft_app.model.mixers.finding import find_mixers
 
 _SHOWN = 3
@@ -16,7 +16,7 @@ _MOST_NODES, _CARDS_PER_NODE = 64, 8
 
 
 def does_not_fit(job: Job, needed: str, *, estimate_factor: float = 1.0) -> str:
-    """`estimate_factor` is by how much a trial has shown the estimate to be too low."""
+    """The error message. `estimate_factor` is the ratio of a trial's measured memory to the estimate."""
     changes = list(islice(remedies(job, estimate_factor), _SHOWN))
     problem = f"This run does not fit: each rank needs {needed}, and may use {job.limit_gib:.3g} GiB."
     if not changes:
@@ -32,29 +32,27 @@ def remedies(job: Job, estimate_factor: float = 1.0) -> Iterator[str]:
         needed = gib(changed, choose_settings(changed, 0))
         return estimate_factor * needed <= USABLE_SHARE * changed.limit_gib
 
-    freed, released = job, ""
-    for word, change in _released_settings(job):
-        freed, released = _changed(freed, **change), f"{released}{word} "
+    relaxed, overrides = job, ""
+    for word, change in _relaxed_settings(job):
+        relaxed, overrides = _changed(relaxed, **change), f"{overrides}{word} "
         alone = _changed(job, **change)
-        if fits(alone) or fits(freed):
-            yield f"{word if fits(alone) else released.strip()}: the same steps"
+        if fits(alone) or fits(relaxed):
+            yield f"{word if fits(alone) else overrides.strip()}: the same steps"
             return
     if job.config.trainer.memory_limit_gib is not None:
         needed = estimate_factor * gib(job, choose_settings(job, 0)) / USABLE_SHARE
         if not job.card.memory_gib or needed <= job.card.memory_gib:
             yield f"trainer.memory_limit_gib={1.01 * needed:.3g}: the same steps"
     for options in (_split_samples, _more_ranks, _smaller_optimizer, _shorter_samples, _adapters, _offloading):
-        yield from islice((released + text for text, changed in options(freed) if fits(changed)), 1)
+        yield from islice((overrides + text for text, changed in options(relaxed) if fits(changed)), 1)
 
 
 def _changed(job: Job, **sections: dict[str, Any]) -> Job:
-    config = replace(job.config, **{name: replace(getattr(job.config, name), **own) for name, own in sections.items()})
-    shape = {"ranks_per_node": job.ranks_per_node, "nodes": job.nodes}
-    strategies = open_strategies(config.trainer, **shape, precision=job.precision)
-    return replace(job, config=config, strategies=strategies)
+    changed = {name: replace(getattr(job.config, name), **keys) for name, keys in sections.items()}
+    return with_open_strategies(replace(job, config=replace(job.config, **changed)))
 
 
-def _released_settings(job: Job) -> Iterator[tuple[str, dict[str, dict[str, Any]]]]:
+def _relaxed_settings(job: Job) -> Iterator[tuple[str, dict[str, dict[str, Any]]]]:
     config = job.config
     if config.batch.tokens_per_micro_batch != "auto":
         yield "batch.tokens_per_micro_batch=auto", {"batch": {"tokens_per_micro_batch": "auto"}}
@@ -65,10 +63,10 @@ def _released_settings(job: Job) -> Iterator[tuple[str, dict[str, dict[str, Any]
 
 
 def _split_samples(job: Job) -> Iterator[tuple[str, Job]]:
-    """On this job's ranks, or on a whole node."""
+    """Context parallelism, on this job's ranks or on up to a whole node."""
     if find_mixers(job.shape.model) or not job.is_packed(job.workload.longest // job.context):
         return
-    for grown in (job, *(own for _, own in _more_ranks(job) if own.nodes == 1)):
+    for grown in (job, *(larger for _, larger in _more_ranks(job) if larger.nodes == 1)):
         devices = f"trainer=fsdp trainer.devices={grown.ranks} " * (grown is not job)
         for count in (n for n in range(job.context + 1, grown.ranks + 1) if grown.ranks % n == 0):
             if job.workload.longest >= count * _FEWEST_SPLIT_TOKENS:
@@ -123,8 +121,8 @@ def _with_lora(job: Job) -> Job:
     shape: ModelShape = job.shape
     layer = job.config.lora.rank * (7 * shape.hidden + 2 * (shape.queries + shape.keys) + 3 * shape.inner)
 
-    def adapted(own: Parameters, layers: int) -> Parameters:
-        return Parameters(own.total + layers * layer, layers * layer)
+    def adapted(weights: Parameters, layers: int) -> Parameters:
+        return Parameters(weights.total + layers * layer, layers * layer)
 
     shape = replace(
         shape,

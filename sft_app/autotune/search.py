@@ -10,7 +10,7 @@ from sft_app.autotune.memory import estimate_memory
 from sft_app.autotune.speed import step_seconds
 from sft_app.config.training import TrainerConfig
 
-# Of the limit. The rest is for fragmentation, and for what CUDA's libraries allocate.
+# The fraction of the memory limit that tensors may take. The rest is for fragmentation and CUDA's libraries.
 USABLE_SHARE = 0.9
 # An estimate has to exceed the limit by this much before a job is refused without a trial.
 SURELY_TOO_LARGE = 1.1
@@ -36,18 +36,22 @@ def open_strategies(trainer: TrainerConfig, *, ranks_per_node: int, nodes: int, 
     return ("ddp", "hsdp", "fsdp") if has_groups else ("ddp", "fsdp")
 
 
+def with_open_strategies(job: Job) -> Job:
+    layout = {"ranks_per_node": job.ranks_per_node, "nodes": job.nodes}
+    return replace(job, strategies=open_strategies(job.config.trainer, **layout, precision=job.precision))
+
+
 def sharded_in_fp32_if_needed(job: Job) -> Job:
-    """FSDP cannot scale an fp16 loss, so an automatic precision gives way where the model does not fit under DDP."""
+    """FSDP cannot scale an fp16 loss, so an automatic precision becomes fp32 if the model does not fit under DDP."""
     trainer = job.config.trainer
     is_open = (trainer.precision, trainer.strategy, job.precision) == ("auto", "auto", "16-mixed") and job.ranks > 1
     if not (is_open and job.limit_gib and gib(job, choose_settings(job)) > USABLE_SHARE * job.limit_gib):
         return job
-    strategies = open_strategies(trainer, ranks_per_node=job.ranks_per_node, nodes=job.nodes, precision="32-true")
-    return replace(job, precision="32-true", strategies=strategies)
+    return with_open_strategies(replace(job, precision="32-true"))
 
 
 def choose_settings(job: Job, allowance_gib: float | None = None) -> Settings:
-    """The leanest settings, if none has an estimate within `allowance_gib`. That is the limit's usable share."""
+    """The fastest settings within `allowance_gib` (by default the usable part of the limit), or else the leanest."""
     model = job.config.model
     if job.limit_gib is None:
         recomputed = job.shape.layers * (model.gradient_checkpointing is True)
@@ -57,7 +61,7 @@ def choose_settings(job: Job, allowance_gib: float | None = None) -> Settings:
     if model.compile != "auto" or not job.is_packed(best.tokens_per_micro_batch):
         return best
     compiled = _fastest(job, allowance, compile=True)
-    # By the whole run and not by what is left of it, so that a resumed run decides as it did.
+    # This counts the whole run and not what is left of it, so that a resumed run makes the same choice.
     saved = (step_seconds(job, best) - step_seconds(job, compiled)) * job.workload.steps
     pays = saved > _COMPILE_SECONDS["cpu" if job.card is CPU else "gpu"]
     return compiled if pays and gib(job, compiled) <= max(allowance, gib(job, best)) else best
@@ -80,16 +84,16 @@ def describe(settings: Settings, layers: int) -> str:
 
 
 def _fastest(job: Job, allowance: float, *, compile: bool) -> Settings:
-    candidates = [_with_least_recomputation(job, allowance, own) for own in _layouts(job, compile)]
-    sizes = {own: gib(job, own) for own in candidates}
+    candidates = [_with_least_recomputation(job, allowance, option) for option in _layouts(job, compile)]
+    sizes = {option: gib(job, option) for option in candidates}
     seconds = {
-        own: step_seconds(job, own) * (1 if own.strategy == job.strategies[0] else _SHARDING_MARGIN)
-        for own in candidates
-        if sizes[own] <= allowance
+        option: step_seconds(job, option) * (1 if option.strategy == job.strategies[0] else _SHARDING_MARGIN)
+        for option in candidates
+        if sizes[option] <= allowance
     }
-    fast = [own for own in seconds if seconds[own] <= _EQUALLY_FAST * min(seconds.values())]
-    # The estimate takes gathers to overlap well. On a slow link they do not, so they are spared where that is free.
-    gathered = [own for own in fast if own.keep_gathered]
+    fast = [option for option in seconds if seconds[option] <= _EQUALLY_FAST * min(seconds.values())]
+    # The estimate assumes that all-gathers overlap well. On a slow link they do not, so fewer of them win a tie.
+    gathered = [option for option in fast if option.keep_gathered]
     return min(gathered or fast or candidates, key=sizes.__getitem__)
 
 
@@ -125,4 +129,4 @@ def _with_least_recomputation(job: Job, allowance: float, settings: Settings) ->
         return settings
     counts = [layers] if asked is True else range(layers + 1)
     options = [replace(settings, recomputed_layers=count) for count in counts]
-    return next((own for own in options if gib(job, own) <= allowance), options[-1])
+    return next((option for option in options if gib(job, option) <= allowance), options[-1])

@@ -6,7 +6,7 @@ from sft_app.autotune.cards import CPU
 from sft_app.autotune.job import Job, Settings
 from sft_app.model.flops import training_flops
 
-# The shares of a data sheet's rates that good kernels reach.
+# The fractions of a data sheet's rates that good kernels reach.
 _PRODUCTS, _ATTENTION, _BANDWIDTH = 0.75, 0.25, 0.8
 _FP32_PRODUCTS = 0.05
 _BETWEEN_NODES_GB_PER_S = 25  # for each card
@@ -20,9 +20,9 @@ _ADAPTER_PASSES = (12, 5)  # over the inputs and outputs of the adapted layers
 
 def step_seconds(job: Job, settings: Settings) -> float:
     shape, card, shards = job.shape, job.card, job.shards(settings.strategy)
-    own_tokens = job.workload.tokens_per_step / job.workload.sharing_gain / job.ranks
-    rounds = math.ceil(own_tokens / settings.tokens_per_micro_batch)
-    computing = rounds * _micro_batch_seconds(job, settings, own_tokens / rounds)
+    rank_tokens = job.workload.tokens_per_step / job.workload.sharing_gain / job.ranks
+    rounds = math.ceil(rank_tokens / settings.tokens_per_micro_batch)
+    computing = rounds * _micro_batch_seconds(job, settings, rank_tokens / rounds)
 
     def sending(size: float, ranks: int, *, in_node: bool) -> float:
         rate = card.link_gb_per_s if in_node else min(card.link_gb_per_s, _BETWEEN_NODES_GB_PER_S)
@@ -34,7 +34,7 @@ def step_seconds(job: Job, settings: Settings) -> float:
     all_reduce = sending(8 * shape.whole.trained / shards, job.ranks // shards, in_node=job.nodes == 1)
     optimizer = 40 * shape.whole.trained / shards / (_BANDWIDTH * card.memory_gb_per_s * 1e9)
     recomputed = settings.recomputed_layers / max(1, shape.layers)
-    exchanged = own_tokens * shape.layers * job.attention_width * job.width * (2 + recomputed)
+    exchanged = rank_tokens * shape.layers * job.attention_width * job.width * (2 + recomputed)
     computing += sending(exchanged, job.context, in_node=job.context <= job.ranks_per_node)
     if job.config.trainer.cpu_offload:
         sharding += 4 * (gathers * shape.whole.total + rounds * shape.whole.trained) / shards / (_HOST_GB_PER_S * 1e9)
@@ -46,25 +46,28 @@ def step_seconds(job: Job, settings: Settings) -> float:
 
 def _micro_batch_seconds(job: Job, settings: Settings, tokens: float) -> float:
     shape, card, work, lora = job.shape, job.card, job.workload, job.config.lora.enabled
-    again, supervised = settings.recomputed_layers / max(1, shape.layers), work.supervised_share * work.sharing_gain
+    recomputed, supervised = (
+        settings.recomputed_layers / max(1, shape.layers),
+        work.supervised_share * work.sharing_gain,
+    )
 
     def flops(computed: float = 0, targets: float = 0, pairs: float = 0) -> float:
         counts = {"computed_tokens": round(computed), "targets": round(targets)}
         return training_flops(shape.model.config, **counts, attention_pairs=pairs, lora=lora)
 
-    layers = flops(computed=tokens) * (1 + again / (2 if lora else 3))
-    share = _FP32_PRODUCTS if job.width == 4 and card is not CPU else _PRODUCTS
-    products = (layers + flops(targets=tokens * supervised)) / share
-    attention = flops(pairs=tokens * work.keys_per_query) * (1 + again / 3) / min(share, _ATTENTION)
+    layers = flops(computed=tokens) * (1 + recomputed / (2 if lora else 3))
+    efficiency = _FP32_PRODUCTS if job.width == 4 and card is not CPU else _PRODUCTS
+    products = (layers + flops(targets=tokens * supervised)) / efficiency
+    attention = flops(pairs=tokens * work.keys_per_query) * (1 + recomputed / 3) / min(efficiency, _ATTENTION)
 
     passes = _HIDDEN_PASSES[settings.compile] * shape.hidden + _INNER_PASSES[settings.compile] * shape.inner
     passes += lora * _ADAPTER_PASSES[settings.compile] * (7 * shape.hidden + 2 * shape.queries + 3 * shape.inner)
     logits = supervised * shape.vocabulary * (3 if settings.compile else 12)
-    moved = tokens * job.width * (shape.layers * passes * (1 + again / 3) + logits)
+    moved = tokens * job.width * (shape.layers * passes * (1 + recomputed / 3) + logits)
     # Casting or gathering the weights, and adding to their gradients, costs the same for any number of tokens.
     moved += 24 * shape.whole.trained + 2 * job.width * shape.whole.total * (job.shards(settings.strategy) > 1)
-    moved += shape.whole.quantized * job.width * (2 + again)
+    moved += shape.whole.quantized * job.width * (2 + recomputed)
 
     device = (products + attention) / (card.teraflops * 1e12) + moved / (_BANDWIDTH * card.memory_gb_per_s * 1e9)
-    host = shape.layers * _LAUNCH_SECONDS[settings.compile] * (1 + lora) * (1 + again / 2)
+    host = shape.layers * _LAUNCH_SECONDS[settings.compile] * (1 + lora) * (1 + recomputed / 2)
     return device + host if card is CPU else max(device, host)

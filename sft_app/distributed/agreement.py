@@ -14,8 +14,8 @@ from sft_app.errors import InputError
 from sft_app.storage import writing
 from sft_app.storage.urls import Location, Url
 
-# Rank 0's value holds for these, or they may hold a default run_dir, which has each rank's own clock in it.
-_OWN_KEYS = ("name", "run_dir", "data.cache_dir", "logger", "loggers", "callbacks")
+# These may differ: only rank 0's value counts, or they contain the default run_dir, which each rank names by its clock.
+_UNCOMPARED_KEYS = ("name", "run_dir", "data.cache_dir", "logger", "loggers", "callbacks")
 # A network file system may show another node's new file late.
 VISIBLE_WITHIN_SECONDS = 60.0
 _POLL_SECONDS = 0.5
@@ -25,11 +25,11 @@ _SHOWN_CHARACTERS = 40
 def require_same(ranks: Ranks, values: Mapping[str, str], *, what: str, fix: str) -> None:
     views = ranks.gather((socket.gethostname(), dict(values)), long_timeout=True)
     first = views[0][1]
-    for rank, (host, own) in enumerate(views):
+    for rank, (host, view) in enumerate(views):
         listing = "".join(
-            f"\n  {name}: {_shown(own.get(name))}, and on rank 0 {_shown(first.get(name))}"
-            for name in sorted(own.keys() | first.keys())
-            if own.get(name) != first.get(name)
+            f"\n  {name}: {_shown(view.get(name))}, and on rank 0 {_shown(first.get(name))}"
+            for name in sorted(view.keys() | first.keys())
+            if view.get(name) != first.get(name)
         )
         if listing:
             raise InputError(f"Rank {rank}, on {host}, has {what} than rank 0:{listing}\n{fix}").as_collective()
@@ -41,7 +41,7 @@ def require_same_config(config: Config, ranks: Ranks) -> None:
 
 
 def require_shared_run_dir(run_dir: Location, ranks: Ranks) -> None:
-    """Each rank writes its part of a checkpoint there, and any rank may have to read it."""
+    """Each rank writes its part of a checkpoint into `run_dir`, and any rank may have to read it."""
     if isinstance(run_dir, Url):
         _require_bucket(run_dir, ranks)
         return
@@ -76,20 +76,20 @@ def require_shared_run_dir(run_dir: Location, ranks: Ranks) -> None:
 
 def _require_bucket(run_dir: Url, ranks: Ranks) -> None:
     marker = ranks.on_rank_zero(lambda: run_dir / f".shared-{uuid.uuid4().hex}")
-    own = Url(f"{marker.address}-{ranks.rank}")
+    rank_marker = Url(f"{marker.address}-{ranks.rank}")
 
     def find_first() -> None:
         if not Url(f"{marker.address}-0").is_file():
             raise InputError(f"Rank {ranks.rank} does not see what rank 0 writes to {run_dir}. Check its endpoint.")
 
-    ranks.share_errors(lambda: own.write_bytes(b"sft_app"))
+    ranks.share_errors(lambda: rank_marker.write_bytes(b"sft_app"))
     ranks.share_errors(find_first)
-    ranks.share_errors(own.unlink)
+    ranks.share_errors(rank_marker.unlink)
 
 
 def _settings(tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
     for name, value in tree.items():
-        if (key := f"{prefix}{name}") not in _OWN_KEYS:
+        if (key := f"{prefix}{name}") not in _UNCOMPARED_KEYS:
             yield from _settings(value, f"{key}.") if isinstance(value, dict) else [(key, repr(value))]
 
 

@@ -9,7 +9,7 @@ from sft_app.model.weights.experts import compute_with, expert_blocks
 
 
 def divide_experts(model: nn.Module, ranks: int) -> set[Tensor]:
-    """The weights to shard by each expert's rows. FSDP needs those to divide evenly, so they are padded if need be."""
+    """Returns the weights to shard along each expert's rows, padded so that the rows divide evenly among the ranks."""
     found: set[Tensor] = set()
     for block, experts in expert_blocks(model):
         rows = {}
@@ -45,8 +45,8 @@ def without_padding(model: nn.Module, tensors: dict[str, Tensor]) -> dict[str, T
         if not (count and isinstance(tensor, DTensor) and tensor.ndim == 3):
             return tensor
         local, mesh, (experts, _, width) = tensor.to_local(), tensor.device_mesh, tensor.shape
-        own = local[:, : max(0, count - mesh.get_local_rank(mesh.ndim - 1) * local.shape[1])]
+        unpadded = local[:, : max(0, count - mesh.get_local_rank(mesh.ndim - 1) * local.shape[1])]
         layout: dict[str, Any] = {"shape": (experts, count, width), "stride": (count * width, width, 1)}
-        return DTensor.from_local(own, mesh, tensor.placements, run_check=False, **layout)
+        return DTensor.from_local(unpadded, mesh, tensor.placements, run_check=False, **layout)
 
     return {key: real(key, tensor) for key, tensor in tensors.items()}

@@ -20,7 +20,7 @@ from sft_app.model.weights.streaming import MatrixSink
 
 
 def shard(model: PackedLM, mesh: DeviceMesh, config: Config) -> None:
-    """One FSDP group per decoder layer. The root's group holds the embeddings and the head, which may be tied."""
+    """Makes one FSDP group per decoder layer. The root's group holds the embeddings and the head, which may be tied."""
     policy = MixedPrecisionPolicy(param_dtype=model.dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
     # Other optimizers, such as torchao's, lay out their state for shards of the first dimension.
     divides = config.optimizer._target_.startswith("torch.optim.") and not config.trainer.cpu_offload

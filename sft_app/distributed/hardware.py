@@ -13,7 +13,7 @@ _DEVICE_FOLDER = Path("/dev")
 
 
 def hardware_notices(ranks: Ranks, *, cpu_is_chosen: bool = False) -> list[Notice]:
-    """Every rank has to call this."""
+    """Notices about an unused GPU and about NCCL's transport. Every rank has to call this."""
     if ranks.device.type == "cpu":
         reason = None if cpu_is_chosen else unused_gpu()
         return [warning("unused_gpu", reason)] if reason else []

@@ -1,4 +1,4 @@
-"""The plain command on several devices: the calling process is rank 0, and starts and watches the others."""
+"""Several devices with no launcher: the calling process is rank 0, and starts and watches the other ranks."""
 
 import os
 import socket
@@ -90,7 +90,7 @@ def joined_key(rank: int) -> str:
 
 
 def exit_with_parent() -> None:
-    """In a rank that rank 0 started: never outlive it."""
+    """Makes a rank that rank 0 started exit when rank 0 does."""
     parent = int(os.environ[PARENT_VARIABLE])
 
     def watch() -> None:
@@ -103,7 +103,7 @@ def exit_with_parent() -> None:
 
 @contextmanager
 def sharing_one_machine(ranks: int) -> Iterator[None]:
-    """Keep the ranks' traffic on loopback, and divide the cores among them, unless the user chose otherwise."""
+    """Keeps the ranks' traffic on loopback, and divides the cores among them, unless the user chose otherwise."""
     loopback = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
     threads = torch.get_num_threads()
     if "OMP_NUM_THREADS" not in os.environ:

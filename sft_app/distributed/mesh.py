@@ -14,11 +14,11 @@ from sft_app.internals.torch import flatten_mesh
 
 @dataclass(frozen=True)
 class ParallelDims:
-    """Neighbouring ranks share a micro-batch, since they exchange the most. Weights are sharded over them too."""
+    """The mesh's sizes. Context parallelism gets neighbouring ranks, since it exchanges the most."""
 
     world_size: int
     shard: int  # the ranks that hold one copy of the weights; all of them, if weights are not sharded
-    context: int  # the ranks that share a micro-batch
+    context: int  # the ranks that split one micro-batch; weights are sharded over them too
 
     @classmethod
     def of(cls, trainer: TrainerConfig, strategy: str, placement: Placement) -> "ParallelDims":

@@ -17,7 +17,7 @@ _CONFIG_FILES = ("~/.nccl.conf", "/etc/nccl.conf")
 
 @contextmanager
 def nccl_log() -> Iterator[Path | None]:
-    """To be entered before NCCL starts. The user's own settings stay, and may leave no log to read."""
+    """Has NCCL, which must start inside, log to a file. The user's settings win, and may leave no log to read."""
     if _user_set_logging():
         pattern = os.environ.get("NCCL_DEBUG_FILE", "")
         name = pattern.replace("%h", socket.gethostname().partition(".")[0]).replace("%p", str(os.getpid()))
@@ -68,7 +68,7 @@ def describe_transports(transports: Sequence[str | None]) -> tuple[str, bool]:
 
 def _user_set_logging() -> bool:
     files = (os.environ.get("NCCL_CONF_FILE", ""), *_CONFIG_FILES)
-    lines = [line for name in files if name for line in _read(Path(os.path.expanduser(name))).splitlines()]  # noqa: PTH111 (Path's own raises for a user with no home)
+    lines = [line for name in files if name for line in _read(Path(os.path.expanduser(name))).splitlines()]  # noqa: PTH111 (Path.expanduser raises for a user with no home)
     names = {*os.environ, *(line.partition("=")[0].strip() for line in lines)}
     return bool(names & {"NCCL_DEBUG", "NCCL_DEBUG_SUBSYS", "NCCL_DEBUG_FILE"})
 

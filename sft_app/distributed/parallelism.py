@@ -1,12 +1,13 @@
-"""One class for each way to spread a run over ranks. The rest of the package asks it, and never for its name."""
+"""One class for each way to spread a run over ranks. The rest of the package calls it, and never tests its name."""
 
 import math
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 
@@ -22,7 +23,7 @@ LoadWeights = Callable[[MatrixSink], nn.Module]
 
 
 class Parallelism:
-    """One device. Every rank has to make the same calls."""
+    """Training on one device, and the base of the other strategies. Every rank has to make the same calls."""
 
     name: ClassVar[str] = "single"
     is_replicated: ClassVar[bool] = False  # the Trainer wraps the model in DistributedDataParallel
@@ -47,15 +48,13 @@ class Parallelism:
     def keep_gathered(self, model: PackedLM, keep: bool) -> None:
         """Sets whether each layer's weights stay whole from its forward pass to its backward pass."""
 
-    @contextmanager
-    def micro_batch(self, model: PackedLM, *, is_last: bool, keep_gathered: bool) -> Iterator[None]:
+    def micro_batch(self, model: PackedLM, *, is_last: bool, keep_gathered: bool) -> AbstractContextManager[None]:
         """Wraps a forward and backward pass. Gradients are all-reduced only in a step's last one."""
-        yield
+        return nullcontext()
 
-    @contextmanager
-    def trial_pass(self, model: PackedLM, *, keep_gathered: bool) -> Iterator[None]:
+    def trial_pass(self, model: PackedLM, *, keep_gathered: bool) -> AbstractContextManager[None]:
         """Wraps a pass of the memory trial, which has to hold as much as a step's first micro-batch does."""
-        yield
+        return nullcontext()
 
     def clip_gradients(self, weights: list[nn.Parameter], max_norm: float | None) -> Tensor:
         """Returns the norm over all ranks, before clipping."""
@@ -67,9 +66,9 @@ class Parallelism:
         model.zero_grad()
 
     def release_weights(self, model: PackedLM) -> None:
-        """Follows a forward pass that has no backward pass, so that the model's parameters are its own again."""
+        """Frees the gathered weights, which a forward pass with no backward pass leaves in place of the shards."""
 
-    def _build_mesh(self, model: PackedLM) -> Any:
+    def _build_mesh(self, model: PackedLM) -> DeviceMesh:
         mesh, model.context_group = self.dims.build_mesh(self.ranks.device.type, self.config.trainer.timeout_minutes)
         return mesh
 
@@ -77,16 +76,14 @@ class Parallelism:
 class DDP(Parallelism):
     name = "ddp"
     is_replicated = True
-    no_sync: Callable[[], Any]  # of the wrapper, which the Trainer makes
+    no_sync: Callable[[], AbstractContextManager[None]]  # DistributedDataParallel's, once the Trainer has made it
 
     def prepare_gradients(self, model: PackedLM) -> None:
-        """DDP takes over gradients that exist when it makes its buckets. Later ones would be a second set."""
+        """DDP moves existing gradients into its buckets as it makes them. Later ones would be a second copy."""
         fill_missing_gradients(model)
 
-    @contextmanager
-    def micro_batch(self, model: PackedLM, *, is_last: bool, keep_gathered: bool) -> Iterator[None]:
-        with nullcontext() if is_last else self.no_sync():
-            yield
+    def micro_batch(self, model: PackedLM, *, is_last: bool, keep_gathered: bool) -> AbstractContextManager[None]:
+        return nullcontext() if is_last else self.no_sync()
 
     def zero_grad(self, model: PackedLM) -> None:
         """The gradients live in DDP's buckets, and have to stay there."""
@@ -155,7 +152,7 @@ def choose_parallelism(trainer: TrainerConfig, world_size: int) -> type[Parallel
 
 
 def fill_missing_gradients(model: nn.Module) -> list[nn.Parameter]:
-    """Returns the trained weights."""
+    """Gives each trained weight without a gradient one of zeros, and returns the trained weights."""
     trained = [weight for weight in model.parameters() if weight.requires_grad]
     for weight in trained:
         if weight.grad is None:

@@ -1,4 +1,4 @@
-"""Where this process stands in the job: as torchrun or srun says, or else as the config asks."""
+"""This process's rank and the job's size: as torchrun or srun says, or else as the config asks."""
 
 import re
 from collections.abc import Mapping
@@ -14,7 +14,7 @@ PARENT_VARIABLE = "SFT_APP_PARENT_PID"
 
 @dataclass(frozen=True)
 class Placement:
-    # "self": the plain command, whose rank 0 starts the other ranks. "lightning": as a Trainer has it.
+    # "self": no launcher, so rank 0 starts the other ranks. "lightning": the user's Trainer started them.
     launcher: Literal["self", "torchrun", "srun", "lightning"]
     rank: int = 0
     local_rank: int = 0
@@ -77,7 +77,7 @@ def _from_launcher(environment: Mapping[str, str]) -> Placement | None:
 
 
 def _first_node(nodes: str) -> str:
-    """Of one of SLURM's node lists, such as `gpu[03-05,09],login`."""
+    """The first host in a SLURM node list, such as `gpu[03-05,09],login`."""
     return re.sub(r"\[(\d+)[^]]*]", r"\1", nodes).replace(" ", ",").partition(",")[0]
 
 
@@ -91,8 +91,8 @@ def _contradictions(trainer: TrainerConfig, placement: Placement, gpus: int) -> 
         )
         if asked not in (None, started)
     ]
-    sees_only_its_own_gpu = placement.launcher == "srun" and gpus == 1
-    if 0 < gpus < placement.ranks_per_node and not sees_only_its_own_gpu:
+    has_one_gpu_per_task = placement.launcher == "srun" and gpus == 1
+    if 0 < gpus < placement.ranks_per_node and not has_one_gpu_per_task:
         problems.append(
             f"{placement.ranks_per_node} ranks per node need as many GPUs, and {gpus} can be seen. "
             f"Set trainer.devices={gpus}, and the launcher's count if there is one."

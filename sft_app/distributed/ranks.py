@@ -55,25 +55,25 @@ class Ranks:
         return values
 
     def share_errors(self, work: Callable[[], T], *, long_timeout: bool = True) -> T:
-        """Do `work` on every rank. If it fails on any, all raise that error."""
+        """Runs `work` on every rank. If it fails on any, all raise that error."""
         try:
             result = work()
         except CommandError as error:
             if not error.is_collective:
-                self._share(error, long_timeout)
+                self._raise_any(error, long_timeout)
             raise
-        self._share(None, long_timeout)
+        self._raise_any(None, long_timeout)
         return result
 
     def on_rank_zero(self, work: Callable[[], T]) -> T:
-        """Do `work` on rank 0, and give every rank its result or its error."""
+        """Runs `work` on rank 0, and gives every rank its result or its error."""
         results: list[Any] = self.gather(self.share_errors(lambda: work() if self.rank == 0 else None))
         first: T = results[0]
         return first
 
     def in_turn(self, work: Callable[[], T]) -> T:
-        """Do `work` on rank 0, then on each node's first rank, then on the rest, which find any cache filled."""
-        own_turn = 0 if self.rank == 0 else 1 if self.placement.local_rank == 0 else 2
+        """Runs `work` on rank 0, then on each node's first rank, then on the rest, which find any cache filled."""
+        this_turn = 0 if self.rank == 0 else 1 if self.placement.local_rank == 0 else 2
 
         def named_work() -> T:
             try:
@@ -83,22 +83,22 @@ class Ranks:
                     raise
                 raise type(error)(f"On {socket.gethostname()} (rank {self.rank}), unlike on rank 0: {error}") from error
 
-        results: list[Any] = [self.share_errors(named_work if turn == own_turn else lambda: None) for turn in range(3)]
-        result: T = results[own_turn]
+        results: list[Any] = [self.share_errors(named_work if turn == this_turn else lambda: None) for turn in range(3)]
+        result: T = results[this_turn]
         return result
 
     def with_host_groups(self, timeout: timedelta | None) -> "Ranks":
-        """Needs the default process group."""
+        """A copy with Gloo groups for host values. The default process group has to exist."""
         if self.world_size == 1:
             return self
         return replace(self, host_group=_gloo_group(timeout), long_timeout_group=_gloo_group(_LONG_TIMEOUT))
 
     def with_own_group(self) -> "Ranks":
-        """For another thread."""
+        """A copy with a separate process group, for use on another thread."""
         group = _gloo_group(_LONG_TIMEOUT) if self.world_size > 1 else None
         return replace(self, host_group=group, long_timeout_group=group)
 
-    def _share(self, error: CommandError | None, long_timeout: bool) -> None:
+    def _raise_any(self, error: CommandError | None, long_timeout: bool) -> None:
         for first in filter(None, self.gather(error, long_timeout=long_timeout)):
             raise first.as_collective() from (error.__cause__ if error else None)
 
@@ -107,7 +107,7 @@ _JOINED: ContextVar[Ranks | None] = ContextVar("joined ranks", default=None)
 
 
 def joined_ranks() -> Ranks | None:
-    """Within `join_ranks`, its ranks."""
+    """The ranks of the enclosing `join_ranks`, if there is one."""
     return _JOINED.get()
 
 
@@ -128,7 +128,7 @@ def device_of_rank(local_rank: int, gpus: int) -> torch.device:
 
 @contextmanager
 def join_ranks(trainer: TrainerConfig, argv: Sequence[str]) -> Iterator[Ranks]:
-    """Start or join the job's ranks. A process group that the caller has set up is used, and left open."""
+    """Starts or joins the job's ranks. A process group that the caller has set up is used, and left open."""
     gpus = visible_gpus(trainer)
     placement = find_placement(trainer, os.environ, gpus=gpus)
     device = device_of_rank(placement.local_rank, gpus)
@@ -253,6 +253,6 @@ def _close_groups(ranks: Ranks, failure: type[BaseException] | None) -> None:
 
 def _lost_contact(placement: Placement, error: RuntimeError) -> RunError:
     return RunError(
-        f"Rank {placement.rank} lost contact with another rank, whose own output has the cause. "
+        f"Rank {placement.rank} lost contact with another rank, whose output has the cause. "
         f"The same command resumes from the last checkpoint. ({str(error).splitlines()[0]})"
     )

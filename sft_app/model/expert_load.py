@@ -23,7 +23,7 @@ def _record_routes(experts: nn.Module, inputs: tuple[Any, ...]) -> None:
 
 
 def expert_load(pack: Pack, arrays: PackArrays) -> Tensor | None:
-    """(layers, experts): the tokens sent to each. One in a shared prefix counts for each of its samples."""
+    """The tokens sent to each expert, as (layers, experts). One in a shared prefix counts for each of its samples."""
     if not pack.routes:
         return None
     samples = np.bincount(arrays.sample_segments, minlength=len(arrays.parents)).astype(np.float32)

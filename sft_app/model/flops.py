@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from sft_app.model.precision import compute_dtype
-from sft_app.model.traits import expert_counts, head_size, setting
+from sft_app.model.traits import layer_widths, setting
 
 # Dense bf16 and fp16 TFLOP/s with fp32 accumulation, from the makers' data sheets. A card has to have every word of
 # a name, and the first such name counts. Other cards are measured.
@@ -47,17 +47,11 @@ _MEASURE_SECONDS = 0.3
 def training_flops(
     model_config: Any, *, computed_tokens: int, targets: int, attention_pairs: float, lora: bool
 ) -> float:
-    """Matrix products of the forward and backward pass, estimated from the config. Recomputation is not counted."""
+    """The FLOPs of the forward and backward pass's matrix products, from the config. Recomputation is not counted."""
     config = model_config.get_text_config()
     hidden = setting(config, "hidden_size", "d_model", default=0)
     layers = setting(config, "num_hidden_layers", default=0)
-    heads = setting(config, "num_attention_heads", default=0)
-    query_width = heads * head_size(config)
-    key_width = setting(config, "num_key_value_heads", default=heads) * head_size(config)
-    inner = setting(config, "intermediate_size", "ffn_dim", "n_inner", default=4 * hidden)
-    experts, active = expert_counts(config)
-    if experts:
-        inner = active * setting(config, "moe_intermediate_size", default=inner)
+    query_width, key_width, inner = layer_widths(config, hidden)
     activation = str(setting(config, "hidden_activation", "hidden_act", default=""))
     gated = activation in ("silu", "swish") or config.model_type.startswith("gemma")
     layer_weights = hidden * (2 * query_width + 2 * key_width + (3 if gated else 2) * inner)
@@ -74,7 +68,7 @@ def peak_flops(device: torch.device, precision: str) -> float:
 
 
 def card_peak(card: str) -> float | None:
-    """FLOP/s in half precision, by the name that the driver gives. A MIG slice has only a part of its card."""
+    """A card's FLOP/s in half precision, by the name that its driver gives. A MIG slice has only a part of them."""
     words = set(re.split(r"[\s-]+", card.upper()))
     peaks = (teraflops * 1e12 for name, teraflops in _CARD_PEAKS.items() if words >= set(name.upper().split()))
     return None if "MIG" in words else next(peaks, None)

@@ -1,4 +1,4 @@
-"""The choices that make up a forward pass. Each is checked, and dropped, on its own."""
+"""The choices that make up a forward pass. Each is checked, and dropped, separately."""
 
 from dataclasses import dataclass, replace
 from typing import Literal
@@ -10,7 +10,7 @@ from sft_app.model.patches.base import Patch
 MODES = ("packed", "rows", "single")
 
 # "fused": our cross-entropy, which makes each chunk's gradient at once. "chunked": the model's head and torch's
-# cross-entropy, a chunk at a time. "full": torch's, on all the logits of the model's forward pass. "model": its own.
+# cross-entropy, a chunk at a time. "full": torch's, on all the logits that the model returns. "model": `outputs.loss`.
 Loss = Literal["fused", "chunked", "full", "model"]
 
 
@@ -22,7 +22,7 @@ class ForwardPath:
     compiled: bool = False  # the layers, and the element-wise work of the fused loss
 
     def with_compiling(self) -> "ForwardPath":
-        """The compiler takes the place of the lean parts of a layer."""
+        """This path with compiled layers, and without the patches that the compiler replaces."""
         others = tuple(patch for patch in self.patches if not patch.is_replaced_by_compiling)
         return replace(self, patches=others, compiled=True)
 

@@ -28,7 +28,7 @@ class LogitTransform:
 
     @classmethod
     def from_probe(cls, answer: Tensor) -> "LogitTransform":
-        """From the model's answer to the probe, so that no family's config keys need to be known."""
+        """Infers the transform from what the model made of `_PROBE`, so that no family's config keys are needed."""
         probe, answer = torch.tensor(_PROBE), answer.detach().flatten().float().cpu()
         if answer.shape == probe.shape:
             scale, top = float(answer[0] / probe[0]), float(answer[-1])
@@ -40,7 +40,7 @@ class LogitTransform:
 
 @contextmanager
 def head_inputs(head: nn.Module, device: torch.device) -> Iterator[list[Tensor]]:
-    """Within this, `head` records its input and answers with the probe."""
+    """Inside, `head` records its input, and returns `_PROBE` in place of logits."""
     seen: list[Tensor] = []
 
     def record(hidden: Tensor, *_: Any) -> Tensor:

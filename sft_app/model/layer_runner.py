@@ -21,30 +21,19 @@ class LayerRunner:
     def __init__(self, layers: list[nn.Module], around_pass: Callable[[], AbstractContextManager[None]]) -> None:
         """The caller wraps each forward pass in `around_pass`, so a recomputation has to run in it too."""
         self._contexts = lambda: (nullcontext(), around_pass())
-        self._layers = [(layer, type(layer).forward) for layer in layers]
-
-    def __len__(self) -> int:
-        return len(self._layers)
+        self._layers = layers
 
     def switch(self, *, compiled: bool, recomputed: int) -> None:
         """The first layers are recomputed: the backward pass reaches them when the others' activations are gone."""
-        for index, (layer, forward) in enumerate(self._layers):
+        for index, layer in enumerate(self._layers):
             if compiled or index < recomputed:
-                layer.forward = partial(self._run, layer, forward, compiled, index < recomputed)
+                layer.forward = partial(self._run, layer, compiled, index < recomputed)
             else:
                 vars(layer).pop("forward", None)
 
-    def _run(
-        self,
-        layer: nn.Module,
-        forward: Callable[..., Any],
-        compiled: bool,
-        recompute: bool,
-        /,
-        *args: Any,
-        **kwargs: Any,
-    ) -> Any:
-        if not torch.is_grad_enabled():  # validation is too small a part of a run to repay graphs of its own
+    def _run(self, layer: nn.Module, compiled: bool, recompute: bool, /, *args: Any, **kwargs: Any) -> Any:
+        forward = type(layer).forward
+        if not torch.is_grad_enabled():  # validation is too small a part of a run to be worth compiling
             return forward(layer, *args, **kwargs)
         run = partial(compile_once(forward) if compiled else forward, layer, **kwargs)
         if not recompute:
@@ -54,7 +43,7 @@ class LayerRunner:
 
 @cache
 def compile_once(function: Callable[..., Any]) -> Callable[..., Any]:
-    """For every count of tokens, and for all layers alike. Kernels are tuned for the size of the first call."""
+    """Compiles one graph for all layers and all counts of tokens. Kernels are tuned for the first call's size."""
     # This fusion is chosen by the count of tokens, so a smaller micro-batch would be compiled again.
     compiled = torch.compile(function, dynamic=True, options={"triton.mix_order_reduction": False})
 
@@ -72,6 +61,6 @@ def compile_once(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def keep_compiled_code_in(folder: Path) -> None:
-    """Unless the user chose a folder. torch's own is under /tmp, which a restarted job seldom finds again."""
+    """Caches compiled code in `folder`, unless the user chose one. A restarted job seldom finds torch's in /tmp."""
     if uses_default_compiler_cache():
         os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(folder)

@@ -14,7 +14,7 @@ _STATEFUL_LAYER = re.compile("linear|mamba|conv|recurrent")
 
 
 def ruled_out_modes(model: Any, *, longest: int, pack_length: int) -> dict[str, str]:
-    """Each mode that is known to be wrong for this model, with the reason. It holds with or without a probe."""
+    """Each mode that is known to be wrong for this model, with the reason. These are ruled out without a probe."""
     reason = obstacle_in_modules(model)
     by_length = obstacles_at_length(model.config.get_text_config(), longest, pack_length)
     return by_length | ({"packed": reason} if reason else {})
@@ -29,7 +29,7 @@ def obstacle_in_modules(model: Any) -> str | None:
     mixers = find_mixers(model)
     if not mixers and (_STATEFUL_LAYER.search(kinds) or is_stateful(model)):
         return "it has recurrent layers of an unknown kind, which carry one sample's state into the next"
-    # Of any part: a multimodal model's own class may lack the interface that its text model has.
+    # Any part will do: a multimodal model's outer class may lack the interface that its text model has.
     parts = [part for part in model.modules() if isinstance(part, PreTrainedModel)]
     attends = not mixers or any("Attention" in type(part).__name__ for part in model.modules())
     if attends and not any(map(uses_attention_interface, parts)):
@@ -43,7 +43,7 @@ def obstacle_in_modules(model: Any) -> str | None:
 
 
 def obstacles_at_length(config: Any, longest: int, pack_length: int) -> dict[str, str]:
-    """What goes wrong only on long inputs, where a short probe cannot see it."""
+    """The modes that go wrong only on long inputs, where a short probe cannot see it, each with the reason."""
     ruled_out: dict[str, str] = {}
     for rope in rope_variants(config):
         if rope.get("rope_type") == "longrope":

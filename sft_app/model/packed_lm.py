@@ -36,7 +36,7 @@ class BatchLoss(NamedTuple):  # not a dataclass, because FSDP has to find the te
     correct: Tensor | None  # (): how many targets are the likeliest token
     token_losses: Tensor  # (targets,): cross-entropy too
     logits: Tensor | None  # (tokens, the columns asked for)
-    kernel_calls: int  # of attention
+    kernel_calls: int  # how often the attention back end ran
     objective: Tensor | None  # (): the token loss alone, where it is weighted or is not cross-entropy
     expert_load: Tensor | None = None  # (layers, experts): tokens
 
@@ -82,7 +82,7 @@ class PackedLM(nn.Module):
 
     @contextmanager
     def using(self, path: ForwardPath) -> Iterator[None]:
-        """The backward pass belongs inside too, since gradient checkpointing runs the layers again."""
+        """Runs the model on `path`. The backward pass belongs inside too, since it may recompute the layers."""
         before = self.path
         self.switch.use(path)
         try:
@@ -92,7 +92,7 @@ class PackedLM(nn.Module):
 
     @contextmanager
     def cached_weight_casts(self) -> Iterator[None]:
-        """Wrap the micro-batches of a step in this: half-precision copies of the weights last until the end of it."""
+        """Wraps the micro-batches of a step, which then share one half-precision copy of each weight."""
         with torch.autocast(self.device_type, enabled=False), self.switch.casts.reused():
             yield
 
@@ -108,8 +108,8 @@ class PackedLM(nn.Module):
         with torch.autocast(self.device_type, dtype=self.dtype if mixed else None, enabled=mixed):
             targets = Targets(batch.target_ids, batch.target_weights, self.objective.per_target(batch))
             if self.path.loss in ("full", "model"):
-                return self._through_own_head(batch, targets, accuracy, logit_columns)
-            return self._through_our_head(batch, targets, accuracy, logit_columns)
+                return self._with_model_logits(batch, targets, accuracy, logit_columns)
+            return self._with_chunked_logits(batch, targets, accuracy, logit_columns)
 
     def context_shard(self, tokens: int) -> ContextShard | None:
         """This rank's part of a batch. Only a packed one is split."""
@@ -121,7 +121,7 @@ class PackedLM(nn.Module):
         with self.switch.mixers.replaced_functions():
             return self.model(**inputs, use_cache=False)
 
-    def _through_our_head(
+    def _with_chunked_logits(
         self, batch: PackedBatch, targets: Targets, accuracy: bool, columns: Tensor | None
     ) -> BatchLoss:
         backend, pack, shard = self.path.attention, None, self.context_shard(len(batch.input_ids))
@@ -152,7 +152,7 @@ class PackedLM(nn.Module):
         options = self.switch.casts, self.path.loss == "fused", self.path.compiled, self.chunk_logits
         at_targets = hidden.index_select(0, positions)
         losses = self.objective.from_hidden(at_targets, Head(head, transform, *options), targets, accuracy)
-        aux = self._own_aux_loss(outputs, batch)
+        aux = self._model_aux_loss(outputs, batch)
         if aux is not None and self.mode != "single":
             aux = load_balancing_loss(outputs.router_logits, expert_counts(self.text_config)[1], batch, shard)
         logits = _columns_of(lambda rows: transform(head(rows)), hidden, columns)
@@ -160,11 +160,11 @@ class PackedLM(nn.Module):
             losses = _over_all_shards(losses, shard, local_targets, len(batch.target_ids))
             logits = None if logits is None else shard.joined(logits)
         result = self._result(batch, losses, aux, logits, pack.attention_calls if pack else 0)
-        if shard:
+        if shard:  # DDP and FSDP average the ranks' gradients, which have to be summed
             result = result._replace(total=result.total + (shard.ranks - 1) * (result.total - result.total.detach()))
         return result._replace(expert_load=expert_load(pack, batch.host)) if pack else result
 
-    def _through_own_head(
+    def _with_model_logits(
         self, batch: PackedBatch, targets: Targets, accuracy: bool, columns: Tensor | None
     ) -> BatchLoss:
         if len(batch.sample_ids) > 1:
@@ -175,18 +175,18 @@ class PackedLM(nn.Module):
         outputs = self._call_model(**{name: values[None] for name, values in inputs.items()}, **batch.batch_inputs)
         logits = outputs.logits[0].detach() if labels and is_plain else outputs.logits[0]
         losses = self.objective.from_logits(logits[batch.target_positions], targets, accuracy)
-        aux = self._own_aux_loss(outputs, batch)
+        aux = self._model_aux_loss(outputs, batch)
         result = self._result(batch, losses, aux, _columns_of(lambda rows: rows, logits, columns), 0)
         if not labels:
             return result
         if is_plain:
             return result._replace(total=outputs.loss * count)
-        # Whatever else the model's own loss holds still has to show in the comparison.
+        # Whatever else the model's loss holds still has to show in the comparison.
         known = losses.each.sum() + (0 if aux is None else self._aux_weight * aux)
         return result._replace(total=result.total + (outputs.loss * count - known).detach())
 
-    def _own_aux_loss(self, outputs: Any, batch: PackedBatch) -> Tensor | None:
-        """Right only for a batch of one sample."""
+    def _model_aux_loss(self, outputs: Any, batch: PackedBatch) -> Tensor | None:
+        """The auxiliary loss that the model returns, times the targets. It is right only for a single sample."""
         aux = getattr(outputs, "aux_loss", None)
         return aux * len(batch.target_ids) if self._aux_weight and isinstance(aux, Tensor) else None
 
@@ -201,7 +201,7 @@ class PackedLM(nn.Module):
 
 
 def _over_all_shards(local: TokenLosses, shard: ContextShard, places: Tensor, count: int) -> TokenLosses:
-    """`places` are those of this rank's targets among the batch's `count`. The gradient stays this rank's."""
+    """Sums the losses over the ranks, and keeps this rank's gradient. `places` index its targets in the batch."""
     correct = local.total.new_zeros(1) if local.correct is None else local.correct[None].float()
     sums = shard.summed(
         torch.cat([local.total[None], correct, local.each.new_zeros(count).index_copy_(0, places, local.each)])

@@ -23,7 +23,7 @@ def decoder_layers(model: nn.Module) -> list[nn.Module]:
 
 
 def token_layers(model: Any) -> list[nn.Module]:
-    """Those with a row for each token: the embeddings, the head, and Gemma's embeddings for each layer."""
+    """The layers with a row for each token: the embeddings, the head, and Gemma's embeddings for each layer."""
     per_layer = getattr(text_model(model), "embed_tokens_per_layer", None)
     return [layer for layer in (model.get_input_embeddings(), model.get_output_embeddings(), per_layer) if layer]
 
@@ -39,6 +39,6 @@ def plain_name(name: str) -> str:
 
 
 def base_layer(module: Any) -> Any:
-    while inner := next((own for name, own in module.named_children() if _WRAPPERS.fullmatch(f".{name}")), None):
+    while inner := next((child for name, child in module.named_children() if _WRAPPERS.fullmatch(f".{name}")), None):
         module = inner
     return module

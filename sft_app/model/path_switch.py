@@ -23,28 +23,29 @@ from sft_app.notices import warning
 
 
 class PathSwitch:
-    """`model` is a causal language model of transformers, and `precision` a resolved `trainer.precision`."""
+    """Applies and reverts what a `ForwardPath` names. `model` is a causal language model of transformers."""
 
     def __init__(self, model: Any, options: ModelConfig, *, precision: str, device_type: str) -> None:
         self._model, config, dtype = model, model.config.get_text_config(), compute_dtype(precision)
         sinks = any(name.endswith(".sinks") for name, _ in model.named_parameters())
         self.attention_needs = AttentionNeeds.of(config, options.dropout, sinks=sinks)
         self._backends, why_slow = usable_backends(options.attention, self.attention_needs, device_type, precision)
-        # SDPA leaves a soft cap out without a word.
+        # SDPA silently ignores a soft cap.
         is_capped = setting(config, "attn_logit_softcapping")
-        self.own_attention = EAGER if is_capped else attention_implementation(model.config)
-        self.casts, self.mixers = WeightCasts(dtype), Mixers(model, self.own_attention, device_type)
+        self.stock_attention = EAGER if is_capped else attention_implementation(model.config)
+        self.casts, self.mixers = WeightCasts(dtype), Mixers(model, self.stock_attention, device_type)
         self.notices = ([warning("slow_attention", why_slow)] if why_slow else []) + self.mixers.notices
         self.has_attention = not self.mixers.found or bool(setting(config, "num_attention_heads"))  # Mamba has none
         target = PatchTarget(model, options, self.casts, self.mixers)
         self._patches = {kind: patch for kind in PATCHES if (patch := kind(target)).applies()}
         self._fp32_scores = [] if dtype == torch.float32 else list(fp32_score_patches(model))
-        self._runner = LayerRunner(decoder_layers(model), self.mixers.replaced_functions)
-        self.recomputable_layers = len(self._runner) if model.supports_gradient_checkpointing else 0
+        layers = decoder_layers(model)
+        self._runner = LayerRunner(layers, self.mixers.replaced_functions)
+        self.recomputable_layers = len(layers) if model.supports_gradient_checkpointing else 0
         if options.gradient_checkpointing is True and not self.recomputable_layers:
             raise InputError(f"{options.name} has no gradient checkpointing. Set model.gradient_checkpointing=false.")
         self.recomputed_layers = self.recomputable_layers if options.gradient_checkpointing is True else 0
-        self.path = ForwardPath(self.own_attention)
+        self.path = ForwardPath(self.stock_attention)
         self.use(self.paths("packed")[0])
 
     def paths(self, mode: str) -> list[ForwardPath]:
@@ -54,7 +55,7 @@ class PathSwitch:
         if mode == "packed":
             return [ForwardPath(backend, patches=patches) for backend in self._backends for patches in choices]
         loss: Loss = "fused" if mode == "rows" else "full"
-        return [ForwardPath(self.own_attention, loss, patches) for patches in choices]
+        return [ForwardPath(self.stock_attention, loss, patches) for patches in choices]
 
     def use(self, path: ForwardPath) -> None:
         before, self.path = self.path, path

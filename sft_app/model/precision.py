@@ -12,7 +12,7 @@ def compute_dtype(precision: str) -> torch.dtype:
 
 
 def has_bf16(device_type: str) -> bool:
-    """In hardware: emulated bf16 is ten or more times slower than fp32."""
+    """Whether the hardware has bf16. Emulated bf16 is ten or more times slower than fp32."""
     if device_type == "cuda":
         return bool(torch.cuda.is_bf16_supported(including_emulation=False))
     features = torch.cpu.get_capabilities()

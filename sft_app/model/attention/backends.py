@@ -20,9 +20,9 @@ _AMPERE, _HOPPER, _BLACKWELL = 8, 9, 10
 
 @dataclass(frozen=True)
 class AttentionNeeds:
-    head_size: int  # the largest that a fused kernel can take, if there is one
-    features: frozenset[str] = frozenset()  # of "dropout", "softcap" and "sinks"
-    unfused_sizes: tuple[int, ...] = ()  # of the other layers' heads, which no fused kernel can take
+    head_size: int  # the model's largest that a fused kernel supports, if there is one
+    features: frozenset[str] = frozenset()  # any of "dropout", "softcap" and "sinks"
+    unfused_sizes: tuple[int, ...] = ()  # the head sizes of other layers, which no fused kernel supports
 
     @classmethod
     def of(cls, config: Any, dropout: float | None, *, sinks: bool = False) -> "AttentionNeeds":
@@ -42,7 +42,7 @@ def _is_fusable(head_size: int) -> bool:
 @dataclass(frozen=True)
 class Backend:
     name: str  # as in `model.attention`
-    label: str  # the kernel itself
+    label: str  # the kernel's name, for messages
     kernel: Kernel
     features: frozenset[str]
 
@@ -128,7 +128,7 @@ def _flash(needs: AttentionNeeds) -> list[Backend] | str:
         for label, module, features in versions
         if needs.features <= features and _importable(module)
     ]
-    return usable or "is not installed (see docs/architectures.md)"
+    return usable or "is not installed (see docs/models.md)"
 
 
 def _varlen(needs: AttentionNeeds) -> list[Backend] | str:

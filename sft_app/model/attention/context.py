@@ -1,4 +1,4 @@
-"""Context parallelism: each rank holds a run of a micro-batch's tokens, and attends over all tokens for some heads."""
+"""Context parallelism: each rank holds a slice of the tokens, and attends over all of them for some heads."""
 
 import math
 from dataclasses import dataclass, replace
@@ -20,7 +20,7 @@ def heads_per_rank(query_heads: int, key_heads: int, ranks: int) -> tuple[int, i
 
 @dataclass(frozen=True)
 class ContextShard:
-    """This rank's part of a micro-batch of `tokens`, which all ranks of `group` have."""
+    """This rank's slice of a micro-batch of `tokens`. Every rank of `group` has the same micro-batch."""
 
     group: distributed.ProcessGroup
     tokens: int
@@ -31,7 +31,7 @@ class ContextShard:
 
     @property
     def length(self) -> int:
-        """The same on every rank. The compiler would make another graph for a single token."""
+        """The slice's length, the same on every rank. It is at least 2, or the compiler would make another graph."""
         return max(2, -(-self.tokens // self.ranks))
 
     @property
@@ -39,7 +39,7 @@ class ContextShard:
         return self.group.rank() * self.length
 
     def local(self, values: Tensor, padding: int = 0) -> Tensor:
-        """Of one value for each token."""
+        """This rank's padded slice of `values`, which has one value for each token."""
         part = values[self.start : self.start + self.length]
         return functional.pad(part, (0, self.length - len(part)), value=padding)
 
@@ -49,20 +49,20 @@ class ContextShard:
         return total
 
     def joined(self, rows: Tensor) -> Tensor:
-        """(length, width) to (tokens, width). The gradient flows to this rank's rows alone."""
+        """Gathers all ranks' (length, width) rows into (tokens, width). Only this rank's rows get a gradient."""
         whole = functional.pad(rows, (0, 0, self.start, (self.ranks * self.length) - self.start - self.length))
         return (self.summed(whole) + (whole - whole.detach()))[: self.tokens]
 
     def attend(
         self, kernel: Kernel, query: Tensor, key: Tensor, value: Tensor, segments: Segments, terms: AttentionTerms
     ) -> Tensor:
-        """As `kernel`, on this rank's tokens (Ulysses)."""
+        """Runs `kernel` for this rank's tokens, by trading tokens for heads with the other ranks (Ulysses)."""
         heads, key_heads = query.shape[1], key.shape[1]
-        own_queries, own_keys = heads_per_rank(heads, key_heads, self.ranks)
+        rank_queries, rank_keys = heads_per_rank(heads, key_heads, self.ranks)
 
         def build() -> tuple[Tensor, Tensor]:
-            queries = np.arange(own_queries * self.ranks).clip(max=heads - 1)
-            keys = queries[:: own_queries // own_keys] // (heads // key_heads)
+            queries = np.arange(rank_queries * self.ranks).clip(max=heads - 1)
+            keys = queries[:: rank_queries // rank_keys] // (heads // key_heads)
             return segments.on_device(queries), segments.on_device(keys)
 
         queries, keys = segments.derived(("heads", heads, key_heads), build)
@@ -81,7 +81,7 @@ class ContextShard:
 
 
 class _Exchange(torch.autograd.Function):
-    """Part i goes to rank i, and comes from it. That is its own transpose."""
+    """An all-to-all: part i goes to rank i, and is replaced by one from it. The backward pass does the same."""
 
     @staticmethod
     def forward(ctx: Any, parts: Tensor, group: distributed.ProcessGroup) -> Tensor:

@@ -23,7 +23,7 @@ class Pack:
     shard: ContextShard | None = None  # under context parallelism
     attention_calls: int = 0
     mixer_calls: int = 0
-    routes: dict[nn.Module, Tensor] = field(default_factory=dict)  # by experts' module: (tokens, experts per token)
+    routes: dict[nn.Module, Tensor] = field(default_factory=dict)  # for each experts module: (tokens, top k)
 
 
 _CURRENT: ContextVar[Pack | None] = ContextVar("pack", default=None)

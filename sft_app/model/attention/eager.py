@@ -1,4 +1,4 @@
-"""The model's own eager attention, with fp32 scores. It is the reference, and the last resort for training.
+"""The model's eager attention, with fp32 scores. It is the reference, and the last resort for training.
 
 Under autocast, eager attention rounds q·k to half precision, which no fused kernel does, and which ruins a model with
 large scores. The code that runs here is still the model's: only the type of its batched products changes.
@@ -33,7 +33,7 @@ _PRODUCTS = {
 
 
 class _Fp32Products(TorchFunctionMode):
-    """Operands are rounded as autocast would round them, and the result is not. Weights have two dimensions."""
+    """Rounds a batched product's operands as autocast would, but not its result. Products with 2D weights are left."""
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -54,7 +54,7 @@ def with_fp32_products(function: Callable[..., Any], /, *args: Any, **kwargs: An
 
 
 def fp32_score_patches(model: nn.Module) -> Iterator[tuple[nn.Module, Callable[..., Any]]]:
-    """A `forward` for each attention module. A mode around the whole model would not reach recomputed layers."""
+    """A new `forward` for each attention module. A mode around the whole model would not reach recomputed layers."""
     for module in model.modules():
         if "Attention" in type(module).__name__ and "forward" not in vars(module):
             yield module, partial(with_fp32_products, module.forward)
@@ -74,7 +74,7 @@ class _LazyMask(MaskRequest):
 def _attend_in_blocks(
     module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: _LazyMask, **kwargs: Any
 ) -> tuple[Tensor, None]:
-    """Query, key and value are (1, heads, tokens, head size). Only for models that are known to be causal."""
+    """Query, key and value are (1, heads, tokens, head size). The model has to be known to be causal."""
     eager = inspect.unwrap(type(module).forward).__globals__["eager_attention_forward"]
     rows = max(1, BLOCK_SCORES // (query.shape[1] * key.shape[2]))
 
@@ -84,9 +84,8 @@ def _attend_in_blocks(
         return with_fp32_products(eager, module, *inputs, **kwargs)[0]
 
     blocks = enumerate(query.split(rows, dim=2))
-    return torch.cat(
-        [checkpoint(attend, part, key, value, n * rows, use_reentrant=False) for n, part in blocks], 1
-    ), None
+    outputs = [checkpoint(attend, part, key, value, n * rows, use_reentrant=False) for n, part in blocks]
+    return torch.cat(outputs, 1), None
 
 
 AttentionInterface.register(EAGER_IN_BLOCKS, _attend_in_blocks)

@@ -69,16 +69,14 @@ def _attend(
     if unknown := [name for name, given in others.items() if name not in _UNRELATED and _is_set(given)]:
         raise NotPackable(f"its attention takes an argument that is not implemented: {', '.join(unknown)}")
     segments, backend = pack.segments, pack.backend
-    if not (
-        len(query) == 1
-        and query.shape[2] == key.shape[2] == (pack.shard.length if pack.shard else segments.offsets[-1])
-    ):
+    tokens = pack.shard.length if pack.shard else segments.offsets[-1]
+    if not (len(query) == 1 and query.shape[2] == key.shape[2] == tokens):
         raise NotPackable("its attention covers other tokens than cu_seqlens does")
     used = {"dropout": dropout, "softcap": softcap, "sinks": s_aux is not None}
     if lacking := [name for name, given in used.items() if given and name not in backend.features]:
         raise NotPackable(f"the {backend.name} back end has no {lacking[0]} (model.attention=portable has)")
 
-    # The model's own eager attention obeys the mask, so the mask wins where both give a window.
+    # The model's eager attention obeys the mask, so the mask wins where both give a window.
     window = sliding_window if attention_mask is None else attention_mask.window
     terms = AttentionTerms(query.shape[3] ** -0.5 if scaling is None else scaling, window, softcap, dropout, s_aux)
     query, key, value = (t[0].transpose(0, 1).to(pack.dtype) for t in (query, key, value))

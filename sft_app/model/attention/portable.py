@@ -41,7 +41,7 @@ def _wide(tensor: Tensor) -> torch.dtype:
 
 
 def _to_slots(tensor: Tensor, tiling: Tiling) -> Tensor:
-    """(tokens, heads, size) to (slots, heads per key head, size)."""
+    """Reorders (tokens, heads, size) into (slots, heads per key head, size)."""
     return tensor.reshape(len(tiling.slots), -1, tensor.shape[2]).index_select(0, tiling.sources)
 
 
@@ -50,7 +50,7 @@ def _to_tokens(slots: Tensor, tiling: Tiling, tokens: int) -> Tensor:
 
 
 def _by_stack(slots: Tensor, tiling: Tiling, key_heads: int) -> list[Tensor]:
-    """Views of (key heads * tiles, rows * heads per key head, size)."""
+    """One view for each stack, of shape (key heads * tiles, rows * heads per key head, size)."""
     parts = slots.split([key_heads * stack.tiles * stack.rows for stack in tiling.stacks])
     return [
         part.view(key_heads * stack.tiles, -1, slots.shape[2]) for part, stack in zip(parts, tiling.stacks, strict=True)
@@ -58,7 +58,7 @@ def _by_stack(slots: Tensor, tiling: Tiling, key_heads: int) -> list[Tensor]:
 
 
 def _columns(by_head: Tensor, stack: Stack) -> Tensor:
-    """(key heads, tokens, size) to (key heads * tiles, keys, size)."""
+    """Gathers a stack's keys or values, from (key heads, tokens, size) into (key heads * tiles, keys, size)."""
     return by_head.index_select(1, stack.keys).view(-1, stack.width, by_head.shape[2])
 
 
@@ -75,7 +75,7 @@ def _probabilities(
 ) -> tuple[Tensor, Tensor | None, Tensor | None]:
     """A stack's attention weights, with the soft-cap gradient and the sinks' share where the model has them."""
     scores = _scaled_product(queries.to(_wide(queries)), keys.to(_wide(keys)).mT, terms.scale)
-    softcap_gradient = sunk = None
+    softcap_gradient = sink_weights = None
     if terms.softcap:
         softcap_gradient = 1 - scores.div_(terms.softcap).tanh_().square()
         scores.mul_(terms.softcap)
@@ -85,8 +85,8 @@ def _probabilities(
     if sinks is not None:
         margin = by_head.logsumexp(-1) - sinks.view(len(by_head), 1, 1, -1)
         weights.mul_(margin.sigmoid().view(len(weights), -1, 1))
-        sunk = (-margin).sigmoid()
-    return weights.to(queries.dtype), softcap_gradient, sunk
+        sink_weights = (-margin).sigmoid()
+    return weights.to(queries.dtype), softcap_gradient, sink_weights
 
 
 def _dropout_factors(weights: Tensor, rate: float, seed: int) -> Tensor:
@@ -134,7 +134,7 @@ class _TiledAttention(torch.autograd.Function):
         parts = zip(tiling.stacks, *(_by_stack(t, tiling, heads) for t in (query, grad_out, grad_query)), strict=True)
         for number, (stack, queries, incoming, result) in enumerate(parts):
             keys = _columns(key, stack)
-            weights, softcap_gradient, sunk = (
+            weights, softcap_gradient, sink_weights = (
                 (kept[number], None, None) if number < len(kept) else _probabilities(queries, keys, stack, terms, sinks)
             )
             grad_weights, used = torch.bmm(incoming, _columns(value, stack).mT), weights
@@ -146,9 +146,9 @@ class _TiledAttention(torch.autograd.Function):
             grad_scores = softmax_backward(grad_weights, weights, -1, weights.dtype)
             if softcap_gradient is not None:
                 grad_scores.mul_(softcap_gradient)
-            if grad_sinks is not None and sunk is not None:
-                means = (grad_weights * weights).sum(-1, dtype=grad_sinks.dtype).view_as(sunk)
-                grad_sinks -= (sunk * means).sum((1, 2)).view_as(grad_sinks)
+            if grad_sinks is not None and sink_weights is not None:
+                means = (grad_weights * weights).sum(-1, dtype=grad_sinks.dtype).view_as(sink_weights)
+                grad_sinks -= (sink_weights * means).sum((1, 2)).view_as(grad_sinks)
             result.baddbmm_(grad_scores, keys, beta=0, alpha=terms.scale)
             _add_to_columns(grad_key, stack, _scaled_product(grad_scores.mT, queries, terms.scale))
         grad_key, grad_value = grad_key.transpose(0, 1), grad_value.transpose(0, 1)

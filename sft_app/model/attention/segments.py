@@ -1,4 +1,4 @@
-"""Who may see whom in a micro-batch, and the other terms of one attention call."""
+"""Which tokens may attend to which in a micro-batch, and the other arguments of one attention call."""
 
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
@@ -24,7 +24,7 @@ class AttentionTerms:
 
 
 class Segments:
-    """A segment's queries are its own tokens. Its keys are its ancestors' tokens, and then its own."""
+    """A micro-batch's prefix tree. A segment's tokens attend to its ancestors' tokens, and causally to each other."""
 
     def __init__(self, batch: PackedBatch) -> None:
         self.cu_seqlens = batch.cu_seqlens
@@ -35,7 +35,7 @@ class Segments:
         self._derived: dict[Hashable, Any] = {}
 
     def derived(self, key: Hashable, build: Callable[[], T]) -> T:
-        """Index tensors are built by the first layer, and serve all the others."""
+        """Caches `build()` under `key`, so that the index tensors of the first layer serve all the others."""
         if key not in self._derived:
             self._derived[key] = build()
         return cast(T, self._derived[key])

@@ -13,7 +13,7 @@ from sft_app.model.attention.segments import Segments
 
 # Softmax on a CPU takes twice as long on rows that are not whole vectors.
 _KEY_MULTIPLE = 32
-# In squares of a whole tile's rows: the scores that cost as much as one more stack's calls, and the most in a stack.
+# In units of rows² scores: what the calls for one more stack cost, and the largest size of a stack.
 _CALL_COST, _STACK_LIMIT = 0.5, 8
 _OPEN_STACKS = 4  # how many of the latest stacks a tile may join
 
@@ -23,9 +23,9 @@ class Stack:
     """Tiles padded to one shape, which one batched product serves."""
 
     tiles: int
-    rows: int  # of each
-    keys: Tensor  # each tile's in turn
-    open_keys: int  # so many of a tile's first keys are seen by every query
+    rows: int  # queries in each tile
+    keys: Tensor  # the indices of each tile's keys, one tile after another
+    open_keys: int  # how many of a tile's first keys every query sees
     bias: Tensor  # (tiles, rows, 1, the other keys): 0 where seen, -inf elsewhere
 
     @property
@@ -69,7 +69,7 @@ def build_tiles(segments: Segments, window: int | None, rows: int, key_heads: in
 
 
 def _padded(tokens: NDArray[np.int64], length: int) -> NDArray[np.int64]:
-    """With a token of the tile's own, since a NaN in another sample's would get through a weight of zero."""
+    """Repeats the tile's last token, since a NaN in another sample's token would get through a weight of zero."""
     return np.pad(tokens, (0, length - len(tokens)), "edge")
 
 
@@ -77,16 +77,16 @@ def _stack(tiles: list[_Tile], segments: Segments, dtype: torch.dtype) -> Stack:
     rows, width = max(len(tile.queries) for tile in tiles), tiles[-1].width
     open_keys = min(tile.open_keys for tile in tiles)
     bias = np.full((len(tiles), rows, 1, width - open_keys), -np.inf, dtype=np.float32)
-    for own, tile in zip(bias[:, :, 0], tiles, strict=True):
+    for tile_bias, tile in zip(bias[:, :, 0], tiles, strict=True):
         first, end = tile.open_keys - open_keys, len(tile.keys) - open_keys
-        own[:, :first] = 0
-        own[:, first:end][np.pad(tile.seen, ((0, rows - len(tile.queries)), (0, 0)), "edge")] = 0
+        tile_bias[:, :first] = 0
+        tile_bias[:, first:end][np.pad(tile.seen, ((0, rows - len(tile.queries)), (0, 0)), "edge")] = 0
     keys = np.concatenate([_padded(tile.keys, width) for tile in tiles])
     return Stack(len(tiles), rows, segments.on_device(keys), open_keys, segments.on_device(bias).to(dtype))
 
 
 def _alike(tiles: list[_Tile], rows: int) -> list[list[_Tile]]:
-    """A tile joins a stack if the padding that this adds costs less than calls of its own. The widest comes last."""
+    """A tile joins a stack if the padding that this adds costs less than separate calls. The widest comes last."""
     stacks: list[list[_Tile]] = []
     heights: list[int] = []
     for tile in sorted(tiles, key=lambda tile: tile.width):
@@ -123,12 +123,12 @@ def _tiles(segments: Segments, window: int | None, rows: int) -> Iterator[_Tile]
     span = window or offsets[-1]
 
     for start, end in _query_runs(segments, rows):
-        own = position[start:end]
-        keys = np.flatnonzero((reach[:end] > start) & (position[:end] > own.min() - span))
-        seen_by_all = (keys < start) & (reach[keys] >= end) & (position[keys] > own.max() - span)
+        query_position = position[start:end]
+        keys = np.flatnonzero((reach[:end] > start) & (position[:end] > query_position.min() - span))
+        seen_by_all = (keys < start) & (reach[keys] >= end) & (position[keys] > query_position.max() - span)
         open_keys = int(np.argmin(seen_by_all))
         rest, queries = keys[open_keys:], np.arange(start, end)[:, None]
-        seen = (rest <= queries) & (queries < reach[rest]) & (position[rest] > own[:, None] - span)
+        seen = (rest <= queries) & (queries < reach[rest]) & (position[rest] > query_position[:, None] - span)
         yield _Tile(queries[:, 0], keys, open_keys, seen)
 
 

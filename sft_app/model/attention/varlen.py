@@ -1,4 +1,4 @@
-"""The CUDA varlen kernels: FlashAttention 2, 3 and 4, and torch's own.
+"""The CUDA varlen kernels: FlashAttention 2, 3 and 4, and torch's `varlen_attn`.
 
 All of them align the causal mask bottom-right when a segment has more keys than queries. A branch of a shared prefix
 is therefore a plain segment whose keys begin with a copy of the prefix's.
@@ -124,8 +124,8 @@ class _WithSinks(torch.autograd.Function):
         gradients = varlen_attention_backward(
             grad.contiguous(), *tensors, out, total, *lengths, window == (-1, 0), no_dropout, ctx.terms.scale, [*window]
         )
-        sunk = (sinks[:, None] - total).exp()
-        return *gradients, -(sunk * (grad.to(total.dtype) * out).sum(-1).T).sum(1), None, None
+        sink_weights = (sinks[:, None] - total).exp()
+        return *gradients, -(sink_weights * (grad.to(total.dtype) * out).sum(-1).T).sum(1), None, None
 
 
 def varlen_attention(

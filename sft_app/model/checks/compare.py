@@ -32,7 +32,7 @@ FP32_TOLERANCE = 1e-4
 FP32_GRADIENT_TOLERANCE = 1e-3
 # With the same shapes, a dense model's arithmetic for one sample does not depend on its neighbours in any precision.
 ISOLATION_TOLERANCE = 1e-5
-# In half precision, a tolerance is this many times the reference model's own rounding error.
+# In half precision, a tolerance is this many times the reference model's rounding error.
 ROUNDING_FACTOR = 3
 # Where the routers cannot be pinned, a rounding error can send a token to another expert, which makes errors uneven.
 UNPINNED_ROUNDING_FACTOR = 8
@@ -47,7 +47,7 @@ class Tolerances:
 
 @dataclass(frozen=True)
 class Reference:
-    """What the model's own code gives for `samples`, one at a time."""
+    """What the unmodified model gives for `samples`, one at a time."""
 
     samples: Sequence[Sample]
     outputs: Outputs
@@ -77,7 +77,7 @@ def make_reference(model: PackedLM, samples: Sequence[Sample], weights: NDArray[
 
 
 def judge(model: PackedLM, packs: Sequence[PackArrays], reference: Reference, title: str) -> Verdict:
-    """`packs` hold the reference's samples, in their order, laid out for the model's current mode."""
+    """Runs every check. `packs` hold the reference's samples in order, laid out for the model's current mode."""
     checks = check_structure(packs[0], reference.samples[: len(packs[0].sample_ids)])
     found = run_packs(model, packs, reference.routing)
     compared = compare_outputs(model, packs, found, reference)
@@ -94,7 +94,7 @@ def judge(model: PackedLM, packs: Sequence[PackArrays], reference: Reference, ti
 
 
 def compare_outputs(model: PackedLM, packs: Sequence[PackArrays], found: Outputs, reference: Reference) -> list[Check]:
-    """Logits, losses and the gradient, which the pass that gave `found` has left in the weights."""
+    """Compares logits, losses and the gradient, which the pass that gave `found` has left in the weights."""
     wanted, tolerances, gradient = reference.outputs, reference.tolerances, take_gradient(model)
     rows = _sample_rows(reference.samples, found, wanted)
     checks = [_logits_check(model, found, reference), _loss_check(rows, tolerances.loss)]
@@ -119,7 +119,7 @@ def compare_outputs(model: PackedLM, packs: Sequence[PackArrays], found: Outputs
 
 
 def rounds_with_neighbours(model: PackedLM) -> bool:
-    """The tokens that go to an expert are multiplied together, so their rounding depends on each other."""
+    """Whether a sample's rounding errors depend on its neighbours, as when an expert multiplies their tokens."""
     has_experts = bool(expert_counts(model.text_config)[0])
     return has_experts or any(patch.mixes_rounding_of_samples for patch in model.path.patches)
 
@@ -154,7 +154,7 @@ def _logits_check(model: PackedLM, found: Outputs, reference: Reference) -> Chec
     check = _within("logits", "at every position", _root_mean_square(torch.cat(errors)), tolerance, "")
     if check.passed:
         return check
-    first = [int((own > tolerance).int().argmax()) if (own > tolerance).any() else None for own in errors]
+    first = [int((error > tolerance).int().argmax()) if (error > tolerance).any() else None for error in errors]
     differing = [(index, token) for index, token in enumerate(first) if token is not None]
     index, token = differing[0] if differing else (0, 0)
     window = setting(model.text_config, "sliding_window")

@@ -20,7 +20,7 @@ class GradientSketch:
     parts: dict[str, Tensor]  # by weight
 
     def distance(self, other: "GradientSketch") -> float:
-        """About the norm of the two gradients' difference. If they are sharded, every rank has to call this."""
+        """Estimates the norm of the two gradients' difference. If they are sharded, every rank has to call this."""
         differences = dict(self.parts)
         for name, part in other.parts.items():
             differences[name] = differences[name] - part if name in differences else part
@@ -29,7 +29,7 @@ class GradientSketch:
 
 @torch.no_grad()
 def take_gradient(model: nn.Module) -> GradientSketch:
-    """The weights are left with no gradient."""
+    """Sketches the model's gradient, and then clears it."""
     gradients = {name: weight.grad for name, weight in model.named_parameters() if weight.grad is not None}
     model.zero_grad(set_to_none=True)
     return GradientSketch(_norm(list(gradients.values())), {name: _sketch(part) for name, part in gradients.items()})

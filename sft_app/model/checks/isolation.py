@@ -1,4 +1,4 @@
-"""Changes some tokens, and checks that the outputs which may not depend on them stay put."""
+"""Changes some tokens, and checks that the outputs which must not depend on them stay the same."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -81,11 +81,11 @@ def _moves(
         errors = position_errors(logits(replace(given, input_ids=np.where(changed, replaced, ids))), before).numpy()
         errors[changed] = 0
         by_sample = [errors[truth.sample_positions(index)] for index in range(len(truth.sample_ids))]
-        size = max(float(own.max()) for own in by_sample)
+        size = max(float(sample_errors.max()) for sample_errors in by_sample)
         move = Check("move", size <= tolerance, f"moved by {size:.1e}", value=size, tolerance=tolerance)
-        for name, own in zip(truth.sample_ids, by_sample, strict=True):
-            if own.max() > tolerance:
-                move = replace(move, sample=name, token=int(np.argmax(own > tolerance)))
+        for name, sample_errors in zip(truth.sample_ids, by_sample, strict=True):
+            if sample_errors.max() > tolerance:
+                move = replace(move, sample=name, token=int(np.argmax(sample_errors > tolerance)))
                 break
         moves.append(move)
     return moves

@@ -1,6 +1,6 @@
 """The attention kernel alone, on made-up inputs, against plain attention in fp32.
 
-A whole model's tolerance in half precision follows its own rounding error. This one is the same for every model.
+A whole model's tolerance in half precision follows that model's rounding error. This one is the same for all.
 It needs two heads of one layer, so it can afford the run's longest sample.
 """
 
@@ -36,19 +36,19 @@ _MOST_FILLERS = 32
 
 @dataclass(frozen=True)
 class RunLengths:
-    longest: int  # sample
+    longest: int  # the longest sample's tokens
     pack: int  # the tokens of a micro-batch
     windows: Sequence[int]  # the model's sliding windows
 
 
 def check_kernel(model: PackedLM, arrays: PackArrays, windows: Sequence[int] | None = None) -> list[Check]:
-    """The kernels of the model's current path: for each head size, the worst of each check."""
+    """Checks the kernel of the model's current path at each head size, and returns the worst result of each check."""
     found = [_check_at(size, model, arrays, windows) for size in head_sizes(model.text_config) or [64]]
     return [max(checks, key=lambda check: check.value or 0.0) for checks in zip(*found, strict=True)]
 
 
 def _check_at(size: int, model: PackedLM, arrays: PackArrays, windows: Sequence[int] | None) -> list[Check]:
-    """With no window, and with each one that a sample exceeds."""
+    """Checks one head size with no window, and with each window that a sample exceeds."""
     longest, features = int(arrays.position_ids.max()) + 1, model.switch.attention_needs.features
     windows = sliding_windows(model.text_config) if windows is None else windows
     plain = AttentionTerms(size**-0.5)
@@ -69,7 +69,7 @@ def full_length_pack(lengths: RunLengths, *, share: bool) -> PackArrays:
     for size in np.random.default_rng(0).integers(2, longest + 1, _MOST_FILLERS).tolist():
         if sum(sizes) + size <= lengths.pack:
             sizes.append(size)
-    # Shared, each sample leaves the common start at another depth, and a few only just before the longest's end.
+    # Each sample forks off the common prefix at another depth, and a few just before the end of the longest.
     forks = [(size, size * 2 // 3) for size in sizes]
     forks += [(longest, longest - branch) for branch in (1, 5, 17) if share and branch < longest]
     samples = [
@@ -80,7 +80,7 @@ def full_length_pack(lengths: RunLengths, *, share: bool) -> PackArrays:
 
 
 def _compare(model: PackedLM, arrays: PackArrays, terms: AttentionTerms, added_score: float = 0.0) -> Check:
-    """The output and, where gradients are enabled, the three gradients."""
+    """Compares the kernel's output and, if gradients are enabled, its three gradients with plain attention's."""
     backend, device, tolerance = model.path.attention, device_of(model), _TOLERANCES[model.dtype]
     assert isinstance(backend, Backend)
     *inputs, direction = (tensor.to(model.dtype) for tensor in _inputs(arrays, terms, device))
@@ -162,7 +162,7 @@ def _plain_attention(query: Tensor, key: Tensor, value: Tensor, terms: Attention
 
 
 def _error(found: Tensor, wanted: Tensor) -> float:
-    """Relative to a token's size or, for one near zero, to the usual size. NaN counts as infinite."""
+    """The worst error, relative to a token's norm or, if that is small, to the mean norm. NaN counts as infinite."""
     errors, sizes = (tensor.flatten(1).square().sum(1) for tensor in (found.float() - wanted, wanted))
     squares = errors / sizes.clamp(min=sizes.mean().clamp(min=torch.finfo().tiny))
     runs = torch.nn.functional.avg_pool1d(squares[None], min(_RUN_TOKENS, len(squares)), stride=1)

@@ -1,4 +1,4 @@
-"""Decides how a model runs. A part that fails its check costs only that part."""
+"""Chooses a model's forward path. If a back end or a patch fails its check, only that part is dropped."""
 
 from dataclasses import dataclass, field, replace
 
@@ -26,7 +26,7 @@ class PathChoice:
 
     mode: str = "packed"
     can_share: bool = False
-    sharing_off: str = ""  # why, in words
+    sharing_off: str = ""  # the reason, if prefixes are not shared
     verdicts: list[Verdict] = field(default_factory=list)  # of the path chosen
     # Why a part is not used: a mode, a back end by its label, a patch by its name, or SHARING.
     dropped: dict[str, str] = field(default_factory=dict)
@@ -39,9 +39,9 @@ class PathChoice:
 def choose_path(
     model: PackedLM, tokens: Ints, *, longest: int, pack_length: int, share: bool, compare: bool = True
 ) -> PathChoice:
-    """Set `model.path` to the fastest that is exact. Under `torch.no_grad()`, gradients are not compared.
+    """Sets `model.path` to the fastest that is exact. Under `torch.no_grad()`, gradients are not compared.
 
-    The probe is made of `tokens`, any real ones. `longest` and `pack_length` are the run's longest sample and
+    The probe's samples are drawn from `tokens`. `longest` and `pack_length` are the run's longest sample and
     micro-batch, and `share` asks whether prefixes can be shared. Without `compare`, a path is taken on trust unless it
     is known to be wrong, crashes, or has a wrong kernel. Every rank has to call this with the same arguments.
     """
@@ -71,7 +71,7 @@ def choose_path(
 
 
 def _drop_mode(choice: PathChoice, model: PackedLM, attempts: list[Verdict], mode: str) -> None:
-    """The last attempt to reach the model has the fewest parts of ours to blame."""
+    """Reports the last attempt that got as far as the model, since it has the fewest patches to blame."""
     attempt = next((attempt for attempt in reversed(attempts) if not attempt.in_kernel), attempts[-1])
     choice.dropped[mode] = attempt.reason
     if mode != "packed" or attempt.unsupported:
@@ -102,7 +102,7 @@ def _failure(probe: Probe, path: ForwardPath, share: bool) -> Verdict | None:
 
 
 def _drop_backends(choice: PathChoice, probe: Probe, faster: list[ForwardPath], chosen: ForwardPath) -> None:
-    """Each is blamed for a failed attempt that differs from `chosen` in the back end alone."""
+    """Drops each faster back end whose attempt failed and differs from `chosen` in the back end alone."""
     for path in (path for path in faster if path.patches == chosen.patches):
         assert isinstance(path.attention, Backend)
         assert isinstance(chosen.attention, Backend)
@@ -114,7 +114,7 @@ def _drop_backends(choice: PathChoice, probe: Probe, faster: list[ForwardPath], 
 def _with_passing_patches(
     choice: PathChoice, probe: Probe, path: ForwardPath, patches: tuple[type[Patch], ...]
 ) -> ForwardPath:
-    """Where the patches failed together, `path` has none of them. Each is then tried beside those that have passed."""
+    """If the patches failed together, `path` has none. This adds each one that passes beside those added so far."""
     for patch in [patch for patch in patches if patch not in path.patches]:
         if patch.requires and patch.requires not in path.patches:
             continue

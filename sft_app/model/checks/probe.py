@@ -38,9 +38,9 @@ _PAST_THE_EDGE = 24
 
 
 class Probe:
-    """Without `compare`, a path only has to run, and to keep a hybrid's samples apart.
+    """Tries forward paths. Without `compare`, a path only has to run, and to keep a hybrid's samples apart.
 
-    With `kernel_lengths`, the attention kernel is also checked alone at those. Every rank has to make the same calls.
+    With `kernel_lengths`, the attention kernel is also checked alone at those lengths. All ranks make the same calls.
     """
 
     def __init__(
@@ -98,7 +98,7 @@ class Probe:
         return _named_after(lengths.longest, checks)
 
     def _compare_longer(self, share: bool) -> list[Check]:
-        """The reference for a longer sample is for a model that has passed on the short ones, so it is made late."""
+        """Compares on a longer sample. Its reference is made late, as it needs a model that passed the short ones."""
         if not self._longer:
             return []
         model, packs = self._model, [pack_samples(self._longer, share_prefixes=share, min_run=1)]
@@ -175,7 +175,7 @@ def preserving_state(model: PackedLM) -> Iterator[None]:
 
 @contextmanager
 def short_window(model: PackedLM, longest: int) -> Iterator[None]:
-    """Masks are built from the config in every pass, so a window that real samples exceed can be made to bite here."""
+    """Shrinks a sliding window that real samples exceed, so that the probe's short samples exceed it too."""
     window = setting(model.text_config, "sliding_window", default=0)
     if not _WINDOW < window < longest:
         yield
@@ -198,7 +198,7 @@ def _named_after(length: int, checks: list[Check]) -> list[Check]:
 
 
 def _samples(tokens: Ints, lengths: Sequence[int], longest: int) -> list[Sample]:
-    """Samples with a common start, some of which is supervised."""
+    """Samples with a common prefix, part of which is supervised."""
     rng, pool = np.random.default_rng(0), np.unique(tokens).astype(np.int64)
     shrink = min(1.0, longest / max(lengths))
     prefix = rng.choice(pool, max(1, int(_PREFIX * shrink)))

@@ -40,7 +40,7 @@ class Outputs:
 
 
 def device_of(model: PackedLM) -> torch.device:
-    """Where it computes. Offloaded weights are elsewhere."""
+    """The device on which the model computes. Offloaded weights are elsewhere."""
     return torch.device("cuda", torch.cuda.current_device()) if model.device_type == "cuda" else torch.device("cpu")
 
 
@@ -50,7 +50,7 @@ def logit_columns(model: PackedLM) -> Tensor:
 
 
 def run_packs(model: PackedLM, packs: Sequence[PackArrays], routing: PinnedRouting) -> Outputs:
-    """On the model's current path. Where gradients are enabled, they add up in the weights."""
+    """Runs `packs` on the model's current path. If gradients are enabled, they add up in the weights."""
     logits, token_losses, total, aux_loss, calls = [], [], 0.0, 0.0, 0
     for arrays in packs:
         batch = model.encode(arrays)
@@ -65,35 +65,35 @@ def run_packs(model: PackedLM, packs: Sequence[PackArrays], routing: PinnedRouti
         total += float(result.total.detach())
         aux_loss += 0.0 if result.aux_loss is None else float(result.aux_loss)
         calls += result.kernel_calls
-    if torch.is_grad_enabled() and not isinstance(model, FSDPModule) and (share := model.context_shard(0)):
+    if torch.is_grad_enabled() and not isinstance(model, FSDPModule) and (shard := model.context_shard(0)):
         for weight in (weight for weight in model.parameters() if weight.requires_grad):  # as DDP will
-            weight.grad = share.summed(torch.zeros_like(weight) if weight.grad is None else weight.grad) / share.ranks
+            weight.grad = shard.summed(torch.zeros_like(weight) if weight.grad is None else weight.grad) / shard.ranks
     return Outputs(logits, token_losses, total, aux_loss, calls)
 
 
 def run_reference(
     model: PackedLM, samples: Sequence[Sample], routing: PinnedRouting, weights: NDArray[np.float32] | None = None
 ) -> Outputs:
-    """Long samples are for a model that has passed the probe, in the mode that it passed in."""
+    """Runs the unmodified model on each sample. For long ones, it must be in a mode in which it passed the probe."""
     is_short = max(len(sample.tokens) for sample in samples) <= SHORT_SAMPLE
-    own_code = model.using(ForwardPath(EAGER, "model")) if is_short else _within_training_memory(model)
+    unmodified = model.using(ForwardPath(EAGER, "model")) if is_short else _within_training_memory(model)
     packs = [pack_samples([sample]) for sample in samples]
     if weights is not None:
-        packs = [replace(pack, sample_weights=own) for pack, own in zip(packs, weights[:, None], strict=True)]
-    with own_code:
+        packs = [replace(pack, sample_weights=weight) for pack, weight in zip(packs, weights[:, None], strict=True)]
+    with unmodified:
         return run_packs(model, packs, routing)
 
 
 @contextmanager
 def _within_training_memory(model: PackedLM) -> Iterator[None]:
-    """The model's own code still, but a layer, a block of queries and a chunk of logits at a time."""
+    """Runs the unmodified model with little memory: a layer, a block of queries and a chunk of logits at a time."""
     is_plain = model.mode == "packed" and not any(mixer.is_attention for mixer in model.switch.mixers.found)
-    attention = EAGER_IN_BLOCKS if is_plain else model.switch.own_attention
+    attention = EAGER_IN_BLOCKS if is_plain else model.switch.stock_attention
     with ExitStack() as stack:
         stack.enter_context(model.using(ForwardPath(attention, "model" if model.mode == "single" else "chunked")))
         stack.callback(model.switch.recompute, model.switch.recomputed_layers)
         model.switch.recompute(model.switch.recomputable_layers)
-        # The layers' inputs wait on the host, which makes up for the model's own layers needing more than lean ones.
+        # The layers' inputs wait on the host, since the unmodified layers need more memory than the lean ones.
         stack.enter_context(torch.autograd.graph.save_on_cpu())
         yield
 
@@ -102,7 +102,7 @@ def _within_training_memory(model: PackedLM) -> Iterator[None]:
 def rounding_nudged(model: PackedLM) -> Iterator[None]:
     """Moves the embeddings by one rounding error, so that every later rounding falls differently.
 
-    The change in the outputs is then the model's own rounding error. Unlike a second run in fp32, this also works on
+    The change in the outputs is then the model's rounding error. Unlike a second run in fp32, this also works on
     weights that are sharded or stored in half precision.
     """
     generator = torch.Generator().manual_seed(0)

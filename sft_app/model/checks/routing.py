@@ -23,7 +23,7 @@ _NO_TOKEN = -1
 
 
 class PinnedRouting:
-    """A token is known by the tokens up to it, so it has one number in any layout, also in a shared prefix."""
+    """Pins the routers' inputs. A token is identified by its prefix, so it has the same number in any layout."""
 
     def __init__(self, model: PackedLM, samples: Sequence[Ints]) -> None:
         self._model, self._has_experts = model, bool(expert_counts(model.text_config)[0])
@@ -43,7 +43,7 @@ class PinnedRouting:
 
     @contextmanager
     def pinned(self, arrays: PackArrays) -> Iterator[None]:
-        """For passes over the positions of `arrays`. The backward pass belongs inside, since it may recompute."""
+        """Wraps passes over `arrays`. The backward pass belongs inside, since it may recompute."""
         with ExitStack() as hooks:
             if self._routers:
                 pin = torch.compiler.disable(partial(self._pin, self._number_positions(arrays)))
@@ -57,8 +57,8 @@ class PinnedRouting:
             number = _NO_TOKEN
             for position in arrays.sample_positions(sample):
                 number = numbers[position] = self._numbers.get((number, int(arrays.input_ids[position])), _NO_TOKEN)
-        share = self._model.context_shard(len(numbers))
-        return share.local(torch.from_numpy(numbers), _NO_TOKEN) if share else torch.from_numpy(numbers)
+        shard = self._model.context_shard(len(numbers))
+        return shard.local(torch.from_numpy(numbers), _NO_TOKEN) if shard else torch.from_numpy(numbers)
 
     def _pin(self, numbers: Tensor, router: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...] | None:
         if not (inputs and isinstance(inputs[0], Tensor) and inputs[0].shape[:-1].numel() == len(numbers)):

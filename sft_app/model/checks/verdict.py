@@ -1,4 +1,4 @@
-"""What a comparison of packed with unpacked finds."""
+"""The results of comparing a forward path with the reference model."""
 
 from dataclasses import asdict, dataclass, field
 from typing import Any
@@ -11,7 +11,7 @@ class Check:
     name: str
     passed: bool
     finding: str
-    cause: str = ""  # the likely one, should the check have failed
+    cause: str = ""  # the likely cause, if the check failed
     sample: str | None = None  # where it first fails
     token: int | None = None
     value: float | None = None
@@ -25,7 +25,7 @@ class Check:
 
 @dataclass(frozen=True)
 class Verdict:
-    """The checks are in the order of their power to explain: the first that fails is the one to read."""
+    """A list of checks, ordered so that the first one that fails best explains the failure."""
 
     title: str
     checks: list[Check]

@@ -81,7 +81,7 @@ class LinearCrossEntropy(torch.autograd.Function):
                 factors = -gradient[:, None]
             if chunk_weights is not None:
                 factors = chunk_weights[:, None] * (1 if factors is None else factors)
-            grad = logits  # by now
+            grad = logits  # the gradient has been written over them
             if softcap_gradient is not None:
                 grad.mul_(softcap_gradient)
             if wants_hidden:
@@ -119,7 +119,7 @@ def _split(weights: Tensor | None, chunks: int) -> Sequence[Tensor | None]:
 
 
 def _add_to_gradient(weight: Tensor, unscaled: Tensor, scale: Tensor) -> None:
-    """Autograd would first copy it to the weight's precision. DDP's and FSDP's hooks still run, and find the sum."""
+    """Adds to `weight.grad` directly, as autograd would first copy to fp32. DDP's and FSDP's hooks still run."""
     block = _block_rows(unscaled)
     if weight.grad is None and unscaled.dtype == weight.dtype:
         for rows in unscaled.split(block):
@@ -146,7 +146,7 @@ def _losses(logits: Tensor, wanted: Tensor, training: bool) -> Tensor:
 
 
 def _losses_in_one_kernel(logits: Tensor, wanted: Tensor) -> Tensor:
-    """As `_losses` in training, for the compiler: nothing of the logits' size is stored in fp32."""
+    """The form of `_losses` for compiled training, in which nothing of the logits' size is stored in fp32."""
     is_wanted = torch.arange(logits.shape[1], device=logits.device) == wanted
     shifted = logits.float() - logits.float().amax(-1, keepdim=True)
     total = shifted.exp().sum(-1, keepdim=True)
@@ -156,7 +156,7 @@ def _losses_in_one_kernel(logits: Tensor, wanted: Tensor) -> Tensor:
 
 
 def _add_product(total: Tensor | None, left: Tensor, right: Tensor) -> Tensor:
-    """In the compute precision, as a layer's gradient is. In fp16 the sum could overflow, so there it is fp32."""
+    """Adds `left @ right` to `total` in the compute precision. An fp16 sum could overflow, so that one is fp32."""
     if left.dtype != torch.float16:
         return left @ right if total is None else total.addmm_(left, right)
     put = Tensor.copy_ if total is None else Tensor.add_

@@ -13,14 +13,14 @@ from sft_app.model.batch import PackedBatch
 def load_balancing_loss(
     router_logits: Sequence[Tensor], experts_per_token: int, batch: PackedBatch, shard: ContextShard | None = None
 ) -> Tensor:
-    """Each sample's own loss, as if it ran alone, times its count of targets: no layout can change the sum."""
+    """Each sample's loss, as if it ran alone, times its count of targets. No layout can change their sum."""
     count, device = len(batch.sample_ids), batch.input_ids.device
     if not count:
         return torch.zeros((), device=device)
     probabilities = [layer.flatten(0, -2).softmax(-1) for layer in router_logits]
     chosen = [torch.zeros_like(c).scatter_(1, c.topk(experts_per_token).indices, 1.0) for c in probabilities]
     places = [batch.host.sample_positions(sample) for sample in range(count)]
-    lengths = np.array([len(own) for own in places])
+    lengths = np.array([len(place) for place in places])
     index, owner, weights = (
         torch.from_numpy(values).to(device, non_blocking=True)
         for values in (

@@ -58,7 +58,7 @@ class Objective(ABC):
 
     @abstractmethod
     def losses(self, logits: Tensor, log_probs: Tensor, **per_target: Tensor) -> Tensor:
-        """One loss for each row of a chunk of fp32 logits, from that row alone. `log_probs` are the targets'."""
+        """One loss for each row of a chunk of fp32 logits, from that row alone. `log_probs` has each target's."""
 
     def from_logits(self, logits: Tensor, targets: Targets, accuracy: bool) -> TokenLosses:
         logits = logits.float()
@@ -90,7 +90,7 @@ class TokenObjective(Objective):
         return self.token_loss(log_probs) if self.token_loss else -log_probs
 
     def from_hidden(self, hidden: Tensor, head: Head, targets: Targets, accuracy: bool) -> TokenLosses:
-        """With no rows, the head still gets a gradient, of zero."""
+        """Fuses the head and the loss if it can. With no rows, the head still gets a gradient, of zero."""
         layer = head.layer
         if not (head.may_fuse and type(layer) is nn.Linear):
             return super().from_hidden(hidden, head, targets, accuracy)
@@ -104,7 +104,7 @@ class TokenObjective(Objective):
 
 
 def build_objective(slot: Mapping[str, Any]) -> Objective:
-    """From the config's `loss`."""
+    """Builds the objective that the config's `loss` section names."""
     target = slots.find_target("loss", slot.get(slots.TARGET)) if slot else None
     if inspect.isclass(target) and issubclass(target, Objective):
         objective: Objective = slots.build("loss", slot)

@@ -35,7 +35,7 @@ def losses_and_gradient(token_loss: TokenLoss, log_probs: Tensor) -> tuple[Tenso
 
 
 def build_token_loss(slot: Mapping[str, Any]) -> TokenLoss | None:
-    """From the config's `loss`. None stands for cross-entropy, which needs no second function."""
+    """Builds and checks the function that the config's `loss` names. None stands for plain cross-entropy."""
     if not slot:
         return None
     token_loss = build_function("loss", slot)

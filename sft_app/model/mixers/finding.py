@@ -1,4 +1,4 @@
-"""Which modules mix tokens, and through which functions of their modeling file. Needs no weights."""
+"""Finds the modules that mix tokens, and the functions of their modeling file that they call. It needs no weights."""
 
 import inspect
 import re
@@ -12,7 +12,7 @@ from sft_app.model.parts import decoder_layers
 CONVOLUTION, MAMBA2 = "causal_conv1d_fn", "mamba2_chunk_scan"
 DELTA_RULE, KIMI_DELTA_RULE = "torch_chunk_gated_delta_rule", "chunk_kimi_delta_attention"
 STATEFUL = (CONVOLUTION, MAMBA2, DELTA_RULE, KIMI_DELTA_RULE)
-# A whole mixer in one kernel. These read their layers' weights, and so would skip an adapter. They may answer None.
+# A whole mixer in one kernel. These read their layers' weights, and so would skip an adapter. They may return None.
 FUSED = ("mamba2_split_conv1d_scan_combined", "mamba_inner_fn")
 _MIXES = re.compile("conv|scan|delta")
 # Those that only call the stateful ones, and those for decoding.
@@ -23,12 +23,12 @@ _HARMLESS = re.compile("causal_conv1d_forward|mamba2_scan_forward|.*recurrent.*|
 class Mixer:
     module: nn.Module
     namespace: dict[str, Any]  # the globals of its modeling file
-    functions: frozenset[str]  # of STATEFUL. Empty unless they are all that carries its state
-    is_attention: bool  # with a mask of its own making
+    functions: frozenset[str]  # those of STATEFUL that it calls; empty if anything else carries its state too
+    is_attention: bool  # an attention that builds its mask itself
 
 
 def find_mixers(model: nn.Module) -> list[Mixer]:
-    """Only the decoder's: an audio tower has convolutions too."""
+    """The mixers of the decoder's layers alone, since an audio tower has convolutions too."""
     return [mixer for layer in decoder_layers(model) for child in layer.children() for mixer in _within(child)]
 
 
@@ -39,7 +39,7 @@ def sharing_obstacle(model: nn.Module) -> str | None:
 
 def _within(module: nn.Module) -> list[Mixer]:
     is_attention = any(type(part).__name__.endswith("Indexer") for part in module.modules())
-    is_attention |= hasattr(module, "indexer")  # with none of its own, it takes the keys that an earlier layer chose
+    is_attention |= hasattr(module, "indexer")  # if that is None, it reuses the keys that an earlier layer chose
     has_convolution = any(isinstance(child, nn.Conv1d) for child in module.children())
     if not (is_attention or has_convolution or type(module).__name__.endswith("LightningAttention")):
         return [mixer for child in module.children() for mixer in _within(child)]

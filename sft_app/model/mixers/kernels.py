@@ -21,7 +21,7 @@ Function = Callable[..., Any]
 
 def _convolve(
     kernel: Function,
-    own: Function,
+    original: Function,
     segments: Segments,
     inputs: Tensor,
     weight: Tensor,
@@ -30,13 +30,13 @@ def _convolve(
 ) -> Any:
     channels, width = weight.shape
     if segments.shares_prefixes or kwargs.get("dilation", 1) != 1 or channels % 8 or not 2 <= width <= 4:
-        return states.convolve(own, segments, inputs, weight, bias, **kwargs)
+        return states.convolve(original, segments, inputs, weight, bias, **kwargs)
     channels_last = inputs.mT.contiguous().mT  # the only layout in which the kernel takes `seq_idx`
     return kernel(channels_last, weight, bias, seq_idx=_segment_ids(segments), activation=kwargs.get("activation"))
 
 
 def _delta_rule(
-    kernel: Function, _own: Function, segments: Segments, *heads: Tensor, g: Tensor, beta: Tensor, **kwargs: Any
+    kernel: Function, _original: Function, segments: Segments, *heads: Tensor, g: Tensor, beta: Tensor, **kwargs: Any
 ) -> tuple[Tensor, None]:
     def scan(call: states.Call, parts: list[Tensor], first: Tensor | None) -> Any:
         ours = dict(zip(("cu_seqlens", "cu_seqlens_cpu"), call.cu_seqlens or (), strict=True))
@@ -46,9 +46,9 @@ def _delta_rule(
     return states.scan_tree(scan, segments, (*heads, g, beta), varlen=True), None
 
 
-def _mamba2(kernel: Function, own: Function, segments: Segments, *tensors: Tensor, **kwargs: Any) -> Any:
+def _mamba2(kernel: Function, original: Function, segments: Segments, *tensors: Tensor, **kwargs: Any) -> Any:
     if segments.shares_prefixes:  # the kernel takes one first state for each row, and not for each segment
-        return states.mamba2(own, segments, *tensors, **kwargs)
+        return states.mamba2(original, segments, *tensors, **kwargs)
     return kernel(*tensors, **_named_by(kernel, kwargs | {"seq_idx": _segment_ids(segments)}))
 
 
@@ -66,7 +66,7 @@ def runs_kernels(device_type: str) -> bool:
 
 
 def installed_kernel(name: str) -> Function | None:
-    """For the model's function `name`, in the form of those in `states`."""
+    """The kernel for the model's function `name`, with the signature of the functions in `states`."""
     module, function, keyword, call = _KERNELS[name]
     try:
         kernel = getattr(importlib.import_module(module), function)
@@ -81,7 +81,7 @@ def _keywords(kernel: Function) -> frozenset[str]:
 
 
 def _named_by(kernel: Function, arguments: dict[str, Any]) -> dict[str, Any]:
-    """Models pass along arguments that are meant for other layers."""
+    """The arguments that `kernel` takes. Models also pass along those that are meant for other layers."""
     return {name: value for name, value in arguments.items() if name in _keywords(kernel)}
 
 

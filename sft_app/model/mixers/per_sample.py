@@ -1,4 +1,4 @@
-"""The general way to pack a mixer: its own code runs on one sample at a time, while all else stays packed."""
+"""The general way to pack a mixer: its unmodified code runs on one sample at a time, while all else stays packed."""
 
 from contextlib import nullcontext
 from dataclasses import dataclass
@@ -19,13 +19,13 @@ from sft_app.model.traits import NotPackable
 
 @dataclass(frozen=True, eq=False)
 class _BySample:
-    """A further output, such as the keys that an indexer chose, which a later layer may take in."""
+    """A mixer's further output for each sample, such as the keys that an indexer chose, for a later layer."""
 
     values: list[Any]
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
-def run_per_sample(mixer: Mixer, own_attention: str, /, *args: Any, **kwargs: Any) -> Any:
+def run_per_sample(mixer: Mixer, stock_attention: str, /, *args: Any, **kwargs: Any) -> Any:
     pack, module = current_pack(), mixer.module
     assert pack is not None
     if pack.segments.shares_prefixes:
@@ -35,17 +35,17 @@ def run_per_sample(mixer: Mixer, own_attention: str, /, *args: Any, **kwargs: An
     split = partial(_split, lengths=lengths, device=pack.segments.cu_seqlens.device, wants_mask=mixer.is_attention)
     positional, named = split(args), {name: split(value) for name, value in kwargs.items()}
     forward = partial(type(module).forward, module)
-    if mixer.is_attention and own_attention == EAGER:
+    if mixer.is_attention and stock_attention == EAGER:
         forward = partial(with_fp32_products, forward)
-    with using_attention(module.config, own_attention) if mixer.is_attention else nullcontext():
+    with using_attention(module.config, stock_attention) if mixer.is_attention else nullcontext():
         results = [
-            run_in(None, forward, *own, **{name: values[sample] for name, values in named.items()})
-            for sample, own in enumerate(positional)
+            run_in(None, forward, *sample_args, **{name: values[sample] for name, values in named.items()})
+            for sample, sample_args in enumerate(positional)
         ]
     if isinstance(results[0], Tensor):
         return torch.cat(results, dim=1)
     outputs, *others = zip(*results, strict=True)
-    return torch.cat(outputs, dim=1), *(None if own[0] is None else _BySample(list(own)) for own in others)
+    return torch.cat(outputs, dim=1), *(None if other[0] is None else _BySample(list(other)) for other in others)
 
 
 def _split(value: Any, *, lengths: list[int], device: torch.device, wants_mask: bool) -> list[Any]:

@@ -1,6 +1,6 @@
-"""The model's own convolution and recurrences, over a pack. A branch starts from the state that its prefix left.
+"""Runs the model's convolution and recurrences over a pack. A branch starts from the state that its prefix left.
 
-Each function takes the model's own and the segments, and then the arguments of the model's own.
+Each function takes the model's original function and the segments, and then the original's arguments.
 """
 
 import math
@@ -23,13 +23,13 @@ _SHORT = 16
 
 
 def convolve(
-    own: Callable[..., Tensor], segments: Segments, inputs: Tensor, weight: Tensor, *args: Any, **kwargs: Any
+    original: Callable[..., Tensor], segments: Segments, inputs: Tensor, weight: Tensor, *args: Any, **kwargs: Any
 ) -> Tensor:
     """`inputs` is (1, channels, tokens). Each segment gets its real predecessors, or zeros, put in front of it."""
     reach = (weight.shape[-1] - 1) * kwargs.get("dilation", 1)
     spread, places = segments.derived(("convolution", reach), lambda: _spread(segments, reach))
     rows = functional.pad(inputs[0].T, (0, 0, 0, 1)).index_select(0, spread)
-    return own(rows.T[None], weight, *args, **kwargs)[0].T.index_select(0, places).T[None]
+    return original(rows.T[None], weight, *args, **kwargs)[0].T.index_select(0, places).T[None]
 
 
 def _spread(segments: Segments, reach: int) -> tuple[Tensor, Tensor]:
@@ -53,7 +53,7 @@ class Call:
     cu_seqlens: tuple[Tensor, Tensor] | None  # for one row of several segments: on the device, and on the host
 
 
-# From the call, its inputs as (rows, tokens, ...) and each segment's first state: the output, and the last states.
+# Takes the call, its inputs as (rows, tokens, ...) and each segment's first state. Returns the output and last states.
 Scan = Callable[[Call, list[Tensor], Tensor | None], tuple[Tensor, Tensor | None]]
 
 
@@ -64,7 +64,7 @@ def scan_tree(scan: Scan, segments: Segments, inputs: Sequence[Tensor], *, varle
         return scan(calls[0], list(inputs), None)[0]
     sizes = [call.tokens for call in calls]
     outputs, states = [], dict[int, Tensor]()
-    for call, *parts in zip(calls, *(own[0].index_select(0, order).split(sizes) for own in inputs), strict=True):
+    for call, *parts in zip(calls, *(tensor[0].index_select(0, order).split(sizes) for tensor in inputs), strict=True):
         parents = [segments.parents[segment] for segment in call.segments]
         first = torch.stack([states[parent] for parent in parents]) if parents[0] >= 0 else None
         output, last = scan(call, [part.unflatten(0, (call.rows, -1)) for part in parts], first)
@@ -85,11 +85,8 @@ def _plan(segments: Segments, varlen: bool) -> tuple[list[Call], Tensor, Tensor]
             return (depths[segment],)
         if segment in forks:  # padding would change its last state
             return depths[segment], 0, lengths[segment]
-        return (
-            depths[segment],
-            1,
-            int(math.log(max(lengths[segment], _SHORT), _SIMILAR[segments.cu_seqlens.device.type])),
-        )
+        size_class = int(math.log(max(lengths[segment], _SHORT), _SIMILAR[segments.cu_seqlens.device.type]))
+        return depths[segment], 1, size_class
 
     calls, order, places, done = [], [], np.empty(offsets[-1], np.int64), 0
     for _, group in groupby(sorted(range(len(lengths)), key=kind), key=kind):
@@ -107,32 +104,39 @@ def _plan(segments: Segments, varlen: bool) -> tuple[list[Call], Tensor, Tensor]
 
 
 def delta_rule(
-    own: Callable[..., Any], segments: Segments, *heads: Tensor, g: Tensor, beta: Tensor, **kwargs: Any
+    original: Callable[..., Any], segments: Segments, *heads: Tensor, g: Tensor, beta: Tensor, **kwargs: Any
 ) -> tuple[Tensor, None]:
     """`heads` are the queries, keys and values."""
 
     def scan(call: Call, parts: list[Tensor], first: Tensor | None) -> Any:
         states = {"initial_state": first, "output_final_state": call.keeps_states}
         chunk = {} if g.is_cuda else {"chunk_size": _even_chunk(call, _DELTA_CHUNK)}
-        return own(*parts[:3], g=parts[3], beta=parts[4], **kwargs | states | chunk)
+        return original(*parts[:3], g=parts[3], beta=parts[4], **kwargs | states | chunk)
 
     return scan_tree(scan, segments, (*heads, g, beta)), None
 
 
 def mamba2(
-    own: Callable[..., Any], segments: Segments, x: Tensor, dt: Tensor, a: Tensor, b: Tensor, c: Tensor, **kwargs: Any
+    original: Callable[..., Any],
+    segments: Segments,
+    x: Tensor,
+    dt: Tensor,
+    a: Tensor,
+    b: Tensor,
+    c: Tensor,
+    **kwargs: Any,
 ) -> Tensor:
     def scan(call: Call, parts: list[Tensor], first: Tensor | None) -> Any:
         states = {"initial_states": first, "return_final_states": call.keeps_states}
         chunk = {"chunk_size": (_kernel_chunk if x.is_cuda else _even_chunk)(call, kwargs["chunk_size"])}
-        result = own(*parts[:2], a, *parts[2:], **kwargs | states | chunk)
+        result = original(*parts[:2], a, *parts[2:], **kwargs | states | chunk)
         return result if call.keeps_states else (result, None)
 
     return scan_tree(scan, segments, (x, dt, b, c))
 
 
 def _even_chunk(call: Call, most: int) -> int:
-    """The PyTorch versions pad to whole chunks, and take any size."""
+    """The chunk size up to `most` that needs the least padding. The PyTorch scans take any size."""
     width = call.tokens // call.rows
     return -(-width // -(-width // most))
 

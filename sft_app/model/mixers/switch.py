@@ -1,4 +1,4 @@
-"""Switches a model's mixers between their own code, one sample at a time, and packed functions or kernels."""
+"""Switches a model's mixers between running one sample at a time, and packed functions or kernels."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -27,9 +27,9 @@ _PADDING_MASK = "create_recurrent_attention_mask"
 class Mixers:
     """The two `uses_` flags are set by patches, and take effect in `switch`. `stateful` goes into each `Pack`."""
 
-    def __init__(self, model: nn.Module, own_attention: str, device_type: str) -> None:
+    def __init__(self, model: nn.Module, stock_attention: str, device_type: str) -> None:
         self.found = find_mixers(model)
-        self._per_sample = [partial(run_per_sample, mixer, own_attention) for mixer in self.found]
+        self._per_sample = [partial(run_per_sample, mixer, stock_attention) for mixer in self.found]
         names = sorted({name for mixer in self.found for name in mixer.functions})
         wanted = names if kernels.runs_kernels(device_type) else []
         self.kernels = {name: kernel for name in wanted if (kernel := kernels.installed_kernel(name))}

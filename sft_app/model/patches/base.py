@@ -18,17 +18,20 @@ class PatchTarget:
 
 
 class Patch(ABC):
-    """Replaces a part of one model with code that computes the same. It changes neither weights nor their names."""
+    """Replaces a part of one model with code that computes the same. It changes neither weights nor their names.
+
+    It must not set `forward` on a decoder layer or an attention module: `PathSwitch` resets those. A hook is safe.
+    """
 
     name: ClassVar[str]  # as in "The lean norms failed the check"
-    fallback: ClassVar[str] = "The model's own code runs in their place, with more memory."
+    fallback: ClassVar[str] = "The model's own code runs in their place, with more memory."  # said if it is dropped
     fix: ClassVar[str] = "`train` goes on without them"  # what `verify` advises if the patch fails
     requires: ClassVar["type[Patch] | None"] = None
-    needs_packs: ClassVar[bool] = True  # so it is off in the fallback modes
-    is_needed_for_sharing: ClassVar[bool] = False
+    needs_packs: ClassVar[bool] = True  # if so, it is off when the model cannot be packed
+    is_needed_for_sharing: ClassVar[bool] = False  # prefixes cannot be shared without it
     is_lean: ClassVar[bool] = False  # `model.lean_layers` switches it
     is_replaced_by_compiling: ClassVar[bool] = False
-    mixes_rounding_of_samples: ClassVar[bool] = False  # so the check for leaks has to allow a rounding error
+    mixes_rounding_of_samples: ClassVar[bool] = False  # if so, the check for leaks has to allow a rounding error
 
     def __init__(self, target: PatchTarget) -> None:
         self.target = target

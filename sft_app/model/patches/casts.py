@@ -10,7 +10,7 @@ from torch.nn import functional
 
 
 class WeightCasts:
-    """Autocast has a cache too, but it serves neither a hand-written backward pass nor a layer that is run again."""
+    """Caches casts. Autocast's cache serves neither a hand-written backward pass nor a recomputed layer."""
 
     def __init__(self, dtype: torch.dtype) -> None:
         self.dtype = dtype
@@ -18,7 +18,7 @@ class WeightCasts:
 
     @contextmanager
     def reused(self) -> Iterator[None]:
-        """The weights must not change within this."""
+        """Keeps each cast until the context ends. The weights must not change inside."""
         self._copies = {}
         try:
             yield
@@ -39,7 +39,7 @@ class WeightCasts:
 
 
 class _AsCopy(torch.autograd.Function):
-    """A new node for each use. Autograd runs an old one last, so every layer's gradient would pile up until then."""
+    """Links a cached cast to its weight anew for each use. With one node, gradients would pile up until it ran."""
 
     @staticmethod
     def forward(ctx: Any, weight: Tensor, copy: Tensor) -> Tensor:

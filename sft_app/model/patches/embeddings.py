@@ -17,12 +17,12 @@ def has_plain_gradient(module: nn.Module) -> bool:
 
 
 def takes_gradient_in_place(weight: Tensor) -> bool:
-    """A hook, such as one that freezes some rows, sees only what autograd is handed."""
+    """A hook, such as one that freezes some rows, would not see a gradient that is added to `grad` directly."""
     return weight.is_leaf and not has_backward_hooks(weight)
 
 
 def embed(module: nn.Embedding, *args: Any, **kwargs: Any) -> Any:
-    """The module's own code runs, since some families scale the rows."""
+    """Runs the module's `forward`, since some families scale the rows, and replaces only the lookup."""
     with _InPlaceGradient(module):
         return type(module).forward(module, *args, **kwargs)
 

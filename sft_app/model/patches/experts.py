@@ -23,7 +23,7 @@ class GroupedExperts(Patch):
         modules: list[Any] = [module for module in self.target.model.modules() if is_fused_experts(module)]
         self._originals = [(module.config, experts_implementation(module.config)) for module in modules]
         for module in modules:
-            module.weight_casts = self.target.casts
+            module.weight_casts = self.target.casts  # for `_grouped`, which is given only the module
         return bool(modules) and self.target.casts.dtype != torch.float32
 
     def apply(self) -> None:

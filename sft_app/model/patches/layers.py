@@ -106,8 +106,10 @@ class InPlaceEmbeddings(LeanPatch):
 
 
 def _only_linear(layer: nn.Module) -> bool:
-    """Autocast rounds what goes into a linear layer anyway. Experts multiply what they are given, and route by it."""
-    with_matrix = (part for part in layer.modules() if any(own.ndim > 1 for own in part.parameters(recurse=False)))
+    """Whether a layer's inputs may be rounded early, as autocast would. Experts and routers need them exact."""
+    with_matrix = (
+        part for part in layer.modules() if any(weight.ndim > 1 for weight in part.parameters(recurse=False))
+    )
     return all(type(part) in (nn.Linear, nn.Conv1d) for part in with_matrix)
 
 

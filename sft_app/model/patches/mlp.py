@@ -25,7 +25,7 @@ class GatedMlp:
     down: nn.Module
 
     def __call__(self, casts: WeightCasts, inputs: Tensor) -> Tensor:
-        # Any other layer, such as one with an adapter, runs its own code and keeps the product for itself.
+        # Any other layer, such as one with an adapter, runs its `forward`, which saves the product.
         plain = type(self.down) is nn.Linear and getattr(self.down, "bias", None) is None
         weight = casts.of(self.down.get_parameter("weight")) if plain else None
         gate, up = self.gate(inputs), self.up(inputs)
@@ -38,13 +38,13 @@ class GatedMlp:
         return result
 
 
-class _OwnCodeTracer(fx.Tracer):
+class _ShallowTracer(fx.Tracer):
     def is_leaf_module(self, m: nn.Module, module_qualified_name: str) -> bool:
         return True
 
 
 def gated_mlp(module: nn.Module) -> GatedMlp | None:
-    """Read from the module's code. Trying it on some input could miss a clamp that only large values reach."""
+    """Recognises a gated MLP by tracing its code. A trial input could miss a clamp that only large values reach."""
     if len(list(module.children())) != len(fields(GatedMlp)):
         return None
     names = _part_names(module, training=True)
@@ -60,7 +60,7 @@ def _part_names(module: nn.Module, *, training: bool) -> list[str] | None:
     traced = copy.copy(module)  # tracing may leave attributes behind
     traced.training = training
     try:
-        nodes = list(_OwnCodeTracer().trace(traced).nodes)
+        nodes = list(_ShallowTracer().trace(traced).nodes)
     except Exception:  # it branches on its input, or does something else that a gated MLP does not
         return None
     if [node.op for node in nodes] != _OPERATIONS or any(node.kwargs for node in nodes):

@@ -1,4 +1,4 @@
-"""Saved LoRA adapters: running one, and going on from one."""
+"""Saved LoRA adapters: loading one to run it, or to train it further."""
 
 import re
 from collections.abc import Sequence
@@ -38,11 +38,11 @@ class SavedAdapter:
         rows = self._settings.get("trainable_token_indices") or []
         self.token_ids: list[int] = list(next(iter(rows.values())) if isinstance(rows, dict) else rows)
         tables = (weight for name, weight in self.weights.items() if _WHOLE_TABLE.search(name))
-        self.whole_rows = max(map(len, tables), default=0)  # of the embeddings or the head, if it brings those
+        self.whole_rows = max(map(len, tables), default=0)  # of the embeddings or the head, if it stores those
         self.vocabulary_size = max([self.whole_rows, *(token + 1 for token in self.token_ids)])
 
     def attach(self, model: Any, *, as_named: bool = False) -> None:
-        """In place, as a user of peft would. Unless `as_named`, one for the text-only class fits the whole too."""
+        """Adds the adapter in place, through peft. Unless `as_named`, a text-only class's fits the whole model too."""
         from peft import PeftModel, get_peft_model_state_dict
 
         import_bitsandbytes()
@@ -61,14 +61,14 @@ class SavedAdapter:
                 raise self._unfit(odd[0])
 
     def add_to(self, model: Any, options: LoraConfig, token_ids: Sequence[int]) -> Any:
-        """Returns peft's wrapper. The weights say which layers it is on, whatever pattern first chose them."""
+        """Adds it for training, on the layers that its weights name, and returns peft's wrapper."""
         from peft import set_peft_model_state_dict
 
         if (weights := self._renamed(model)) is None:
             modules = _module_names(model)
             raise self._unfit(next(name for name in self.weights if _layer(name) not in modules))
         frozen = {name for name, module in model.named_modules() if _is_frozen(module)}
-        adapted = add_lora(model, self._on_its_layers(model, options, weights), token_ids, exact=True)
+        adapted = add_lora(model, self._targeting_its_layers(model, options, weights), token_ids, exact=True)
         for name, weight in model.named_parameters():
             if plain_name(name).partition(".lora_")[0].partition(".modules_to_save")[0] in frozen:
                 weight.requires_grad_(False)  # in a tower, to which text gives no gradient
@@ -77,7 +77,7 @@ class SavedAdapter:
         if any(weight.is_meta for weight in model.parameters()):
             return adapted
         if self.is_doubled(options):
-            weights = self._less_its_start(model, weights)
+            weights = self._minus_initial_adapter(model, weights)
         try:
             result: Any = set_peft_model_state_dict(adapted, {_PREFIX + name: value for name, value in weights.items()})
         except (RuntimeError, KeyError) as error:
@@ -87,11 +87,11 @@ class SavedAdapter:
         return adapted
 
     def is_doubled(self, options: LoraConfig) -> bool:
-        """Whether half of its rank takes back what its initialization did to the base weights."""
+        """Whether its rank was doubled, so that one half undoes what its initialization did to the base weights."""
         return rewrites_base(self._settings) and options.rank != self._settings["r"]
 
     def replaced_weights(self, model: Any) -> set[str]:
-        """Of `model` without adapters: those that this one brings whole, as peft does with grown embeddings."""
+        """The names of the base weights that this adapter stores whole, as peft does with grown embeddings."""
         return set(map(plain_name, self._renamed(model) or ())) & set(model.state_dict())
 
     def _renamed(self, model: Any) -> dict[str, Tensor] | None:
@@ -101,7 +101,7 @@ class SavedAdapter:
             return None
         return {modules[_layer(name)] + name.removeprefix(_layer(name)): value for name, value in self.weights.items()}
 
-    def _on_its_layers(self, model: Any, options: LoraConfig, weights: dict[str, Tensor]) -> LoraConfig:
+    def _targeting_its_layers(self, model: Any, options: LoraConfig, weights: dict[str, Tensor]) -> LoraConfig:
         from peft.utils.other import get_pattern_key
 
         layers = {_layer(name) for name in weights if ".lora_" in name}
@@ -124,7 +124,7 @@ class SavedAdapter:
         return replace(options, target_modules=sorted(modules), options=extra)
 
     @torch.no_grad()
-    def _less_its_start(self, model: Any, weights: dict[str, Tensor]) -> dict[str, Tensor]:
+    def _minus_initial_adapter(self, model: Any, weights: dict[str, Tensor]) -> dict[str, Tensor]:
         """PiSSA and OLoRA take B0·A0 out of a base weight. On the unchanged one, the adapter is B·A - B0·A0."""
         import peft
 

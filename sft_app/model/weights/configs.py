@@ -15,7 +15,7 @@ from sft_app.config.model import ModelConfig
 from sft_app.errors import InputError
 from sft_app.hub.models import cached_arguments
 from sft_app.model.attention.backends import AttentionNeeds, choose_backend
-from sft_app.model.traits import rope_variants, setting
+from sft_app.model.traits import max_positions, rope_variants
 from sft_app.model.weights.quantized import NF4, is_dequantized, quantization_label
 from sft_app.notices import Notice, warning
 
@@ -43,11 +43,11 @@ def load_model_config(options: ModelConfig) -> Any:
 
 
 def _overridden(config: Any, overrides: dict[str, Any]) -> Any:
-    """Built again, so that the config checks the new values and derives others from them."""
+    """Builds the config again, so that it checks the new values and derives others from them."""
     values = merged(config.to_dict(), _changes(config, overrides, "model.config"))
     try:
         changed = type(config).from_dict(values)
-    except Exception as error:  # each family validates in its own way
+    except Exception as error:  # each family validates differently
         raise InputError(f"model.config does not suit this model: {' '.join(str(error).split())[:400]}") from error
     changed.name_or_path = config.name_or_path
     return changed
@@ -72,14 +72,14 @@ def _changes(config: Any, overrides: dict[str, Any], prefix: str) -> dict[str, A
     return changes
 
 
-def _rope_changes(own: dict[str, Any], given: dict[str, Any], prefix: str) -> dict[str, Any]:
-    by_layer = {name: entry for name, entry in own.items() if isinstance(entry, dict)}
+def _rope_changes(current: dict[str, Any], given: dict[str, Any], prefix: str) -> dict[str, Any]:
+    by_layer = {name: entry for name, entry in current.items() if isinstance(entry, dict)}
     changes = {"rope_type" if name == "type" else name: value for name, value in given.items()}
     for name, value in changes.items():
-        _require_known(f"{prefix}.{name}", name, by_layer or {*_ROPE_KEYS, *own})
+        _require_known(f"{prefix}.{name}", name, by_layer or {*_ROPE_KEYS, *current})
         if by_layer:
             changes[name] = _rope_changes(by_layer[name], value, f"{prefix}.{name}")
-    if "factor" in changes and (own | changes).get("rope_type", "default") == "default":
+    if "factor" in changes and (current | changes).get("rope_type", "default") == "default":
         raise InputError(f"{prefix}.factor has no effect on plain RoPE. Set {prefix}.rope_type too, such as to yarn.")
     return changes
 
@@ -91,7 +91,7 @@ def _require_known(key: str, name: str, known: Collection[str]) -> None:
 
 
 def auto_class(config: Any) -> Any:
-    """Of the model as it is published. For some multimodal families, AutoModelForCausalLM leaves the towers out."""
+    """The class that loads the model as published. AutoModelForCausalLM leaves out some families' towers."""
     kind, causal_types = type(config), transformers.MODEL_FOR_CAUSAL_LM_MAPPING
     causal: Any = causal_types.get(kind, None)
     if kind in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING and not config.is_encoder_decoder:
@@ -103,7 +103,7 @@ def auto_class(config: Any) -> Any:
 
 
 def base_dtype(config: Any) -> torch.dtype:
-    """Of a dequantized checkpoint, the type that it is written in."""
+    """The dtype of the checkpoint's weights. A dequantized checkpoint is exported in bf16."""
     if is_dequantized(config):
         return torch.bfloat16
     return cast(torch.dtype, config.dtype or config.get_text_config().dtype or torch.float32)
@@ -119,11 +119,10 @@ def without_quantization(config: Any) -> Any:
 def check_before_loading(
     model: ModelConfig, hf_config: Any, *, longest: int, device_type: str, precision: str
 ) -> list[Notice]:
-    """Refuse what the config alone shows to be impossible, and return warnings."""
+    """Refuses what the config alone shows to be impossible, and returns warnings."""
     config = hf_config.get_text_config()
     choose_backend(model.attention, AttentionNeeds.of(config, model.dropout), device_type, precision)
-    context = setting(config, "max_position_embeddings", "max_seq_len", default=0)
-    if context <= 0 or longest <= context:
+    if (context := max_positions(config)) is None or longest <= context:
         return []
     problem = f"The longest sample has {longest} tokens, and {model.name} has a context of {context}"
     fix = f"Set data.max_length={context}."

@@ -20,7 +20,7 @@ def expert_blocks(module: nn.Module) -> Iterator[tuple[nn.Module, nn.Module]]:
 
 
 def compute_with(block: nn.Module, weights: Callable[[Any], dict[str, Tensor]], *, recompute: bool) -> None:
-    """From now on, each call of `block` sees what `weights` makes of its experts in place of their own."""
+    """From now on, each call of `block` computes with `weights(experts)` in place of the stored parameters."""
     run = torch.compiler.disable(partial(_run, block, weights))
     block.forward = partial(checkpoint, run, use_reentrant=False) if recompute else run
 

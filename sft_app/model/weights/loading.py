@@ -43,10 +43,10 @@ def load_model(
     take: MatrixSink | None = None,
     adapt: Callable[[Any], object] = lambda model: None,
 ) -> PreTrainedModel:
-    """On the CPU. With `empty`, on the meta device, where a model of any size takes no memory.
+    """Loads the model on the CPU. With `empty`, it is built on the meta device, and takes no memory.
 
-    `take` gets each matrix of the decoder's layers as it is read, and the model keeps a placeholder one in its place.
-    `adapt` may add adapters. It sees quantized matrices as placeholder ones too, which peft can wrap.
+    `take` gets each matrix of the decoder's layers as it is read, and the model keeps a placeholder in its place.
+    `adapt` may add adapters. It sees placeholders for the quantized matrices too, which peft can wrap.
     """
     config, codes = load_model_config(options), dict[str, Tensor]()
     skipped = quantization_settings(config).get("llm_int8_skip_modules") or []
@@ -59,9 +59,9 @@ def load_model(
             return False
         weight = weight if is_quantized else nf4.in_floats(weight).to(dtype if options.quantize else weight.dtype)
         _require_finite(options, name, weight)
-        (take or codes.__setitem__)(
-            *((name + nf4.SUFFIX, nf4.codes_of(name, weight)) if is_quantized else (name, weight))
-        )
+        if is_quantized:
+            name, weight = name + nf4.SUFFIX, nf4.codes_of(name, weight)
+        (take or codes.__setitem__)(name, weight)
         return True
 
     if empty:
@@ -84,7 +84,7 @@ def load_model(
 
 
 def load_without_matrices(options: ModelConfig, *, dtype: torch.dtype, vocab_size: int) -> PreTrainedModel:
-    """Unquantized, and with all weights but the matrices of the decoder's layers."""
+    """Loads the model unquantized, with placeholders for the matrices of the decoder's layers."""
     model = _read(options, load_model_config(options), dtype, lambda *_: True)
     _grow_embeddings(model, vocab_size)
     _freeze_other_modalities(model)
@@ -93,7 +93,7 @@ def load_without_matrices(options: ModelConfig, *, dtype: torch.dtype, vocab_siz
 
 def _read(options: ModelConfig, config: Any, dtype: torch.dtype, handle_matrix: Callable[..., bool] | None) -> Any:
     is_nf4 = quantization_label(config) == NF4
-    # What is quantized is the stored values, whatever the precision of the run.
+    # The stored values are quantized, and not their rounding to the run's precision.
     read_as = torch.float32 if options.quantize else dtype
     with intercepted(None if is_nf4 else handle_matrix), _building(options):
         model = _read_weights(options, config, read_as)
@@ -120,20 +120,20 @@ def _building(options: ModelConfig) -> Iterator[None]:
 
 
 def _empty_model(options: ModelConfig, config: Any, dtype: torch.dtype) -> Any:
-    """As `from_pretrained` builds it. accelerate's `init_empty_weights` would first allocate each weight on the CPU."""
+    """Builds it as `from_pretrained` does. accelerate's `init_empty_weights` would first allocate each weight."""
     kind, config = auto_class(config), without_quantization(config)
-    own_class = (getattr(config, "auto_map", None) or {}).get(kind.__name__)
+    remote_class = (getattr(config, "auto_map", None) or {}).get(kind.__name__)
     with _building(options), torch.device("meta"), meta_device_safe_creation_ops():
-        if options.trust_remote_code and own_class and (cached := cached_arguments(options)):
+        if options.trust_remote_code and remote_class and (cached := cached_arguments(options)):
             # `from_config` takes no revision, and would run whatever code the Hub's main branch has now.
-            remote = get_class_from_dynamic_module(own_class, options.name, **cached)
+            remote = get_class_from_dynamic_module(remote_class, options.name, **cached)
             return model_from_config(remote, config, dtype=dtype)
         return kind.from_config(config, dtype=dtype, trust_remote_code=options.trust_remote_code)
 
 
 @contextmanager
 def no_progress_bars() -> Iterator[None]:
-    """Those of transformers. The caller's setting is restored."""
+    """Hides the progress bars of transformers, and then restores the caller's setting."""
     settings = transformers.utils.logging
     was_enabled = settings.is_progress_bar_enabled()
     settings.disable_progress_bar()

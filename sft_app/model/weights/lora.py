@@ -19,7 +19,7 @@ from sft_app.model.weights.experts import expert_blocks
 if TYPE_CHECKING:
     from peft import PeftModel
 
-_OWN_KEYS = {
+_DEDICATED_KEYS = {
     "r": "lora.rank",
     "lora_alpha": "lora.alpha",
     "lora_dropout": "lora.dropout",
@@ -42,7 +42,7 @@ def add_lora(
     *,
     exact: bool = False,
 ) -> "PeftModel":
-    """Freeze `model` and inject fp32 adapters in place. The wrapper is needed only to save them.
+    """Freezes `model` and injects fp32 adapters in place. The wrapper is needed only to save them.
 
     The rows of `token_ids` are trained too. `saved` names a checkpoint's weights, whose targets outrank the defaults.
     With `exact`, the adapters are on what `options` names, and nothing is added or left out.
@@ -55,14 +55,14 @@ def add_lora(
     whole = as_list(extra.get("modules_to_save"))
     _refuse_unmatched("lora.options.modules_to_save", whole, [name for name, _ in model.named_modules()])
     for name, _ in model.named_parameters():
-        if name.endswith(nf4.SUFFIX) and any(f".{own}." in f".{name}" for own in whole):
+        if name.endswith(nf4.SUFFIX) and any(f".{layer}." in f".{name}" for layer in whole):
             raise InputError(f"lora.options.modules_to_save covers the quantized {name}. Leave that layer out.")
     if any(_NEVER_CALLED in target for target in targets) and saved is None and not exact:
         raise InputError(f"lora.target_modules names {_NEVER_CALLED}, whose adapter would never be called. Remove it.")
     if extra.get("use_dora"):  # it starts from the norms of the weights
         nf4.compute_from_codes(model, experts=False)
     for name, module in model.named_modules():
-        if _only_looks_linear(name, module) and any(f".{name}".endswith(f".{target}") for target in targets):
+        if _only_looks_linear(name, module) and is_named_by(name, targets):
             raise InputError(f"lora.target_modules covers {name}, which peft cannot adapt. Remove it.")
     experts = [] if exact else _expert_weights(model, options, saved)
     left_out = [] if exact else _left_out(model, options, saved)
@@ -94,11 +94,16 @@ def add_lora(
     only_fused = (UNFUSED.keys() & set(targets)) - {name.rpartition(".")[2] for name in adapted}
     if only_fused and (key := not_for_experts(options)) and any(expert_blocks(model)):
         raise experts_refuse(key)
-    _refuse_unmatched("lora.target_modules", [own for own in targets if not (experts and own in UNFUSED)], adapted)
+    _refuse_unmatched("lora.target_modules", [name for name in targets if not (experts and name in UNFUSED)], adapted)
     for parameter in model.parameters():
         if parameter.requires_grad:
             parameter.data = parameter.data.float()
     return wrapped
+
+
+def is_named_by(name: str, targets: Collection[str]) -> bool:
+    """Whether one of `targets` is the end of a module's dotted name, which is how peft matches them."""
+    return any(f".{name}".endswith(f".{target}") for target in targets)
 
 
 def as_list(value: Any) -> list[str]:
@@ -107,8 +112,8 @@ def as_list(value: Any) -> list[str]:
 
 def _check_options(options: dict[str, Any], known: set[str]) -> None:
     for key, value in options.items():
-        if key in _OWN_KEYS:
-            raise InputError(f"lora.options.{key} has a key of its own. Set {_OWN_KEYS[key]}.")
+        if key in _DEDICATED_KEYS:
+            raise InputError(f"lora.options.{key} has a key of its own. Set {_DEDICATED_KEYS[key]}.")
         if key not in known:
             close = "".join(f" Did you mean {name}?" for name in difflib.get_close_matches(key, known, n=1))
             raise InputError(f"lora.options.{key} is not an argument of peft's LoraConfig.{close}")
@@ -124,7 +129,7 @@ UNFUSED = {"gate_proj": "gate_up_proj", "up_proj": "gate_up_proj", "down_proj": 
 
 
 def _expert_weights(model: PreTrainedModel, options: LoraConfig, saved: Collection[str] | None) -> list[str]:
-    """peft finds them by itself only in the families whose checkpoints have a layer for each expert."""
+    """The fused experts' weights to adapt. peft finds them only in families that store a layer for each expert."""
     blocks = {name: module for name, module in model.named_modules() if is_fused_experts(module)}
     # A run that began with no adapters on its experts goes on so. Those of frozen layers are never saved.
     owners = {text_only_name(plain_name(name)).partition(".lora_")[0] for name in saved or ()}
@@ -132,7 +137,7 @@ def _expert_weights(model: PreTrainedModel, options: LoraConfig, saved: Collecti
         return []
     if not_for_experts(options):
         return []
-    wanted = {own for name in options.target_modules or () for own in (name, UNFUSED.get(name))}
+    wanted = {spelling for name in options.target_modules or () for spelling in (name, UNFUSED.get(name))}
     found = {
         f"{block.rpartition('.')[2]}.{name}"
         for block, module in blocks.items()
@@ -168,7 +173,7 @@ def _left_out(model: PreTrainedModel, options: LoraConfig, saved: Collection[str
 
 
 def _only_looks_linear(name: str, module: torch.nn.Module) -> bool:
-    """A router that also returns its choice, or a product in groups. peft takes either for a plain linear layer."""
+    """Whether it is a router that also returns its choice, or a grouped product. peft mistakes both for Linear."""
     if not isinstance(module, torch.nn.Linear) or type(module).forward is torch.nn.Linear.forward:
         return False
     return name.rpartition(".")[2] in ROUTER_NAMES or "Grouped" in type(module).__name__
@@ -179,7 +184,7 @@ def _token_rows(model: Any, token_ids: Sequence[int], trained: Sequence[str]) ->
     embeddings, head = model.get_input_embeddings(), model.get_output_embeddings()
     layers = token_layers(model)
     names = {module: name for name, module in model.named_modules() if module in layers}
-    left = [module for module, name in names.items() if not any(f".{name}".endswith(f".{own}") for own in trained)]
+    left = [module for module, name in names.items() if not is_named_by(name, trained)]
     if head is not None and head.weight is embeddings.weight:  # peft gives a tied head the embeddings' rows
         tied = (head,) if head in left and embeddings in left else (head, embeddings)
         left = [module for module in left if module not in tied]
@@ -187,7 +192,7 @@ def _token_rows(model: Any, token_ids: Sequence[int], trained: Sequence[str]) ->
 
 
 def _frozen_layers(model: PreTrainedModel) -> list[str]:
-    """Such as a vision tower, which text gives no gradient."""
+    """The names of the frozen layers, such as a vision tower's, to which text gives no gradient."""
     layers = ((name, module) for name, module in model.named_modules() if _is_matrix_layer(module))
     return [name for name, module in layers if not _is_trained(module)]
 
@@ -204,5 +209,5 @@ def _is_matrix_layer(module: torch.nn.Module) -> bool:
 def _refuse_unmatched(key: str, targets: Sequence[str], adapted: Sequence[str]) -> None:
     """peft is content when any one name matches, which would hide a misspelt one."""
     for target in targets:
-        if not any(f".{name}".endswith(f".{target}") for name in adapted):
+        if not any(is_named_by(name, [target]) for name in adapted):
             raise InputError(f"{key} names {target}, which this model does not have. Remove it.")

@@ -21,7 +21,7 @@ from sft_app.model.parts import ROUTER_NAMES, plain_name
 from sft_app.model.traits import is_fused_experts
 from sft_app.model.weights.bnb import import_bitsandbytes
 from sft_app.model.weights.experts import compute_with, expert_blocks
-from sft_app.model.weights.streaming import layer_matrices, placeholder
+from sft_app.model.weights.streaming import layer_matrices, placeholder, set_tensor
 
 SUFFIX = "_nf4"
 BLOCK = 64
@@ -37,17 +37,17 @@ def require_bitsandbytes() -> None:
 
 
 def is_quantized(model: Any, name: str, skipped: Sequence[str]) -> bool:
-    """Of a layer's matrix. A router is left as it is, and so is what a quantized checkpoint has `skipped`."""
+    """Whether a layer's matrix gets quantized. Routers do not, nor what a quantized checkpoint has `skipped`."""
     owner, _, leaf = name.rpartition(".")
     module = model.get_submodule(owner)
     weight = getattr(module, leaf)
-    if weight.numel() % BLOCK or any(f".{own}." in f".{owner}." for own in (*skipped, *ROUTER_NAMES)):
+    if weight.numel() % BLOCK or any(f".{part}." in f".{owner}." for part in (*skipped, *ROUTER_NAMES)):
         return False
     return type(module) is nn.Linear or (is_fused_experts(module) and weight.ndim == 3)
 
 
 def quantize(weight: Any) -> Tensor:
-    """On the card, if this process uses one. The result is on the host."""
+    """Quantizes on the GPU, if this process uses one. The result is on the host."""
     if state := getattr(weight, "quant_state", None):
         if state.blocksize % BLOCK:
             raise InputError(f"This checkpoint has blocks of {state.blocksize} weights. Use its unquantized version.")
@@ -72,7 +72,7 @@ def _quantize_blocks(blocks: Tensor) -> tuple[Tensor, Tensor]:
 
 @contextmanager
 def reusing_codes(model: nn.Module | None) -> Iterator[None]:
-    """Inside, loading the base of `model` takes the codes that it has. A sharded one has none whole."""
+    """Inside, loading the base model reuses the codes of `model`, unless they are sharded."""
     weights = ((plain_name(name), weight) for name, weight in (model.named_parameters() if model else ()))
     token = _KNOWN.set(
         {name: weight for name, weight in weights if name.endswith(SUFFIX) and type(weight) is nn.Parameter}
@@ -101,8 +101,8 @@ def dequantize(stored: Tensor, shape: Sequence[int], dtype: torch.dtype, after: 
     count, most = math.prod(shape), _DEQUANTIZED_AT_ONCE
     codes, scales = stored[: count // 2].split(most // 2), stored[count // 2 :].view(torch.float32).split(most // BLOCK)
     parts = [
-        torch.ops.bitsandbytes.dequantize_4bit(own[:, None], scale, BLOCK, "nf4", (len(scale), BLOCK), dtype)
-        for own, scale in zip(codes, scales, strict=True)
+        torch.ops.bitsandbytes.dequantize_4bit(part[:, None], scale, BLOCK, "nf4", (len(scale), BLOCK), dtype)
+        for part, scale in zip(codes, scales, strict=True)
     ]
     result: Tensor = parts[0] if len(parts) == 1 else torch.cat(parts)
     return result.view(*shape)
@@ -119,7 +119,7 @@ class Nf4Linear(nn.Linear):
 
     @property
     def weight(self) -> Tensor:  # type: ignore[override]
-        """For code that reads a layer's weight, as DoRA and some mixers do."""
+        """The dequantized matrix, for code that reads a layer's weight, as DoRA and some mixers do."""
         weight: Tensor = dequantize(self.weight_nf4, (self.out_features, self.in_features), self.nf4_dtype)
         return weight
 
@@ -145,17 +145,15 @@ class _Product(torch.autograd.Function):
 
 
 def attach_codes(model: Any, codes: dict[str, Tensor], skipped: Sequence[str]) -> None:
-    """Beside the placeholder matrices. Those that `codes` lacks have gone to the shards, or the model is empty."""
+    """Registers the codes beside the placeholder matrices. Sharded and empty models get placeholder codes."""
     for name, shape in layer_matrices(model).items():
         if is_quantized(model, name, skipped):
             owner, _, leaf = name.rpartition(".")
             module, size = model.get_submodule(owner), (int(shape.numel() * BYTES_PER_WEIGHT),)
-            own = getattr(module, leaf)
-            stored = (
-                codes.pop(name + SUFFIX) if name + SUFFIX in codes else placeholder(size, torch.uint8).to(own.device)
-            )
+            matrix = getattr(module, leaf)
+            stored = codes.pop(name + SUFFIX, placeholder(size, torch.uint8).to(matrix.device))
             module.register_parameter(leaf + SUFFIX, nn.Parameter(stored, requires_grad=False))
-            module.nf4_shapes, module.nf4_dtype = getattr(module, "nf4_shapes", {}) | {leaf: shape}, own.dtype
+            module.nf4_shapes, module.nf4_dtype = getattr(module, "nf4_shapes", {}) | {leaf: shape}, matrix.dtype
 
 
 def compute_from_codes(model: Any, *, experts: bool = True) -> None:
@@ -164,11 +162,11 @@ def compute_from_codes(model: Any, *, experts: bool = True) -> None:
         if type(module) is nn.Linear and "nf4_shapes" in vars(module):
             del module.weight
             module.__class__ = Nf4Linear
-    for block, own in expert_blocks(model) if experts else ():
-        if shapes := vars(own).get("nf4_shapes"):
+    for block, fused in expert_blocks(model) if experts else ():
+        if shapes := vars(fused).get("nf4_shapes"):
             for name in shapes:
-                delattr(own, name)
-            compute_with(block, _dequantized_experts, recompute=True)  # or each layer would keep its own in 16 bits
+                delattr(fused, name)
+            compute_with(block, _dequantized_experts, recompute=True)  # or every layer would keep a 16-bit copy
 
 
 def _dequantized_experts(experts: Any) -> dict[str, Tensor]:
@@ -177,7 +175,7 @@ def _dequantized_experts(experts: Any) -> dict[str, Tensor]:
 
 
 def in_floats(weight: Any) -> Tensor:
-    """Of a checkpoint's matrix, which may be quantized."""
+    """A checkpoint's matrix, dequantized if bitsandbytes had quantized it."""
     from_state = getattr(weight, "quant_state", None)
     if from_state:
         from bitsandbytes.functional import dequantize_4bit
@@ -188,28 +186,26 @@ def in_floats(weight: Any) -> Tensor:
 
 
 def copy_stored_weights(model: Any, stored: Any) -> None:
-    """Into an empty plain model, from one that transformers read with the layers of bitsandbytes."""
+    """Fills the empty, plain `model` from `stored`, which transformers read with the layers of bitsandbytes."""
     matrices = layer_matrices(model)
-    for name, own in stored.named_parameters(remove_duplicate=False):
-        owner, _, leaf = name.rpartition(".")
-        is_coded = name in matrices and hasattr(own, "quant_state")
-        weight: Any = nn.Parameter(placeholder(matrices[name], torch.float32) if is_coded else in_floats(own))
+    for name, source in stored.named_parameters(remove_duplicate=False):
+        is_coded = name in matrices and hasattr(source, "quant_state")
+        weight: Any = nn.Parameter(placeholder(matrices[name], torch.float32) if is_coded else in_floats(source))
         if is_coded:
-            weight.stored = own  # for `hand_over`
-        setattr(model.get_submodule(owner), leaf, weight)
+            weight.stored = source  # for `hand_over`
+        set_tensor(model, name, weight)
     for name in dict(model.named_buffers(remove_duplicate=False)):
-        owner, _, leaf = name.rpartition(".")
-        setattr(model.get_submodule(owner), leaf, stored.get_buffer(name))
+        set_tensor(model, name, stored.get_buffer(name))
     model.tie_weights()
 
 
 def cast_the_rest(model: Any, dtype: torch.dtype) -> None:
-    """The weights were read in fp32."""
+    """Casts the unquantized weights, which were read in fp32, to `dtype`."""
     in_fp32 = "|".join(modules_kept_in_fp32(model) or ["(?!)"])
     for name, weight in model.named_parameters():
-        own = in_floats(vars(weight).pop("stored")) if "stored" in vars(weight) else weight.data
-        if not any(own.stride()):
-            weight.data = own.as_strided((), ()).to(dtype).expand(own.shape)
+        values = in_floats(vars(weight).pop("stored")) if "stored" in vars(weight) else weight.data
+        if not any(values.stride()):
+            weight.data = values.as_strided((), ()).to(dtype).expand(values.shape)
         elif not re.search(in_fp32, name):
-            weight.data = own.to(dtype)
+            weight.data = values.to(dtype)
     model.config.dtype = dtype

@@ -33,13 +33,13 @@ Recipes = dict[str, tuple[list[str], Callable[[dict[str, Tensor]], Tensor]]]
 
 
 def quantization_settings(config: Any) -> dict[str, Any]:
-    """Empty for a plain checkpoint. A multimodal one may have them in its text model's config."""
+    """The `quantization_config`, or {} for a plain checkpoint. A multimodal one may have it in its text config."""
     found = (getattr(part, "quantization_config", None) for part in (config, config.get_text_config()))
     return dict(next(filter(None, found), {}))
 
 
 def quantization_label(config: Any) -> str | None:
-    """Raises InputError for a kind that cannot be trained."""
+    """The name of the checkpoint's quantization, if it has one. A kind that cannot be trained raises InputError."""
     if not (settings := quantization_settings(config)):
         return None
     method = settings.get("quant_method", "bitsandbytes")
@@ -78,7 +78,7 @@ class PlainTensors(Mapping[str, Tensor]):
         self._name, self._stored = options.name, StoredTensors(model_folder(options, weights=True))
         label, stored = quantization_label(config), self._stored
         self.dequantized: Recipes = _RECIPES[label](stored, quantization_settings(config)) if label else {}
-        parts = {part for own_parts, _ in self.dequantized.values() for part in own_parts}
+        parts = {part for sources, _ in self.dequantized.values() for part in sources}
         rest = [name for name in stored if name not in parts and not (label and _FOR_KERNELS.search(name))]
         for name in rest if label else ():
             if _SCALES.search(name) or (name.endswith("weight") and stored.has_one_byte_values(name)):
@@ -108,7 +108,7 @@ class PlainTensors(Mapping[str, Tensor]):
             del self._names[name]
 
     def as_slices(self) -> dict[str, "_Slice"]:
-        """For `from_pretrained(state_dict=...)`, which reads a tensor by slicing it."""
+        """A lazy `state_dict` for `from_pretrained`, which reads a tensor by slicing it."""
         return {name: _Slice(self, name) for name in self}
 
     def _wrong(self, name: str, cause: str) -> InputError:

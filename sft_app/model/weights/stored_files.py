@@ -45,7 +45,7 @@ class StoredTensors(Mapping[str, Tensor]):
 
 
 def _weight_files(folder: Path) -> list[Path]:
-    """Those that transformers reads."""
+    """The files of `folder` that transformers reads the weights from."""
     named = json.loads((folder / "config.json").read_bytes()).get("transformers_weights")
     for single in [named.removesuffix(".index.json")] if named else WEIGHT_FILES:
         if (folder / single).is_file():

@@ -10,7 +10,7 @@ from sft_app.internals.transformers import weight_conversions
 
 
 class StoredNames:
-    """`model` has no adapters yet, and was read by `from_pretrained` from a checkpoint with the tensors `stored`."""
+    """Maps between both names. `model` has no adapters yet, and `from_pretrained` read it from the tensors `stored`."""
 
     def __init__(self, model: Any, stored: Iterable[str]) -> None:
         self._model, state, prefix = model, model.state_dict(), model.base_model_prefix
@@ -18,7 +18,7 @@ class StoredNames:
         renamings = [rule for rule in rules if isinstance(rule, WeightRenaming)]
         converters = [rule for rule in rules if isinstance(rule, WeightConverter)]
         targets = {pattern: rule.target_patterns for rule in converters for pattern in rule.source_patterns}
-        # For each stored tensor, the model's that come from it. A draft layer's has none.
+        # For each stored tensor, the model's tensors that come from it: none for a draft layer.
         self.loaded_into: dict[str, set[str]] = {}
         self._renamed: dict[str, str] = {}  # by the model's name, where only the name differs
         for key in stored:
@@ -31,7 +31,7 @@ class StoredNames:
                 self._renamed[name] = key
 
     def as_stored(self, state: dict[str, Tensor]) -> dict[str, Tensor]:
-        """Tensors that are stored as one, such as q, k and v in some families, have to come together."""
+        """Converts `state` to the stored form. Tensors that are stored as one, as q, k and v may be, come together."""
         result = {self._renamed[name]: tensor for name, tensor in state.items() if name in self._renamed}
         others = {name: tensor for name, tensor in state.items() if name not in self._renamed}
         prefix = f"{self._model.base_model_prefix}."

@@ -14,7 +14,7 @@ from sft_app.errors import InputError
 from sft_app.model.parts import base_layer, plain_name, text_only_name, token_layers
 from sft_app.model.weights.adapter import SavedAdapter
 from sft_app.model.weights.loading import load_model
-from sft_app.model.weights.lora import add_lora
+from sft_app.model.weights.lora import add_lora, is_named_by
 from sft_app.model.weights.streaming import MatrixSink
 
 
@@ -36,7 +36,7 @@ def trainable_model(
     empty: bool = False,
     take: MatrixSink | None = None,
 ) -> PreTrainedModel:
-    """Trained weights are fp32. Under LoRA, the base gets no updates to round away, and is kept as it is computed."""
+    """Loads the model to train. Trained weights are fp32, and a frozen LoRA base is kept in `compute_dtype`."""
 
     def adapt(model: Any) -> None:
         if vocabulary.pieces and config.lora.enabled:
@@ -52,7 +52,7 @@ def _require_free_rows(model: Any, targets: Collection[str]) -> None:
     """peft cannot train rows of a layer that has an adapter, and rows that are not trained are not saved."""
     ends = token_layers(model)
     for name in (name for name, module in model.named_modules() if module in ends):
-        if any(f".{name}".endswith(f".{own}") for own in targets):
+        if is_named_by(name, targets):
             raise InputError(
                 f"lora.target_modules has {name}, so the rows of model.add_tokens could not be trained there. "
                 "Take it out, or train that layer whole with lora.options.modules_to_save."
@@ -94,15 +94,15 @@ def reads_base_weights(model: PreTrainedModel, config: Config) -> bool:
 
 @torch.no_grad()
 def start_added_tokens(model: Any, pieces: Mapping[int, Sequence[int]]) -> None:
-    """From the mean of the tokens that spelled each one until now."""
+    """Initializes each added token's rows to the mean of the tokens that it used to be split into."""
     for layer in token_layers(model):
         for rows in base_layer(layer).parameters():
-            for token, own in pieces.items():
-                rows[token] = rows[list(own)].float().mean(0)
+            for token, parts in pieces.items():
+                rows[token] = rows[list(parts)].float().mean(0)
 
 
 def _freeze(model: PreTrainedModel, patterns: Sequence[str], saved: Collection[str]) -> None:
-    """What a checkpoint holds has been trained, and a run keeps the parameters that it began with."""
+    """Freezes what matches `patterns`, except `saved` weights: a resumed run trains those that it began with."""
     # By the full names: the two adapters on a layer's experts have the same plain ones.
     named = dict(model.named_parameters(remove_duplicate=False))
     for pattern in patterns:

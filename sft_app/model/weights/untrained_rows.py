@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 from safetensors import SafetensorError, safe_open
 
-# Of a usual row's length. Rows that only ever got the same gradient, or none, are closer than learned ones:
+# A fraction of a usual row's norm. Rows that only ever got the same gradient, or none, are closer than learned ones:
 # SmolLM2's chat markers are within 0.07 of an unused row in its base models, and 0.14 or more away once tuned.
 _ALIKE = 0.1
 _SURVEYED_ROWS = 256
@@ -25,7 +25,9 @@ def untrained_rows(folder: Path, vocabulary_size: int, used: Collection[int], un
                     usual = rows[shape[0] // 8 : shape[0] // 8 + _SURVEYED_ROWS].float().norm(dim=1).median()
                     known = {token: rows[token : token + 1][0].float() for token in others if token < shape[0]}
                     for token in known.keys() & set(used):
-                        peers = torch.stack([0 * known[token], *(row for own, row in known.items() if own != token)])
+                        peers = torch.stack(
+                            [0 * known[token], *(row for other, row in known.items() if other != token)]
+                        )
                         found |= {token} if (peers - known[token]).norm(dim=1).min() < _ALIKE * usual else set()
         except (OSError, SafetensorError):  # loading the model will say so
             continue
