@@ -8,7 +8,7 @@ from torch.nn.attention.bias import causal_lower_right
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import AutoModelForCausalLM, Qwen2Config, Qwen2ForCausalLM
 
-from sft_app.model import packed_lm
+from sft_app.model import path_switch
 from sft_app.model.attention.backends import PORTABLE, Backend
 from sft_app.model.attention.varlen import varlen_attention
 
@@ -81,4 +81,4 @@ def offer(monkeypatch, *backends):
     def usable_backends(requested, *_):
         return [*backends, *[PORTABLE] * (requested == "auto")], None
 
-    monkeypatch.setattr(packed_lm, "usable_backends", usable_backends)
+    monkeypatch.setattr(path_switch, "usable_backends", usable_backends)

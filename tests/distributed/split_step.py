@@ -53,7 +53,7 @@ def worst_error(name, ranks, seed):
         (pack,) = packs_for("packed", samples, share)
         loss = trained(PackedBatch.from_arrays(pack)).total / len(pack.target_ids)
         loss.backward()
-        parts = [torch.zeros(own.shape) if own.grad is None else own.grad.full_tensor() for own in trained.parameters()]
+        parts = [torch.zeros(w.shape) if w.grad is None else w.grad.full_tensor() for w in trained.parameters()]
         trained.zero_grad()
         found = loss.item(), torch.cat([part.flatten() for part in parts]).double()
         worst = max(worst, *errors(found, reference_step(reference, samples)))

@@ -22,9 +22,11 @@ def test_loss_and_gradient_are_the_reference_model_s(run, ranks, seeds):
     assert max(found) < 1e-5
 
 
-@pytest.mark.parametrize(("heads", "ranks", "own"), [((32, 8), 4, (8, 2)), ((32, 2), 8, (4, 1)), ((28, 4), 8, (4, 4))])
-def test_key_heads_are_repeated_no_more_than_they_must(heads, ranks, own):
-    assert heads_per_rank(*heads, ranks) == own
+@pytest.mark.parametrize(
+    ("heads", "ranks", "wanted"), [((32, 8), 4, (8, 2)), ((32, 2), 8, (4, 1)), ((28, 4), 8, (4, 4))]
+)
+def test_key_heads_are_repeated_no_more_than_they_must(heads, ranks, wanted):
+    assert heads_per_rank(*heads, ranks) == wanted
 
 
 def test_a_run_resumes_under_another_split_with_the_same_metrics(run, unbroken):

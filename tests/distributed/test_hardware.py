@@ -34,7 +34,7 @@ def write_log(path, name):
 def notices(log, other_node):
     placement = Placement("torchrun", nodes=2)
     job = SimpleNamespace(
-        device=torch.device("cuda"), placement=placement, nccl_log=log, gather=lambda own: [own, other_node or own]
+        device=torch.device("cuda"), placement=placement, nccl_log=log, gather=lambda here: [here, other_node or here]
     )
     notices = hardware.hardware_notices(job)
     return tuple([notice.text for notice in notices if notice.is_warning == wanted] for wanted in (False, True))
@@ -125,9 +125,9 @@ def test_a_driver_that_is_too_old_is_explained(monkeypatch):
         pass
 
 
-@pytest.mark.parametrize("own", [None, "PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"])
-def test_the_allocator_has_expandable_segments_unless_the_user_set_it(own, monkeypatch):
-    chosen = {own: "max_split_size_mb:64"} if own else {}
+@pytest.mark.parametrize("variable", [None, "PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"])
+def test_the_allocator_has_expandable_segments_unless_the_user_set_it(variable, monkeypatch):
+    chosen = {variable: "max_split_size_mb:64"} if variable else {}
     others = {name: value for name, value in os.environ.items() if not name.endswith("ALLOC_CONF")}
     monkeypatch.setattr(os, "environ", others | chosen)
     during = {}

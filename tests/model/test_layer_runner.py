@@ -34,7 +34,8 @@ def llama():
 
 def test_each_recomputed_layer_keeps_less_and_changes_nothing(llama):
     reference, model, kept = reference_step(copy.deepcopy(llama), SAMPLES), packed_lm(llama), []
-    for model.switch.recomputed_layers in range(LAYERS + 1):
+    for count in range(LAYERS + 1):
+        model.switch.recompute(count)
         assert max(errors(training_step(model, [pack_samples(SAMPLES)]), reference)) < 1e-5
         kept.append(activation_bytes(model, [128]))
     assert all(np.diff(kept) < -0.5 * kept[0] / (LAYERS + 1))
@@ -42,7 +43,8 @@ def test_each_recomputed_layer_keeps_less_and_changes_nothing(llama):
 
 def test_recomputing_leaves_out_a_layers_last_product(llama):
     model, flops = packed_lm(llama), []
-    for model.switch.recomputed_layers in (0, 1):
+    for count in (0, 1):
+        model.switch.recompute(count)
         with FlopCounterMode(display=False) as counter:
             training_step(model, [pack_samples(SAMPLES)])
         flops.append(counter.get_flop_counts()["Global"][torch.ops.aten.mm])
@@ -71,7 +73,8 @@ def test_compiled_layers_equal_the_reference_and_are_compiled_once(llama, monkey
         for weight in filter(lambda weight: weight.requires_grad, llama.parameters()):
             torch.nn.init.normal_(weight, std=0.1)
     reference, model = copy.deepcopy(llama), packed_lm(llama)
-    model.path, model.switch.recompute(model.path.with_compiling(), 1)
+    model.switch.use(model.path.with_compiling())
+    model.switch.recompute(1)
     before = counters["stats"]["unique_graphs"]
     training_step(model, [pack_samples(SAMPLES)])
     compiled, rng = counters["stats"]["unique_graphs"], np.random.default_rng(0)

@@ -1,5 +1,6 @@
 import json
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -7,13 +8,15 @@ from safetensors.torch import load_file, save_file
 from torch.utils.flop_counter import FlopCounterMode
 
 from sft_app.config.model import ModelConfig
-from sft_app.errors import InputError
+from sft_app.errors import InputError, RunError
+from sft_app.internals import transformers as transformers_internals
 from sft_app.model import precision
 from sft_app.model.dropout import has_dropout, without_dropout
 from sft_app.model.flops import training_flops
 from sft_app.model.parts import decoder_layers
 from sft_app.model.weights.configs import check_before_loading, load_model_config
 from sft_app.model.weights.loading import load_model
+from sft_app.model.weights.streaming import intercepted
 from sft_app.packing.assemble import pack_samples
 from tests.families import tiny_config, tiny_family_model
 from tests.reference import packed_lm, random_samples, training_step
@@ -22,6 +25,21 @@ from tests.reference import packed_lm, random_samples, training_step
 def check(config, longest):
     notices = check_before_loading(ModelConfig(), config, longest=longest, device_type="cpu", precision="32-true")
     return [notice.text for notice in notices]
+
+
+def test_a_missing_private_name_is_reported_with_the_version():
+    with pytest.raises(RunError, match=r"transformers \S+ has no object\._attn_implementation"):
+        transformers_internals.attention_implementation(object())
+
+
+def test_a_streamed_load_leaves_other_threads_alone(tmp_path):
+    model, offered = tiny_family_model("llama"), []
+    model.save_pretrained(tmp_path)
+    with intercepted(lambda _, name, weight: offered.append(name)), ThreadPoolExecutor(1) as other_thread:
+        other_thread.submit(type(model).from_pretrained, tmp_path).result()
+        assert not offered
+        type(model).from_pretrained(tmp_path)
+    assert offered
 
 
 def test_samples_beyond_the_context():

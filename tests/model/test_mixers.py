@@ -13,6 +13,7 @@ from transformers.models.qwen3_5 import modeling_qwen3_5
 
 from sft_app.config.model import LoraConfig
 from sft_app.model.checks.path_choice import choose_path
+from sft_app.model.checks.probe import CRASH
 from sft_app.model.mixers import finding, kernels, states, switch
 from sft_app.model.patches.mixers import MixerKernels, PackedMixers
 from sft_app.model.weights.lora import add_lora
@@ -56,12 +57,33 @@ def test_ten_short_rows_under_one_long_prompt(family, run, tmp_path):
     assert_same_curve(shared, alone)
 
 
-def leaking_convolution(own, segments, *args, **kwargs):
-    return own(*args, **kwargs)
+@pytest.mark.parametrize("recompute", [False, True])
+@pytest.mark.parametrize("family", ["qwen3_5_text", "bamba"])
+def test_the_modeling_file_of_transformers_is_left_as_it_was(family, recompute):
+    model = tiny_family_model(family)
+    namespace = vars(sys.modules[type(model).__module__])
+    before = dict(namespace)
+
+    def changed():
+        names = (before.keys() | namespace.keys()) - {"__warningregistry__"}
+        return sorted(name for name in names if namespace.get(name) is not before.get(name))
+
+    during = []
+    mixer = finding.find_mixers(model)[0].module
+    mixer.register_forward_pre_hook(lambda *_: during.append(changed()))
+    trained = packed_lm(model, gradient_checkpointing=recompute)
+    assert changed() == []
+    training_step(trained, packs_for("packed", random_samples([20, 9])))
+    assert changed() == []
+    assert [finding.CONVOLUTION in names for names in during] == [True] * (1 + recompute)
 
 
-def leaking_state(own, segments, *heads, **kwargs):
-    return own(*heads, **kwargs)
+def leaking_convolution(original, segments, *args, **kwargs):
+    return original(*args, **kwargs)
+
+
+def leaking_state(original, segments, *heads, **kwargs):
+    return original(*heads, **kwargs)
 
 
 @pytest.mark.parametrize("compare", [True, False])
@@ -81,6 +103,8 @@ def test_a_planted_leak_is_caught_and_the_general_way_takes_over(monkeypatch, na
 
 def offer_kernels(monkeypatch, *, obey):
     """With the signatures of the real ones, and the model's own code on each sequence."""
+    convolve, delta_rule = modeling_qwen3_5.causal_conv1d_fn, modeling_qwen3_5.torch_chunk_gated_delta_rule
+    mamba2 = modeling_bamba.mamba2_chunk_scan
 
     def spans(seq_idx):
         counts = seq_idx[0].unique_consecutive(return_counts=True)[1].tolist()
@@ -88,14 +112,13 @@ def offer_kernels(monkeypatch, *, obey):
 
     def causal_conv1d_fn(x, weight, bias=None, seq_idx=None, activation=None):
         assert x.stride(1) == 1
-        own = modeling_qwen3_5.causal_conv1d_fn.__wrapped__
-        return torch.cat([own(x[..., a:b], weight, bias, activation=activation) for a, b in spans(seq_idx)], -1)
+        return torch.cat([convolve(x[..., a:b], weight, bias, activation=activation) for a, b in spans(seq_idx)], -1)
 
     def chunk_gated_delta_rule(
         q, k, v, g, beta, initial_state=None, output_final_state=False, use_qk_l2norm_in_kernel=False, cu_seqlens=None
     ):
         results = [
-            modeling_qwen3_5.torch_chunk_gated_delta_rule.__wrapped__(
+            delta_rule(
                 *(t[:, a:b] for t in (q, k, v)),
                 g=g[:, a:b],
                 beta=beta[:, a:b],
@@ -112,8 +135,7 @@ def offer_kernels(monkeypatch, *, obey):
         x, dt, A, B, C, chunk_size, D=None, dt_bias=None, seq_idx=None, dt_softplus=False, dt_limit=(0.0, torch.inf)
     ):
         rest = {"chunk_size": chunk_size, "D": D, "dt_bias": dt_bias, "dt_softplus": dt_softplus, "dt_limit": dt_limit}
-        own = modeling_bamba.mamba2_chunk_scan.__wrapped__
-        return torch.cat([own(x[:, a:b], dt[:, a:b], A, B[:, a:b], C[:, a:b], **rest) for a, b in spans(seq_idx)], 1)
+        return torch.cat([mamba2(x[:, a:b], dt[:, a:b], A, B[:, a:b], C[:, a:b], **rest) for a, b in spans(seq_idx)], 1)
 
     monkeypatch.setattr(kernels, "runs_kernels", lambda _: True)
     for name, kernel in (
@@ -127,7 +149,6 @@ def offer_kernels(monkeypatch, *, obey):
 @pytest.mark.parametrize("obey", [True, False])
 @pytest.mark.parametrize("family", ["qwen3_5_text", "bamba"])
 def test_kernels_get_the_boundaries_and_are_dropped_if_they_ignore_them(monkeypatch, family, obey):
-    packed_lm(tiny_family_model("qwen3_5_text"))
     model, samples = tiny_family_model(family), tree_samples()
     wanted = reference_step(copy.deepcopy(model), samples)
     offer_kernels(monkeypatch, obey=obey)
@@ -135,6 +156,7 @@ def test_kernels_get_the_boundaries_and_are_dropped_if_they_ignore_them(monkeypa
     choice = choose(trained)
     assert (MixerKernels in trained.path.patches, choice.can_share) == (obey, True)
     assert list(choice.dropped) == ([] if obey else [MixerKernels.name])
+    assert not any(reason.startswith(CRASH) for reason in choice.dropped.values())
     for share in (False, True):
         assert max(errors(training_step(trained, packs_for("packed", samples, share)), wanted)) < 2e-5
 
@@ -151,7 +173,7 @@ def test_every_default_adapter_gets_a_gradient(family):
     adapters = {name: weight for name, weight in model.named_parameters() if "lora_B" in name}
     trained = packed_lm(model)
     for weight in adapters.values():
-        weight.register_post_accumulate_grad_hook(lambda own: setattr(own, "moved", bool(own.grad.any())))
+        weight.register_post_accumulate_grad_hook(lambda adapter: setattr(adapter, "moved", bool(adapter.grad.any())))
     training_step(trained, packs_for("packed", random_samples([20, 9])))
     assert [name for name, weight in adapters.items() if not getattr(weight, "moved", False)] == []
     assert any(".experts." in name for name in adapters) == any("experts" in name for name, _ in model.named_modules())

@@ -115,9 +115,11 @@ def assert_equals_dense(kernel, pack, segments, tensors, terms, tolerance):
     out = kernel(*tensors, segments, terms)
     found, wanted = [], []
     for sample in range(len(pack.sample_ids)):
-        own = pack.sample_positions(sample)
-        found.append(out[own].double())
-        wanted.append(dense(*(t[own] for t in exact), scale=terms.scale, window=terms.window, softcap=terms.softcap))
+        positions = pack.sample_positions(sample)
+        found.append(out[positions].double())
+        wanted.append(
+            dense(*(t[positions] for t in exact), scale=terms.scale, window=terms.window, softcap=terms.softcap)
+        )
     found, wanted = torch.cat(found), torch.cat(wanted)
     direction = torch.randn_like(wanted)
     gradients = zip(

@@ -85,11 +85,11 @@ def test_the_reference_and_the_fallbacks_run_the_models_own_code():
 
 
 def test_lean_layers_keep_much_less_for_the_backward_pass():
-    lean, own = (
+    lean, stock = (
         activation_bytes(packed_lm(tiny_family_model("llama"), "bf16-mixed", lean_layers=on), [30] * 8)
         for on in (True, False)
     )
-    assert lean < 0.6 * own
+    assert lean < 0.6 * stock
 
 
 class Casts(TorchDispatchMode):
@@ -200,8 +200,8 @@ def test_what_only_resembles_a_gated_mlp_is_left_alone(code, activation):
 def test_hooks_on_the_embedding_and_the_head_see_their_whole_gradient(tied):
     model = tiny_family_model("llama", tie_word_embeddings=tied)
     reference = copy.deepcopy(model)
-    for own in (model, reference):
-        for weight in {own.get_input_embeddings().weight, own.get_output_embeddings().weight}:
+    for either in (model, reference):
+        for weight in {either.get_input_embeddings().weight, either.get_output_embeddings().weight}:
             weight.register_hook(lambda grad: grad * (torch.arange(len(grad)) % 2)[:, None])
     found = training_step(packed_lm(model), [pack_samples(SAMPLES)])
     assert max(errors(found, reference_step(reference, SAMPLES))) < 1e-5

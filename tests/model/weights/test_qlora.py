@@ -78,8 +78,8 @@ def test_no_more_than_one_matrix_is_ever_unquantized(tmp_path, monkeypatch):
     monkeypatch.setattr(nf4, "is_quantized", lambda model, *rest: models.append(model) or is_quantized(model, *rest))
 
     def watched(weight):
-        held = (own for own in models[-1].model.layers.parameters() if own.ndim > 1 and not own.is_meta)
-        seen.append(sum(own.untyped_storage().nbytes() for own in held))
+        held = (part for part in models[-1].model.layers.parameters() if part.ndim > 1 and not part.is_meta)
+        seen.append(sum(part.untyped_storage().nbytes() for part in held))
         return quantize(weight)
 
     monkeypatch.setattr(nf4, "quantize", watched)
@@ -111,7 +111,7 @@ def test_one_curve_with_and_without_validation_on_one_rank_or_two_and_over_a_res
 
 def evaluated(run):
     return [
-        own["overall"]["loss"] for own in json.loads((run.folder / "evaluation.json").read_text())["models"].values()
+        row["overall"]["loss"] for row in json.loads((run.folder / "evaluation.json").read_text())["models"].values()
     ]
 
 
