@@ -1,10 +1,12 @@
 PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
+LOWEST := .venv-lowest
+SMOKE_TESTS := tests/test_extending.py tests/test_examples.py tests/training/test_ema.py tests/test_compatibility.py
 ANY_PYTHON := $(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON))
 PIP := $(BIN)/python -m pip install --constraint constraints.txt
 
-.PHONY: train qualify wheels test test-gpu test-slow lint format
+.PHONY: train qualify wheels test test-gpu test-slow test-extras test-lowest lint format
 
 train: $(VENV)/.installed
 	$(BIN)/python -m sft_app train +experiment=code_sft $(value ARGS)
@@ -25,6 +27,18 @@ test-gpu: $(VENV)/.installed-dev
 
 test-slow: $(VENV)/.installed-dev
 	$(BIN)/python -m pytest -m slow $(value ARGS)
+
+# MLflow and torchao are large, so `make test` does without them.
+test-extras: $(VENV)/.installed-dev
+	$(PIP) --editable ".[mlflow,8bit]"
+	$(BIN)/python -c "import mlflow, torchao"
+	$(BIN)/python -m pytest -m extras $(value ARGS)
+
+test-lowest:
+	$(PYTHON) -m venv $(LOWEST)
+	$(PYTHON) tests/lowest.py > $(LOWEST)/lowest.txt
+	$(LOWEST)/bin/python -m pip install --no-compile --requirement $(LOWEST)/lowest.txt --editable . pytest
+	$(LOWEST)/bin/python -m pytest $(SMOKE_TESTS) $(value ARGS)
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .

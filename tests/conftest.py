@@ -1,6 +1,7 @@
 import gc
 import os
 import re
+import signal
 
 import pytest
 
@@ -21,6 +22,9 @@ def pytest_configure(config):
     """Other tests start several ranks and expect a CPU's numbers. CUDA reads this once, so it holds for the session."""
     if not asks_for_gpu(config):
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    # nohup ignores SIGHUP, and the runs under test would inherit that. A handler that does nothing is not inherited.
+    if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:
+        signal.signal(signal.SIGHUP, lambda *_: None)
 
 
 def pytest_runtest_setup(item):

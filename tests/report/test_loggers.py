@@ -106,10 +106,12 @@ def test_mlflow_names_are_valid_and_stay_apart():
     assert all(re.fullmatch(r"[\w./ -]{1,250}", name) and not {"", ".", ".."} & set(name.split("/")) for name in names)
 
 
+@pytest.mark.extras
 def test_mlflow_of_a_run_in_a_bucket_keeps_its_artifacts_and_odd_domains(overrides, tmp_path, monkeypatch, capsys):
     monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
     monkeypatch.delenv("MLFLOW_TRACKING_URI", raising=False)
-    mlflow = pytest.importorskip("mlflow")
+    import mlflow
+
     monkeypatch.chdir(tmp_path)
     rows = [{"prompt": f"a {n}", "response": "b", "topic": ["C#", "C*", "x" * 300][n % 3]} for n in range(90)]
     words = [*overrides, *QUICK, "logger=mlflow", f"run_dir=file://{tmp_path}/first", "data.columns.domain=topic"]
@@ -136,10 +138,12 @@ def test_a_missing_package_is_named_before_any_work(overrides, tmp_path, monkeyp
     assert not (tmp_path / "run").exists()
 
 
+@pytest.mark.extras
 @pytest.mark.parametrize("has_own_store", [False, True])
 def test_mlflow_has_one_run_over_a_resume(overrides, tmp_path, monkeypatch, capsys, has_own_store):
     monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
-    mlflow = pytest.importorskip("mlflow")
+    import mlflow
+
     monkeypatch.chdir(tmp_path)
     run_dir = tmp_path / "run"
     uri = f"sqlite:///{tmp_path / 'own.db' if has_own_store else run_dir / 'mlflow' / 'mlflow.db'}"

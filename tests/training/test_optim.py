@@ -107,9 +107,8 @@ def test_sharded_state_resumes_on_any_rank_count_or_is_refused(tmp_path):
     assert "trainer=ddp" in results["adafactor"]["refusal"]
 
 
-@pytest.mark.slow
+@pytest.mark.extras
 def test_adamw_8bit(tmp_path):
-    pytest.importorskip("torchao")
     assert 2 < state_bytes(EIGHT_BIT, small_model().parameters()) / NUMBERS < 2.2
     train(EIGHT_BIT, range(2), save=tmp_path / "alone")
     assert torch.equal(train(EIGHT_BIT, range(2, 4), load=tmp_path / "alone"), train(EIGHT_BIT, range(4)))
