@@ -10,8 +10,8 @@ from sft_app.version import __version__
 if TYPE_CHECKING:
     from sft_app.config import Config
     from sft_app.config.compose import load_config
-    from sft_app.lightning.callbacks.ema import EMA
     from sft_app.lightning.datamodule import SftDataModule
+    from sft_app.lightning.ema import EMA
     from sft_app.lightning.module import SftModule
     from sft_app.lightning.trainer import make_trainer
 
@@ -32,7 +32,7 @@ __all__ = [
 # Imported on first use, so that `sft-app --help` does not wait for torch.
 _HOMES = {
     "Config": "sft_app.config",
-    "EMA": "sft_app.lightning.callbacks.ema",
+    "EMA": "sft_app.lightning.ema",
     "load_config": "sft_app.config.compose",
     "make_trainer": "sft_app.lightning.trainer",
     "SftDataModule": "sft_app.lightning.datamodule",

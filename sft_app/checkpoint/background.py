@@ -15,7 +15,7 @@ class BackgroundSaver:
     """All ranks have to create it, and to start and wait for the same saves."""
 
     def __init__(self, ranks: Ranks) -> None:
-        self.ranks = ranks.with_own_group()  # two threads must not share a process group
+        self.ranks = ranks.with_new_group()  # two threads must not share a process group
         self._copies: dict[str, Tensor] = {}  # reused, since new memory takes longer to fill
         self._in_flight: Future[None] | None = None
 

@@ -35,6 +35,7 @@ SETTINGS_BEFORE_THEY_EXISTED: dict[str, Any] = {
     "scheduler.warmup_ratio": None,
     "scheduler._target_": None,
     "scheduler.arguments": {},
+    "EMA decay": None,
     "loss": "cross-entropy",
 }
 

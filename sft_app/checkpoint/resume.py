@@ -52,11 +52,20 @@ class Resumption:
     Only `open_run_folder` writes, so a refused command leaves the folder unchanged.
     """
 
-    def __init__(self, config: Config, data: PreparedData, plan: Plan, ranks: Ranks, *, automatic_length: bool) -> None:
+    def __init__(
+        self,
+        config: Config,
+        data: PreparedData,
+        plan: Plan,
+        ranks: Ranks,
+        *,
+        automatic_length: bool,
+        ema_decay: float | None,
+    ) -> None:
         self._config, self._data, self._total_steps = config, data, plan.total_steps
         self._run_dir, branch_from = location(config.run_dir), config.checkpoint.resume_from
         self._identity = ranks.on_rank_zero(lambda: run_identity(config, data, plan))
-        self._settings = changeable_settings(config, plan)
+        self._settings = changeable_settings(config, plan) | {"EMA decay": ema_decay}
         self.record = ranks.on_rank_zero(
             lambda: _record_for(self._run_dir, self._identity, branch_from, automatic_length)
         )

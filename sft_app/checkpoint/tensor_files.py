@@ -30,7 +30,7 @@ _VALUES = "optimizer_values"
 # The entries of a parameter group that the config and the schedule set.
 _GROUP_SETTINGS = ("params", "lr", "initial_lr", "weight_decay", "max_lr", "min_lr", "max_momentum", "base_momentum")
 # If a run averages its weights, the keys under "model." hold the average, and those under this prefix the live weights.
-_LATEST = "latest."
+_LIVE = "live."
 Average = dict[str, Tensor] | None  # the moving average of each trained weight, by name
 _INDEX_FILE = ".metadata"
 _INDEX_PARTS = {
@@ -177,8 +177,8 @@ def training_tensors(model: nn.Module, optimizer: Optimizer, average: Average = 
         for name, weight in model.named_parameters():
             if weight in fresh:
                 tensors |= {f"optimizer.{name}.{key}": torch.zeros_like(weight) for key in ("exp_avg", "exp_avg_sq")}
-    latest = model_tensors(model, prefix=_LATEST) if average else {}
-    return model_tensors(model, average) | latest | without_padding(model, tensors)
+    live = model_tensors(model, prefix=_LIVE) if average else {}
+    return model_tensors(model, average) | live | without_padding(model, tensors)
 
 
 def load_training_state(
@@ -192,7 +192,7 @@ def load_training_state(
 ) -> None:
     """Loads the weights and a new optimizer's state from a checkpoint that was saved after `updates` updates."""
     saved = _read_index(folder)
-    weights = model_tensors(model, prefix=_LATEST if any(key.startswith(_LATEST) for key in saved) else "model.")
+    weights = model_tensors(model, prefix=_LIVE if any(key.startswith(_LIVE) for key in saved) else "model.")
     require_all_weights_used(folder, [key.partition(".")[2] for key in weights])
     if average:
         load_some_tensors(model_tensors(model, average), folder, group)
@@ -215,7 +215,7 @@ def _optimizer_state_to_load(
         for state in optimizer.state.values():
             state["step"].fill_(updates)
 
-    keys = {key for key in saved if not key.startswith(("model.", _LATEST)) and key != _VALUES} | values.keys()
+    keys = {key for key in saved if not key.startswith(("model.", _LIVE)) and key != _VALUES} | values.keys()
     now = _state_slots(model, optimizer)
     names = {_saved_key(key, keys): key for key in now}
     slots = {key: now[name] for key, name in names.items()}

@@ -28,7 +28,7 @@ class Parallelism:
     name: ClassVar[str] = "single"
     is_replicated: ClassVar[bool] = False  # the Trainer wraps the model in DistributedDataParallel
     is_sharded: ClassVar[bool] = False  # no rank holds all the weights, and an fp16 loss cannot be scaled
-    is_provisional: ClassVar[bool] = False  # the memory estimate picks another class in its place
+    is_auto: ClassVar[bool] = False  # the memory estimate picks another class in its place
 
     def __init__(self, config: Config, ranks: Ranks) -> None:
         self.config, self.ranks = config, ranks
@@ -94,7 +94,7 @@ class Auto(DDP):
     """`trainer=auto` on several ranks, until the model and the data are known."""
 
     name = "auto"
-    is_provisional = True
+    is_auto = True
 
 
 class FSDP(Parallelism):

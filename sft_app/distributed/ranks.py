@@ -93,7 +93,7 @@ class Ranks:
             return self
         return replace(self, host_group=_gloo_group(timeout), long_timeout_group=_gloo_group(_LONG_TIMEOUT))
 
-    def with_own_group(self) -> "Ranks":
+    def with_new_group(self) -> "Ranks":
         """A copy with a separate process group, for use on another thread."""
         group = _gloo_group(_LONG_TIMEOUT) if self.world_size > 1 else None
         return replace(self, host_group=group, long_timeout_group=group)

@@ -81,12 +81,12 @@ class SftDataModule(LightningDataModule):
             model=replace(config.model, revision=settled.model.revision),
             trainer=replace(config.trainer, **{key: getattr(settled.trainer, key) for key in keys}),
         )
-        # The module may have another method than this config, and so another rate.
+        # The module's config may differ in `lora`, and so get another rate.
         begun = ranks.on_rank_zero(lambda: with_learning_rate(with_saved_settings(resolved)))
         return replace(resolved, optimizer=begun.optimizer, lora=begun.lora)
 
     def train_dataloader(self) -> StepLoader:
-        """The whole run is one Lightning epoch, which goes on after the run's last step."""
+        """The whole run is one Lightning epoch, which resumes after the last completed step."""
         run, corpus = self._run, self.data.train
         options = run.layout_options()
         if run.spec.ranks.rank == 0 and (advice := filler_advice(corpus, self.plan, options)):

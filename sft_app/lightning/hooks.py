@@ -7,7 +7,7 @@ module's own hook does.
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import asdict, replace
-from functools import partial
+from functools import partial, update_wrapper
 from typing import Any
 
 import torch
@@ -21,10 +21,11 @@ from sft_app.errors import InputError
 from sft_app.lightning import trainer_settings
 from sft_app.lightning.callback_checks import check_callbacks
 from sft_app.lightning.datamodule import SftDataModule
+from sft_app.lightning.ema import EMA
 from sft_app.lightning.optimizers import start_optimizing
-from sft_app.lightning.overrides import refuse_dead_hooks, require_step_taken
+from sft_app.lightning.overrides import refuse_unsupported_overrides, require_step_taken
 from sft_app.lightning.strategies import parallelism_of, ranks_of, switch_to_sharding
-from sft_app.run.health import require_progress
+from sft_app.run.health import raise_if_too_many_skips
 from sft_app.run.optim import trained_parameters
 from sft_app.run.run import Run
 from sft_app.run.spec import make_spec
@@ -33,10 +34,11 @@ IN_PROGRESS_BAR = ("train/loss", "train/grad_norm", "train/lr", "val/loss", "thr
 
 
 def attach_hooks(module: LightningModule) -> None:
-    refuse_dead_hooks(module)
+    refuse_unsupported_overrides(module)
     hooks = _Hooks(module)
     for name in (name for name in vars(_Hooks) if not name.startswith("_")):
-        setattr(module, name, partial(_call_both, getattr(module, name), getattr(hooks, name)))
+        theirs = getattr(module, name)  # Lightning reads its signature, through the wrapper
+        setattr(module, name, update_wrapper(partial(_call_both, theirs, getattr(hooks, name)), theirs))
 
 
 def _call_both(theirs: Callable[..., Any], ours: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -57,10 +59,11 @@ def prepare_run(module: Any) -> Run:
         raise InputError("This SftModule has been used. Make a new one, and a new Trainer, for each fit.")
     ranks, asked = ranks_of(trainer), parallelism_of(trainer)
     config = data.resolve(module.config, ranks)
-    kind = type(run.spec.parallelism) if is_used and asked.is_provisional else asked
+    kind = type(run.spec.parallelism) if is_used and asked.is_auto else asked
     spec, notices = make_spec(config, data.data, data.plan, ranks, kind, str(trainer.precision))
-    run.prepare(replace(spec, automatic=data.automatic))
-    if asked.is_provisional and spec.parallelism.is_sharded:
+    ema_decay = next((callback.decay for callback in trainer.callbacks if isinstance(callback, EMA)), None)
+    run.prepare(replace(spec, automatic=data.automatic, ema_decay=ema_decay))
+    if asked.is_auto and spec.parallelism.is_sharded:
         switch_to_sharding(trainer, type(spec.parallelism))
     # With a GPU at hand, the CPU was asked for: by the config, or by a plain Trainer.
     cpu_is_chosen = config.trainer.accelerator == "cpu" or torch.cuda.is_available()
@@ -113,9 +116,11 @@ class _Hooks:
         return start_optimizing(self._module, configured)
 
     def on_fit_start(self, _: None) -> None:
-        spec = self._run.spec
+        spec, trainer = self._run.spec, self._module.trainer
+        if trainer.ckpt_path:
+            trainer.fit_loop.max_epochs = -1  # Lightning may have counted the saved run's epoch as over
         if isinstance(spec.parallelism, DDP):
-            spec.parallelism.no_sync = self._module.trainer.strategy.block_backward_sync
+            spec.parallelism.no_sync = trainer.strategy.block_backward_sync
         if spec.ranks.device.type == "cuda":  # Lightning lets DDP fill its buckets on another stream
             torch.cuda.synchronize(spec.ranks.device)
 
@@ -127,24 +132,27 @@ class _Hooks:
     def on_train_batch_start(self, returned: int | None, *_: Any, **__: Any) -> None:
         if returned == -1:
             raise InputError("on_train_batch_start cannot skip steps of the plan. Set trainer.should_stop to end it.")
-        require_progress(self._run.state)
+        raise_if_too_many_skips(self._run.state)
+
+    def training_step(self, outputs: Any, batch: object, *_: Any, **__: Any) -> Any:
+        require_step_taken(self._module, batch, outputs)
+        return outputs
 
     def on_train_batch_end(self, _: None, outputs: Any, batch: object, batch_idx: int) -> None:
-        require_step_taken(self._module, batch)
         self._agree_on_stopping()
         if self._run.state.step == self._run.state.schedule.total_steps:
             self._module.trainer.val_check_batch = 1  # the last step is validated, whatever the interval
 
     def on_train_end(self, _: None) -> None:
-        require_progress(self._run.state)
+        raise_if_too_many_skips(self._run.state)
 
     def on_validation_start(self, _: None) -> None:
-        self._run.clock.pause()
+        self._run.begin_validation()
 
     def on_validation_batch_end(self, _: None, outputs: Any, batch: object, batch_idx: int, *__: int) -> None:
         """Logs after the last batch, and not in `on_validation_epoch_end`, where callbacks come before the module."""
         trainer = self._module.trainer
-        if len(self._run.validated) != batch_idx + 1:
+        if len(self._run.validation_results) != batch_idx + 1:
             name = type(self._module).__name__
             raise InputError(f"{name}.validation_step has to call super().validation_step(batch, batch_idx), once.")
         if batch_idx + 1 < (trainer.num_sanity_val_batches if trainer.sanity_checking else trainer.num_val_batches)[0]:
@@ -168,6 +176,8 @@ class _Hooks:
     def on_save_checkpoint(self, _: None, checkpoint: dict[str, Any]) -> None:
         """For Lightning's own `.ckpt` files."""
         run, spec = self._run, self._run.spec
+        if run.average and run.average.is_in_model:
+            raise InputError("The model holds its average now. Save outside for_inference, and after a validation.")
         checkpoint["sft_app"] = {
             "identity": run_identity(spec.config, spec.data, spec.plan),
             "state": asdict(run.state_to_save()),
@@ -180,9 +190,14 @@ class _Hooks:
         require_identity("ckpt_path", saved["identity"], run_identity(spec.config, spec.data, spec.plan), fix)
         run.state = TrainingState.from_json(saved["state"])
         run.state.schedule = run.state.schedule.resized(spec.plan.total_steps, completed=run.state.step)
-        for name, average in run.average.tensors.items() if run.average else ():
-            average.copy_((saved.get("average") or {}).get(name, checkpoint["state_dict"][f"model.model.{name}"]))
-        self._module.trainer.fit_loop.max_epochs = -1  # the saved run may have ended its one epoch
+        weights = {name.removeprefix("model.model."): weight for name, weight in checkpoint["state_dict"].items()}
+        average = saved.get("average") or {}
+        if run.average:
+            for name, tensor in run.average.tensors.items():
+                tensor.copy_(average.get(name, weights[name]))
+        elif self._module.trainer.state.fn != "fit":  # the average is the model that was validated
+            for name, tensor in average.items():
+                weights[name].copy_(tensor)
 
     def _agree_on_stopping(self) -> None:
         """A callback may set `should_stop` on one rank only, and the others would wait for it."""

@@ -43,7 +43,7 @@ def require_names(trainer: Trainer) -> None:
         _private(trainer, name)
 
 
-def go_on_after(trainer: Trainer, step: int) -> None:
+def set_global_step(trainer: Trainer, step: int) -> None:
     """Sets Lightning's counters, so that `global_step`, validation, loggers and the progress bar go on from `step`."""
     loop = trainer.fit_loop.epoch_loop
     loop.manual_optimization.optim_step_progress.total.completed = loop._batches_that_stepped = step

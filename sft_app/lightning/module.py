@@ -77,7 +77,7 @@ class SftModule(LightningModule):
         return {"loss": torch.tensor(result.loss), "result": result}
 
     def validation_step(self, batch: StepBatch, batch_idx: int = 0) -> None:
-        self.run.validated.append(self.run.validate(require_step_batch(batch)))
+        self.run.validation_results.append(self.run.validate(require_step_batch(batch)))
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Lightning calls this before a validation."""

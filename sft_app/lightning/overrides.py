@@ -1,5 +1,6 @@
 """Refuses, by its name, an override of a hook that could not take effect."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from lightning.pytorch import LightningModule
@@ -18,7 +19,7 @@ _REFUSED = {
 }
 
 
-def refuse_dead_hooks(module: LightningModule) -> None:
+def refuse_unsupported_overrides(module: LightningModule) -> None:
     for name, instead in _REFUSED.items():
         if getattr(type(module), name) is not getattr(LightningModule, name):
             raise InputError(f"{type(module).__name__}.{name} would never be called. {instead}.")
@@ -33,9 +34,10 @@ def require_step_batch(batch: object) -> StepBatch:
     return batch
 
 
-def require_step_taken(module: Any, batch: object) -> None:
-    if module.run.state.step != require_step_batch(batch).step.number:
+def require_step_taken(module: Any, batch: object, outputs: Any) -> None:
+    loss = outputs.get("loss") if isinstance(outputs, Mapping) else outputs
+    if module.run.state.step != require_step_batch(batch).step.number or getattr(loss, "requires_grad", False):
         raise InputError(
             f"{type(module).__name__}.training_step has to call super().training_step(batch, batch_idx), which takes "
-            "the optimizer step. To change the loss, use loss._target_."
+            "the optimizer step. A loss that it returns is not trained on: to change the loss, use loss._target_."
         ).as_collective()

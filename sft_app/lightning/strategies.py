@@ -118,7 +118,7 @@ def lightning_strategy(kind: type[Parallelism], options: TrainerConfig, devices:
     if kind.is_sharded:
         strategy = ShardedStrategy(kind, timeout, offloads=options.cpu_offload)
     elif kind.is_replicated:
-        strategy = (AutoStrategy if kind.is_provisional else DDPStrategy)(timeout=timeout, **DDP_OPTIONS)
+        strategy = (AutoStrategy if kind.is_auto else DDPStrategy)(timeout=timeout, **DDP_OPTIONS)
     else:
         return SingleDeviceStrategy(devices[0])
     strategy.parallel_devices = devices

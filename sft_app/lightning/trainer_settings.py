@@ -1,5 +1,6 @@
 """Reconciles a Lightning `Trainer` with the config. A setting is honoured, or refused with the fix: never ignored."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 from operator import attrgetter
@@ -46,8 +47,10 @@ def set_loop_limits(trainer: Trainer, spec: RunSpec) -> None:
         return
     if not _has_own_interval(trainer):
         trainer.val_check_interval = picked(spec.config.trainer.val_every_steps) or 1.0
-    if trainer.state.fn == "fit":  # the whole plan is one epoch to Lightning
-        trainer.fit_loop.max_epochs, trainer.fit_loop.epoch_loop.max_steps = 1, spec.plan.total_steps
+    if trainer.state.fn == "fit":
+        # The whole plan is one epoch to Lightning, which `max_steps` ends. A scheduler may be sized by `max_epochs`.
+        trainer.fit_loop.epoch_loop.max_steps = spec.plan.total_steps
+        trainer.fit_loop.max_epochs = math.ceil(spec.epochs_through(spec.plan.total_steps))
 
 
 def is_fast_dev_run(trainer: Trainer) -> bool:

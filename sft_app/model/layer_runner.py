@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager
 from functools import cache, partial, wraps
 from pathlib import Path
 from typing import Any
@@ -20,8 +20,7 @@ class LayerRunner:
 
     def __init__(self, layers: list[nn.Module], around_pass: Callable[[], AbstractContextManager[None]]) -> None:
         """The caller wraps each forward pass in `around_pass`, so a recomputation has to run in it too."""
-        self._contexts = lambda: (nullcontext(), around_pass())
-        self._layers = layers
+        self._layers, self._around_pass = layers, around_pass
 
     def switch(self, *, compiled: bool, recomputed: int) -> None:
         """The first layers are recomputed: the backward pass reaches them when the others' activations are gone."""
@@ -38,7 +37,11 @@ class LayerRunner:
         run = partial(compile_once(forward) if compiled else forward, layer, **kwargs)
         if not recompute:
             return run(*args)
-        return checkpoint(run_in, current_pack(), run, *args, use_reentrant=False, context_fn=self._contexts)
+        return checkpoint(self._in_pass, current_pack(), run, *args, use_reentrant=False)
+
+    def _in_pass(self, *arguments: Any) -> Any:
+        with self._around_pass():
+            return run_in(*arguments)
 
 
 @cache

@@ -51,11 +51,14 @@ class PackedLM(nn.Module):
     batch's, so DDP and FSDP need not know of it.
     """
 
+    objective: Objective
+
     def __init__(
         self, model: Any, options: ModelConfig, *, precision: str, device_type: str, objective: Objective | None = None
     ) -> None:
         super().__init__()
-        self.model, self.objective = model, objective or TokenObjective()
+        self.model = model
+        vars(self)["objective"] = objective or TokenObjective()  # one that is an nn.Module must not become a submodule
         self.text_config = model.config.get_text_config()
         self.dtype, self.device_type = compute_dtype(precision), device_type
         self.switch = PathSwitch(model, options, precision=precision, device_type=device_type)

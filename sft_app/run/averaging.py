@@ -13,6 +13,7 @@ class WeightAverage:
     def __init__(self, model: nn.Module, decay: float) -> None:
         self._weights, self._decay = trained_parameters(model), decay
         self.tensors = {name: weight.detach().clone() for name, weight in self._weights.items()}
+        self.is_in_model = False
 
     @torch.no_grad()
     def update(self, updates: int) -> None:
@@ -23,15 +24,18 @@ class WeightAverage:
 
     @contextmanager
     def in_model(self) -> Iterator[None]:
-        self._swap()
+        """Inside, the model holds the average, and `tensors` its live weights. It may be nested."""
+        was_in_model = self.is_in_model
+        self._swap(into_model=True)
         try:
             yield
         finally:
-            self._swap()
+            self._swap(into_model=was_in_model)
 
     @torch.no_grad()
-    def _swap(self) -> None:
-        for name, weight in self._weights.items():
+    def _swap(self, *, into_model: bool) -> None:
+        is_due, self.is_in_model = into_model != self.is_in_model, into_model
+        for name, weight in self._weights.items() if is_due else ():
             before = weight.clone()
             weight.copy_(self.tensors[name])
             self.tensors[name].copy_(before)

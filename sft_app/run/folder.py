@@ -36,7 +36,7 @@ from sft_app.storage.urls import Location, location
 
 
 class RunFolder:
-    """Every rank has to make the same calls. `spec` is the run's, which changes as the run is built."""
+    """Every rank has to make the same calls."""
 
     resumption: Resumption  # from `open` on
 
@@ -46,7 +46,7 @@ class RunFolder:
         self._saved_at = time.monotonic()
 
     def open(self, spec: RunSpec) -> RunSpec:
-        """Locks the folder, and finds the checkpoint to go on from. Returns `spec` with that one's trained weights."""
+        """Locks the folder and finds its checkpoint. Returns `spec` with the names of the saved weights."""
         config, ranks = spec.config, spec.ranks
         ranks.on_rank_zero(lambda: self._lock.enter_context(run_folder.locked(config.run_folder)))
         write_as(config.run_dir, ranks.on_rank_zero(lambda: self._lock.enter_context(leased(config.run_dir))))
@@ -54,7 +54,9 @@ class RunFolder:
         ranks.on_rank_zero(lambda: pull(config.run_dir))
         self._saver = BackgroundSaver(ranks) if config.checkpoint.background else None
         automatic_length = "trainer.epochs" in spec.automatic
-        self.resumption = Resumption(config, spec.data, spec.plan, ranks, automatic_length=automatic_length)
+        self.resumption = Resumption(
+            config, spec.data, spec.plan, ranks, automatic_length=automatic_length, ema_decay=spec.ema_decay
+        )
         self._notify(*self.resumption.notices)
         if not (checkpoint := self.resumption.checkpoint):
             return spec
@@ -88,8 +90,7 @@ class RunFolder:
             folder, averaged = checkpoint.folder, average.tensors if average else None
             load = partial(load_training_state, model, step.optimizer, folder, ranks.host_group)
             ranks.share_errors(lambda: load(updates=state.updates, average=averaged))
-            has_changed = any(name.startswith(("optimizer.lr", "scheduler.", "total")) for name in resumption.changes)
-            ranks.share_errors(lambda: step.rate.restore(folder, has_changed=has_changed))
+            ranks.share_errors(lambda: step.rate.restore(folder, resumption.changes))
             self._notify(Notice("resume", f"{'Branching' if resumption.is_branch else 'Resuming'} from {folder}."))
         for name, (old, new) in resumption.changes.items():
             self._notify(Notice("change", f"Changed from step {state.step + 1} on: {name} was {old}, is now {new}."))
@@ -108,7 +109,7 @@ class RunFolder:
         return is_signalled, is_time or bool(options.every_steps and step % options.every_steps == 0)
 
     def note_divergence(self, spec: RunSpec, finding: str) -> None:
-        """Before the last save, after which the same command would take the run for one that only lacks its export."""
+        """Has to precede the last save, or a restarted job would find a complete run, and export it."""
         record = self.resumption.record = replace(self.resumption.record, diverged=finding)
         unfinished = replace(record, finished_step=None)
         spec.ranks.on_rank_zero(lambda: run_folder.write_record(spec.config.run_folder, unfinished))

@@ -51,7 +51,7 @@ def spike_notices(
     return [warning(kind, f"{headline} {named}{rest}.")]
 
 
-def require_progress(state: TrainingState) -> None:
+def raise_if_too_many_skips(state: TrainingState) -> None:
     if state.skipped_in_a_row >= MAX_SKIPPED_IN_A_ROW:
         raise RunError(
             f"{state.skipped_in_a_row} steps in a row, up to step {state.step}, had a loss or gradient that is "

@@ -2,12 +2,11 @@
 
 import inspect
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from torch.optim import Optimizer
-from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from sft_app.checkpoint.plain_state import KEEP_IT_PLAIN, is_restorable, read_state, to_bytes
 from sft_app.checkpoint.state import TrainingState
@@ -25,17 +24,14 @@ _LENGTH_ARGUMENTS = ("T_max", "total_steps", "num_training_steps")
 _SCHEDULED = ("lr", "momentum", "betas")
 
 
-@dataclass
-class Scheduling:
-    """A scheduler, and when it is stepped. One with a `monitor` is stepped after each validation."""
+@dataclass(frozen=True)
+class SchedulerEntry:
+    """A scheduler, and when it is stepped. One with a `monitor` is stepped with that metric after each validation."""
 
     scheduler: Any
     interval: str = "step"  # or "epoch": a pass over the data
     frequency: int = 1
     monitor: str | None = None
-
-    def __post_init__(self) -> None:
-        self.monitor = (self.monitor or "val/loss") if isinstance(self.scheduler, ReduceLROnPlateau) else None
 
 
 def build_scheduler(options: SchedulerConfig, optimizer: Optimizer, total_steps: int) -> Any:
@@ -61,7 +57,23 @@ def build_scheduler(options: SchedulerConfig, optimizer: Optimizer, total_steps:
 
 
 class LearningRate:
-    """The built-in schedule, which is a function of the step number and so has nothing to save."""
+    """Leaves the rate as the optimizer has it."""
+
+    def start(self) -> None:
+        """Runs before the first step, once any checkpoint is loaded."""
+
+    def after_step(self) -> None: ...
+
+    def after_validation(self, metrics: Mapping[str, Any]) -> None: ...
+
+    def files(self) -> dict[str, bytes]:
+        return {}
+
+    def restore(self, folder: Location, changed_settings: Collection[str]) -> None: ...
+
+
+class BuiltinSchedule(LearningRate):
+    """Sets the rate as a function of the step number, and so has nothing to save."""
 
     def __init__(self, spec: RunSpec, state: TrainingState, optimizer: Optimizer) -> None:
         self._state, self._optimizer, lr = state, optimizer, picked(spec.config.optimizer.lr)
@@ -69,40 +81,36 @@ class LearningRate:
         self._peaks = [lr if math.isclose(rate, lr, rel_tol=1e-6) else rate for rate in rates]
 
     def start(self) -> None:
-        """Sets the rate of the next step."""
         for group, peak in zip(self._optimizer.param_groups, self._peaks, strict=True):
             set_lr(group, peak * self._state.schedule.factor(self._state.step + 1))
 
-    def after_step(self) -> None:
-        self.start()
-
-    def after_validation(self, metrics: Mapping[str, Any]) -> None: ...
-
-    def files(self) -> dict[str, bytes]:
-        return {}
-
-    def restore(self, folder: Location, *, has_changed: bool) -> None: ...
+    after_step = start
 
 
-class ScheduledRate(LearningRate):
-    """With no scheduler, the rate stays as the optimizer has it. `advance(scheduler, metric)` steps one."""
+class TorchSchedulers(LearningRate):
+    """Steps any number of schedulers, each by `advance(scheduler, metric)`, and saves them with the rates."""
 
     def __init__(
         self,
         spec: RunSpec,
         state: TrainingState,
         optimizer: Optimizer,
-        schedulings: Sequence[Scheduling],
+        entries: Sequence[SchedulerEntry],
         advance: Callable[[Any, Any], None],
     ) -> None:
-        super().__init__(spec, state, optimizer)
-        self._spec, self._schedulings, self._advance = spec, schedulings, advance
-        self._schedulers = [scheduling.scheduler for scheduling in schedulings]
-        self._kinds = [type(scheduler).__name__ for scheduler in self._schedulers]
-        for scheduling, kind in zip(schedulings, self._kinds, strict=True):
-            if not is_restorable(scheduling.scheduler.state_dict()):
+        self._spec, self._state, self._optimizer, self._entries, self._advance = (
+            spec,
+            state,
+            optimizer,
+            entries,
+            advance,
+        )
+        kinds = [type(entry.scheduler).__name__ for entry in entries]
+        self._setup = [kinds, [float(group["lr"]) for group in optimizer.param_groups]]
+        for entry, kind in zip(entries, kinds, strict=True):
+            if not is_restorable(entry.scheduler.state_dict()):
                 raise InputError(f"The state_dict of {kind} could not be restored on a resume. {KEEP_IT_PLAIN}")
-            if scheduling.monitor and not len(spec.data.validation):
+            if entry.monitor and not len(spec.data.validation):
                 raise InputError(f"{kind} needs validation samples. Raise data.val_fraction, or set data.val_path.")
 
     def start(self) -> None:
@@ -112,43 +120,41 @@ class ScheduledRate(LearningRate):
         if self._counts != self._read_counts():
             raise InputError("The run steps its scheduler itself. Take the call of its step() out of your hooks.")
         self._step_schedulers(self._state.step)
-        self.start()
+        self._counts = self._read_counts()
 
     def after_validation(self, metrics: Mapping[str, Any]) -> None:
-        for scheduling in self._schedulings:
-            if scheduling.monitor in metrics:
-                self._advance(scheduling.scheduler, metrics[scheduling.monitor])
-            elif scheduling.monitor:
-                raise InputError(f"The scheduler monitors {scheduling.monitor}, which is not logged. Use val/loss.")
-        self.start()
+        for entry in self._entries:
+            if entry.monitor in metrics:
+                self._advance(entry.scheduler, metrics[entry.monitor])
+            elif entry.monitor:
+                raise InputError(f"The scheduler monitors {entry.monitor}, which is not logged. Use val/loss.")
+        self._counts = self._read_counts()
 
     def files(self) -> dict[str, bytes]:
         groups = [{key: group[key] for key in _SCHEDULED if key in group} for group in self._optimizer.param_groups]
-        states = [scheduler.state_dict() for scheduler in self._schedulers]
-        return {SCHEDULER_FILE: to_bytes({"kinds": self._kinds, "states": states, "groups": groups})}
+        states = [entry.scheduler.state_dict() for entry in self._entries]
+        return {SCHEDULER_FILE: to_bytes({"setup": self._setup, "states": states, "groups": groups})}
 
-    def restore(self, folder: Location, *, has_changed: bool) -> None:
-        """A saved state would undo a new rate, argument or length. So after a change, the steps are replayed."""
+    def restore(self, folder: Location, changed_settings: Collection[str]) -> None:
+        """A saved state would undo a new rate, class, argument or length. So after a change, the steps are replayed."""
         saved = read_state(folder / SCHEDULER_FILE)
-        if has_changed or not self._kinds or saved.get("kinds") != self._kinds:
+        is_resized = "total steps" in changed_settings and not all(entry.monitor for entry in self._entries)
+        has_new_arguments = any(name.startswith(("scheduler.", "optimizer.lr")) for name in changed_settings)
+        if is_resized or has_new_arguments or saved.get("setup") != self._setup:
             for step in range(1, self._state.step + 1):
                 self._step_schedulers(step)
             return
-        for scheduler, state in zip(self._schedulers, saved["states"], strict=True):
-            scheduler.load_state_dict(state)
+        for entry, state in zip(self._entries, saved["states"], strict=True):
+            entry.scheduler.load_state_dict(state)
         for group, values in zip(self._optimizer.param_groups, saved["groups"], strict=True):
             set_lr(group, float(values.pop("lr")))
             group.update(values)
 
     def _step_schedulers(self, step: int) -> None:
-        for scheduling in (scheduling for scheduling in self._schedulings if not scheduling.monitor):
-            before, now = (self._epochs(n) if scheduling.interval == "epoch" else n for n in (step - 1, step))
-            for _ in range(before // scheduling.frequency, now // scheduling.frequency):
-                self._advance(scheduling.scheduler, None)
-
-    def _epochs(self, step: int) -> int:
-        """The passes over the data that are complete after `step`."""
-        return self._spec.plan.tokens_through(step) // int(self._spec.data.train.lengths.sum())
+        for entry in (entry for entry in self._entries if not entry.monitor):
+            count = self._spec.epochs_through if entry.interval == "epoch" else float
+            for _ in range(int(count(step - 1)) // entry.frequency, int(count(step)) // entry.frequency):
+                self._advance(entry.scheduler, None)
 
     def _read_counts(self) -> list[int | None]:
-        return [getattr(scheduler, "last_epoch", None) for scheduler in self._schedulers]
+        return [getattr(entry.scheduler, "last_epoch", None) for entry in self._entries]

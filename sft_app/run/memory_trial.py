@@ -49,7 +49,7 @@ def run_memory_trial(spec: RunSpec, model: PackedLM, tokens: Ints, *, share_pref
 
 
 def _run(spec: RunSpec, model: PackedLM, options: LayoutOptions, packs: list[PackArrays]) -> None:
-    """Under DDP the gradients are its buckets, so they stand for those too."""
+    """DDP keeps the gradients in its buckets, so those need no memory of their own here."""
     config, parallelism, budget = spec.config, spec.parallelism, options.tokens_per_micro_batch
     has_one_pass = spec.ranks.world_size == 1 and options.packs and spec.plan.options.tokens_per_step <= budget
     parallelism.release_weights(model)

@@ -32,16 +32,14 @@ def check_optimizer(options: OptimizerConfig) -> None:
     _build(options, {True: [nn.Parameter(torch.zeros(2, 2))]})
 
 
-def check_foreign_optimizer(optimizer: Optimizer, model: nn.Module) -> None:
+def check_user_optimizer(optimizer: Optimizer, model: nn.Module) -> None:
     """For one that the user's code has built. If the model is sharded, every rank has to call this."""
     kind: Any = type(optimizer)
     name, weights = f"The {kind.__name__} of configure_optimizers", set(trained_parameters(model).values())
     _check_closure(name, kind)
     held = [weight for group in optimizer.param_groups for weight in group["params"] if weight.requires_grad]
-    if not (held and weights.issuperset(held)):
-        raise InputError(
-            f"{name} has to train parameters of self.model, and no others, which no checkpoint would hold."
-        )
+    if set(held) != weights:
+        raise InputError(f"{name} has to hold all trained weights of self.model, and no others. See model.freeze.")
     accepted = inspect.signature(kind).parameters
     takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in accepted.values())
     arguments = {key: value for key, value in optimizer.defaults.items() if key in accepted}
@@ -172,7 +170,7 @@ def _check_steps(name: str, build: Callable[[nn.Parameter], Optimizer], like: Te
         found = _trial(build, distribute_tensor(start.clone(), like.device_mesh, like.placements))
         for key, tensor in found.items():
             if isinstance(tensor, DTensor) and any(placement.is_partial() for placement in tensor.placements):
-                raise ValueError(f"each rank holds a term of {key}, which a checkpoint cannot store")
+                raise ValueError(f"each rank holds a partial sum of {key}, which a checkpoint cannot store")
             if tensor.shape != wanted[key].shape and tensor.is_floating_point():
                 raise ValueError(f"{key} is one rank's own, and a checkpoint cannot store it")
         weight = found["weight"]

@@ -3,7 +3,7 @@
 import copy
 import math
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import replace
 
 from torch import Tensor
@@ -40,7 +40,7 @@ class Run:
     state: TrainingState
     model: PackedLM  # from `build` on
     trained: list[str]  # the names of its trained weights
-    choice: PathChoice
+    path_choice: PathChoice
     reference_losses: ReferenceLosses
     step: TrainStep  # from `start` on
 
@@ -48,10 +48,10 @@ class Run:
         self.notices: list[Notice] = []
         self.clock = StepClock()
         self.folder: RunFolder | None = None  # a plain Trainer has none
-        self.ema_decay: float | None = None
         self.average: WeightAverage | None = None
         self.last_step: StepResult | None = None
-        self.validated: list[StepResult] = []  # the steps of the validation that is under way
+        self.validation_results: list[StepResult] = []  # the steps of the validation that is under way
+        self._validating = ExitStack()
         self.outcome = "failed"  # or "finished", or "stopped"
         self.export_dir: Location | None = None
 
@@ -62,7 +62,7 @@ class Run:
 
     def prepare(self, spec: RunSpec) -> None:
         """Takes the corpus, the plan and the settings. `make_spec` has checked all that needs no weights."""
-        if hasattr(self, "model"):  # it is validated again, after its training
+        if hasattr(self, "model"):  # trainer.validate() after fit()
             spec = replace(spec, vocabulary=self.spec.vocabulary, ema_decay=self.spec.ema_decay)
         else:
             self.state = TrainingState(Schedule.of(spec.config.scheduler, spec.plan.total_steps))
@@ -81,16 +81,16 @@ class Run:
 
     def build(self) -> None:
         """Loads and shards the base model, compares each fast path with the unmodified model, and tries the memory."""
-        spec, notices = with_trained_rows(replace(self.spec, ema_decay=self.ema_decay))
+        spec, notices = with_trained_rows(self.spec)
         self.notify(*notices)
-        self.spec, self.model, self.choice, self.reference_losses = load_and_check(spec)
-        self.notify(*self.model.switch.notices, *self.choice.notices)
+        self.spec, self.model, self.path_choice, self.reference_losses = load_and_check(spec)
+        self.notify(*self.model.switch.notices, *self.path_choice.notices)
         self.trained = list(trained_parameters(self.model))
-        self.average = WeightAverage(self.model.model, self.ema_decay) if self.ema_decay else None
+        self.average = WeightAverage(self.model.model, spec.ema_decay) if spec.ema_decay else None
 
     def start(self, optimizer: Optimizer, rate: LearningRate) -> None:
         self.step = TrainStep(self.spec, self.model, self.state, optimizer, rate)
-        peak_flops(self.spec.ranks.device, self.spec.precision)  # a CPU's is measured, which step 1 must not pay for
+        peak_flops(self.spec.ranks.device, self.spec.precision)  # benchmarks a CPU now, outside the timing of step 1
 
     def restore(self) -> None:
         """Loads the checkpoint, if there is one, and cuts the folder's logs back to its step."""
@@ -116,21 +116,26 @@ class Run:
         """Within this, the model has the weights that would be exported."""
         return self.average.in_model() if self.average else nullcontext()
 
+    def begin_validation(self) -> None:
+        self.clock.pause()
+        self._validating.enter_context(self.averaged())
+
     def validate(self, batch: StepBatch) -> StepResult:
         with self.averaged():
             return evaluate_step(self.spec, self.model, batch)
 
     def end_validation(self) -> dict[str, float]:
-        found, self.validated = validation_metrics(self.validated, self.spec.data.validation), []
+        self._validating.close()
+        found, self.validation_results = validation_metrics(self.validation_results, self.spec.data.validation), []
         if self.last_step:
             self.last_step.metrics |= found
         return found
 
     def end_step(self, *, is_signalled: bool, should_stop: bool, more_files: Callable[[], dict[str, bytes]]) -> None:
-        """Once the last step is validated and logged: saves if that is due, and raises `Stopped` after a signal."""
+        """Once the latest step is validated and logged: saves if that is due, and raises `Stopped` after a signal."""
         spec, state, folder, result = self.spec, self.state, self.folder, self.last_step
         assert folder and result
-        health.require_progress(state)
+        health.raise_if_too_many_skips(state)
         is_signalled, is_due = folder.vote(spec, state.step, is_signalled)
         val_loss = result.metrics.get("val/loss", math.nan)
         best_so_far = math.inf if state.best_val_loss is None else state.best_val_loss
@@ -179,7 +184,7 @@ class Run:
         return replace(copy.deepcopy(self.state), loss_scaler=self.step.scaler.state_dict())
 
     def layout_options(self) -> LayoutOptions:
-        return self.spec.layout_options(self.choice.mode, share_prefixes=self.choice.can_share)
+        return self.spec.layout_options(self.path_choice.mode, share_prefixes=self.path_choice.can_share)
 
     def _replay(self, number: int) -> StepResult:
         spec = self.spec

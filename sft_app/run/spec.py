@@ -45,12 +45,16 @@ class RunSpec:
     ranks: Ranks
     precision: str
     job: Job  # the same run, as the estimates see it
-    settings: Settings  # the trial before step 1 may replace them, all but the strategy
+    settings: Settings  # the trial before step 1 may replace them, except the strategy
     parallelism: Parallelism
     vocabulary: Vocabulary = field(default_factory=Vocabulary)
     saved_weights: frozenset[str] | None = None  # the names in the checkpoint that the run goes on from
     automatic: tuple[str, ...] = ()  # the keys of `config` whose numbers `auto` picked
     ema_decay: float | None = None  # if an average of the weights is kept
+
+    def epochs_through(self, step: int) -> float:
+        """The passes over the data that steps 1 to `step` make."""
+        return self.plan.tokens_through(step) / int(self.data.train.lengths.sum())
 
     def layout_options(self, mode: str, *, share_prefixes: bool) -> LayoutOptions:
         options = layout_options(
@@ -81,7 +85,7 @@ def choose_precision(requested: str, kind: type[Parallelism], device_type: str) 
 def make_spec(
     config: Config, data: PreparedData, plan: Plan, ranks: Ranks, kind: type[Parallelism], precision: str
 ) -> tuple[RunSpec, list[Notice]]:
-    """Makes every check that needs no weights, and settles a provisional `kind`. All ranks have to call this."""
+    """Makes every check that needs no weights, and settles an automatic `kind`. All ranks have to call this."""
     require_same(ranks, {"precision": precision}, what="another precision", fix="Give every node the same kind of GPU.")
     if config.trainer.precision == "auto" and precision == "16-mixed" and data.is_from_version_0_1:
         precision = "32-true"  # as that run began
@@ -103,7 +107,7 @@ def make_spec(
         strategies = open_strategies(trainer, **nodes, precision=precision) if ranks.world_size > 1 else (kind.name,)
         work = workload_of(config, data, plan)
         job = Job(config, shape, work, precision, card, limit_gib, strategies=strategies, **nodes)  # type: ignore[arg-type]
-        job = sharded_in_fp32_if_needed(job) if kind.is_provisional else job
+        job = sharded_in_fp32_if_needed(job) if kind.is_auto else job
         settings = choose_settings(job)
         if limit_gib and (needed := gib(job, settings)) > SURELY_TOO_LARGE * limit_gib:
             raise RunError(does_not_fit(job, f"an estimated {needed:.3g} GiB at the least"))

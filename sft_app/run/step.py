@@ -55,11 +55,11 @@ class TrainStep:
         norm = spec.parallelism.clip_gradients(trained, spec.config.optimizer.max_grad_norm)
         sums = {name: total([getattr(loss, name) for loss in losses]) for name in _SUMMED}
         result = collect(ranks, batch, [loss.sample_losses for loss in losses], grad_norm=norm, **sums)
-        result.metrics["train/lr"] = float(self.optimizer.param_groups[0]["lr"])
 
         if result.is_applied:
             update()
             state.updates += 1
+        result.metrics["train/lr"] = float(self.optimizer.param_groups[0]["lr"])  # a hook in `update` may have set it
         self.scaler.update()
         spec.parallelism.zero_grad(model)
         state.step = batch.step.number

@@ -69,5 +69,13 @@ def test_a_plain_trainer_exports_the_average_after_a_resume(run, averaged, tmp_p
         return module
 
     fit(lightning.pytorch.callbacks.ModelCheckpoint(tmp_path, "{step}", every_n_train_steps=8))
-    fit(ckpt_path=tmp_path / "step=8.ckpt").export(tmp_path / "tuned")
+    resumed = fit(ckpt_path=tmp_path / "step=8.ckpt")
+    with resumed.for_inference():  # which holds the average already
+        resumed.export(tmp_path / "tuned")
     torch.testing.assert_close(load_file(tmp_path / "tuned" / "model.safetensors"), averaged[1], rtol=0, atol=1e-6)
+
+    config = config_of(run)
+    module, data = sft_app.SftModule(config), sft_app.SftDataModule(config)
+    lightning.Trainer(**QUIET).validate(module, datamodule=data, ckpt_path=tmp_path / "step=8.ckpt", verbose=False)
+    saved = torch.load(tmp_path / "step=8.ckpt")["sft_app"]["average"]
+    torch.testing.assert_close(dict(module.model.model.named_parameters()), saved, rtol=0, atol=0)

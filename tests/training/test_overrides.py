@@ -80,7 +80,7 @@ def test_an_optimizer_alone_keeps_its_rate_and_a_bare_scheduler_counts_epochs(ru
 
     def by_epoch(self):
         optimizer = torch.optim.Adam(self.parameters(), 0.004)
-        return [optimizer], [lr_scheduler.ExponentialLR(optimizer, 0.5)]
+        return [optimizer], [lr_scheduler.CosineAnnealingLR(optimizer, T_max=self.trainer.max_epochs)]
 
     epochs = run.at("epochs", "trainer.max_steps=null", "trainer.epochs=2", "data.max_rows=30")
     fit(configuring(by_epoch), epochs)
@@ -88,7 +88,7 @@ def test_an_optimizer_alone_keeps_its_rate_and_a_bare_scheduler_counts_epochs(ru
     for line in epochs.lines("samples.jsonl"):
         expected.append(0.002 if seen & set(line["samples"]["id"]) else 0.004)
         seen |= set(line["samples"]["id"])
-    assert epochs.series("train/lr") == expected
+    assert epochs.series("train/lr") == pytest.approx(expected)
     assert set(expected) == {0.002, 0.004}
 
 
@@ -116,6 +116,8 @@ def test_a_plateau_is_judged_by_validation_and_a_new_rate_outweighs_a_saved_one(
     words = ("scheduler._target_=torch.optim.lr_scheduler.ReduceLROnPlateau", "trainer.val_every_steps=2")
     stop_and_resume(sft_app.SftModule, run, *words, "scheduler.patience=1", "scheduler.threshold=0.9")
     assert run.series("train/lr") == pytest.approx([1e-3] * 6 + [1e-4] * 4)
+    assert run.train(*words, "scheduler.patience=1", "scheduler.threshold=0.9", "trainer.max_steps=11") == 0
+    assert run.series("train/lr")[-1] == pytest.approx(1e-5)
 
     longer = run.at("longer", "scheduler._target_=torch.optim.lr_scheduler.ExponentialLR", "scheduler.gamma=0.5")
     assert longer.train("trainer.max_steps=2") == longer.train("trainer.max_steps=3", "optimizer.lr=0.004") == 0
@@ -145,9 +147,30 @@ class Remembering(sft_app.SftModule):
     def on_load_checkpoint(self, checkpoint):
         self.steps = checkpoint["steps"]
 
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), 0.5)
 
-def test_what_on_save_checkpoint_adds_survives_a_stop(run):
-    assert stop_and_resume(Remembering, run).steps == 10
+    def on_before_optimizer_step(self, optimizer):
+        optimizer.param_groups[0]["lr"] /= 2
+
+
+class Pruning(lightning.Callback):
+    def on_save_checkpoint(self, trainer, module, checkpoint):
+        checkpoint["pruned"] = True
+        del checkpoint["state_dict"]
+
+    def on_load_checkpoint(self, *_):
+        raise AssertionError
+
+
+def test_what_hooks_keep_and_set_survives_a_stop_and_one_that_fails_is_named(run, capsys):
+    assert stop_and_resume(Remembering, run, f"callbacks.a._target_={__name__}.Pruning").steps == 10
+    assert run.series("train/lr") == [0.25 / 2**step for step in range(10)]
+    assert "Pruning.on_save_checkpoint failed (KeyError('state_dict'))" in capsys.readouterr().err
+
+
+def add_a_penalty(self, batch):
+    return sft_app.SftModule.training_step(self, batch)["loss"] + next(self.parameters()).norm()
 
 
 def step_it_twice(self, *_):
@@ -167,6 +190,8 @@ def freeze_the_head(self):
         ("configure_gradient_clipping", lambda *_: None, "optimizer.max_grad_norm"),
         ("train_dataloader", lambda _: [], "Mine.train_dataloader"),
         ("training_step", lambda self, batch, batch_idx: torch.zeros(()), "Mine.training_step"),
+        ("training_step", add_a_penalty, "not trained on"),
+        ("configure_optimizers", lambda self: torch.optim.SGD([next(self.parameters())]), "all trained weights"),
         ("validation_step", lambda self, batch, batch_idx: None, "Mine.validation_step"),
         ("on_train_batch_start", lambda *_: -1, "should_stop"),
         ("on_train_batch_end", step_it_twice, "steps its scheduler itself"),

@@ -4,7 +4,6 @@ from typing import Any, cast
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 
-from sft_app.lightning.overrides import require_step_taken
 from sft_app.run.results import StepResult
 from sft_app.run.run import Run
 
@@ -25,16 +24,16 @@ class StepCallback(Callback):
     def after_step(self, trainer: Trainer, run: Run, result: StepResult) -> None:
         """Runs as the next step is about to begin, or as training ends."""
 
-    def on_train_batch_end(
-        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, *_: Any
-    ) -> None:
-        require_step_taken(pl_module, batch)
+    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
         self._is_step_open = True
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
-        self.on_train_end(trainer, pl_module)
+        self._close_step(trainer, pl_module)
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._close_step(trainer, pl_module)
+
+    def _close_step(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._is_step_open:
             self._is_step_open = False
             self.after_step(trainer, run_of(pl_module), last_step(pl_module))

@@ -26,7 +26,7 @@ _ACKNOWLEDGED = "Stopping: this step will be finished and saved. Ctrl-C again gi
 
 
 class Checkpointing(StepCallback):
-    """It has to come before any callback with a state, which is then saved as it was between two steps."""
+    """Saves and restores the run. It comes before users' callbacks, whose states are then saved between two steps."""
 
     def __init__(self) -> None:
         self._handlers, self._signal = ExitStack(), StopSignal()
@@ -56,10 +56,10 @@ class Checkpointing(StepCallback):
                 "Only a plain lightning.Trainer goes on from a .ckpt file."
             )
         if (checkpoint := run.folder.resumption.checkpoint) and not run.folder.resumption.is_branch:
-            run.spec.ranks.share_errors(lambda: restore_states(trainer, checkpoint.folder))  # a branch's start anew
+            run.spec.ranks.share_errors(lambda: restore_states(trainer, checkpoint.folder))  # a branch starts afresh
         run.restore()
         if checkpoint:
-            internals.go_on_after(trainer, run.state.step)
+            internals.set_global_step(trainer, run.state.step)
             trainer.num_sanity_val_steps = 0
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -88,7 +88,7 @@ class Checkpointing(StepCallback):
 
 
 def _free_memory_at_teardown(trainer: Trainer, run: Run) -> None:
-    """Lightning's teardown copies all to the host, on every rank. A script may use the weights, and the command not."""
+    """Lightning's teardown copies everything to the host, on every rank. Only a script still needs the weights."""
     strategy, teardown = trainer.strategy, trainer.strategy.teardown
     keeps_weights = joined_ranks() is None or run.spec.parallelism.is_sharded  # shards stay where they are
 

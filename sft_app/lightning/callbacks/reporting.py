@@ -51,7 +51,7 @@ class Reporting(Callback):
         mix = [(row.name, row.target_share, row.planned_share, row.repeats) for row in spec.plan.mix]
         for logger in self._loggers:
             logger.open()
-            logger.log_start(logged_config(spec.config), runtime, check_report(run.choice))
+            logger.log_start(logged_config(spec.config), runtime, check_report(run.path_choice))
             logger.add_table("mix", _MIX_HEADER, mix)
             logger.add_table("profile", *length_table(spec.data.train))
 

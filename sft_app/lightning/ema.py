@@ -1,9 +1,8 @@
 """`callbacks=ema`."""
 
-from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch import Callback
 
 from sft_app.errors import InputError
-from sft_app.lightning.callbacks.base import run_of
 
 
 class EMA(Callback):
@@ -17,9 +16,3 @@ class EMA(Callback):
         if not (isinstance(decay, float) and 0 < decay < 1):
             raise InputError(f"The decay of EMA is {decay!r}. Use a number between 0 and 1, such as 0.999.")
         self.decay = decay
-
-    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        run = run_of(pl_module)
-        if stage == "fit" and hasattr(run, "model"):
-            raise InputError("EMA has to come before any callback that builds the model. Put it first.")
-        run.ema_decay = self.decay
