@@ -124,10 +124,10 @@ class TorchSchedulers(LearningRate):
 
     def after_validation(self, metrics: Mapping[str, Any]) -> None:
         for entry in self._entries:
-            if entry.monitor in metrics:
+            if entry.monitor:
+                if entry.monitor not in metrics:
+                    raise InputError(f"The scheduler monitors {entry.monitor}, which is not logged. Use val/loss.")
                 self._advance(entry.scheduler, metrics[entry.monitor])
-            elif entry.monitor:
-                raise InputError(f"The scheduler monitors {entry.monitor}, which is not logged. Use val/loss.")
         self._counts = self._read_counts()
 
     def files(self) -> dict[str, bytes]:
