@@ -6,7 +6,7 @@ SMOKE_TESTS := tests/test_extending.py tests/test_examples.py tests/training/tes
 ANY_PYTHON := $(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON))
 PIP := $(BIN)/python -m pip install --constraint constraints.txt
 
-.PHONY: train qualify wheels test test-gpu test-slow test-extras test-lowest lint format
+.PHONY: train qualify wheels test test-long test-gpu test-slow test-extras test-lowest lint format
 
 train: $(VENV)/.installed
 	$(BIN)/python -m sft_app train +experiment=code_sft $(value ARGS)
@@ -20,6 +20,9 @@ wheels:
 
 test: $(VENV)/.installed-dev
 	$(BIN)/python -m pytest -n 2 --dist loadfile $(value ARGS)
+
+test-long: $(VENV)/.installed-dev
+	$(BIN)/python -m pytest -n 2 --dist loadfile -m "long and not slow" $(value ARGS)
 
 test-gpu: $(VENV)/.installed-dev
 	$(BIN)/python -c "import sys, torch; sys.exit(0 if torch.cuda.is_available() else 'No CUDA device was found.')"

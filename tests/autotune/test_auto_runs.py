@@ -68,6 +68,7 @@ def test_a_run_resumes_under_another_limit(run, plain, capsys):
     assert_same_curve(run, plain)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(("gib", "strategy"), [pytest.param(1, "DDP", marks=pytest.mark.slow), (0.0045, "FSDP")])
 def test_ranks_shard_only_if_they_have_to(run, plain, gib, strategy):
     assert run.train_on_ranks(2, limit(gib)) == [0, 0]

@@ -178,6 +178,7 @@ def outcomes():
     return results
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("kind", CHATS)
 def test_no_template_gets_a_wrong_mask_or_a_needless_refusal(outcomes, kind):
     faults = []

@@ -29,6 +29,7 @@ def test_key_heads_are_repeated_no_more_than_they_must(heads, ranks, wanted):
     assert heads_per_rank(*heads, ranks) == wanted
 
 
+@pytest.mark.long
 def test_a_run_resumes_under_another_split_with_the_same_metrics(run, unbroken):
     split = ("trainer.context_parallel=2", "batch.tokens_per_micro_batch=64", "verify.at_start=true")
     assert run.train_on_ranks(2, *split, "trainer=ddp", fault=faults.Signal(3)) == [75, 75]

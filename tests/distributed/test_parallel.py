@@ -70,6 +70,7 @@ def test_one_sample_on_four_ranks(run, tmp_path):
     assert_same_curve(spread, alone)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     "words",
     [
@@ -89,6 +90,7 @@ def test_mixed_precision_on_two_ranks_follows_fp32(run, words):
         assert mixed.series(key) == pytest.approx(fp32.series(key), rel=tolerance)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
 def test_the_auxiliary_loss_of_experts_does_not_depend_on_the_ranks(run, tmp_path, strategy):
     sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 4}
@@ -167,6 +169,7 @@ def test_bad_input_is_reported_once_and_every_rank_exits_2(run):
     assert not run.output(1).strip()
 
 
+@pytest.mark.long
 def test_the_plain_command_starts_its_own_ranks_in_one_default_run_dir(run, unbroken, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     environment = dict(os.environ)

@@ -180,6 +180,7 @@ def test_training_that_half_precision_would_round_away_is_exported_in_fp32(run, 
     assert {weight.dtype for weight in run.weights().values()} == {torch.float32}
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("lora", ["none", "default"])
 @pytest.mark.parametrize("precision", ["32-true", "bf16-mixed", "16-mixed"])
 @pytest.mark.parametrize("scores", [pytest.param("usual", marks=pytest.mark.slow), "large"])

@@ -153,6 +153,7 @@ ADAPTERS = {
 }
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("kind", ADAPTERS)
 def test_training_goes_on_from_the_model_that_peft_s_adapter_is(tmp_path, kind):
     family, options = ADAPTERS[kind]

@@ -78,6 +78,7 @@ class Nodes:
         patch.setenv("HF_TOKEN", f"rank-{os.environ['SLURM_PROCID']}")
 
 
+@pytest.mark.long
 def test_four_ranks_make_no_more_calls_than_one_and_a_node_without_the_files_gets_them(run, hub, tmp_path):
     assert run.train() == 0
     alone = len(hub.calls)

@@ -9,6 +9,7 @@ from sft_app.config.compose import compose_config
 from tests.helpers import random_chats, read_jsonl, write_jsonl
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("recipe", "strategy", "devices", "lora"),
     [

@@ -44,6 +44,7 @@ def test_each_branch_starts_from_its_prefix_s_state(family):
     assert max(errors(training_step(trained, packs_for("packed", samples, share=True)), wanted)) < 2e-5
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("family", SHARING)
 def test_ten_short_rows_under_one_long_prompt(family, run, tmp_path):
     tiny_family_model(family).save_pretrained(tmp_path / family)

@@ -88,6 +88,7 @@ def test_attention_fails_exactly_the_cases_that_a_kernel_gets_wrong(qualify, mon
     assert failing or found.checks["portable, bf16, large scores"]["status"] == "passed"
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("name", ["resume", "one_rank"])
 def test_the_part_passes_at_toy_size(qualify, name):
     found = qualify(PART[name])

@@ -35,6 +35,7 @@ def cannot_run(context):
         raise NotRun("needs two cards")
 
 
+@pytest.mark.long
 def test_a_failure_a_crash_and_a_hang_cost_only_their_part(qualify, tmp_path):
     def crashes(context):
         passes(context)

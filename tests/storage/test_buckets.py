@@ -31,6 +31,7 @@ def fetched(url, folder):
     return Run(folder, ())
 
 
+@pytest.mark.long
 def test_a_run_survives_an_outage_in_a_save_and_every_command_reads_it(
     s3, run, unbroken, monkeypatch, tmp_path, capsys
 ):

@@ -252,6 +252,7 @@ class KillBefore:
         faults.before_step(patch, lambda _, step: step == self.step and signal.raise_signal(signal.SIGKILL))
 
 
+@pytest.mark.long
 def test_early_stopping_csv_and_sgd_from_a_yaml_file_under_fsdp_stop_at_one_step_also_when_killed(run, tmp_path):
     (tmp_path / "my.yaml").write_text(f"""
 trainer: {{strategy: fsdp, val_every_steps: 2}}

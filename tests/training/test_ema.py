@@ -51,6 +51,7 @@ def test_it_resumes_exactly_and_a_run_can_go_on_without_it(run, averaged, unbrok
     torch.testing.assert_close(dropped.weights(), unbroken.weights(), rtol=0, atol=0)
 
 
+@pytest.mark.long
 def test_it_resumes_exactly_under_fsdp(run, averaged):
     straight, stopped = (run.at(name, *EMA, "trainer=fsdp") for name in ("straight", "stopped"))
     assert stopped.train_on_ranks(2, fault=faults.Signal(4)) == [75, 75]

@@ -35,6 +35,7 @@ def peaks(run, ranks, *words, fault=RecordPeaks):
     return record.read()
 
 
+@pytest.mark.long
 def test_the_trial_peaks_as_the_run_does_under_ddp_and_a_resume_needs_no_more(overrides, wide_model, tmp_path):
     words = ("trainer.precision=bf16-mixed", "model.gradient_checkpointing=true", "data.max_length=96")
     run = Run(tmp_path / "run", (*overrides, f"model.name={wide_model}", *words))
@@ -44,6 +45,7 @@ def test_the_trial_peaks_as_the_run_does_under_ddp_and_a_resume_needs_no_more(ov
     assert resumed < 1.01 * trial
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("precision", ["32-true", "bf16-mixed"])
 def test_the_comparison_needs_no_more_than_steps_with_a_small_optimizer(overrides, tmp_path, precision):
     """SGD keeps no state, so what holds for it holds for 8-bit AdamW."""

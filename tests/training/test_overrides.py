@@ -105,6 +105,7 @@ def test_a_scheduler_can_be_added_to_the_configs_optimizer(run):
     assert max(run.series("train/lr")) == pytest.approx(0.01)
 
 
+@pytest.mark.long
 def test_a_typed_scheduler_resumes_under_fsdp(run):
     run = run.at("cosine", "scheduler._target_=torch.optim.lr_scheduler.CosineAnnealingLR", "trainer=fsdp")
     assert run.train_on_ranks(2, fault=faults.Signal(4)) == [75, 75]

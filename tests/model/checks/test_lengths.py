@@ -78,6 +78,7 @@ def choose(model, longest, share=False, **options):
     return choose_path(model, np.arange(3, 300), longest=longest, pack_length=longest, share=share, **options)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("fault", FAULTS)
 def test_a_kernel_is_dropped_in_a_run_that_reaches_its_fault(monkeypatch, fault):
     kernel, window, longest = FAULTS[fault]

@@ -72,6 +72,7 @@ def test_the_export_has_the_last_validation_loss_in_one_file_or_several(short, w
     assert stock_loss(short.folder / "export") == pytest.approx(after, rel=1e-5)
 
 
+@pytest.mark.long
 def test_dora_starts_from_the_base_weights_under_fsdp(short):
     alone = short.at("alone", "lora=default", "lora.options.use_dora=true")
     spread = alone.at("spread", "trainer=fsdp")
@@ -171,6 +172,7 @@ def test_a_new_token_starts_as_the_mean_of_its_pieces(overrides, tiny_model):
     torch.testing.assert_close(rows[new], rows[tiny_tokenizer().encode("red cat")].mean(0))
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("ranks", "words"),
     [pytest.param(2, (), marks=pytest.mark.slow), (3, ()), pytest.param(3, ("lora=default",), marks=pytest.mark.slow)],

@@ -68,6 +68,7 @@ def test_a_run_that_trained_an_adapter_in_a_frozen_layer_goes_on_so(short, tmp_p
     assert changed_layers(resumed, tmp_path / "moe") == {0, 1, 2}
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     "words",
     [

@@ -88,6 +88,7 @@ def test_no_more_than_one_matrix_is_ever_unquantized(tmp_path, monkeypatch):
     assert max(seen) < 200
 
 
+@pytest.mark.long
 def test_one_curve_with_and_without_validation_on_one_rank_or_two_and_over_a_resume(run, tmp_path, monkeypatch):
     model = saved(tmp_path / "model", "mixtral", num_hidden_layers=2)
     alone = run.at("alone", f"model.name={model}", "lora=qlora", "trainer.max_steps=4", "optimizer.lr=1e-2")
