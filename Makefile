@@ -31,9 +31,9 @@ test-gpu: $(VENV)/.installed-dev
 test-slow: $(VENV)/.installed-dev
 	$(BIN)/python -m pytest -m slow $(value ARGS)
 
-# MLflow and torchao are large, so `make test` does without them.
+# `make test` does without MLflow and torchao. MLflow's server conflicts with constraints.txt, so this takes its client.
 test-extras: $(VENV)/.installed-dev
-	$(PIP) --editable ".[mlflow,8bit]"
+	$(PIP) --editable ".[8bit]" mlflow-skinny alembic sqlalchemy
 	$(BIN)/python -c "import mlflow, torchao"
 	$(BIN)/python -m pytest -m extras $(value ARGS)
 
