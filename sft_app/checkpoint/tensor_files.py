@@ -2,6 +2,7 @@
 
 import json
 import pickle
+import warnings
 from collections.abc import Container, Iterator
 from contextlib import contextmanager
 from itertools import count
@@ -24,6 +25,9 @@ from sft_app.distributed.experts import without_padding
 from sft_app.errors import CommandError, InputError
 from sft_app.model.parts import text_only_name
 from sft_app.storage.urls import Location
+
+# torch says this even when it is told `no_dist=True`, and it reads as if the checkpoint were in doubt.
+warnings.filterwarnings("ignore", "torch.distributed is disabled, unavailable or uninitialized", UserWarning)
 
 # The key of the optimizer's non-tensor state. It is stored as JSON in a byte tensor, since torch would pickle it.
 _VALUES = "optimizer_values"

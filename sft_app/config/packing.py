@@ -10,7 +10,7 @@ from sft_app.config.fields import Auto, option
 @dataclass
 class BatchConfig:
     tokens_per_step: int | Auto = option(
-        "auto", "Tokens per optimizer step over all ranks, without padding.", at_least=2
+        "auto", "Most tokens per optimizer step over all ranks, without padding.", at_least=2
     )
     samples_per_step: int | None = option(
         None, "Mean samples per step over all ranks. It sets `tokens_per_step`.", at_least=1, below=10**7

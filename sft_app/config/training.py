@@ -23,7 +23,7 @@ class TrainerConfig:
     precision: str = option("auto", "Compute precision.", choices=("auto", "bf16-mixed", "16-mixed", "32-true"))
     memory_limit_gib: float | None = option(
         None,
-        "Memory per rank for `auto` settings. Default: free GPU memory. A CPU is tuned only with it.",
+        "Memory per rank for `auto` settings. Default: free GPU memory. A CPU has no default.",
         above=0,
         below=10**6,
     )
@@ -34,7 +34,7 @@ class TrainerConfig:
         "auto", "Run length in epochs. `auto`: one to four, unless another length is set.", above=0
     )
     val_every_steps: int | Auto | None = option(
-        "auto", "Steps between validations. `auto`: 100, or one automatic epoch.", at_least=1
+        "auto", "Steps between validations. `auto`: 100, or each epoch of a small file.", at_least=1
     )
     profiler: str | None = option(
         None, "Lightning profiler. It writes to `run_dir`.", choices=("simple", "advanced", "pytorch")

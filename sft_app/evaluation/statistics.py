@@ -48,7 +48,8 @@ def ratio_of(sums: Sequence[float], sizes: Sequence[float]) -> Estimate:
     residuals = np.array(sums) - value * np.array(sizes)
     student = _Z + (_Z**3 + _Z) / (4 * (count - 1)) + 3 / (count - 1) ** 2
     half = student * float(residuals.std(ddof=1)) * math.sqrt(count) / sum(sizes)
-    return Estimate(value, value - half, value + half, count)
+    low = max(0.0, value - half) if min(sums) >= 0 else value - half  # a loss has no negative mean
+    return Estimate(value, low, value + half, count)
 
 
 def pass_at_k(answers: int, passed: int, k: int) -> float:

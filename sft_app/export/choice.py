@@ -42,7 +42,7 @@ def choose_checkpoint(config: Config, notify: Callable[[Notice], None], newest: 
             )
         folder = folders[state.best_step]
         if auto_picks_best:
-            text = f"Step {state.best_step:,} had the lowest validation loss, and is the model."
+            text = f"Step {state.best_step:,} had the lowest validation loss, so it is the one exported."
             notify(Notice("best_step", f"{text} export.checkpoint=last takes step {state.step:,}."))
     else:
         by_name = run_dir / CHECKPOINTS / str(choice)

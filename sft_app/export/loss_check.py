@@ -46,7 +46,7 @@ def check_losses(model: Any, stored_as: torch.dtype, saved_losses: dict[str, Any
     is_watched = np.isin(np.concatenate([ids[1:] for ids in samples]), watched)
     if is_watched.any() and (rise := (found - wanted)[is_watched].mean()) > _NOISE_FACTOR * tolerance:
         raise MaybeRounding(f"its loss on the stop tokens and new tokens is {rise:.2f} above the trained model's")
-    return f"(within {error:.1e}; allowed {tolerance:.1e})"
+    return f"(to within {error:.2g}, where {tolerance:.2g} is allowed)"
 
 
 @torch.no_grad()

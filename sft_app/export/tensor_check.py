@@ -71,7 +71,8 @@ def check_tensors(folder: Path, written: Written) -> str:
     count = len(found) - len(written.trained)
     is_cast = written.dtype or base.dequantized
     how = "as the base has them, in the export's type" if is_cast else "the base's, bit for bit"
-    return f"Its {len(found):,} tensors have the base's names, and the {count:,} that were not trained are {how}."
+    untrained = f", and the {count:,} that were not trained are {how}" if count else ""
+    return f"Its {len(found):,} tensors have the base's names{untrained}."
 
 
 def _same_bits(one: Tensor, other: Tensor) -> bool:

@@ -6,7 +6,7 @@ from sft_app.evaluation.statistics import Estimate, is_percentage
 from sft_app.notices import texts
 from sft_app.report.data_summary import formatted
 
-_HEADER = ("domain", "model", "samples", "loss", "perplexity", "token accuracy", "exact match", "stopped")
+_HEADER = ("domain", "model", "samples", "loss", "perplexity", "token accuracy", "exact match", "stop rate")
 _MAX_DOMAINS = 20
 
 

@@ -96,7 +96,7 @@ def memory_table(profile: Profile) -> Table:
         [*memory.parts_gib, "total"],
         [[f"{size:,.2f} GiB" for size in (*memory.parts_gib.values(), memory.total_gib)]],
         f"{memory.parameters:,} parameters, {memory.trained_parameters:,} of them trained, in {memory.precision}"
-        f"{sharded}. Leave room beside this for the CUDA context and for fragmentation.",
+        f"{sharded}. On a GPU, leave room beside this for the CUDA context and for fragmentation.",
         labelled=False,
     )
 

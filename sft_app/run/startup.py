@@ -65,7 +65,8 @@ def check_at_start(spec: RunSpec, model: PackedLM) -> tuple[RunSpec, PathChoice]
     spec = tune(spec, model, choice, real_tokens(spec), compare=compare)
     if compare:
         choice.check_seconds = seconds = time.perf_counter() - started
-        passed = Notice("check", f"Check passed in {seconds:.0f} s: loss and gradient equal the reference model's.")
+        text = "loss and gradient equal those of the unmodified model on one sample at a time"
+        passed = Notice("check", f"Check passed in {seconds:.0f} s: {text}.")
         choice.notices.insert(0, passed)
     else:
         text = "verify.at_start=false: nothing has compared this run with the reference model."

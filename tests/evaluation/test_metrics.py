@@ -141,6 +141,11 @@ def test_intervals_hold_the_truth_19_times_in_20():
         assert 0.92 < np.mean([figure.low < 0.2 < figure.high for figure in figures]) < 0.98
 
 
+def test_an_interval_is_negative_only_where_a_row_is():
+    assert statistics.ratio_of([0.01, 0.0, 6.0], [10, 10, 10]).low == 0
+    assert statistics.ratio_of([-0.01, 0.0, 6.0], [10, 10, 10]).low < 0
+
+
 @pytest.mark.parametrize("differences", [[1] * 7 + [-1, 0, 0], [0.3, 0.1, -0.2, 0.5, 0.4, 0.25, -0.05, 0.6]])
 def test_the_paired_test_equals_counting_all_signs(differences):
     sums = np.array(list(itertools.product((-1, 1), repeat=len(differences)))) @ differences
