@@ -19,7 +19,7 @@ FOLDER = ROOT / "wheels"
 PACKAGES = (
     *("hydra-core", "omegaconf", "chardet", "xopen", "backports.zstd"),
     *("lightning", "lightning-utilities", "torchmetrics", "peft", "accelerate", "psutil"),
-    *("pydantic", "pydantic-core", "annotated-types", "typing-inspection"),
+    *("pydantic", "pydantic_core", "annotated-types", "typing-inspection"),
 )
 SOURCE_ONLY = "antlr4-python3-runtime"  # plain Python, so a wheel built here runs anywhere
 _PYTHONS = ("3.11", "3.12", "3.13")
