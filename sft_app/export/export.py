@@ -63,8 +63,8 @@ def export_checkpoint(config: Config, checkpoint: Checkpoint, notify: Callable[[
         # Updates below the spacing of half-precision numbers are lost, as in a short run at a low rate.
         folder, notices = _write(config, checkpoint, in_fp32=True)
         text = (
-            "The export is in float32, and twice as large: the weights changed too little for half precision to keep "
-            "the change. That is usual after few steps or at a low rate. Serve it in float32."
+            "The export is in float32, and up to twice as large: the weights changed too little for half precision to "
+            "keep the change. That is usual after few steps or at a low rate. Serve it in float32."
         )
         notices.append(warning("export_dtype", text))
     for notice in notices:
