@@ -6,7 +6,7 @@ SMOKE_TESTS := tests/test_extending.py tests/test_examples.py tests/training/tes
 ANY_PYTHON := $(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON))
 PIP := $(BIN)/python -m pip install --constraint constraints.txt
 
-.PHONY: train qualify wheels test test-long test-gpu test-slow test-extras test-lowest lint format
+.PHONY: train qualify wheels test test-long test-gpu test-slow test-extras test-vision test-lowest lint format
 
 train: $(VENV)/.installed
 	$(BIN)/python -m sft_app train +experiment=code_sft $(value ARGS)
@@ -22,7 +22,7 @@ test: $(VENV)/.installed-dev
 	$(BIN)/python -m pytest -n 2 --dist loadfile $(value ARGS)
 
 test-long: $(VENV)/.installed-dev
-	$(BIN)/python -m pytest -n 2 --dist loadfile -m "long and not slow" $(value ARGS)
+	$(BIN)/python -m pytest -n 2 --dist loadfile -m "long and not slow and not torchvision" $(value ARGS)
 
 test-gpu: $(VENV)/.installed-dev
 	$(BIN)/python -c "import sys, torch; sys.exit(0 if torch.cuda.is_available() else 'No CUDA device was found.')"
@@ -36,6 +36,11 @@ test-extras: $(VENV)/.installed-dev
 	$(PIP) --editable ".[8bit]" mlflow-skinny alembic sqlalchemy
 	$(BIN)/python -c "import mlflow, torchao"
 	$(BIN)/python -m pytest -m extras $(value ARGS)
+
+# PyPI's torchvision does not import beside a CPU build of torch, so only these tests see it.
+test-vision: $(VENV)/.installed-dev
+	test -d $(VENV)/torchvision || $(PIP) --no-deps --target $(VENV)/torchvision torchvision
+	PYTHONPATH=$(VENV)/torchvision $(BIN)/python -m pytest -n 2 -m torchvision $(value ARGS)
 
 test-lowest:
 	$(PYTHON) -m venv $(LOWEST)

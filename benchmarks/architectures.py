@@ -21,9 +21,10 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 from sft_app.errors import InputError
 from sft_app.model.checks.compare import judge, make_reference
 from sft_app.model.checks.path_choice import choose_path
-from sft_app.model.checks.replay import SHORT_SAMPLE, Sample
+from sft_app.model.checks.replay import SHORT_SAMPLE
 from sft_app.model.packed_lm import PackedLM
 from sft_app.model.patches.registry import PATCHES
+from sft_app.packing.step import Sample
 from tests.families import VOCABULARY, tiny_family_model
 from tests.reference import errors, packed_lm, packs_for, random_samples, reference_step, training_step
 

@@ -6,12 +6,14 @@ import signal
 import pytest
 
 from tests.helpers import random_chats, save_tiny_model, write_jsonl
+from tests.torchvision_ops import define_missing_operators
 
 # Tiny models gain nothing from threads, and test workers share the cores.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ["WANDB_MODE"] = "offline"
 os.environ["WANDB_ERROR_REPORTING"] = "false"
 os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+define_missing_operators()
 
 
 def asks_for_gpu(config):

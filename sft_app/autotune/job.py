@@ -10,6 +10,7 @@ from torch import nn
 
 from sft_app.autotune.cards import CPU, Card
 from sft_app.autotune.mixer_memory import MixerMemory, mixer_memory
+from sft_app.autotune.tower import PixelLoad, Tower
 from sft_app.config import Config
 from sft_app.data.corpus import Corpus
 from sft_app.model.attention.context import heads_per_rank
@@ -69,6 +70,7 @@ class ModelShape:
     inner: int  # of the MLP, or of the experts that one token uses
     vocabulary: int
     has_experts: bool
+    tower: Tower = field(default_factory=Tower)
     _mixers: dict[tuple[int, bool], MixerMemory] = field(default_factory=dict, compare=False, repr=False)
 
     @classmethod
@@ -89,6 +91,7 @@ class ModelShape:
             inner=inner,
             vocabulary=vocabulary,
             has_experts=bool(expert_counts(config)[0]),
+            tower=Tower.of(model.config),
         )
 
     @cached_property
@@ -112,12 +115,15 @@ class Workload:
     supervised_share: float = 1.0
     keys_per_query: float = 0.0  # the mean
     sharing_gain: float = 1.0  # effective tokens over computed ones
+    pixels: PixelLoad = field(default_factory=PixelLoad)
 
     @classmethod
     def of(cls, corpus: Corpus, *, steps: int, tokens_per_step: int, longest: int) -> "Workload":
         tokens, lengths = max(1, int(corpus.lengths.sum())), corpus.lengths.astype(np.float64)
         keys = float(lengths @ np.minimum(lengths, longest)) / 2 / tokens
-        return cls(steps, tokens_per_step, longest, int(corpus.supervised.sum()) / tokens, keys)
+        return cls(
+            steps, tokens_per_step, longest, int(corpus.supervised.sum()) / tokens, keys, pixels=PixelLoad.of(corpus)
+        )
 
 
 @dataclass(frozen=True)

@@ -35,16 +35,23 @@ def estimate_memory(job: Job, settings: Settings) -> MemoryEstimate:
         for sizes in _moments(job, settings, shards > 1 or offloads)
     )
     parts |= max(moments, key=lambda moment: sum(moment.values()))
+    if pixel_values := _tokens(job, settings) * job.workload.pixels.most:
+        flags = {"is_trained": job.config.model.train_vision, "is_recomputed": settings.recomputed_layers > 0}
+        kept, running = job.shape.tower.memory(pixel_values, job.width, **flags)
+        # The tower runs while the text model holds no activations, so it may use that room.
+        parts["vision tower"] = kept + max(0.0, running - parts["activations"] - parts["loss"])
     parts_gib = {name: size / GIB for name, size in parts.items()}
     return MemoryEstimate(whole.total, whole.trained, job.precision, shards, parts_gib, sum(parts_gib.values()))
+
+
+def _tokens(job: Job, settings: Settings) -> int:
+    return min(settings.tokens_per_micro_batch, max(job.workload.tokens_per_step, job.workload.longest) // job.context)
 
 
 def _moments(job: Job, settings: Settings, is_sharded: bool) -> list[tuple[float, float, float]]:
     """The bytes of weight copies, activations and loss tensors at each moment that may be the peak."""
     shape, width, recomputed = job.shape, job.width, settings.recomputed_layers
-    tokens = min(
-        settings.tokens_per_micro_batch, max(job.workload.tokens_per_step, job.workload.longest) // job.context
-    )
+    tokens = _tokens(job, settings)
     head, layer = shape.vocabulary * shape.hidden, shape.largest_layer
     trains_head = not job.config.lora.enabled
     stream = width if is_sharded or job.config.lora.enabled else _FP32  # the residual stream has the weights' type

@@ -57,7 +57,8 @@ def _micro_batch_seconds(job: Job, settings: Settings, tokens: float) -> float:
 
     layers = flops(computed=tokens) * (1 + recomputed / (2 if lora else 3))
     efficiency = _FP32_PRODUCTS if job.width == 4 and card is not CPU else _PRODUCTS
-    products = (layers + flops(targets=tokens * supervised)) / efficiency
+    tower = shape.tower.flops(tokens * work.pixels.mean, is_trained=job.config.model.train_vision)
+    products = (layers + tower + flops(targets=tokens * supervised)) / efficiency
     attention = flops(pairs=tokens * work.keys_per_query) * (1 + recomputed / 3) / min(efficiency, _ATTENTION)
 
     passes = _HIDDEN_PASSES[settings.compile] * shape.hidden + _INNER_PASSES[settings.compile] * shape.inner

@@ -26,7 +26,10 @@ from sft_app.storage.urls import is_url, location, spelled
 _WEIGHT_FILES = ("*.safetensors", "pytorch_model*.bin")
 _PROBES, _PROBE_BYTES = 256, 4096
 # The keys after the first two are in an identity only when they are set.
-MODEL_KEYS = ("model", "lora", "model.quantize", "model.freeze", "model.config", "lora.options", "model.adapter")
+MODEL_KEYS = (
+    *("model", "lora", "model.quantize", "model.freeze", "model.config", "lora.options", "model.adapter"),
+    *("model.train_vision", "model.processor_args"),
+)
 LOSS_CURVE = "what the loss function computes (a checksum)"
 # The values to assume for a checkpoint that was saved before these settings existed.
 SETTINGS_BEFORE_THEY_EXISTED: dict[str, Any] = {
@@ -46,7 +49,7 @@ def model_identity(config: Config) -> dict[str, str]:
     start = config.model.adapter and _hash_weights(Path(config.model.adapter).expanduser())
     model = config.model
     values = model.quantize, sorted(model.freeze), model.config, lora.enabled and lora.options, start
-    optional = zip(MODEL_KEYS[2:], values, strict=True)
+    optional = zip(MODEL_KEYS[2:], (*values, model.train_vision, model.processor_args), strict=True)
     changes = {key: json.dumps(value, sort_keys=True) for key, value in optional if value}
     return {"model": _model_fingerprint(model), "lora": adapter if lora.enabled else "none"} | changes
 
@@ -127,6 +130,7 @@ def portable(config: Config, data: PreparedData) -> Config:
     config.data.decontaminate = [_absolute(path) or path for path in config.data.decontaminate]
     for source in _sources(config):
         source.path, source.system = _absolute(source.path), _absolute(source.system)
+        source.image_root = _absolute(source.image_root)
     for name, source in sources_in_use(config).items():
         source.revision = data.revisions.get(name, source.revision)
     # A validation split of the only training data set uses that data set's revision.

@@ -22,7 +22,7 @@ class ColumnsConfig:
     system: str | None = option(None, "Column with the system prompt.")
     tools: str | None = option(None, "Column with tool definitions.")
     documents: str | None = option(None, "Column with documents for the chat template.")
-    images: str | None = option(None, "Set it empty to ignore media columns; only text is trained.")
+    images: str | None = option(None, "Column with the images. Empty: ignore media columns.")
     text: str | None = option(None, "Column of raw text, trained without a template.")
     domain: str | None = option(None, "Column with the row's domain.")
     id: str | None = option(None, "Column with your row id. Default: `id`.")
@@ -55,6 +55,7 @@ class ReadingConfig:
     system: str | None = option(None, "System prompt for every row: text or a file.")
     raw: bool = option(False, "Join prompt and response without a chat template.")
     columns: ColumnsConfig = field(default_factory=ColumnsConfig)
+    image_root: str | None = option(None, "Where relative image paths start. Default: the data file's folder.")
     encoding: str | None = option(None, "Text encoding, such as `cp1250`. Default: detected.")
     sheet: str | None = option(None, "Workbook sheet, or `*` for all.")
     hidden_rows: str | None = option(None, "What to do with a sheet's hidden rows.", choices=("skip", "keep"))
@@ -69,8 +70,6 @@ class ReadingConfig:
         for role in ("prompt", "response"):
             if getattr(self.format, role) is not None and getattr(self.columns, role):
                 yield f"format.{role} and columns.{role} are both set. Leave one of them out."
-        if self.columns.images:
-            yield "columns.images names a column, and only text can be trained on. Leave it empty, or out."
         if self.columns.text and self.format != FormatConfig():
             yield "format makes a prompt and a response, and columns.text raw text. Leave one of them out."
         try:

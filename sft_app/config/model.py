@@ -14,6 +14,8 @@ class ModelConfig:
     trust_remote_code: bool = option(False, "Let the model's repository run its Python code.")
     chat_template: str | None = option(None, "Jinja file, or `chatml`. Default: the tokenizer's.")
     template_args: dict[str, Any] = option({}, "Template arguments, such as `enable_thinking`.")
+    processor_args: dict[str, Any] = option({}, "Image processor arguments, such as `max_pixels`.")
+    train_vision: bool = option(False, "Train the vision tower and its projector too.")
     attention: str = option("auto", "Attention backend.", choices=("auto", "flash", "varlen", "portable"))
     dropout: float | None = option(0.0, "Replaces the model's dropout rates; `null` keeps them.", at_least=0, below=1)
     gradient_checkpointing: bool | Auto = option("auto", "Recompute layers to save memory. `auto`: as few as needed.")

@@ -8,6 +8,8 @@ from sft_app.notices import Notice
 
 # These Unicode noncharacters enclose the parts of an answer that carry no loss.
 MASK_START, MASK_END = "\ufdd1", "\ufdd2"
+# This one stands for an image in a message's content.
+IMAGE = "\ufdd3"
 # The bits in a token's byte of flags: it carries loss; it is the last token of an answer.
 LOSS, TURN_END = 1, 2
 
@@ -43,6 +45,8 @@ class Message:
     given: bool = False  # part of the prompt, such as a few-shot example
     weight: float = 1.0  # the factor of this turn's loss
     marked: "Message | None" = None  # if only parts are masked: a copy with MASK_START and MASK_END around them
+    # One for each IMAGE: its path, URL or bytes as the row has it, and an `ImageFile` once that has been found.
+    images: tuple[Any, ...] = ()
 
     @property
     def is_answer(self) -> bool:
@@ -58,6 +62,10 @@ class Conversation:
     messages: list[Message]
     tools: list[dict[str, Any]] = field(default_factory=list)
     template_args: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def images(self) -> list[Any]:
+        return [image for message in self.messages for image in message.images]
 
 
 @dataclass(slots=True)
@@ -85,5 +93,6 @@ def map_text(value: Any, change: Callable[[str], str]) -> Any:
     if isinstance(value, dict):
         return {map_text(key, change): map_text(item, change) for key, item in value.items()}
     if isinstance(value, Conversation | Message | ToolCall | RawText):
-        return replace(value, **{name: map_text(getattr(value, name), change) for name in value.__slots__})
+        texts = (name for name in value.__slots__ if name != "images")
+        return replace(value, **{name: map_text(getattr(value, name), change) for name in texts})
     return value

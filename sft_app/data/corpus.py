@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from sft_app.data.conversation import LOSS
 from sft_app.data.hashing import digest
+from sft_app.data.images.files import PlacedImage
 from sft_app.data.store.format import Store
 
 
@@ -95,6 +96,50 @@ class Corpus:
     def loss_mask(self, index: int) -> NDArray[np.bool_]:
         """True where the token is a target. Not shifted."""
         return (self.flags(index) & LOSS).astype(np.bool_)
+
+    def images(self, index: int) -> list[PlacedImage]:
+        source, row = self._row(index)
+        return [image for image in source.store.images.of(row) if image.end <= self.lengths[index]]
+
+    def text_tokens(self, index: int) -> NDArray[np.int32]:
+        """The sample without its images, which makes it a valid input with no pixel values."""
+        spans = [np.arange(image.start, image.end) for image in self.images(index)]
+        return np.delete(self.tokens(index), np.concatenate(spans)) if spans else self.tokens(index)
+
+    def content_hash(self, index: int) -> bytes:
+        """Equal for samples with the same tokens and the same images."""
+        content = hashlib.blake2b(self.tokens(index).data, digest_size=16)
+        content.update("".join(image.file.hash for image in self.images(index)).encode())
+        return content.digest()
+
+    @cached_property
+    def has_images(self) -> bool:
+        return any(len(source.store.images) for source in self.stored) and bool(self.image_tokens.any())
+
+    @cached_property
+    def image_tokens(self) -> NDArray[np.int64]:
+        """[samples]"""
+        return self.image_totals("end") - self.image_totals("start")
+
+    def image_totals(self, column: str | None) -> NDArray[np.int64]:
+        """For each sample, the sum over its images of a numeric column of theirs. With None, their count."""
+        totals = []
+        for number, (source, rows) in enumerate(self._rows_by_source()):
+            images, lengths = source.store.images, np.zeros(len(source.store), np.int32)
+            lengths[rows] = self.lengths[self.source_ids == number]
+            values = (images.numbers(column) if column else 1) * (images.numbers("end") <= lengths[images.samples])
+            totals.append(np.bincount(images.samples, values, len(lengths))[rows])
+        return np.concatenate(totals).astype(np.int64)
+
+    def image_prefixes(self) -> NDArray[np.uint64]:
+        """For each sample, a hash of its start up to the end of its first image, or 0 if it has none."""
+        prefixes = []
+        for source, rows in self._rows_by_source():
+            images, by_row = source.store.images, np.zeros(len(source.store), np.uint64)
+            with_images, firsts = np.unique(images.samples, return_index=True)
+            by_row[with_images] = images.numbers("prefix")[firsts]
+            prefixes.append(by_row[rows])
+        return np.concatenate(prefixes)
 
     def sample_id(self, index: int) -> str:
         source, row = self._row(index)

@@ -48,6 +48,10 @@ FLAGGED_PROMPT = warning(
 )
 
 
+def images_from(column: str) -> Notice:
+    return Notice("images", f"with images from the column '{column[:80]}'")
+
+
 def missing_column(name: str) -> Notice:
     return warning("missing_column", f"with no value in the column {name}")
 

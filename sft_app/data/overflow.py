@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from sft_app.config.data import DataConfig
 from sft_app.data.conversation import LOSS, TURN_END
 from sft_app.data.corpus import Corpus
+from sft_app.data.images.files import PlacedImage
 from sft_app.errors import InputError
 from sft_app.notices import Notice, warning
 
@@ -45,9 +46,17 @@ def apply_max_length(rendered: Corpus, max_length: int, overflow: str) -> Corpus
             flags = rendered.flags(index)[:max_length]
             if overflow == "trim_turns":
                 flags = flags[: np.flatnonzero(flags & TURN_END).max(initial=-1) + 1]
+            if any(image.end > len(flags) for image in rendered.images(index)):
+                flags = _before_lost_images(flags, rendered.images(index))
             lengths[index], supervised[index] = len(flags), np.count_nonzero(flags & LOSS)
     lengths[supervised == 0] = 0
     return replace(rendered, lengths=lengths, supervised=supervised)
+
+
+def _before_lost_images(flags: NDArray[np.uint8], images: list[PlacedImage]) -> NDArray[np.uint8]:
+    """Cuts back to the last answer before an image that does not fit whole."""
+    first_lost = next(image.start for image in images if image.end > len(flags))
+    return flags[: np.flatnonzero(flags[:first_lost] & LOSS).max(initial=-1) + 1]
 
 
 def count_dropped(rendered: Corpus, limited: Corpus) -> dict[str, DroppedTokens]:

@@ -15,6 +15,7 @@ from sft_app.data.chat.encoding import INNER_STOP, Encoder
 from sft_app.data.chat.serving import Answers
 from sft_app.data.corpus import Corpus, StoredSource
 from sft_app.data.hashing import digest
+from sft_app.data.images.processor import Processor
 from sft_app.data.overflow import DroppedTokens, apply_max_length, check_overflow, choose_max_length, count_dropped
 from sft_app.data.records.expressions import RowExpressions
 from sft_app.data.selection import Selection
@@ -58,6 +59,7 @@ class PreparedData:
     max_length: int  # this and the next are the config's values, with `auto` resolved
     val_fraction: float
     tokenizer: Any  # with the template in use, the tokens added for it, and a pad token
+    processor: Processor | None  # if any sample has an image
     stop_ids: tuple[int, ...]
     new_token_ids: tuple[int, ...]  # tokens that the model has never been trained on
     token_pieces: dict[int, list[int]]  # for each of `model.add_tokens`, the ids that spelled it before
@@ -164,6 +166,7 @@ def prepare_data(
         **{source_key(source.name): source.fingerprint for source in sources},
         **({FORMAT: str(version)} if version >= 3 else {}),
         **({MASKS: digest([entry.store.masks for entry in stores])} if version >= 2 else {}),
+        **({"images": digest([entry.store.images_hash for entry in stores])} if rendered.has_images else {}),
         **selection.identity,
         **{output_name(entry.source.name): entry.output for entry in stores if entry.output},
         # Not the cache's hash, which follows the library's file format: an upgrade must not forbid a resume.
@@ -187,6 +190,7 @@ def prepare_data(
         max_length=max_length,
         val_fraction=split.fraction,
         tokenizer=chat.tokenizer,
+        processor=chat.processor if rendered.has_images else None,
         stop_ids=chat.stop_ids,
         new_token_ids=chat.new_token_ids,
         token_pieces=chat.token_pieces,

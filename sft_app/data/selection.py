@@ -95,9 +95,12 @@ class Selection:
     def _first_copies(self, store: Store, firsts: NDArray[np.int64]) -> Mask:
         starts = store.offsets[firsts].tolist()
         keep = np.zeros(len(starts), bool)
+        samples = [*firsts.tolist(), len(store)]
         for row, (start, end) in enumerate(zip(starts, [*starts[1:], len(store.tokens)], strict=True)):
             content = hashlib.blake2b(store.tokens[start:end].data, digest_size=16)
             content.update(store.flags[start:end].data)
+            for sample in range(samples[row], samples[row + 1]) if len(store.images) else ():
+                content.update("".join(image.file.hash for image in store.images.of(sample)).encode())
             keep[row] = (key := content.digest()) not in self._seen
             self._seen.add(key)
         return keep

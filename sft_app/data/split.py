@@ -1,6 +1,5 @@
 """Which samples are held out. For a given share, a sample's side depends on its group's hash and on nothing else."""
 
-import hashlib
 from typing import NamedTuple
 
 import numpy as np
@@ -84,15 +83,11 @@ def _auto_fraction(groups: NDArray[np.uint64]) -> float:
 
 def _also_held_out(corpus: Corpus, groups: NDArray[np.uint64], held_out: NDArray[np.bool_]) -> NDArray[np.bool_]:
     """The training samples with a validation sample's group, or with its tokens."""
-
-    def content(index: int) -> bytes:
-        return hashlib.blake2b(corpus.tokens(index).data, digest_size=16).digest()
-
     found = ~held_out & np.isin(groups, groups[held_out])
-    contents = set(map(content, np.flatnonzero(held_out).tolist()))
+    contents = set(map(corpus.content_hash, np.flatnonzero(held_out).tolist()))
     sizes = corpus.lengths.astype(np.int64) << 32 | corpus.supervised
     for index in np.flatnonzero(~held_out & ~found & np.isin(sizes, sizes[held_out])).tolist():
-        found[index] = content(index) in contents
+        found[index] = corpus.content_hash(index) in contents
     return found
 
 

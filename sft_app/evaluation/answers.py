@@ -11,6 +11,7 @@ import torch
 
 from sft_app.config.model import ModelConfig
 from sft_app.data.corpus import Corpus
+from sft_app.data.images.files import PlacedImage
 from sft_app.data.prepare import PreparedData
 from sft_app.errors import InputError
 from sft_app.evaluation.generate import generate
@@ -25,6 +26,7 @@ class Question:
     domain: str
     prompt: list[int]
     reference: list[int]  # without the stop token
+    images: tuple[PlacedImage, ...] = ()  # those of the prompt
 
 
 @dataclass(frozen=True)
@@ -94,7 +96,8 @@ def questions_in(
                 reference = tokens[start : end - (tokens[end - 1] in stop_ids)]
                 name = corpus.sample_id(index) + f"#{number}" * earlier
                 domain = corpus.domains[corpus.domain_ids[index]]
-                questions.append(Question(name, domain, tokens[:start], reference))
+                images = tuple(image for image in corpus.images(index) if image.end <= start)
+                questions.append(Question(name, domain, tokens[:start], reference, images))
     return questions
 
 
@@ -102,9 +105,17 @@ def text_of(tokenizer: Any, tokens: Sequence[int]) -> str:
     return str(tokenizer.decode(list(tokens), skip_special_tokens=False, clean_up_tokenization_spaces=False))
 
 
+def prompt_text(tokenizer: Any, question: Question) -> str:
+    """With a short mark for each image's tokens."""
+    edges = [0, *(edge for image in question.images for edge in image[:2]), len(question.prompt)]
+    pieces = zip(edges[::2], edges[1::2], strict=True)
+    return "<image>".join(text_of(tokenizer, question.prompt[start:end]) for start, end in pieces)
+
+
 def ask(model: Any, questions: Sequence[Question], data: PreparedData, **options: Any) -> list[Answer]:
     """Generates an answer to each question. `options` are passed to `generate`."""
-    generations = generate(model, [question.prompt for question in questions], stop_ids=data.stop_ids, **options)
+    prompts, images = [one.prompt for one in questions], [[image.file for image in one.images] for one in questions]
+    generations = generate(model, prompts, stop_ids=data.stop_ids, images=images, processor=data.processor, **options)
     answers = []
     for question, generation in zip(questions, generations, strict=True):
         text = text_of(data.tokenizer, generation.tokens)

@@ -1,7 +1,9 @@
 """A conversation with saved models, prompted as a server would prompt the export."""
 
-from collections.abc import Callable, Collection, Mapping
+import os
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,11 +15,13 @@ from sft_app.data.chat.chat_format import load_chat_format
 from sft_app.data.chat.serving import has_system_prompt
 from sft_app.data.chat.template import USE_CHATML
 from sft_app.data.chat.tokenizer import generation_stop_ids
-from sft_app.data.conversation import BadRow, Message
-from sft_app.data.sources.files import system_prompt
+from sft_app.data.conversation import IMAGE, BadRow, Conversation, Message
+from sft_app.data.images.files import ImageFile
+from sft_app.data.images.finding import ImageFinder
+from sft_app.data.sources.files import cache_folder, system_prompt
 from sft_app.errors import InputError
 from sft_app.evaluation.answers import SavedModel, text_of
-from sft_app.evaluation.generate import Sampler, generate_alone
+from sft_app.evaluation.generate import Sampler, generate_alone, prompt_images
 from sft_app.model.precision import compute_dtype, resolve_precision
 from sft_app.model.traits import setting
 from sft_app.model.weights.trainable import Vocabulary
@@ -50,6 +54,7 @@ class Chat:
             label: saved[label].load(vocabularies.get(label, Vocabulary()), dtype, device) for label in labels
         }
         self._rng = np.random.default_rng(config.seed)
+        self._finder = ImageFinder(str(Path.cwd()), cache_folder(config.data))
         self.reset()
 
     @property
@@ -59,21 +64,37 @@ class Chat:
     def reset(self) -> None:
         self._histories = {label: list(self._opening) for label in self._models}
 
-    def answer(self, label: str, question: str, show: Callable[[str], None]) -> bool:
+    def find_image(self, source: str) -> ImageFile:
+        """From a path or a URL."""
+        if not self._format.processor.loaded:
+            raise InputError("This model takes no images.")
+        try:
+            file = self._finder.find(os.path.expanduser(source.strip("'\"")))  # noqa: PTH111 (Path would mangle a URL)
+            self._format.processor.expansion(file)
+        except BadRow as error:
+            raise InputError(f"That cannot be shown to the model: {error}.") from None
+        return file
+
+    def answer(self, label: str, question: str, show: Callable[[str], None], images: Sequence[ImageFile] = ()) -> bool:
         """Streams the answer to `show`. Returns whether it ended with a stop token."""
         model, tokenizer, options = self._models[label], self._format.tokenizer, self._options
-        messages = [*self._histories[label], Message("user", question)]
+        messages = [*self._histories[label], Message("user", IMAGE * len(images) + question, images=tuple(images))]
+        processor, files = self._format.processor, Conversation(messages).images
         try:
-            prompt = tokenizer.encode(self._template.probe(messages, prompt=True), add_special_tokens=False)
+            text = self._template.probe(messages, prompt=True)
+            if files and text.count(processor.mark) != len(files):
+                raise BadRow(f"its text spells {processor.mark}, which stands for an image")
         except BadRow as error:
             raise InputError(f"This chat cannot go on: {error}") from None
+        prompt = tokenizer.encode(processor.expanded(text, files) if files else text, add_special_tokens=False)
         context = setting(model.config.get_text_config(), "max_position_embeddings", default=0)
         limit = min(options.max_new_tokens, context - len(prompt)) if context > 0 else options.max_new_tokens
         if limit < 1:
             raise InputError(f"This chat is past the model's context of {context:,} tokens. Type /reset to start anew.")
         sampler = Sampler(options.temperature, 1.0, self._rng) if options.temperature else None
         streamer = _Streamer(tokenizer, self._stop_ids, show)
-        tokens = generate_alone(model, prompt, limit, sampler, self._stop_ids, streamer)
+        inputs = prompt_images(model, processor, prompt, files)
+        tokens = generate_alone(model, prompt, limit, sampler, self._stop_ids, streamer, inputs)
         has_stopped = tokens[-1] in self._stop_ids
         answer = text_of(tokenizer, tokens[:-1] if has_stopped else tokens)
         self._histories[label] = [*messages, Message("assistant", answer)]

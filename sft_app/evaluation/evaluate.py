@@ -15,12 +15,13 @@ from sft_app.console import ProgressCallback
 from sft_app.data.corpus import Corpus
 from sft_app.data.prepare import PreparedData
 from sft_app.distributed.ranks import Ranks
-from sft_app.evaluation.answers import Question, SavedModel, ask, questions_in, text_of
+from sft_app.evaluation.answers import Question, SavedModel, ask, prompt_text, questions_in, text_of
 from sft_app.evaluation.generate import Sampler
 from sft_app.evaluation.inputs import Rows, original_rows
 from sft_app.evaluation.matching import tool_calls
 from sft_app.evaluation.metrics import TOOL_CALL, Attempt, Metrics
 from sft_app.evaluation.results import AnsweredQuestion, Evaluation, RowResults
+from sft_app.model.checks.images import image_samples
 from sft_app.model.checks.path_choice import choose_path
 from sft_app.model.memory import keep_freed_memory
 from sft_app.model.packed_lm import PackedLM
@@ -55,7 +56,10 @@ def evaluate(
     columns = original_rows(corpus, data) if metrics.needs_rows else {}
 
     def attempt(question: Question, answer: str, stopped: bool) -> Attempt:
-        texts = {name: text_of(data.tokenizer, getattr(question, name)) for name in ("prompt", "reference")}
+        texts = {
+            "prompt": prompt_text(data.tokenizer, question),
+            "reference": text_of(data.tokenizer, question.reference),
+        }
         place = {"id": question.id, "domain": question.domain, "row": columns.get(question.id.partition("#")[0], {})}
         return place | texts | {"answer": answer, "stopped": stopped}
 
@@ -95,7 +99,9 @@ def evaluate(
             progress=lambda done: progress(f"Generating ({label})", done, count * len(asked)),
             samplers=[_sampler(config, question, number) for question in asked for number in range(count)],
         )
-        packed = PackedLM(model, config.model, precision=precision, device_type=device.type).eval()
+        packed = PackedLM(
+            model, config.model, precision=precision, device_type=device.type, processor=data.processor
+        ).eval()
         result = _losses(config, packed, corpus, data, ranks, partial(progress, f"Loss ({label})"))
         result.answers = {question.id: answers[n * count : (n + 1) * count] for n, question in enumerate(asked)}
         attempts = [
@@ -168,10 +174,11 @@ def _losses(
 ) -> RowResults:
     choice = choose_path(
         model,
-        np.concatenate([corpus.tokens(index) for index in range(min(8, len(corpus)))]),
+        np.concatenate([corpus.text_tokens(index) for index in range(min(8, len(corpus)))]),
         longest=min(int(corpus.lengths.max()), data.max_length),
         pack_length=config.tokens_per_micro_batch,
         share=config.packing.share_prefixes not in (False, "false"),
+        with_images=image_samples(corpus),
     )
     options = layout_options(
         config.planning,

@@ -14,8 +14,12 @@ from typing import Any
 
 import numpy as np
 import torch
-from transformers import GenerationConfig
+from transformers import BatchFeature, GenerationConfig
 from transformers.cache_utils import Cache, DynamicLayer, DynamicSlidingWindowLayer
+
+from sft_app.data.images.files import ImageFile
+from sft_app.data.images.processor import Processor
+from sft_app.model.vision import image_inputs
 
 Tokens = Sequence[int]
 
@@ -61,17 +65,24 @@ def generate(
     batch_size: int,
     progress: Callable[[int], None] = lambda done: None,
     samplers: Sequence[Sampler | None] = (),
+    images: Sequence[Sequence[ImageFile]] = (),
+    processor: Processor | None = None,
 ) -> list[Generation]:
-    """Returns what the unmodified model would write for each prompt alone: greedily, or with the prompt's sampler."""
-    samplers = samplers or [None] * len(prompts)
+    """Returns what the unmodified model would write for each prompt alone: greedily, or with the prompt's sampler.
+
+    `images` has those of each prompt. A prompt with images is not batched.
+    """
+    samplers, images = samplers or [None] * len(prompts), images or [()] * len(prompts)
     context = getattr(model.config.get_text_config(), "max_position_embeddings", None)
     limits = [
         min(max_new_tokens, context - len(prompt)) if context and len(prompt) < context else max_new_tokens
         for prompt in prompts
     ]
     written: dict[int, list[int]] = {}
-    if prompts and can_batch(model, prompts[0]):
-        for family in _families(prompts):
+    # Text comes first, since a model with positions on several axes keeps an offset from its last image.
+    texts = [index for index, files in enumerate(images) if not files]
+    if texts and can_batch(model, prompts[texts[0]]):
+        for family in _families(prompts, texts):
             shared = _common_length([prompts[index] for index in family])
             prefix = _forward(model, [prompts[family[0]][:shared]], None)[1] if shared else None
             for batch in _batches(family, prompts, batch_size, max_new_tokens):
@@ -80,9 +91,10 @@ def generate(
                 rows = _decode(model, copy.deepcopy(prefix), suffixes, *per_row, stop_ids)
                 written.update(zip(batch, rows, strict=True))
                 progress(len(written))
-    else:
-        for index, prompt in enumerate(prompts):
-            written[index] = generate_alone(model, prompt, limits[index], samplers[index], stop_ids)
+    for index, prompt in enumerate(prompts):
+        if index not in written:
+            inputs = prompt_images(model, processor, prompt, images[index])
+            written[index] = generate_alone(model, prompt, limits[index], samplers[index], stop_ids, inputs=inputs)
             progress(len(written))
     return [
         Generation(tuple(tokens[:-1]), True) if tokens[-1] in stop_ids else Generation(tuple(tokens), False)
@@ -123,11 +135,11 @@ def _select_rows(cache: Any, rows: Sequence[int], device: torch.device) -> None:
     cache.reorder_cache(torch.tensor(rows, device=device))
 
 
-def _families(prompts: Sequence[Tokens]) -> list[list[int]]:
-    openings = [tuple(prompt[:_FAMILY_TOKENS]) for prompt in prompts]
+def _families(prompts: Sequence[Tokens], chosen: list[int]) -> list[list[int]]:
+    openings = [tuple(prompts[index][:_FAMILY_TOKENS]) for index in chosen]
     sizes = Counter(openings)
     families: dict[tuple[int, ...], list[int]] = defaultdict(list)
-    for index, opening in enumerate(openings):
+    for index, opening in zip(chosen, openings, strict=True):
         families[opening if sizes[opening] >= _FAMILY_SIZE else ()].append(index)
     return list(families.values())
 
@@ -185,8 +197,25 @@ def _decode(
         position += 1
 
 
+def prompt_images(
+    model: Any, processor: Processor | None, prompt: Tokens, files: Sequence[ImageFile]
+) -> dict[str, torch.Tensor]:
+    """The further `inputs` of `generate_alone` for a prompt with these images."""
+    if not (files and processor):
+        return {}
+    per_token, per_batch = image_inputs(model, processor, np.array(prompt), files)
+    inputs = {name: values[None] for name, values in per_token.items()} | per_batch
+    return dict(BatchFeature(inputs).to(model.device, model.dtype))
+
+
 def generate_alone(
-    model: Any, prompt: Tokens, limit: int, sample: Sampler | None, stop_ids: Collection[int], streamer: Any = None
+    model: Any,
+    prompt: Tokens,
+    limit: int,
+    sample: Sampler | None,
+    stop_ids: Collection[int],
+    streamer: Any = None,
+    inputs: dict[str, torch.Tensor] | None = None,
 ) -> list[int]:
     """Generates for one prompt with transformers, and keeps the stop token. `streamer` is a transformers streamer."""
 
@@ -206,6 +235,7 @@ def generate_alone(
             attention_mask=torch.ones_like(input_ids),
             logits_processor=[draw] * bool(sample),
             streamer=streamer,
+            **inputs or {},
         )
     finally:
         model.generation_config = model_settings

@@ -1,6 +1,5 @@
 """The models and the rows that `evaluate` scores. `typed` holds the keys that were given on the command line."""
 
-import hashlib
 import shutil
 import uuid
 from collections.abc import Collection, Iterator
@@ -166,7 +165,7 @@ def _trained_on(config: Config, corpus: Corpus, progress: ProgressCallback) -> l
     train = train.where(np.array([train.sample_id(index) in names for index in range(len(train))], bool))
 
     def digests(part: Corpus) -> list[bytes]:
-        return [hashlib.blake2b(part.tokens(index).data, digest_size=16).digest() for index in range(len(part))]
+        return [part.content_hash(index) for index in range(len(part))]
 
     seen = set(digests(train.where(np.isin(train.lengths, corpus.lengths))))
     known = np.isin(corpus.numbers("group"), train.numbers("group")) | [one in seen for one in digests(corpus)]

@@ -6,7 +6,16 @@ from typing import NamedTuple
 import torch
 
 from sft_app.console import say, warn
-from sft_app.evaluation.answers import Answer, SavedModel, ask, before_and_after, draw, questions_in, text_of
+from sft_app.evaluation.answers import (
+    Answer,
+    SavedModel,
+    ask,
+    before_and_after,
+    draw,
+    prompt_text,
+    questions_in,
+    text_of,
+)
 from sft_app.model.precision import compute_dtype
 from sft_app.model.weights import nf4
 from sft_app.model.weights.loading import load_model
@@ -64,7 +73,7 @@ def _compare(spec: RunSpec, export_dir: Path) -> list[Comparison]:
     )
     rows = []
     for question, old, new in zip(questions, before, after, strict=True):
-        prompt, reference = text_of(data.tokenizer, question.prompt), text_of(data.tokenizer, question.reference)
+        prompt, reference = prompt_text(data.tokenizer, question), text_of(data.tokenizer, question.reference)
         prompt = prompt if len(prompt) <= _SHOWN_CHARACTERS else "…" + prompt[-_SHOWN_CHARACTERS:]
         reference = reference if len(reference) <= _SHOWN_CHARACTERS else reference[:_SHOWN_CHARACTERS] + "…"
         rows.append(Comparison(question.id, question.domain, prompt, reference, _shown(old), _shown(new)))

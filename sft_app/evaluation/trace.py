@@ -32,6 +32,7 @@ class TracedSample:
     file: str | None = None
     line: int | None = None
     domain: str | None = None
+    images: tuple[dict[str, Any], ...] = ()  # each one's path, hash, width and height
     rank: int | None = None
     micro_batch: int | None = None
     supervised_tokens: int | None = None
@@ -125,7 +126,14 @@ class Tracer:
         if self._data is None or (index := self._data.train.index_of(row["id"])) is None:
             return TracedSample(**row)
         origin = self._data.train.origin(index)
-        return TracedSample(**row, user_id=origin.user_id, file=origin.file, line=origin.line, domain=origin.domain)
+        place: dict[str, Any] = {
+            "user_id": origin.user_id,
+            "file": origin.file,
+            "line": origin.line,
+            "domain": origin.domain,
+        }
+        images = tuple(image.file._asdict() for image in self._data.train.images(index))
+        return TracedSample(**row | place, images=images)
 
     def _trace(self, samples: list[TracedSample], last: int, *notices: Notice) -> Trace:
         return Trace(samples, last, self._data.template_hash if self._data else None, [*self._notices, *notices])

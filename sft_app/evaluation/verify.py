@@ -8,13 +8,13 @@ from typing import Any
 from sft_app.model.checks.compare import judge, make_reference
 from sft_app.model.checks.path_choice import SHARING, PathChoice
 from sft_app.model.checks.probe import CRASH, preserving_state
-from sft_app.model.checks.replay import Sample
 from sft_app.model.checks.verdict import Check, Verdict
 from sft_app.model.packed_lm import PackedLM
 from sft_app.notices import Notice
 from sft_app.packing.arrays import PackArrays
 from sft_app.packing.assemble import assemble
 from sft_app.packing.layout import lay_out
+from sft_app.packing.step import Sample
 from sft_app.run.spec import RunSpec
 from sft_app.run.startup import choose_forward_path, enforce_demands, real_tokens
 from sft_app.run.tuning import tune
@@ -87,9 +87,8 @@ def _real_packs(spec: RunSpec, choice: PathChoice) -> Iterator[tuple[str, PackAr
             for piece in micro_batch.pieces:
                 index, start = int(step.samples[piece]), int(step.starts[piece])
                 span = slice(start, start + int(step.lengths[piece]))
-                samples.append(
-                    Sample(corpus.sample_id(index), corpus.tokens(index)[span], corpus.loss_mask(index)[span])
-                )
+                tokens, mask = corpus.tokens(index)[span], corpus.loss_mask(index)[span]
+                samples.append(Sample(corpus.sample_id(index), tokens, mask, tuple(corpus.images(index))))
             arrays = assemble(micro_batch, step, corpus)
             if len(arrays.target_ids):
                 yield f"step {number}, micro-batch {count}", arrays, samples

@@ -18,10 +18,11 @@ from sft_app.checkpoint.checkpoints import Checkpoint
 from sft_app.checkpoint.tensor_files import load_tensors, model_tensors, saved_weights
 from sft_app.config import Config
 from sft_app.errors import CommandError, RunError
+from sft_app.export.image_check import check_images
 from sft_app.export.loss_check import check_losses, token_losses
 from sft_app.export.settings_files import lost_settings
 from sft_app.export.tensor_check import MaybeRounding, Mismatch, Written, check_tensors
-from sft_app.hub.models import cached_arguments, model_folder
+from sft_app.hub.models import cached_arguments
 from sft_app.internals.transformers import attention_implementation
 from sft_app.model.dropout import set_dropout
 from sft_app.model.traits import setting
@@ -58,7 +59,7 @@ def check_export(
     """Returns a summary, or raises RunError if the export is not the trained model. An adapter has no `written`."""
     try:
         tensors = f" {check_tensors(folder, written)}" if written else ""
-        if lost := lost_settings(folder, model_folder(config.model)):
+        if lost := lost_settings(folder, config.model):
             raise Mismatch(f"it lacks what the base has in {lost[0]}")
         tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=config.model.trust_remote_code)
         has_samples = bool(saved_losses)
@@ -69,7 +70,11 @@ def check_export(
         stops = _check_stops(folder, tokenizer, checkpoint.stop_ids, saved_losses)
         with _load_export(folder, config, saved_losses.get("vocabulary", len(tokenizer))) as model:
             watched, kind = [*checkpoint.stop_ids, *checkpoint.new_token_ids], type(model).__name__
-            losses = check_losses(model, written.coarsest if written else model.dtype, saved_losses, watched)
+            losses = check_losses(
+                model, stored_as := written.coarsest if written else model.dtype, saved_losses, watched
+            )
+            if "with_images" in saved_losses:
+                losses += f", and {check_images(folder, model, config.model, stored_as, saved_losses)}"
     except CommandError:
         raise
     except Exception as failure:

@@ -114,7 +114,7 @@ def _write_files(folder: Path, config: Config, checkpoint: Checkpoint, in_fp32: 
     written = _save_model(config, checkpoint, tokenizer, folder, endings, vocabulary, in_fp32)
     _copy_tokenizer(checkpoint, tokenizer_folder, folder)
     settings_files.rewrite_tokenizer_config(folder, base, tokenizer, eos_id)
-    settings_files.copy_processor(folder, base)
+    settings_files.copy_processor(folder, config.model)
     if config.model.trust_remote_code:
         settings_files.copy_code(folder, base)
 

@@ -19,12 +19,20 @@ _NOISE_FACTOR, _LEAST_TOLERANCE = 4, 1e-3
 _SMALLEST_CHANGE = 1e-5  # the smallest change in a token's loss that fp32 can show
 
 
-def check_losses(model: Any, stored_as: torch.dtype, saved_losses: dict[str, Any], watched: list[int]) -> str:
-    """Returns a summary, or raises MaybeRounding. The few `watched` tokens matter most, so they are checked apart."""
+def check_losses(
+    model: Any, stored_as: torch.dtype, saved_losses: dict[str, Any], watched: list[int], **inputs: Tensor
+) -> str:
+    """Returns a summary, or raises MaybeRounding. The few `watched` tokens matter most, so they are checked apart.
+
+    `inputs` are further arguments of the model, for a batch that has the samples twice. A sample's losses are those of
+    its last tokens.
+    """
     samples = [sample["ids"] for sample in saved_losses["samples"]]
+    counts = [len(sample["losses"]) for sample in saved_losses["samples"]]
     spacing = max(torch.finfo(dtype).eps for dtype in (stored_as, getattr(torch, saved_losses["dtype"])))
     with _nudged_copies(model, len(samples), spacing):
-        found, nudged = np.split(np.concatenate(token_losses(model, samples * 2)), 2)
+        rows = zip(token_losses(model, samples * 2, **inputs), counts * 2, strict=True)
+        found, nudged = np.split(np.concatenate([row[len(row) - count :] for row, count in rows]), 2)
     wanted = np.concatenate([sample["losses"] for sample in saved_losses["samples"]])
 
     def distance(one: NDArray[Any], other: NDArray[Any]) -> float:
@@ -43,17 +51,19 @@ def check_losses(model: Any, stored_as: torch.dtype, saved_losses: dict[str, Any
     before = saved_losses.get("losses_before")
     if before and distance(found, np.array(before)) < (error - _SMALLEST_CHANGE) / 2:
         raise MaybeRounding("its losses on a few samples are those from before the training")
-    is_watched = np.isin(np.concatenate([ids[1:] for ids in samples]), watched)
+    is_watched = np.isin(
+        np.concatenate([ids[len(ids) - count :] for ids, count in zip(samples, counts, strict=True)]), watched
+    )
     if is_watched.any() and (rise := (found - wanted)[is_watched].mean()) > _NOISE_FACTOR * tolerance:
         raise MaybeRounding(f"its loss on the stop tokens and new tokens is {rise:.2f} above the trained model's")
     return f"(to within {error:.2g}, where {tolerance:.2g} is allowed)"
 
 
 @torch.no_grad()
-def token_losses(model: Any, samples: Sequence[list[int]]) -> list[list[float]]:
+def token_losses(model: Any, samples: Sequence[list[int]], **inputs: Tensor) -> list[list[float]]:
     """Each sample's token losses. One right-padded batch is used, since a pass may read every layer from disk."""
     ids = torch.tensor([[*sample, *sample[-1:] * (max(map(len, samples)) - len(sample))] for sample in samples])
-    logits = model.eval()(input_ids=ids, use_cache=False).logits
+    logits = model.eval()(input_ids=ids, use_cache=False, **inputs).logits
     return [
         functional.cross_entropy(rows[: len(sample) - 1].float(), torch.tensor(sample[1:]), reduction="none").tolist()
         for rows, sample in zip(logits, samples, strict=True)

@@ -9,7 +9,11 @@ from typing import Any
 import transformers
 from transformers.dynamic_module_utils import get_relative_import_files
 
-_PROCESSOR_FILES = ("*processor_config.json", "feature_extractor_config.json")
+from sft_app.config.model import ModelConfig
+from sft_app.data.images.processor import PROCESSOR_FILES, load_processor, processor_folder, split_arguments
+from sft_app.hub.models import model_folder
+
+_PROCESSOR_FILES = (PROCESSOR_FILES, "feature_extractor_config.json")
 _SENTENCEPIECE_FILES = ("tokenizer.model", "spiece.model", "sentencepiece.bpe.model")
 _GENERATION = "generation_config.json"
 
@@ -44,13 +48,28 @@ def without_storage_keys(path: Path) -> None:
     _write(path, content)
 
 
-def copy_processor(folder: Path, base: Path) -> None:
-    """Copies the processor files that a server needs for a multimodal model, without their outdated chat template."""
-    for path in (path for pattern in _PROCESSOR_FILES for path in base.glob(pattern)):
-        if "chat_template" in (content := _read(path)):
-            _write(folder / path.name, {key: value for key, value in content.items() if key != "chat_template"})
+def copy_processor(folder: Path, model: ModelConfig) -> None:
+    """Writes the processor files that a server needs for a multimodal model. An unchanged one is copied."""
+    for name, content in _processor_settings(model).items():
+        if (path := processor_folder(model) / name).is_file() and _read(path) == content:
+            shutil.copyfile(path, folder / name)
         else:
-            shutil.copyfile(path, folder / path.name)
+            _write(folder / name, content)
+
+
+def _processor_settings(model: ModelConfig) -> dict[str, dict[str, Any]]:
+    """By file: the base's, without their outdated chat template, and with `model.processor_args`."""
+    base = processor_folder(model)
+    files = {path.name: _read(path) for pattern in _PROCESSOR_FILES for path in base.glob(pattern)}
+    for content in files.values():
+        content.pop("chat_template", None)
+    if model.processor_args:
+        outer, inner = split_arguments(load_processor(base, model), model.processor_args)
+        if outer:
+            files.setdefault("processor_config.json", {}).update(outer)
+        files.get("preprocessor_config.json", {}).update(inner)
+        files.get("processor_config.json", {}).get("image_processor", {}).update(inner)
+    return files
 
 
 def copy_code(folder: Path, base: Path) -> None:
@@ -65,16 +84,16 @@ def copy_code(folder: Path, base: Path) -> None:
                 shutil.copyfile(file, folder / file.name)
 
 
-def lost_settings(folder: Path, base: Path) -> list[str]:
+def lost_settings(folder: Path, model: ModelConfig) -> list[str]:
     """The names of the base's processor and generation files whose settings the export lacks or has changed."""
 
-    def settings(path: Path) -> dict[str, Any]:
-        content = _read(path) if path.is_file() else {}
+    def settings(content: dict[str, Any]) -> dict[str, Any]:
         changed = ("chat_template", "eos_token_id", "pad_token_id", "_from_model_config")
         return {key: value for key, value in content.items() if key not in changed}
 
-    files = [path for pattern in (*_PROCESSOR_FILES, _GENERATION) for path in base.glob(pattern)]
-    return [path.name for path in files if settings(path) != settings(folder / path.name)]
+    wanted = _processor_settings(model) | {path.name: _read(path) for path in model_folder(model).glob(_GENERATION)}
+    found = {name: _read(folder / name) if (folder / name).is_file() else {} for name in wanted}
+    return [name for name in wanted if settings(wanted[name]) != settings(found[name])]
 
 
 def _with_changes(content: dict[str, Any], before: dict[str, Any], after: dict[str, Any]) -> dict[str, Any]:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, distributed, nn
 
 from sft_app.config.model import ModelConfig
+from sft_app.data.images.processor import Processor
 from sft_app.model.attention.backends import Backend
 from sft_app.model.attention.context import ContextShard
 from sft_app.model.attention.current import Pack, run_in
@@ -24,6 +25,7 @@ from sft_app.model.losses.objective import Head, Objective, Targets, TokenLosses
 from sft_app.model.path_switch import PathSwitch
 from sft_app.model.precision import compute_dtype
 from sft_app.model.traits import NotPackable, aux_loss_weight, expert_counts
+from sft_app.model.vision import ImageEncoder, ImageInputs, other_modalities
 from sft_app.packing.arrays import PackArrays
 
 
@@ -45,7 +47,7 @@ class PackedLM(nn.Module):
     """The root for DDP and FSDP. Body and loss run in one `forward`, during which a sharded head is whole.
 
     `model` is a causal language model of transformers, and `precision` a resolved value of `trainer.precision`.
-    The default `objective` is cross-entropy.
+    The default `objective` is cross-entropy. Samples with images need the `processor`.
 
     With a `context_group`, its ranks pass the same batch and get the same sums. The mean of their gradients is the
     batch's, so DDP and FSDP need not know of it.
@@ -54,7 +56,14 @@ class PackedLM(nn.Module):
     objective: Objective
 
     def __init__(
-        self, model: Any, options: ModelConfig, *, precision: str, device_type: str, objective: Objective | None = None
+        self,
+        model: Any,
+        options: ModelConfig,
+        *,
+        precision: str,
+        device_type: str,
+        objective: Objective | None = None,
+        processor: Processor | None = None,
     ) -> None:
         super().__init__()
         self.model = model
@@ -65,6 +74,8 @@ class PackedLM(nn.Module):
         self.chunk_logits: int | None = None  # in a chunk of the fused loss, where the default is too few
         self.context_group: distributed.ProcessGroup | None = None
         self._encoders = [encoder for kind in INPUT_ENCODERS if (encoder := kind(model)).applies()]
+        self.image_encoder = ImageEncoder(model, processor) if processor else None
+        self._trained_vision = [name for name, weight in other_modalities(model).items() if weight.requires_grad]
         self._aux_weight = aux_loss_weight(self.text_config)
         self._transform: LogitTransform | None = None
         record_routes(model)
@@ -99,10 +110,14 @@ class PackedLM(nn.Module):
         with torch.autocast(self.device_type, enabled=False), self.switch.casts.reused():
             yield
 
-    def encode(self, arrays: PackArrays) -> PackedBatch:
-        """The micro-batch on the host, with any further inputs that this model takes."""
+    def encode(self, arrays: PackArrays, images: ImageInputs | None = None) -> PackedBatch:
+        """The micro-batch on the host, with any further inputs. `images` replaces those that it would make."""
         per_token = {name: value for encoder in self._encoders for name, value in encoder.per_token(arrays).items()}
         per_batch = {name: value for encoder in self._encoders for name, value in encoder.per_batch(arrays).items()}
+        if arrays.images:
+            assert self.image_encoder
+            images = images or self.image_encoder.encode(arrays, is_packed=self.mode == "packed")
+            per_token, per_batch = per_token | images.per_token, per_batch | images.per_batch
         return replace(PackedBatch.from_arrays(arrays), token_inputs=per_token, batch_inputs=per_batch)
 
     def forward(self, batch: PackedBatch, *, accuracy: bool = False, logit_columns: Tensor | None = None) -> BatchLoss:
@@ -110,9 +125,13 @@ class PackedLM(nn.Module):
         mixed = self.dtype != torch.float32
         with torch.autocast(self.device_type, dtype=self.dtype if mixed else None, enabled=mixed):
             targets = Targets(batch.target_ids, batch.target_weights, self.objective.per_target(batch))
-            if self.path.loss in ("full", "model"):
-                return self._with_model_logits(batch, targets, accuracy, logit_columns)
-            return self._with_chunked_logits(batch, targets, accuracy, logit_columns)
+            run = self._with_model_logits if self.path.loss in ("full", "model") else self._with_chunked_logits
+            result = run(batch, targets, accuracy, logit_columns)
+        if not (self._trained_vision and torch.is_grad_enabled()):
+            return result
+        # DDP and FSDP need the same gradients from every rank, also from one whose micro-batch has no image.
+        zeros = [self.model.get_parameter(name).reshape(-1)[:0].sum().float() for name in self._trained_vision]
+        return result._replace(total=result.total + torch.stack(zeros).sum())
 
     def context_shard(self, tokens: int) -> ContextShard | None:
         """This rank's part of a batch. Only a packed one is split."""
@@ -130,7 +149,9 @@ class PackedLM(nn.Module):
         backend, pack, shard = self.path.attention, None, self.context_shard(len(batch.input_ids))
         positions, inputs = batch.target_positions, {"input_ids": batch.input_ids, **batch.token_inputs}
         if isinstance(backend, Backend):
-            pack = Pack(Segments(batch), backend, self.dtype, self.switch.mixers.stateful, shard)
+            pack = Pack(
+                Segments(batch), backend, self.dtype, self.switch.mixers.stateful, shard, bool(batch.host.images)
+            )
             inputs = {"position_ids": batch.position_ids} | inputs
         if pack and shard:
             inputs = {name: shard.local(values) for name, values in inputs.items()}
@@ -138,7 +159,7 @@ class PackedLM(nn.Module):
                 np.flatnonzero(batch.host.target_positions // shard.length == shard.group.rank())
             )
             positions, targets = positions[local_targets] - shard.start, targets.rows(lambda rows: rows[local_targets])
-        inputs = {name: values.view(1 if pack else batch.host.rows, -1) for name, values in inputs.items()}
+        inputs = {name: values.unflatten(-1, (1 if pack else batch.host.rows, -1)) for name, values in inputs.items()}
         # Given no mask, transformers looks for boundaries in the position ids, and waits for the device to do so.
         inputs |= {"attention_mask": torch.ones_like(inputs["input_ids"]), **batch.batch_inputs}
         head = self.model.get_output_embeddings()

@@ -1,5 +1,6 @@
 """Lists the forward paths that a model offers, and puts the model on one of them."""
 
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -19,6 +20,7 @@ from sft_app.model.patches.casts import WeightCasts
 from sft_app.model.patches.registry import PATCHES
 from sft_app.model.precision import compute_dtype
 from sft_app.model.traits import setting
+from sft_app.model.vision import trained_tower_layers
 from sft_app.notices import warning
 
 
@@ -41,6 +43,11 @@ class PathSwitch:
         self._fp32_scores = [] if dtype == torch.float32 else list(fp32_score_patches(model))
         layers = decoder_layers(model)
         self._runner = LayerRunner(layers, self.mixers.replaced_functions)
+        self._tower_layers = trained_tower_layers(model)
+        self._tower_runner = LayerRunner(self._tower_layers, nullcontext)
+        # A tower keeps the attention that it was loaded with.
+        self._text_configs = [name for name in model.config.sub_configs if getattr(model.config, name) is config]
+        self._text_configs += [""] * bool(self._text_configs)
         self.recomputable_layers = len(layers) if model.supports_gradient_checkpointing else 0
         if options.gradient_checkpointing is True and not self.recomputable_layers:
             raise InputError(f"{options.name} has no gradient checkpointing. Set model.gradient_checkpointing=false.")
@@ -69,9 +76,11 @@ class PathSwitch:
                 vars(module).pop("forward", None)
         self.mixers.switch(is_packed=path.mode == "packed")
         if self.has_attention:
-            self._model.set_attn_implementation(path.attention if isinstance(path.attention, str) else IMPLEMENTATION)
+            name = path.attention if isinstance(path.attention, str) else IMPLEMENTATION
+            self._model.set_attn_implementation(dict.fromkeys(self._text_configs, name) if self._text_configs else name)
         self.recompute(self.recomputed_layers)
 
     def recompute(self, layers: int) -> None:
         self.recomputed_layers = layers
         self._runner.switch(compiled=self.path.compiled, recomputed=layers)
+        self._tower_runner.switch(compiled=False, recomputed=len(self._tower_layers) if layers else 0)

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from sft_app.data.images.files import PlacedImage
 from sft_app.errors import RunError
 
 Ints = NDArray[np.signedinteger[Any]]
@@ -38,6 +39,7 @@ class PackArrays:
     rows: int = 1
     cut_samples: tuple[int, ...] = ()  # indices of samples that were cut to fit, and so may have no target
     sample_weights: NDArray[np.float32] | None = None  # [samples] loss weights; None if all are 1
+    images: tuple[PlacedImage, ...] = ()  # in the tokens' order, with flat positions. A shared one is there once
 
     def sample_positions(self, sample: int) -> Ints:
         """The flat positions of a sample's tokens, in order."""
@@ -55,6 +57,7 @@ def validate_pack(arrays: PackArrays) -> None:
     _check_tree(arrays)
     _check_positions(arrays)
     _check_targets(arrays)
+    _check_images(arrays)
 
 
 def _require(holds: object, invariant: str) -> None:
@@ -103,6 +106,13 @@ def _check_positions(arrays: PackArrays) -> None:
     first = np.where(arrays.parents < 0, 0, arrays.position_ids[ends[arrays.parents] - 1] + 1)
     expected = np.arange(ends[-1]) + np.repeat(first - starts, ends - starts)
     _require(np.array_equal(arrays.position_ids, expected), "each sample's positions must count from 0")
+
+
+def _check_images(arrays: PackArrays) -> None:
+    for start, end, file, _ in arrays.images:
+        first, last = np.searchsorted(arrays.cu_seqlens, [start, end - 1], side="right")
+        _require(first == last, f"the image {file.path} is split")
+        _require((arrays.labels[start:end] == IGNORE_LABEL).all(), f"the image {file.path} has a label")
 
 
 def _check_targets(arrays: PackArrays) -> None:

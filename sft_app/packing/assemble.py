@@ -6,9 +6,10 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from sft_app.packing.arrays import FILLER_TOKENS, IGNORE_LABEL, Ints, PackArrays, validate_pack
-from sft_app.packing.prefixes import MIN_SHARED_RUN, find_prefixes
-from sft_app.packing.step import MicroBatch, Samples, Step
+from sft_app.data.images.files import PlacedImage
+from sft_app.packing.arrays import FILLER_TOKENS, IGNORE_LABEL, Ints, PackArrays, PackError, validate_pack
+from sft_app.packing.prefixes import MIN_SHARED_RUN, find_prefixes, with_image_numbers
+from sft_app.packing.step import MicroBatch, Sample, Samples, Step, images_of
 
 
 @dataclass(frozen=True)
@@ -16,6 +17,7 @@ class _Piece:
     sample_id: str
     tokens: Ints
     mask: NDArray[np.bool_]
+    images: tuple[PlacedImage, ...] = ()
     cut: bool = False
 
 
@@ -46,27 +48,31 @@ def assemble(micro_batch: MicroBatch, step: Step, samples: Samples, pad_id: int 
     for index in micro_batch.pieces.tolist():
         sample, start, length = int(step.samples[index]), int(step.starts[index]), int(step.lengths[index])
         tokens, span = samples.tokens(sample), slice(start, start + length)
-        mask = samples.loss_mask(sample)[span]
-        pieces.append(_Piece(samples.sample_id(sample), tokens[span], mask, cut=length < len(tokens)))
+        mask, images = samples.loss_mask(sample)[span], images_of(samples, sample)
+        pieces.append(_Piece(samples.sample_id(sample), tokens[span], mask, images, cut=length < len(tokens)))
     arrays = _build(pieces, np.arange(len(pieces)), micro_batch.shared, micro_batch.padded, pad_id)
     weights = getattr(samples, "weights", None)
     return arrays if weights is None else replace(arrays, sample_weights=weights[step.samples[micro_batch.pieces]])
 
 
 def pack_samples(
-    samples: Sequence[tuple[str, ArrayLike, ArrayLike]],
+    samples: Sequence[Sample | tuple[str, ArrayLike, ArrayLike]],
     *,
     share_prefixes: bool = False,
     padded: bool = False,
     pad_id: int = 0,
     min_run: int = MIN_SHARED_RUN,
 ) -> PackArrays:
-    """One validated micro-batch from (id, tokens, loss mask) triples. `sample_ids` keeps their order."""
+    """One validated micro-batch from samples, or (id, tokens, loss mask) triples. `sample_ids` keeps their order."""
     if share_prefixes and padded:
         raise ValueError("Padded rows cannot share prefixes.")
-    pieces = [_Piece(name, np.asarray(tokens), np.asarray(mask, dtype=bool)) for name, tokens, mask in samples]
+    pieces = [
+        _Piece(name, np.asarray(tokens), np.asarray(mask, dtype=bool), images[0] if images else ())
+        for name, tokens, mask, *images in samples
+    ]
     if share_prefixes:
-        order, shared = find_prefixes([piece.tokens for piece in pieces], min_run)
+        rows = with_image_numbers([piece.tokens for piece in pieces], [piece.images for piece in pieces])
+        order, shared = find_prefixes(rows, min_run)
     else:
         order, shared = np.arange(len(pieces)), np.zeros(len(pieces), dtype=np.int64)
     return _build(pieces, order, shared, padded, pad_id)
@@ -94,8 +100,15 @@ def _build(pieces: Sequence[_Piece], order: Ints, shared: Ints, padded: bool, pa
     input_ids = np.concatenate(segments.tokens, dtype=np.int64)
     labels = np.full_like(input_ids, IGNORE_LABEL)
     targets = [np.empty((3, 0), dtype=np.int64)]
+    images: dict[int, PlacedImage] = {}
     for index, (piece, chain) in enumerate(zip(pieces, chains, strict=True)):
         places = segments.places(chain)
+        for start, end, file, pixel_values in piece.images:
+            if end > len(places):
+                raise PackError(f"Broken micro-batch: an image of sample {piece.sample_id} is cut off.")
+            placed = PlacedImage(int(places[start]), int(places[end - 1]) + 1, file, pixel_values)
+            if images.setdefault(placed.start, placed).file.hash != file.hash:
+                raise PackError(f"Broken micro-batch: sample {piece.sample_id} shares the tokens of another image.")
         supervised = np.flatnonzero(piece.mask[1:]) + 1  # nothing predicts a piece's first token
         labels[places[supervised]] = piece.tokens[supervised]
         targets.append(np.stack([places[supervised - 1], piece.tokens[supervised], np.full(len(supervised), index)]))
@@ -114,6 +127,7 @@ def _build(pieces: Sequence[_Piece], order: Ints, shared: Ints, padded: bool, pa
         sample_segments=np.array([chain[-1] for chain in chains], dtype=np.int32),
         rows=len(pieces) if padded and pieces else 1,
         cut_samples=tuple(index for index, piece in enumerate(pieces) if piece.cut),
+        images=tuple(sorted(images.values())),
     )
     validate_pack(arrays)
     return arrays

@@ -20,8 +20,8 @@ from sft_app.packing.balance import (
     step_time,
 )
 from sft_app.packing.bins import group_members, pack_lengths
-from sft_app.packing.prefixes import find_prefixes, shared_within
-from sft_app.packing.step import MicroBatch, Samples, Step
+from sft_app.packing.prefixes import find_prefixes, shared_within, with_image_numbers
+from sft_app.packing.step import MicroBatch, Samples, Step, images_of
 
 PADDED = ("pad", "bucket")
 # The fixed overhead of one more round (a micro-batch on every rank), as a share of the micro-batch budget.
@@ -202,7 +202,8 @@ def _arrange(step: Step, samples: Samples, options: LayoutOptions) -> _Pieces:
         # Plain padding batches samples as they come. The plan has them sorted into packs, so a hash undoes that.
         order = np.argsort(step.samples.astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15), kind="stable")
     elif options.share_prefixes and options.packs:
-        order, shared = find_prefixes([samples.tokens(sample)[span] for sample, span in step.spans()])
+        rows = [samples.tokens(sample)[span] for sample, span in step.spans()]
+        order, shared = find_prefixes(with_image_numbers(rows, [images_of(samples, n) for n in step.samples.tolist()]))
     return _Pieces(order, step.lengths[order].astype(np.int64), shared, options)
 
 

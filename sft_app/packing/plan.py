@@ -4,10 +4,12 @@ from collections.abc import Collection
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import NDArray
 
 from sft_app.console import slow_progress
 from sft_app.notices import Notice, warning
 from sft_app.packing.arrays import Ints
+from sft_app.packing.bundles import Bundles
 from sft_app.packing.mix import Lengths, MixRow, Weights, mix_rows, mixed_packs
 from sft_app.packing.passes import Cutting, PackRules, Packs, pack_pass, random_order
 from sft_app.packing.step import Step
@@ -156,10 +158,12 @@ def make_plan(
     max_steps: int | None = None,
     max_tokens: int | None = None,
     excluded: Collection[int] = (),
+    prefixes: NDArray[np.uint64] | None = None,
 ) -> Plan:
     """Plan up to `max_steps`, or to the step that reaches `max_tokens`, whichever is first. With neither, one epoch.
 
-    `excluded` samples are planned like the others, then left out of their steps.
+    `excluded` samples are planned like the others, then left out of their steps. Samples with equal `prefixes`, other
+    than 0, go into one step, as far as it holds them.
     """
     longest = int(corpus.lengths.max())
     if longest > options.max_length and options.cutting == "none":
@@ -170,13 +174,17 @@ def make_plan(
     elif max_steps is not None:
         max_tokens = min(max_tokens, max_steps * largest_step)
 
+    bundles = None
+    if prefixes is not None:
+        bundles = Bundles.of(corpus, prefixes, most_tokens=options.tokens_per_step, seed=options.seed)
     if options.weights is None:
-        packs, step_ends = _epochs(corpus, options, max_steps, max_tokens)
+        packs, step_ends = _epochs(bundles or corpus, options, max_steps, max_tokens)
     else:
         # Two steps more than the run needs, so that the end of the stream cannot shorten its last step.
         tokens = max_tokens + 2 * largest_step
-        packs = mixed_packs(corpus, options.weights, options.rules, options.seed, tokens)
+        packs = mixed_packs(bundles or corpus, options.weights, options.rules, options.seed, tokens)
         step_ends = _step_ends(packs, options)
+    packs = bundles.unbundled(packs, corpus) if bundles else packs
     reached = np.cumsum(packs.totals(packs.lengths))[step_ends - 1]
     return Plan(corpus, options, packs, step_ends[: np.searchsorted(reached, max_tokens) + 1][:max_steps], excluded)
 

@@ -51,8 +51,10 @@ def plan_run(config: PlanningConfig, data: PreparedData) -> Plan:
             f"The run would train on over {_MOST_PLANNED_SAMPLES:,} samples, which is too many to plan. "
             "Lower trainer.max_steps, trainer.max_tokens or trainer.epochs."
         )
-    excluded = _excluded(config, data)
-    return make_plan(corpus, options, max_steps=config.max_steps, max_tokens=int(tokens), excluded=excluded)
+    excluded, prefixes = _excluded(config, data), corpus.image_prefixes() if corpus.has_images else None
+    return make_plan(
+        corpus, options, max_steps=config.max_steps, max_tokens=int(tokens), excluded=excluded, prefixes=prefixes
+    )
 
 
 def _plan_options(config: PlanningConfig, data: PreparedData) -> PlanOptions:
@@ -68,6 +70,8 @@ def _plan_options(config: PlanningConfig, data: PreparedData) -> PlanOptions:
             )
         weights = Weights(data.source_weights, supervised=config.batch.weight_by == "supervised")
     cutting = CUTTING.get(config.packing.strategy, "none")
+    if cutting != "none" and data.rendered.has_images:
+        raise InputError(f"packing={config.packing.strategy} cuts samples, and so would cut images. Use packing=bfd.")
     pack_length = None if config.pack_length == config.max_length or cutting == "wrapped" else config.pack_length
     return PlanOptions(config.seed, config.max_length, config.tokens_per_step, limits, cutting, weights, pack_length)
 
@@ -114,7 +118,11 @@ def validation_steps(config: PlanningConfig, corpus: Corpus) -> list[Step]:
         return []
     cutting = CUTTING.get(config.packing.strategy, "none")
     longest = PlanOptions(0, config.max_length, config.tokens_per_step, cutting=cutting).longest_piece
-    plan = make_plan(corpus, PlanOptions(0, longest, max(config.tokens_per_step, longest), cutting="split"))
+    options = PlanOptions(0, longest, max(config.tokens_per_step, longest), cutting="split")
+    if corpus.has_images:
+        plan = make_plan(corpus, replace(options, cutting="none"), prefixes=corpus.image_prefixes())
+    else:
+        plan = make_plan(corpus, options)
     return plan.spread_steps(plan.total_steps)
 
 

@@ -9,6 +9,7 @@ from itertools import pairwise
 
 import numpy as np
 
+from sft_app.data.images.files import PlacedImage
 from sft_app.packing.arrays import Ints
 
 # A shared run becomes a separate segment. Below this length, that costs attention more than it saves.
@@ -22,6 +23,17 @@ def find_prefixes(rows: Sequence[Ints], min_run: int = MIN_SHARED_RUN) -> tuple[
     shared = np.zeros(len(rows), dtype=np.int64)
     shared[1:] = [common_length(rows[left], rows[right]) for left, right in pairwise(order)]
     return np.array(order, dtype=np.int64), _without_short_runs(shared, min_run)
+
+
+def with_image_numbers(rows: Sequence[Ints], images: Sequence[Sequence[PlacedImage]]) -> list[Ints]:
+    """Different images have equal tokens. Here each has a negative number of its own in their place."""
+    numbers: dict[str, int] = {}
+    numbered = []
+    for row, placed in zip(rows, images, strict=True):
+        numbered.append(np.array(row) if placed else row)
+        for start, end, file, _ in placed:
+            numbered[-1][start:end] = -1 - numbers.setdefault(file.hash, len(numbers))
+    return numbered
 
 
 def common_length(left: Ints, right: Ints) -> int:

@@ -2,11 +2,12 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
+from sft_app.data.images.files import PlacedImage
 from sft_app.packing.arrays import Ints
 
 
@@ -16,6 +17,18 @@ class Samples(Protocol):
     def tokens(self, index: int, /) -> Ints: ...
     def loss_mask(self, index: int, /) -> NDArray[np.bool_]: ...
     def sample_id(self, index: int, /) -> str: ...
+
+
+def images_of(samples: Samples, index: int) -> tuple[PlacedImage, ...]:
+    """Only a source of samples that has images needs a method for them."""
+    return tuple(samples.images(index)) if getattr(samples, "has_images", False) else ()  # type: ignore[attr-defined]
+
+
+class Sample(NamedTuple):
+    id: str
+    tokens: Ints  # (tokens,)
+    mask: NDArray[np.bool_]  # (tokens,): which are supervised
+    images: tuple[PlacedImage, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ import numpy as np
 from sft_app.data.corpus import Corpus
 from sft_app.packing.arrays import Ints
 from sft_app.packing.bins import group_members
-from sft_app.packing.prefixes import find_prefixes
+from sft_app.packing.prefixes import find_prefixes, with_image_numbers
 from sft_app.profiling.layouts import Waste
 
 PERCENTILES = (50, 90, 95, 99)
@@ -72,7 +72,7 @@ class LengthSurvey:
 
     def __init__(self, corpus: Corpus, max_length: int) -> None:
         self._corpus, self._max_length = corpus, max_length
-        digests = (hashlib.sha256(corpus.tokens(index).data).digest()[:8] for index in range(len(corpus)))
+        digests = (corpus.content_hash(index)[:8] for index in range(len(corpus)))
         self._digests = np.fromiter(map(int.from_bytes, digests), dtype=np.uint64, count=len(corpus))
         self._described: dict[bytes, Group] = {}
         limits = np.geomspace(corpus.lengths.min(), corpus.lengths.max() + 1, _HISTOGRAM_BINS + 1)
@@ -109,5 +109,6 @@ class LengthSurvey:
         if tokens > _SEARCHED_TOKENS:
             count = max(2, len(members) * _SEARCHED_TOKENS // tokens)
             members = np.random.default_rng(0).permutation(members)[:count]
-        _, shared = find_prefixes([self._corpus.tokens(index) for index in members.tolist()])
+        rows = [self._corpus.tokens(index) for index in members.tolist()]
+        _, shared = find_prefixes(with_image_numbers(rows, [self._corpus.images(index) for index in members.tolist()]))
         return float(shared.sum() / self._corpus.lengths[members].sum())

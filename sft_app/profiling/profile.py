@@ -31,6 +31,7 @@ from sft_app.packing.planning import (
 )
 from sft_app.profiling.advice import Recommendation, recommend
 from sft_app.profiling.forecast import Forecast, estimate_notices, estimated_job, forecast
+from sft_app.profiling.images import ImageProfile, profile_images
 from sft_app.profiling.layouts import FILL_EDGES, Simulation, StrategyProfile
 from sft_app.profiling.lengths import Group, LengthSurvey, groups_by
 from sft_app.run.spec import require_splittable, vocabulary_of, workload_of
@@ -68,6 +69,7 @@ class Profile:
     fill_edges: list[float]
     strategies: dict[str, StrategyProfile]
     run: RunProfile | None  # None if `max_length` leaves nothing to train on
+    images: ImageProfile | None  # None if the data has none
     memory: MemoryEstimate
     forecast: Forecast | None  # on the card that `profile.gpu` names
     recommendation: Recommendation
@@ -130,6 +132,7 @@ def profile_run(config: Config, data: PreparedData) -> Profile:
         fill_edges=FILL_EDGES.tolist(),
         strategies=strategies,
         run=run,
+        images=profile_images(config.model, data),
         memory=estimate_memory(job, settings),
         forecast=forecast(job, settings, computed_tokens=run.computed_tokens) if run and config.profile.gpu else None,
         recommendation=recommend(asked, automatic, data.rendered, context_length(config.model)),
@@ -164,6 +167,8 @@ def _simulations(
         strategy = "bfd" if name == SHARING else name
         variant = replace(config.planning, packing=replace(config.packing, strategy=strategy))
         cuts, cutting = variant.packing.cuts_samples, CUTTING.get(strategy, "none")
+        if cuts and data.rendered.has_images and cuts not in corpora:
+            continue
         if cuts not in corpora:
             corpora[cuts] = prepare_data(
                 config.data, config.model, keep_long=cuts, enforce_limits=False, transform=transform

@@ -10,7 +10,9 @@ from rich.text import Text
 
 from sft_app.console import console, printable, say
 from sft_app.data.corpus import Corpus
+from sft_app.data.images.files import PlacedImage
 from sft_app.data.prepare import PreparedData
+from sft_app.report.thumbnails import terminal_thumbnail
 from sft_app.storage.ownership import write_owned
 
 # Neighbouring tokens alternate between two shades, which shows where each begins.
@@ -29,12 +31,14 @@ def choose_samples(corpus: Corpus, wanted: str) -> list[int]:
 def write_samples(corpus: Corpus, indices: Sequence[int], path: Path) -> None:
     def line(index: int) -> str:
         tokens = corpus.tokens(index)
-        sample = {
+        sample: dict[str, Any] = {
             "id": corpus.sample_id(index),
             "domain": corpus.domains[corpus.domain_ids[index]],
             "input_ids": tokens.tolist(),
             "labels": np.where(corpus.loss_mask(index), tokens, -100).tolist(),
         }
+        if images := corpus.images(index):
+            sample["images"] = [{"start": image.start, "end": image.end, **image.file._asdict()} for image in images]
         return json.dumps(sample) + "\n"
 
     write_owned(path, map(line, indices))
@@ -50,14 +54,33 @@ def show_samples(data: PreparedData, indices: Sequence[int]) -> None:
         held_out = ", validation" if data.validation.index_of(origin.id) is not None else ""
         sizes = f"{corpus.lengths[index]:,} tokens, {corpus.supervised[index]:,} supervised"
         say(f"{origin.id}  {origin.file}:{origin.line}  ({origin.domain}{held_out}; {sizes})", style="bold cyan")
-        ids, mask = corpus.tokens(index).tolist(), corpus.loss_mask(index).tolist()
         text = Text()
-        for number, (piece, supervised) in enumerate(_pieces(data.tokenizer.backend_tokenizer, ids, mask, in_colour)):
-            if in_colour:
+        for number, (piece, supervised) in enumerate(sample_pieces(data, corpus, index, per_token=in_colour)):
+            if isinstance(piece, PlacedImage):
+                file, tokens = piece.file, piece.end - piece.start
+                label = f"[image of {file.width} × {file.height} pixels, as {tokens:,} tokens: {file.path}]"
+                text.append(f"\n{printable(label)}\n", "cyan").append(terminal_thumbnail(file, in_colour=in_colour))
+            elif in_colour:
                 text.append(printable(piece), _SHADES[supervised][number % 2])
             else:
                 text.append(printable(f"⟦{piece}⟧" if supervised else piece))
         out.print(text.append("\n"), soft_wrap=True)
+
+
+def sample_pieces(
+    data: PreparedData, corpus: Corpus, index: int, *, per_token: bool = False
+) -> list[tuple[str | PlacedImage, bool]]:
+    """A sample's texts and images, each with whether it carries loss."""
+    ids, mask, backend = (
+        corpus.tokens(index).tolist(),
+        corpus.loss_mask(index).tolist(),
+        data.tokenizer.backend_tokenizer,
+    )
+    pieces, start = list[tuple[str | PlacedImage, bool]](), 0
+    for image in corpus.images(index):
+        pieces += [*_pieces(backend, ids[start : image.start], mask[start : image.start], per_token), (image, False)]
+        start = image.end
+    return [*pieces, *_pieces(backend, ids[start:], mask[start:], per_token)]
 
 
 def _pieces(backend: Any, ids: list[int], mask: list[bool], per_token: bool) -> list[tuple[str, bool]]:

@@ -33,8 +33,9 @@ def show_profile(profile: Profile) -> None:
         say(f"  Picked: {profile.picked}")
     for label, value in tables.headline(profile).items():
         say(f"  {value} {label}")
-    for number, line in enumerate(tables.forecast_lines(profile)):
-        say(f"  {line}" if number else f"\n{line}", style="" if number else "bold")
+    for lines in (tables.image_lines(profile), tables.forecast_lines(profile)):
+        for number, line in enumerate(lines):
+            say(f"  {line}" if number else f"\n{line}", style="" if number else "bold")
     for notice in profile.notices:
         show(notice)
     say(f"\nRecommended: {shlex.join(profile.recommendation.overrides)}", style="bold")
@@ -50,6 +51,7 @@ def write_profile_page(path: Path, profile: Profile) -> None:
         "profile.html",
         settings=tables.settings_line(profile),
         headline=tables.headline(profile),
+        images=tables.image_lines(profile),
         forecast=tables.forecast_lines(profile),
         warnings=texts(profile.notices, warnings=True),
         overrides=shlex.join(profile.recommendation.overrides),

@@ -51,6 +51,19 @@ def _lengths(group: Group) -> list[str]:
     return [*cells, f"{group.duplicates:,}", percent(group.shared_prefix_share)]
 
 
+def image_lines(profile: Profile) -> list[str]:
+    if (images := profile.images) is None:
+        return []
+    lines = [
+        f"Images: {images.images:,} in {images.samples:,} samples, as {images.tokens:,} tokens "
+        f"({images.tokens / images.images:,.0f} each, {images.token_share:.0%} of all tokens)"
+    ]
+    for lower in images.lower_resolutions:
+        saved = f"{lower.tokens_saved:.0%} of all tokens and {lower.pixels_saved:.0%} of the tower's input"
+        lines.append(f"{lower.override} saves {saved}")
+    return lines + ["The processor has no setting that gives these images fewer tokens"] * (len(lines) == 1)
+
+
 def strategy_table(profile: Profile) -> Table:
     header = ["strategy", "steps", "token utilization", "fill rate", "fill P10", "fill P50", "padded", "truncated"]
     header += ["dropped", "cut", "cut samples", *(["fillers", "slowest rank"] if profile.ranks > 1 else [])]

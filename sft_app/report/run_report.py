@@ -17,12 +17,14 @@ from sft_app.notices import texts
 from sft_app.report.data_summary import LENGTH_LOSS_HEADER, formatted, length_loss_table
 from sft_app.report.html import write_page
 from sft_app.report.plots import COLORS, bar_plot, histogram_plot, line_plot, thinned
+from sft_app.report.preview import sample_pieces
 from sft_app.report.terminal import duration
+from sft_app.report.thumbnails import page_thumbnail
 from sft_app.run.run import Run
 from sft_app.run.spec import RunSpec
 from sft_app.storage import read_lines
 
-_DOMAINS_IN_MIX = 20
+_DOMAINS_IN_MIX, _IMAGE_SAMPLES = 20, 4
 _SPIKES, _SAMPLES_PER_SPIKE, _TOKENS_PER_SAMPLE = 50, 3, 60
 _KINDS_IN_SPIKE_TABLE = ("spike", "non_finite")
 
@@ -58,9 +60,30 @@ def write_report(
         spikes=_spike_table(spec, spikes[-_SPIKES:]),
         spikes_left_out=max(len(spikes) - _SPIKES, 0),
         generations=generations,
+        thumbnails={row.id: _thumbnails(spec, row.id) for row in generations},
+        image_samples=_image_samples(spec),
         new_tokens=NEW_TOKENS,
         settings=to_yaml(spec.config),
     )
+
+
+def _thumbnails(spec: RunSpec, sample_id: str) -> list[Markup]:
+    corpus = spec.data.kept
+    index = corpus.index_of(sample_id)
+    return [] if index is None else [page_thumbnail(image.file) for image in corpus.images(index)]
+
+
+def _image_samples(spec: RunSpec) -> dict[str, list[tuple[str, bool]]]:
+    """By id, the pieces of a few samples with images: text or a thumbnail, and whether it carries loss."""
+    corpus, samples = spec.data.train, {}
+    having = np.flatnonzero(corpus.image_tokens if corpus.has_images else [])
+    for index in having[:: max(1, len(having) // _IMAGE_SAMPLES)][:_IMAGE_SAMPLES].tolist():
+        pieces = sample_pieces(spec.data, corpus, index)
+        samples[corpus.sample_id(index)] = [
+            (piece if isinstance(piece, str) else page_thumbnail(piece.file), is_trained)
+            for piece, is_trained in pieces
+        ]
+    return samples
 
 
 def _by_metric(lines: Iterable[dict[str, Any]]) -> History:

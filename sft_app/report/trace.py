@@ -13,6 +13,9 @@ def show_trace(title: str, trace: Trace) -> None:
     if trace.samples:
         ordered = sorted(trace.samples, key=lambda sample: (sample.step, sample.loss is not None, -(sample.loss or 0)))
         show_table(title, _HEADER, [_cells(sample, trace.last_trained_step) for sample in ordered])
+    for name, images in {sample.id: sample.images for sample in trace.samples}.items():
+        for image in images:
+            say(f"{name}: {image['path']} ({image['width']} × {image['height']}, hash {image['hash'][:12]})")
     if trace.template_hash:
         say(f"Chat template {trace.template_hash}")
 

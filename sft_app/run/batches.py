@@ -17,7 +17,7 @@ from sft_app.packing.assemble import assemble
 from sft_app.packing.layout import LayoutOptions, StepLayout, lay_out
 from sft_app.packing.step import Samples, Step
 
-_STEPS_AHEAD = 2
+_STEPS_AHEAD, _ENCODING_THREADS = 2, 4
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,8 @@ def build_batch(step: Step, samples: Samples, options: LayoutOptions, model: Pac
     layout = lay_out(step, samples, options)
     index = ranks.rank * len(layout.ranks) // ranks.world_size  # neighbours may share their micro-batches
     packs = [assemble(micro_batch, step, samples) for micro_batch in layout.ranks[index]]
-    micro_batches = [model.encode(pack) for pack in packs]
+    with ThreadPoolExecutor(_ENCODING_THREADS) as pool:  # decoding and resizing release the interpreter's lock
+        micro_batches = list((pool.map if model.image_encoder else map)(model.encode, packs))
     if ranks.device.type == "cuda":
         # A new thread starts on GPU 0, where pinning would create a context for every rank.
         with torch.cuda.device(ranks.device):

@@ -14,6 +14,7 @@ from sft_app.packing.arrays import Ints, PackArrays
 from sft_app.packing.assemble import assemble, pack_samples
 from sft_app.packing.layout import LayoutOptions, lay_out
 from sft_app.packing.planning import longest_piece
+from sft_app.packing.step import Sample
 from sft_app.run.optim import local_bytes, state_bytes
 from sft_app.run.spec import RunSpec
 
@@ -28,6 +29,8 @@ def run_memory_trial(spec: RunSpec, model: PackedLM, tokens: Ints, *, share_pref
     packs, device = list(_largest_micro_batches(spec, model.mode, options, tokens)), spec.ranks.device
     if model.switch.mixers.found:  # a recurrence keeps a state for each sample, so many short ones can need the most
         packs.append(_most_samples(spec, options))
+    if spec.data.train.has_images and (device.type == "cuda" or spec.job.limit_gib):
+        packs.append(_most_pixels(spec, model.mode, options))
     if device.type == "cuda":
         torch.cuda.reset_peak_memory_stats(device)
         _run(spec, model, options, packs)
@@ -100,6 +103,15 @@ def _most_samples(spec: RunSpec, options: LayoutOptions) -> PackArrays:
     found = ((part, step) for step in steps for part in lay_out(step, corpus, options).micro_batches)
     part, step = max(found, key=lambda pair: len(pair[0].pieces))
     return assemble(part, step, corpus)
+
+
+def _most_pixels(spec: RunSpec, mode: str, options: LayoutOptions) -> PackArrays:
+    """As many copies as fit of the sample that then gives the tower most to do."""
+    corpus, budget = spec.data.train, min(options.tokens_per_micro_batch, spec.plan.options.tokens_per_step)
+    copies = np.maximum(1, budget // corpus.lengths * (mode != "single"))
+    index = int((copies * corpus.image_totals("pixel_values")).argmax())
+    sample = Sample("largest", corpus.tokens(index), corpus.loss_mask(index), tuple(corpus.images(index)))
+    return pack_samples([sample] * int(copies[index]), padded=mode == "rows")
 
 
 def _most_targets(spec: RunSpec, options: LayoutOptions) -> int:

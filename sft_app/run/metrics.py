@@ -39,6 +39,7 @@ def throughput_metrics(spec: RunSpec, result: StepResult, seconds: float) -> dic
         attention_pairs=layout.attention_pairs,
         lora=spec.config.lora.enabled,
     )
+    flops += spec.job.shape.tower.flops(_pixel_values(spec, result), is_trained=spec.config.model.train_vision)
     device_seconds = seconds * ranks.world_size
     figures = {
         "effective_tokens_per_s": layout.effective_tokens / seconds,
@@ -52,6 +53,15 @@ def throughput_metrics(spec: RunSpec, result: StepResult, seconds: float) -> dic
     if layout.effective_tokens:
         figures["device_seconds_per_million_tokens"] = device_seconds / layout.effective_tokens * 1e6
     return {f"throughput/{name}": value for name, value in figures.items()}
+
+
+def _pixel_values(spec: RunSpec, result: StepResult) -> int:
+    """What the tower got in the step, over all ranks. A shared image counts once."""
+    corpus, total = spec.data.train, 0
+    for batch in result.layout.micro_batches if corpus.has_images else ():
+        for sample, shared in zip(result.step.samples[batch.pieces].tolist(), batch.shared.tolist(), strict=True):
+            total += sum(image.pixel_values for image in corpus.images(sample) if image.start >= shared)
+    return total
 
 
 def peak_memory_bytes(device: torch.device) -> int:

@@ -1,5 +1,6 @@
 """What a checkpoint keeps so that its export can be checked without the data."""
 
+import base64
 import json
 from collections import Counter
 from typing import Any
@@ -8,7 +9,9 @@ import numpy as np
 import torch
 
 from sft_app.data.conversation import TURN_END
+from sft_app.data.images.files import checked_bytes
 from sft_app.export.check import CHECK_FILE
+from sft_app.model.checks.images import image_samples
 from sft_app.model.checks.replay import rounding_nudged
 from sft_app.model.packed_lm import PackedLM
 from sft_app.packing.assemble import pack_samples
@@ -25,7 +28,7 @@ class ReferenceLosses:
     def __init__(self, spec: RunSpec, model: PackedLM) -> None:
         """`model` has not been trained yet. All ranks have to call this."""
         self._spec, corpus = spec, spec.data.train
-        self._samples = [corpus.tokens(index)[-_TOKENS:] for index in _spread(len(corpus), _SAMPLES)]
+        self._samples = [corpus.text_tokens(index)[-_TOKENS:] for index in _spread(len(corpus), _SAMPLES)]
         surveyed = _spread(len(corpus), _SURVEYED_SAMPLES)
         ends = Counter(end for n in surveyed for end in corpus.tokens(n)[corpus.flags(n) & TURN_END > 0].tolist())
         self._ending_ids = [end for end, _ in ends.most_common() if end in spec.data.stop_ids]
@@ -54,7 +57,24 @@ class ReferenceLosses:
             "arguments": {},  # the template has its own
             "chats": [chat for chat in chats if masked_values(chat) == chat],
         }
+        if spec.data.train.has_images:
+            content["with_images"] = self._with_images(model)
         return {CHECK_FILE: json.dumps(content).encode()}
+
+    def _with_images(self, model: PackedLM) -> dict[str, Any]:
+        """The smallest sample with an image: its ids, the image files, and its losses after them."""
+        data, sample = self._spec.data, image_samples(self._spec.data.train)[0]
+        assert data.processor
+        files = [image.file for image in sample.images]
+        with evaluating(self._spec, model):
+            losses = model(model.encode(pack_samples([sample])).to(self._spec.ranks.device)).token_losses.tolist()
+        return {
+            "mark": data.processor.mark,
+            "images": [base64.b64encode(checked_bytes(file)).decode() for file in files],
+            "image_ids": [data.processor.expansion(file).ids for file in files],
+            "ids": sample.tokens.tolist(),
+            "losses": losses,
+        }
 
     def _as_sent(self, chat: dict[str, Any]) -> dict[str, Any]:
         """By a client that leaves the system prompt to the export."""

@@ -98,6 +98,7 @@ def make_spec(
                 config.model, model_config, longest=longest, device_type=ranks.device.type, precision=precision
             )
         )
+        require_usable_images(config, data, model_config)
         vocabulary, dtype = vocabulary_of(data, model_config, config.model.adapter), compute_dtype(precision)
         shape = ModelShape.of(trainable_model(config, vocabulary, dtype, empty=True))  # also shows wrong LoRA targets
         nodes = {"ranks_per_node": ranks.placement.ranks_per_node, "nodes": ranks.placement.nodes}
@@ -135,6 +136,19 @@ def require_splittable(config: Config, model: PreTrainedModel, longest: int) -> 
             f"{config.model.name} cannot be split over ranks: {reason}. Set trainer.context_parallel=1. "
             "For long samples, trainer.cpu_offload=true and lora=qlora leave more of each card free."
         )
+
+
+def require_usable_images(config: Config, data: PreparedData, model_config: PretrainedConfig) -> None:
+    if config.model.train_vision and not data.train.has_images:
+        raise InputError("model.train_vision=true needs rows with images, and the data has none. Leave it out.")
+    if config.model.processor_args and not data.processor:
+        raise InputError("model.processor_args is for rows with images, and the data has none. Leave it out.")
+    if data.processor and model_config.get_text_config() is model_config:
+        raise InputError(
+            f"The data has images, and {config.model.name} has no vision tower. Set model.name to another."
+        )
+    if data.processor and config.trainer.context_parallel > 1:
+        raise InputError("Samples with images cannot be split over ranks. Set trainer.context_parallel=1.")
 
 
 def workload_of(config: Config, data: PreparedData, plan: Plan) -> Workload:
@@ -176,9 +190,8 @@ def build_model(spec: RunSpec) -> PackedLM:
 
     def packed_model() -> PackedLM:
         base, objective = load(empty=parallelism.is_sharded), build_objective(config.loss)
-        return PackedLM(
-            base, config.model, precision=spec.precision, device_type=ranks.device.type, objective=objective
-        )
+        where = {"precision": spec.precision, "device_type": ranks.device.type}
+        return PackedLM(base, config.model, **where, objective=objective, processor=spec.data.processor)
 
     model = ranks.share_errors(packed_model)
     parallelism.wrap(model)

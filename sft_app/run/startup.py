@@ -12,6 +12,7 @@ from torch import nn
 from sft_app.config import Config
 from sft_app.data.prepare import PreparedData
 from sft_app.errors import InputError
+from sft_app.model.checks.images import image_samples
 from sft_app.model.checks.path_choice import SHARING, PathChoice, choose_path
 from sft_app.model.dropout import has_dropout
 from sft_app.model.mixers.finding import sharing_obstacle
@@ -99,6 +100,7 @@ def choose_forward_path(spec: RunSpec, model: PackedLM, *, compare: bool = True)
         pack_length=pack_length,
         share=not_shared is None,
         compare=compare,
+        with_images=image_samples(spec.data.train),
     )
     if choice.mode != "packed":
         fallback = _FALLBACKS[choice.mode]
@@ -146,4 +148,4 @@ def reason_not_to_share(
 
 def real_tokens(spec: RunSpec) -> Ints:
     corpus = spec.data.train
-    return np.concatenate([corpus.tokens(index) for index in range(min(8, len(corpus)))])
+    return np.concatenate([corpus.text_tokens(index) for index in range(min(8, len(corpus)))])

@@ -12,6 +12,7 @@ from sft_app.autotune.search import USABLE_SHARE, choose_settings, describe, gib
 from sft_app.data.sources.files import cache_folder
 from sft_app.distributed.parallelism import Parallelism
 from sft_app.errors import RunError
+from sft_app.model.checks.images import image_samples
 from sft_app.model.checks.path_choice import PathChoice
 from sft_app.model.checks.probe import Probe, preserving_state
 from sft_app.model.checks.verdict import Check, Verdict
@@ -121,7 +122,9 @@ def _tighter_allowance(job: Job, settings: Settings, peak: float) -> float | Non
 
 def _check_again(spec: RunSpec, model: PackedLM, choice: PathChoice, tokens: Ints) -> Verdict | None:
     with preserving_state(model):
-        probe = Probe(model, tokens, spec.job.workload.longest, compare=True)
+        probe = Probe(
+            model, tokens, spec.job.workload.longest, compare=True, with_images=image_samples(spec.data.train)
+        )
         verdicts = [probe.attempt(model.path, share=share) for share in sorted({False, choice.can_share})]
     if failed := next((verdict for verdict in verdicts if not verdict.passed), None):
         return failed

@@ -37,7 +37,7 @@ def _rows_to_train(spec: RunSpec) -> list[int]:
     data, options, size = spec.data, spec.config.model, spec.model_config.get_text_config().vocab_size
     corpus, tokenizer = data.train, data.tokenizer
     chosen = np.unique(np.linspace(0, len(corpus) - 1, _SURVEYED_SAMPLES).astype(int))
-    seen = set(np.unique(np.concatenate([corpus.tokens(index) for index in chosen])).tolist())
+    seen = set(np.unique(np.concatenate([corpus.text_tokens(index) for index in chosen])).tolist())
     special = {*tokenizer.added_tokens_decoder, *range(len(tokenizer), size)}
     unlearned = untrained_rows(model_folder(options, weights=True), size, special & seen, special - seen)
     needed = {*data.new_token_ids, *range(size, spec.vocabulary.size)}

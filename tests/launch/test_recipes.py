@@ -37,6 +37,22 @@ def test_recipe_trains(recipe, strategy, devices, lora, tiny_model, tmp_path):
     assert (tmp_path / "run" / "export" / "model.safetensors").is_file()
 
 
+@pytest.mark.long
+@pytest.mark.parametrize("recipe", ["image_digits", pytest.param("image_7b_lora", marks=pytest.mark.torchvision)])
+def test_an_image_recipe_trains(recipe, tmp_path):
+    from qualify.vision_models import image_chats, save_vision_model
+
+    rows, words = image_chats(tmp_path, 12), [f"+experiment={recipe}", f"run_dir={tmp_path / 'run'}"]
+    model = save_vision_model(tmp_path / "model", "idefics3" if recipe == "image_digits" else "qwen2_5_vl")
+    if recipe == "image_digits":
+        rows = [{"image": path.name, "label": number} for number, path in enumerate(tmp_path.glob("*.png"))]
+        words += [f"model.processor_args.{key}.longest_edge=16" for key in ("size", "max_image_size")]
+        words += ["model.processor_args.image_seq_len=4"]
+    words += [f"model.name={model}", f"data.path={write_jsonl(tmp_path / 'rows.jsonl', rows)}", "trainer.max_steps=2"]
+    assert main(["train", *words, f"data.cache_dir={tmp_path / 'cache'}", "logger=none", "logger.report=false"]) == 0
+    assert (tmp_path / "run" / "export" / "processor_config.json").is_file()
+
+
 def test_the_long_context_recipe_trains(tiny_model, chat_file, tmp_path):
     words = [f"model.name={tiny_model}", f"data.path={chat_file}", f"run_dir={tmp_path}", f"data.cache_dir={tmp_path}"]
     alone = [

@@ -8,7 +8,9 @@ import torch
 from sft_app.config.compose import compose_config
 from sft_app.model.flops import peak_flops
 from sft_app.model.weights.bnb import import_bitsandbytes
+from tests.torchvision_ops import define_missing_operators
 
+define_missing_operators()
 import_bitsandbytes()
 for name in (
     "pandas",

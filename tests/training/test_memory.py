@@ -11,10 +11,10 @@ from sft_app.model.attention import eager
 from sft_app.model.batch import PackedBatch
 from sft_app.model.checks.compare import judge, make_reference
 from sft_app.model.checks.path_choice import choose_path
-from sft_app.model.checks.replay import Sample
 from sft_app.model.losses import chunking
 from sft_app.model.weights.lora import add_lora
 from sft_app.packing.assemble import pack_samples
+from sft_app.packing.step import Sample
 from tests import large_scores
 from tests.families import tiny_family_model
 from tests.helpers import WORDS, save_tiny_model, tiny_tokenizer, write_jsonl

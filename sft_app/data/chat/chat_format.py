@@ -16,6 +16,7 @@ from sft_app.data.chat.tokenizer import generation_stop_ids, load_tokenizer, pro
 from sft_app.data.chat.turns import TurnRenderer
 from sft_app.data.conversation import Conversation, Message
 from sft_app.data.hashing import digest
+from sft_app.data.images.processor import Processor
 from sft_app.errors import InputError
 from sft_app.notices import Notice, warning
 from sft_app.redaction import masked, masked_values
@@ -40,6 +41,7 @@ class ChatFormat:
     tokenizer_hash: str
     notices: list[Notice]
     leading_ids: list[int]  # before raw text: BOS, or nothing
+    processor: Processor
     answers: Answers | None = None  # the kind of answers that the template was edited for, if it was
 
     def renderer(self, chat: Conversation) -> TurnRenderer:
@@ -129,6 +131,7 @@ def build_chat_format(
         tokenizer_hash=digest(tokenizer.backend_tokenizer.to_str(), tokenizer.special_tokens_map, stops, *written_bos),
         notices=notices,
         leading_ids=leading_ids,
+        processor=Processor(model, tokenizer),
         answers=chosen,
     )
 

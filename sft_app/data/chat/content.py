@@ -7,7 +7,7 @@ from itertools import count
 from typing import Any
 
 from sft_app.data.chat.template import USE_CHATML, probe_tool
-from sft_app.data.conversation import BadRow, Conversation, Message, ToolCall
+from sft_app.data.conversation import IMAGE, BadRow, Conversation, Message, ToolCall
 
 WORD = re.compile(r"[^\W_]+")
 KINDS = {"system": "the system prompt", "user": "a user's turn", "tool": "tool results"}
@@ -56,7 +56,7 @@ def pieces_of_prompt(chat: Conversation, end: int) -> Iterator[tuple[str, str]]:
         yield DOCUMENTS, max((value for value in document.values() if isinstance(value, str)), key=len, default="")
     for message in chat.messages[:end]:
         if message.role in KINDS:
-            yield KINDS[message.role], message.content
+            yield from ((KINDS[message.role], text) for text in message.content.split(IMAGE))
         elif not message.tool_calls:
             # Templates drop earlier reasoning on purpose, also where the content holds it between tags.
             yield "an earlier answer", _TAG.split(message.content)[-1]
@@ -82,6 +82,7 @@ def with_placeholders(chat: Conversation) -> Conversation:
             message,
             content=message.content and next(words),
             marked=None,
+            images=(),
             reasoning=message.reasoning and next(words),
             tool_calls=tuple(ToolCall(next(words), {"qzx_key": next(words)}, call.id) for call in message.tool_calls),
         )

@@ -10,6 +10,7 @@ from sft_app.config.data import DataConfig
 from sft_app.data.chat.backend import BREAK, FastTokenizer
 from sft_app.data.chat.chat_format import ChatFormat
 from sft_app.data.chat.endings import any_of
+from sft_app.data.chat.images import ImageExpander
 from sft_app.data.chat.turns import Rendered, Span, moved
 from sft_app.data.conversation import (
     LOSS,
@@ -22,6 +23,7 @@ from sft_app.data.conversation import (
     Tokenized,
     map_text,
 )
+from sft_app.data.images.files import PlacedImage
 from sft_app.data.notices import EMPTY_ANSWER, ESCAPED, NO_ANSWER, OPENING_ANSWER, SEVERAL_SAMPLES
 from sft_app.notices import Notice, warning
 
@@ -43,6 +45,7 @@ class Encoder:
         self._control_ids = frozenset(tokenizer.convert_tokens_to_ids(list(chat.control_tokens)))
         self._vocabulary_size = len(tokenizer)
         self._stop_ids = set(chat.stop_ids)
+        self._expander = ImageExpander(chat.processor)
         self._eos: str | None = tokenizer.eos_token
 
     def encode(
@@ -79,6 +82,14 @@ class Encoder:
             weights += (weight for weight, _ in samples)
         return [sample for _, sample in samples]
 
+    def place_images(self, chat: Conversation, sample: EncodedSample) -> list[PlacedImage]:
+        """Where the chat's images are in one of its samples. Their tokens lose any flag for loss."""
+        ids, flags = sample
+        placed = self.chat.processor.place(ids, chat.images)
+        for start, end, *_ in placed:
+            flags[start:end] = bytes(end - start)
+        return placed
+
     def example(self, chat: Example, samples: list[EncodedSample], notices: list[Notice]) -> dict[str, Any] | None:
         """A test case for the export: a server's request for the chat's last answer, and the ids that are trained."""
         ids, flags = samples[-1]
@@ -91,6 +102,9 @@ class Encoder:
         ids = ids[: len(flags.rstrip(bytes([0, LOSS])))]  # up to the last stop token
         prompt = template.render(messages, prompt=True, tools=chat.tools, arguments=chat.template_args)
         text = self.chat.tokenizer.backend_tokenizer.decode(ids, skip_special_tokens=False)
+        if files := [image for message in chat.messages[:index] for image in message.images]:
+            text = self.chat.processor.collapsed(text, files)  # as the tokenizer alone would get it
+            ids = self.backend.encode(text, 0)[2].ids
         if not text.startswith(prompt) or self.backend.encode(text, 0)[2].ids != ids:
             return None  # this tokenizer's decoding loses something
         return {
@@ -155,8 +169,12 @@ class Encoder:
         by_weight: dict[float, list[int]] = {}
         for index in self._answers(chat, notices):
             by_weight.setdefault(chat.messages[index].weight, []).append(index)
-        render = self.chat.renderer(chat).render
-        return [(weight, text) for weight, answers in by_weight.items() for text in render(chat, answers, notices)]
+        rendered = []
+        for weight, answers in by_weight.items():
+            texts = self.chat.renderer(chat).render(chat, answers, notices)
+            texts = self._expander.expand(chat, answers, texts) if chat.images else texts
+            rendered += [(weight, text) for text in texts]
+        return rendered
 
     def _answers(self, chat: Conversation, notices: list[Notice]) -> list[int]:
         turns = [index for index, message in enumerate(chat.messages) if message.is_answer]

@@ -11,7 +11,7 @@ from typing import Any
 
 from jinja2 import TemplateError
 
-from sft_app.data.conversation import BadRow, Message, ToolCall
+from sft_app.data.conversation import IMAGE, BadRow, Message, ToolCall
 from sft_app.errors import InputError
 from sft_app.internals.transformers import compile_chat_template
 
@@ -111,7 +111,10 @@ class Template:
 
     def as_dict(self, message: Message) -> dict[str, Any]:
         content: Any = message.content
-        if self.dialect.typed_parts:
+        if message.images:
+            pieces = filter(None, re.split(f"({IMAGE})", content))
+            content = [{"type": "image"} if text == IMAGE else {"type": "text", "text": text} for text in pieces]
+        elif self.dialect.typed_parts:
             content = [{"type": "text", "text": content}]
         entry = {"role": message.role, "content": content}
         if message.reasoning and (kind := self.dialect.reasoning) in _REASONING_KEYS:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from sft_app.data.conversation import BadRow, ToolCall
+from sft_app.data.conversation import IMAGE, BadRow, ToolCall
 from sft_app.data.values import as_text, structured
 
 Columns = dict[str, Any]  # a row's values that are not null, by lower-case name
@@ -69,6 +69,7 @@ class Turn:
     texts: list[Piece] = field(default_factory=list)
     thoughts: list[Piece] = field(default_factory=list)
     calls: list[Piece] = field(default_factory=list)
+    images: list[Any] = field(default_factory=list)  # one for each IMAGE in `texts`
     results: list["Turn"] = field(default_factory=list)  # tool results, which precede the turn itself
     name: str | None = None
     call_id: str | None = None
@@ -91,6 +92,13 @@ class Turn:
         result.call_id = as_text(call_id, "a call's id") or None
         self.read_content(content, result)
         self.results.append(result)
+
+    def add_image(self, source: str | bytes | int | None) -> None:
+        """A number is an index into the row's column of images, and None is that column's next image."""
+        if self.role not in ("user", "tool"):
+            raise BadRow(f"an image can only be in a user's turn or a tool's result, and not in the {self.role}'s")
+        self.texts.append(Piece(IMAGE))
+        self.images.append(source)
 
     def add_data(self, value: Any) -> None:
         text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)

@@ -23,13 +23,20 @@ def arrow_rows(raw: BinaryIO, magic: bytes) -> Iterator[Row]:
             for offset, record in enumerate(part.to_pylist()):
                 number += 1
                 try:
-                    if size > MAX_RECORD_CHARS and part.slice(offset, 1).nbytes > MAX_RECORD_CHARS:
+                    # Images have a limit of their own.
+                    if size > MAX_RECORD_CHARS and part.slice(offset, 1).nbytes - _binary(record) > MAX_RECORD_CHARS:
                         raise BadRow(TOO_LARGE)
                     record.update({field.name: _as_written(record[field.name], field.type) for field in nested})
                 except BadRow as error:
                     yield Row(number, error, 0)
                 else:
                     yield Row(number, record, size // len(part))
+
+
+def _binary(value: Any) -> int:
+    if isinstance(value, dict | list):
+        return sum(map(_binary, value.values() if isinstance(value, dict) else value))
+    return len(value) if isinstance(value, bytes) else 0
 
 
 def _batches(raw: BinaryIO, magic: bytes) -> Iterator[Any]:

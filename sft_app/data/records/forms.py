@@ -33,6 +33,7 @@ _NAMES = {
 # Columns that say where a text is from. Any other column beside `text` might be its answer.
 _PROVENANCE = {"id", "idx", "index", "uuid", "source", "url", "meta", "metadata", "timestamp", "date", "license"}
 _OTHERS = {"text", "chosen", "rejected", "input_ids", "labels"}
+_BESIDE_CONTENT = ("domain", "id", "group", "weight", "images")
 _READ_ANYWAY = {"id", "idx", "uuid"}
 VERDICTS = ("label", "kto_tag")
 _LIKELY = {"prompt": ("text", *_NAMES["prompt"]), "response": ("reply", "chosen", *_NAMES["response"][:7])}
@@ -62,7 +63,7 @@ def detect_form(row: Mapping[str, Any], mapped: dict[str, str], disabled: Set[st
     for role in ("messages", "prompt", "text"):
         if role in mapped and mapped[role] not in names:
             raise BadRow(f"there is no column '{mapped[role]}' for {key}.columns.{role}. {_listing(names)}")
-    content = {role: name for role, name in mapped.items() if role not in ("domain", "id", "group", "weight")}
+    content = {role: name for role, name in mapped.items() if role not in _BESIDE_CONTENT}
     free = [name for name in names if name not in content.values()]
     found = dict(content)
     chat_id = None if "group" in {*mapped, *disabled} else next(filter(is_chat_id, free), None)

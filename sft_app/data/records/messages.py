@@ -10,10 +10,11 @@ from sft_app.data.formats.interface import Fields, Piece, Turn, as_list, plain_k
 from sft_app.data.formats.openai_chat import read_calls
 from sft_app.data.notices import FLAGGED_PROMPT, PARTIAL_LOSS, unused_key
 from sft_app.data.records.loss_flags import loss_weight, with_marks
-from sft_app.data.records.media import has_media
+from sft_app.data.records.media import media_kind
 from sft_app.data.values import MAX_MESSAGES, as_text, joined, normal_name, structured
 from sft_app.notices import Notice
 
+ONLY_TEXT_AND_IMAGES = "and only text and images can be trained on"
 _ROLE_KEYS = ("role", "from", "speaker")
 _CONTENT_KEYS = ("content", "value", "text", "parts", "message")
 _PAIR_USER_KEYS = ("user", "human", "question", "prompt", "query", "instruction", "input")
@@ -75,10 +76,10 @@ class ChatReader:
     def _report_unused(self) -> None:
         for fields in self._opened:
             for key, value in fields.unused().items():
-                if has_media(key.lower(), value):
-                    raise BadRow(
-                        f"{fields.what} has an image, audio or video in '{key}', and only text can be trained on"
-                    )
+                if (kind := media_kind(key.lower(), value)) == "image":
+                    raise BadRow(f"{fields.what} has an image in '{key}'; make it a part of type image")
+                if kind:
+                    raise BadRow(f"{fields.what} has {kind} in '{key}', {ONLY_TEXT_AND_IMAGES}")
                 if plain_key(key) not in HARMLESS:
                     self.notices.append(unused_key(key, fields.what, value))
         self._opened.clear()
@@ -102,8 +103,8 @@ class ChatReader:
             spelling = kind if spelling is None else spelling
         if not (role := ROLES.get(normal_name(str(spelling)), "")):
             raise BadRow(f"the role {str(spelling)[:40]!r} is not known; use system, user, assistant or tool")
-        if any(entry.peek(key) for key in ("image", "images", "audio", "video")):
-            raise BadRow("it has an image, audio or video, and only text can be trained on")
+        if media := next((key for key in ("audio", "video") if entry.peek(key)), None):
+            raise BadRow(f"it has {media}, {ONLY_TEXT_AND_IMAGES}")
         turn = Turn(role, self._read_content, name=author.text("name") or None)
         turn.call_id = entry.text("tool_call_id") or None
         content = entry.take(*_CONTENT_KEYS)
@@ -116,7 +117,7 @@ class ChatReader:
             self._read_content(content, turn)
         self._read_keys(entry, turn)
         has_key = role != "user" and any(key in entry for key in _CONTENT_KEYS)
-        if turn.role != "assistant" and content is None and not (has_key or turn.results):
+        if turn.role != "assistant" and content is None and not (has_key or turn.results or turn.images):
             raise BadRow(f"a {role} message has no content")
         return [*turn.results, self._weighted(turn, entry)]
 
@@ -151,6 +152,8 @@ class ChatReader:
             "assistant": entry.text(*_PAIR_ANSWER_KEYS),
         }
         system, user, answer = (Turn(role, self._read_content, [Piece(text)]) for role, text in texts.items())
+        if entry.peek("image") or entry.peek("images"):
+            raise BadRow("a pair of user and answer has an image; move it to the row's column of images")
         self._read_keys(entry, answer)
         return [*[system] * bool(texts["system"]), user, self._weighted(answer, entry)]
 
@@ -170,7 +173,7 @@ class ChatReader:
         part, lists = Fields(value, "a part", self._opened), (turn.texts, turn.thoughts, turn.calls)
         if (read := PARTS.get(_kind(value))) is None:
             kind = part.take("type") or next(iter(part.keys()), "empty")
-            raise BadRow(f"it has a part of type {str(kind)[:40]!r}, and only text can be trained on")
+            raise BadRow(f"it has a part of type {str(kind)[:40]!r}, {ONLY_TEXT_AND_IMAGES}")
         part.take("type")
         counts = [len(pieces) for pieces in lists]
         read(part, turn)
@@ -197,7 +200,7 @@ class ChatReader:
     def _message(self, turn: Turn) -> Message:
         content, reasoning = ("".join(piece.value for piece in pieces) for pieces in (turn.texts, turn.thoughts))
         calls = tuple(piece.value for piece in turn.calls)
-        message = Message(turn.role, content, reasoning, calls, turn.call_id, turn.name)
+        message = Message(turn.role, content, reasoning, calls, turn.call_id, turn.name, images=tuple(turn.images))
         pieces = [*turn.texts, *turn.thoughts, *turn.calls]
         weights = {piece.weight for piece in pieces if piece.value} or {piece.weight for piece in pieces}
         if turn.role != "assistant" or weights == {1}:

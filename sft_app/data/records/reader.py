@@ -1,9 +1,11 @@
 """Reads a row into an example, with the row's group, domain, id and weight."""
 
 import json
+import os
 import re
-from collections.abc import Set
+from collections.abc import Collection, Set
 from dataclasses import asdict, dataclass, replace
+from pathlib import Path
 from typing import Any
 
 from sft_app.config.data import SourceConfig
@@ -18,6 +20,7 @@ from sft_app.data.notices import (
     TWO_SYSTEM_PROMPTS,
     ZERO_WEIGHT,
     has_column,
+    images_from,
     missing_column,
     unused_column,
     unused_key,
@@ -25,9 +28,16 @@ from sft_app.data.notices import (
 from sft_app.data.records.expressions import RowExpressions
 from sft_app.data.records.forms import VERDICTS, Form, advice, detect_form
 from sft_app.data.records.grouping import chat_id_hash, hashed, opening_hashes, prompt_hash
+from sft_app.data.records.images import attach_images, column_images
 from sft_app.data.records.loss_flags import as_weight
-from sft_app.data.records.media import has_media
-from sft_app.data.records.messages import ChatReader, is_written_messages, link_results, read_tools
+from sft_app.data.records.media import is_media_name, media_kind
+from sft_app.data.records.messages import (
+    ONLY_TEXT_AND_IMAGES,
+    ChatReader,
+    is_written_messages,
+    link_results,
+    read_tools,
+)
 from sft_app.data.records.token_rows import read_tokenized
 from sft_app.data.records.transcripts import read_transcripts
 from sft_app.data.values import as_flag, as_record, as_text, brief, joined, normal_name, require_readable, structured
@@ -47,14 +57,23 @@ class Record:
     user_id: str | None
     extras: str | None
     weight: float
+    has_named_group: bool = False
 
 
 class RecordReader:
     """Reads one source's rows. With `markers`, text that has a chat template's markers is parsed into messages."""
 
     def __init__(
-        self, options: SourceConfig, system: str | None, key: str, fingerprint: str = "", *, markers: bool = True
+        self,
+        options: SourceConfig,
+        system: str | None,
+        key: str,
+        fingerprint: str = "",
+        *,
+        markers: bool = True,
+        image_roots: Collection[str] = (),
     ) -> None:
+        self._image_roots = set(image_roots)
         self._fingerprint, self._markers = fingerprint, markers
         self.mapped = {role: normal_name(name) for role, name in asdict(options.columns).items() if name}
         self.raw, self.system, self.key = options.raw, system, key
@@ -84,16 +103,20 @@ class RecordReader:
                     chat_format.row(row)
         form = self._form(row)
         require_readable(row, (*form.columns.values(), *self.mapped.values(), *self.expressions.columns, *VERDICTS))
-        may_hold_media = () if "images" in self._disabled else form.unused
-        if name := next((name for name in may_hold_media if has_media(name, row[name])), None):
-            raise BadRow(
-                f"the row has an image, audio or video in '{name}', and only text can be trained on. "
-                f"If the text stands without it, set {self.key}.columns.images="
-            )
+        image_column = self._image_column(row, form)
         row_notices = [*form.notices, *(missing_column(name) for name in self._optional if name not in row)]
+        if image_column in form.unused:
+            del row_notices[1 + form.unused.index(image_column)]
         columns = read_transcripts(row, form.columns, self.key, markers=self._markers, raw=self.raw)
         example, weight = self._example(row, columns, row_notices), self._weight(row)
-        notices += row_notices
+        images = column_images(row[image_column], image_column) if image_column else []
+        if isinstance(example, Conversation) and "images" not in self._disabled:
+            attach_images(example.messages, images, self.key)
+        elif isinstance(example, Conversation) and example.images:
+            raise BadRow(f"a message has an image, and {self.key}.columns.images is empty. Leave that key out")
+        elif images:
+            raise BadRow(f"the image in '{image_column}' needs a chat, and this row is raw text or token ids")
+        notices += row_notices + [images_from(image_column)] * bool(images)
         group = self._label(row, "group")
         chat_id = _short_text(row.get(form.chat_id)) if form.chat_id else None
         return Record(
@@ -105,7 +128,36 @@ class RecordReader:
             user_id=self._label(row, "id") if "id" in self.mapped else _short_text(row.get("id")),
             extras=extras,
             weight=weight,
+            has_named_group=bool(group),
         )
+
+    def _image_column(self, row: dict[str, Any], form: Form) -> str:
+        """The column with this row's images, or "". Media in any other would be lost, so they are refused."""
+        if "images" in self._disabled:
+            return ""
+        key, found = f"{self.key}.columns.images", []
+        for name in form.unused:
+            if (kind := media_kind(name, row[name])) == "image" or (not kind and self._names_a_file(name, row[name])):
+                found.append(name)
+            elif kind:
+                raise BadRow(
+                    f"the row has {kind} in '{name}', {ONLY_TEXT_AND_IMAGES}. If the text stands without it, set {key}="
+                )
+        if "images" in self.mapped:
+            return self.mapped["images"] if self.mapped["images"] in row else ""
+        if len(found) > 1 or not all(map(is_media_name, found)):
+            names = " and ".join(f"'{name}'" for name in found)
+            raise BadRow(
+                f"the row has an image in {names}. Name the one to train on with {key}=NAME, or none with {key}="
+            )
+        return next(
+            iter(found), next((name for name in form.unused if row[name] in ("", []) and is_media_name(name)), "")
+        )
+
+    def _names_a_file(self, column: str, value: Any) -> bool:
+        """With no suffix, only the disk tells an image's path from, say, the name of a container's image."""
+        is_text = column in ("image", "images", "image_path") and isinstance(value, str)
+        return is_text and any(os.path.isfile(Path(root, value)) for root in self._image_roots)  # noqa: PTH113 (never raises)
 
     def _form(self, row: dict[str, Any]) -> Form:
         if (names := tuple(row)) not in self._forms:

@@ -69,6 +69,17 @@ class Source:
     def file_names(self) -> tuple[str, ...]:
         return tuple(self.files)
 
+    @cached_property
+    def image_roots(self) -> tuple[str, ...]:
+        """For each file, the folder or URL at which its relative image paths start."""
+
+        def root(name: str, path: Path) -> str:
+            if (given := self.options.image_root) is not None:
+                return given.rstrip("/") if is_url(given) else str(Path(given).expanduser().absolute())
+            return name.partition("?")[0].rpartition("/")[0] if is_url(name) else str(path.absolute().parent)
+
+        return tuple(root(name, path) for name, path in self.files.items())
+
     def relative_name(self, path: Path) -> str:
         root = Path(self.options.path).expanduser() if self.options.path else standard_library()
         return path.relative_to(root).as_posix() if path != root else path.name

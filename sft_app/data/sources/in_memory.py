@@ -2,6 +2,7 @@
 
 import filecmp
 import hashlib
+import io
 import json
 import sys
 import uuid
@@ -11,8 +12,10 @@ from pathlib import Path
 from typing import Any
 
 from filelock import FileLock
+from PIL import Image, ImageOps
 
 from sft_app.config.data import DataConfig
+from sft_app.data.images.files import keep_copy
 from sft_app.data.sources.files import cache_folder
 from sft_app.data.values import plain_value
 from sft_app.errors import InputError
@@ -34,6 +37,7 @@ def with_rows(options: DataConfig, train: Any = None, validation: Any = None) ->
     """
     cache = cache_folder(options)
     if train is not None:
+        options = replace(options, image_root=options.image_root or str(Path.cwd()))
         options = replace(options, path=_save(train, "train", cache), sources={}, kind="records", revision=None)
     if validation is not None:
         sources = list(options.sources.values()) if not options.has_default_source else [options]
@@ -50,7 +54,7 @@ def _save(given: Any, name: str, cache: Path) -> str:
         cache.mkdir(parents=True, exist_ok=True)
         try:
             with partial.open("wb") as file:
-                for line in _lines(rows, name):
+                for line in _lines(rows, name, cache):
                     file.write(line)
                     content.update(line)
             path = cache / f"rows-{content.hexdigest()[:32]}.jsonl"
@@ -67,7 +71,7 @@ def _save(given: Any, name: str, cache: Path) -> str:
 
 
 def _rows(given: Any, name: str) -> Iterable[Any]:
-    datasets = sys.modules.get("datasets")  # slow to import, and whoever has a Dataset has done so
+    datasets: Any = sys.modules.get("datasets")  # slow to import, and whoever has a Dataset has done so
     is_dataset = datasets is not None and isinstance(given, datasets.Dataset)
     if not (is_dataset or isinstance(given, list | tuple)):
         fix = next((_FIXES[kind.__name__] for kind in type(given).__mro__ if kind.__name__ in _FIXES), "")
@@ -82,6 +86,9 @@ def _rows(given: Any, name: str) -> Iterable[Any]:
     if given.format["type"] not in (None, "custom"):  # tensors or frames, which may round the values
         chosen = {key: given.format[key] for key in ("columns", "output_all_columns")}
         given = given.with_format(None, **chosen)
+    for column, feature in given.features.items() if given.format["type"] is None else ():
+        if isinstance(feature, datasets.Image):  # the stored bytes are smaller than a PNG of its pixels
+            given = given.cast_column(column, datasets.Image(decode=False))
     features = dict(given.features)
     return (_without_absent_fields(row, features) for row in given)
 
@@ -98,7 +105,16 @@ def _without_absent_fields(value: Any, feature: Any) -> Any:
     return value
 
 
-def _lines(rows: Iterable[Any], name: str) -> Iterator[bytes]:
+def _lines(rows: Iterable[Any], name: str, cache: Path) -> Iterator[bytes]:
+    def plain(value: Any) -> Any:
+        """An image becomes the path of a file in the cache."""
+        if isinstance(value, Image.Image):
+            ImageOps.exif_transpose(value.convert("RGB") if value.mode == "CMYK" else value).save(
+                png := io.BytesIO(), "PNG"
+            )
+            value = png.getvalue()
+        return str(keep_copy(value, cache)) if isinstance(value, bytes) else plain_value(value)
+
     for index, row in enumerate(rows):
         if not isinstance(row, Mapping):
             raise InputError(
@@ -106,7 +122,7 @@ def _lines(rows: Iterable[Any], name: str) -> Iterator[bytes]:
                 'Make each row a dict, such as {"messages": [...]} or {"text": "..."}.'
             )
         try:
-            yield json.dumps(row, default=plain_value).encode() + b"\n"
+            yield json.dumps(row, default=plain).encode() + b"\n"
         except (TypeError, ValueError, RecursionError) as error:
             raise InputError(
                 f"{name}[{index}] cannot be written as JSON: {error}. Convert that column, or remove it."

@@ -16,8 +16,10 @@ from sft_app.data.readers.reading import Batch, read_batches
 from sft_app.data.records.reader import RecordReader
 from sft_app.data.sources.files import Source, cache_folder, file_stamp
 from sft_app.data.store.format import EXAMPLES, FORMAT_VERSION, Chunk, Rejection, Store, is_valid, write_store
+from sft_app.data.store.images import StoredImages
 from sft_app.data.store.row_summary import SHOWN_REJECTIONS, bad_rows_error, check_rows
-from sft_app.data.store.workers import Result, run_batches, tokenize_batch
+from sft_app.data.store.tokenizing import tokenize_batch
+from sft_app.data.store.workers import Result, run_batches
 from sft_app.data.transform import Transform, output_name
 from sft_app.errors import InputError
 from sft_app.notices import Notice
@@ -30,6 +32,19 @@ def store_folder(source: Source, encoder: Encoder, version: int, output: str | N
     return cache_folder(encoder.options) / f"v{version}-{digest(*inputs, *filter(None, [output]))}"
 
 
+def _folder_with_images(folder: Path, source: Source, encoder: Encoder) -> Path:
+    """Rows with images also depend on the processor, and on where their files are. Only reading them shows which."""
+    return folder.with_name(f"{folder.name}-{digest(source.image_roots, encoder.chat.processor.fingerprint)[:16]}")
+
+
+def _current(folder: Path, source: Source, encoder: Encoder) -> Path | None:
+    """The store under either of its names, if it is whole and its images are as they were."""
+    if is_valid(folder):
+        return folder
+    folder = _folder_with_images(folder, source, encoder)
+    return folder if is_valid(folder) and not any(StoredImages(folder).changed_files()) else None
+
+
 def cached_store(
     source: Source, encoder: Encoder, transform: Transform, progress: ProgressCallback | None
 ) -> tuple[Store, str | None]:
@@ -37,11 +52,11 @@ def cached_store(
     options, output = encoder.options, None
     if transform:
         output = transform.recorded.get(output_name(source.name))
-        if output is None or not is_valid(store_folder(source, encoder, FORMAT_VERSION, output)):
+        if output is None or not _current(store_folder(source, encoder, FORMAT_VERSION, output), source, encoder):
             output = _output_hash(source, transform, progress)
     folder = store_folder(source, encoder, FORMAT_VERSION, output)
 
-    def build() -> None:
+    def build() -> Path:
         partial, tokenized_rows = folder.with_suffix(".partial"), hashlib.sha256()
         shutil.rmtree(partial, ignore_errors=True)  # left by a job that was killed
         try:
@@ -55,35 +70,45 @@ def cached_store(
                     "not be resumed or traced. Make its result depend on the row alone: keep nothing between calls, "
                     'and seed random choices from the row, as in random.Random(row["id"]).'
                 )
-            check_rows(source, Store(partial), options.bad_rows)  # a failed attempt is not worth keeping
+            check_rows(source, built := Store(partial), options.bad_rows)  # a failed attempt is not worth keeping
             for path in partial.iterdir():
                 sync(path)
-            shutil.rmtree(folder, ignore_errors=True)  # a corrupt store
-            partial.rename(folder)
+            final = _folder_with_images(folder, source, encoder) if built.images_hash else folder
+            shutil.rmtree(final, ignore_errors=True)  # a corrupt or outdated store
+            return partial.rename(final)
         finally:
             shutil.rmtree(partial, ignore_errors=True)
 
-    if not is_valid(folder):  # checked first without the lock, so that a filled cache may be read-only
+    # Checked first without the lock, so that a filled cache may be read-only.
+    if not (found := _current(folder, source, encoder)):
         try:
             folder.parent.mkdir(parents=True, exist_ok=True)
             with FileLock(folder.with_suffix(".lock")):
-                if not is_valid(folder):
-                    if folder.exists():
-                        warn(f"The cache entry {folder} is not as it was written, and is made again.")
-                    build()
+                if not (found := _current(folder, source, encoder)):
+                    _say_why_outdated(folder, _folder_with_images(folder, source, encoder))
+                    found = build()
         except OSError as error:
             cause = error.strerror or error
             raise InputError(
                 f"The cache in {folder.parent} cannot be written ({cause}). Set data.cache_dir."
             ) from error
-    store = Store(folder)
+    store = Store(found)
     check_rows(source, store, options.bad_rows)
     return store, output
 
 
+def _say_why_outdated(*folders: Path) -> None:
+    for folder in filter(Path.exists, folders):
+        if is_valid(folder) and (changed := next(StoredImages(folder).changed_files(), None)):
+            warn(f"The image {changed} is not as it was when the data was prepared, so the data is prepared again.")
+        else:
+            warn(f"The cache entry {folder} is not as it was written, and is made again.")
+
+
 def record_reader(source: Source, options: DataConfig) -> RecordReader:
     markers = options.special_tokens == "escape"
-    return RecordReader(source.options, source.system, source.key, source.fingerprint, markers=markers)
+    given = source.options, source.system, source.key, source.fingerprint
+    return RecordReader(*given, markers=markers, image_roots=source.image_roots)
 
 
 def _has_changed(source: Source) -> bool:
@@ -113,7 +138,7 @@ def _chunks(
     examples_left = iter(range(EXAMPLES, 0, -1))
 
     def tokenize(batch: Batch, hashes: bytes) -> tuple[Chunk, bytes]:
-        return tokenize_batch(batch, reader, encoder, names, examples_left), hashes
+        return tokenize_batch(batch, source, reader, encoder, examples_left), hashes
 
     rejections: list[Rejection] = []
     about_files: list[tuple[int, Notice]] = []

@@ -4,6 +4,7 @@ import hashlib
 import json
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, closing
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,8 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from sft_app.data.hashing import digest
+from sft_app.data.images.finding import SeenFile
+from sft_app.data.store.images import IMAGE_FILES, ImageRow, ImageWriter, StoredImages
 from sft_app.notices import Notice
 from sft_app.storage.ownership import checksum
 
@@ -94,22 +97,30 @@ class Chunk:
     rejections: list[Rejection]
     notices: RowNotices
     examples: list[dict[str, Any]] = field(default_factory=list)  # see `Encoder.example`
+    images: list[ImageRow] = field(default_factory=list)  # each with the index of its sample in `samples`
+    seen_files: list[SeenFile] | None = None  # None if no row names an image
 
 
 def write_store(folder: Path, chunks: Iterable[Chunk]) -> None:
     notices, rejected_count, examples = RowNotices(), 0, list[dict[str, Any]]()
     token_digest, flag_digest = hashlib.sha256(), hashlib.sha256()
+    images, sample_count = None, 0
     with (
         (folder / "tokens.bin").open("wb") as tokens,
         (folder / "flags.bin").open("wb") as flags,
         (folder / "rejected.jsonl").open("w", encoding="utf-8") as rejected,
         pa.ipc.new_file(str(folder / "samples.arrow"), _SCHEMA) as samples,
+        ExitStack() as stack,
     ):
         for chunk in chunks:
             tokens.write(chunk.tokens)
             flags.write(chunk.flags)
             token_digest.update(chunk.tokens)
             flag_digest.update(chunk.flags)
+            if chunk.seen_files is not None:
+                images = images or stack.enter_context(closing(ImageWriter(folder)))
+                images.write(chunk.images, chunk.seen_files, sample_count)
+            sample_count += len(chunk.samples)
             if chunk.samples:
                 samples.write_batch(pa.record_batch(list(zip(*chunk.samples, strict=True)), schema=_SCHEMA))
             rejected.writelines(json.dumps(asdict(rejection)) + "\n" for rejection in chunk.rejections)
@@ -117,11 +128,13 @@ def write_store(folder: Path, chunks: Iterable[Chunk]) -> None:
             rejected_count += len(chunk.rejections)
             for notice, count in chunk.notices.counts.items():
                 notices.add(notice, *chunk.notices.first[notice], count)
+    names, of_images = (_FILES + IMAGE_FILES, [images.digest.hexdigest()]) if images else (_FILES, [])
     summary = {
         "version": FORMAT_VERSION,
-        "fingerprint": digest(token_digest.hexdigest(), flag_digest.hexdigest()),
-        "sizes": {name: (folder / name).stat().st_size for name in _FILES},
-        "checksums": {name: checksum(folder / name) for name in _FILES},
+        "fingerprint": digest(token_digest.hexdigest(), flag_digest.hexdigest(), *of_images),
+        "images": digest(of_images) if images else "",
+        "sizes": {name: (folder / name).stat().st_size for name in names},
+        "checksums": {name: checksum(folder / name) for name in names},
         "masks": flag_digest.hexdigest()[:32],
         "chats": examples,
         "examples": {notice.text: notice.example for notice in notices.counts if notice.example},
@@ -136,12 +149,13 @@ def is_valid(folder: Path) -> bool:
     """Verifies a store's sizes and checksums, which takes about a second for 500 million tokens."""
     try:
         summary = json.loads((folder / "store.json").read_text(encoding="utf-8"))
-        if summary["sizes"] != {name: (folder / name).stat().st_size for name in _FILES}:
+        names = _FILES + IMAGE_FILES if summary.get("images") else _FILES
+        if summary["sizes"] != {name: (folder / name).stat().st_size for name in names}:
             return False
         if summary["version"] == 1:
             hashes = (hashlib.sha256(_mapped(folder / name)).hexdigest() for name in _FILES[:2])
             return bool(summary["fingerprint"] == digest(*hashes))
-        return bool(summary["checksums"] == {name: checksum(folder / name) for name in _FILES})
+        return bool(summary["checksums"] == {name: checksum(folder / name) for name in names})
     except (OSError, ValueError, KeyError, TypeError):
         return False
 
@@ -162,6 +176,8 @@ class Store:
         self.version: int = summary["version"]
         self.examples: list[dict[str, Any]] = summary.get("chats", [])
         self.masks: str = summary.get("masks", "")
+        self.images_hash: str = summary.get("images", "")  # empty if no row names an image
+        self.images = StoredImages(folder)
         self.rejected_count: int = summary["rejected"]
         self.notices = RowNotices()
         for text, *place_and_count in summary["remarks"]:

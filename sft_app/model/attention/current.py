@@ -21,6 +21,7 @@ class Pack:
     # How a hybrid's stateful functions run, by their names in its modeling file. Any other runs as it is.
     stateful: dict[str, Callable[..., Any]] = field(default_factory=dict)
     shard: ContextShard | None = None  # under context parallelism
+    has_images: bool = False
     attention_calls: int = 0
     mixer_calls: int = 0
     routes: dict[nn.Module, Tensor] = field(default_factory=dict)  # for each experts module: (tokens, top k)

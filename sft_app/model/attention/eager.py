@@ -18,6 +18,7 @@ from transformers.masking_utils import eager_mask
 
 from sft_app.internals.torch import tree_leaves, tree_map_only
 from sft_app.model.attention.interface import MaskRequest
+from sft_app.model.attention.spans import sees_next_token
 
 EAGER = "eager"
 # The same function on a few queries at a time, so that its memory is linear in the length.
@@ -64,9 +65,12 @@ class _LazyMask(MaskRequest):
     def __init__(self, **arguments: Any) -> None:
         super().__init__(arguments.get("local_size"))
         self._arguments = arguments
+        self.is_causal = not sees_next_token(
+            arguments["mask_function"], arguments["q_length"], arguments["device"]
+        ).any()
 
-    def rows(self, start: int, end: int) -> Tensor:
-        block: dict[str, Any] = {"q_offset": start, "q_length": end - start, "kv_length": end}
+    def rows(self, start: int, end: int, keys: int) -> Tensor:
+        block: dict[str, Any] = {"q_offset": start, "q_length": end - start, "kv_length": keys}
         mask: Tensor = eager_mask(**self._arguments | block)
         return mask
 
@@ -74,13 +78,14 @@ class _LazyMask(MaskRequest):
 def _attend_in_blocks(
     module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: _LazyMask, **kwargs: Any
 ) -> tuple[Tensor, None]:
-    """Query, key and value are (1, heads, tokens, head size). The model has to be known to be causal."""
+    """Query, key and value are (1, heads, tokens, head size)."""
     eager = inspect.unwrap(type(module).forward).__globals__["eager_attention_forward"]
     rows = max(1, BLOCK_SCORES // (query.shape[1] * key.shape[2]))
 
     def attend(queries: Tensor, keys: Tensor, values: Tensor, start: int) -> Any:
         end = start + queries.shape[2]
-        inputs = (queries, keys[:, :, :end], values[:, :, :end], attention_mask.rows(start, end))
+        seen = end if attention_mask.is_causal else keys.shape[2]
+        inputs = (queries, keys[:, :, :seen], values[:, :, :seen], attention_mask.rows(start, end, seen))
         return with_fp32_products(eager, module, *inputs, **kwargs)[0]
 
     blocks = enumerate(query.split(rows, dim=2))

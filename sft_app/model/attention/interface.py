@@ -8,6 +8,7 @@ from transformers import AttentionInterface, AttentionMaskInterface
 
 from sft_app.model.attention.current import current_pack
 from sft_app.model.attention.segments import AttentionTerms
+from sft_app.model.attention.spans import MaskFunction, Span, find_spans, window_of, with_spans
 from sft_app.model.traits import NotPackable
 
 # transformers treats a name with "flash" in it specially.
@@ -29,8 +30,8 @@ _WHOLE = (slice(None), slice(0, None))
 class MaskRequest:
     """Replaces the mask that a model asked for. Some families state their window nowhere else."""
 
-    def __init__(self, window: int | None) -> None:
-        self.window = window
+    def __init__(self, window: int | None, spans: list[Span] | None = None) -> None:
+        self.window, self.spans = window, spans
 
     def __getitem__(self, index: tuple[slice, ...]) -> "MaskRequest":
         """Gemma 4 takes the rows that it needs logits for, which in training are all."""
@@ -39,7 +40,10 @@ class MaskRequest:
         return self
 
 
-def _mask_request(local_size: int | None = None, **_: Any) -> MaskRequest:
+def _mask_request(mask_function: MaskFunction, local_size: int | None = None, **_: Any) -> MaskRequest:
+    if (pack := current_pack()) and pack.has_images:
+        window = local_size or window_of(mask_function, pack.segments.offsets[-1], pack.segments.cu_seqlens.device)
+        return MaskRequest(window, find_spans(mask_function, pack.segments, window))
     # A chunk size also arrives as `local_size`. Samples longer than a chunk are never packed, so it cuts nothing.
     return MaskRequest(local_size)
 
@@ -84,7 +88,10 @@ def _attend(
     with torch.autocast(query.device.type, enabled=False):
         if pack.shard:
             return pack.shard.attend(backend.kernel, query, key, value, segments, terms)[None], None
-        return backend.kernel(query, key, value, segments, terms)[None], None
+        result = backend.kernel(query, key, value, segments, terms)
+        if attention_mask and attention_mask.spans:
+            result = with_spans(result, query, key, value, attention_mask.spans, terms)
+        return result[None], None
 
 
 def _is_set(argument: object) -> bool:

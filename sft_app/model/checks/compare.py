@@ -14,7 +14,6 @@ from sft_app.model.checks.isolation import check_isolation, position_errors
 from sft_app.model.checks.kernel import check_kernel
 from sft_app.model.checks.replay import (
     Outputs,
-    Sample,
     device_of,
     rounding_nudged,
     run_packs,
@@ -27,6 +26,7 @@ from sft_app.model.losses.per_token import losses_and_gradient
 from sft_app.model.packed_lm import PackedLM
 from sft_app.model.traits import expert_counts, setting
 from sft_app.packing.arrays import PackArrays
+from sft_app.packing.step import Sample
 
 FP32_TOLERANCE = 1e-4
 FP32_GRADIENT_TOLERANCE = 1e-3
@@ -158,7 +158,9 @@ def _logits_check(model: PackedLM, found: Outputs, reference: Reference) -> Chec
     differing = [(index, token) for index, token in enumerate(first) if token is not None]
     index, token = differing[0] if differing else (0, 0)
     window = setting(model.text_config, "sliding_window")
-    if window and all(token >= window for _, token in differing):
+    if any(reference.samples[index].images for index, _ in differing):
+        cause = "an image has other pixels, positions or attention than in its sample alone"
+    elif window and all(token >= window for _, token in differing):
         cause = f"the sliding window of {window} tokens is lost"
     elif 0 < len(differing) < len(errors):
         cause = "the model takes positions from the place in the row, and not from position_ids"

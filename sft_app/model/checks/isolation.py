@@ -71,11 +71,13 @@ def _moves(
         return result.cpu()
 
     before = logits(given)
-    # The replacements come from the pack itself, so none is an image placeholder or the like.
-    ids = given.input_ids
-    common = np.bincount(ids).argmax()
-    other = next((token for token in ids[::-1] if token != common), common ^ 1)
-    replaced = np.where(ids == common, other, common)
+    # The replacements come from the pack's text, so none is a placeholder. An image keeps its tokens.
+    ids, is_text = given.input_ids, np.ones(len(given.input_ids), bool)
+    for image in given.images:
+        is_text[image.start : image.end] = False
+    common = np.bincount(ids[is_text]).argmax()
+    other = next((token for token in ids[is_text][::-1] if token != common), common ^ 1)
+    replaced = np.where(is_text, np.where(ids == common, other, common), ids)
     moves = []
     for changed in changes:
         errors = position_errors(logits(replace(given, input_ids=np.where(changed, replaced, ids))), before).numpy()

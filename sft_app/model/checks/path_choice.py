@@ -1,5 +1,6 @@
 """Chooses a model's forward path. If a back end or a patch fails its check, only that part is dropped."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from sft_app.errors import InputError
@@ -16,6 +17,7 @@ from sft_app.model.patches.base import Patch
 from sft_app.model.traits import sliding_windows
 from sft_app.notices import Notice, warning
 from sft_app.packing.arrays import Ints
+from sft_app.packing.step import Sample
 
 SHARING = "sharing"
 
@@ -37,18 +39,26 @@ class PathChoice:
 
 
 def choose_path(
-    model: PackedLM, tokens: Ints, *, longest: int, pack_length: int, share: bool, compare: bool = True
+    model: PackedLM,
+    tokens: Ints,
+    *,
+    longest: int,
+    pack_length: int,
+    share: bool,
+    compare: bool = True,
+    with_images: Sequence[Sample] = (),
 ) -> PathChoice:
     """Sets `model.path` to the fastest that is exact. Under `torch.no_grad()`, gradients are not compared.
 
-    The probe's samples are drawn from `tokens`. `longest` and `pack_length` are the run's longest sample and
-    micro-batch, and `share` asks whether prefixes can be shared. Without `compare`, a path is taken on trust unless it
-    is known to be wrong, crashes, or has a wrong kernel. Every rank has to call this with the same arguments.
+    The probe's samples are drawn from `tokens`, and joined by those `with_images`. `longest` and `pack_length` are the
+    run's longest sample and micro-batch, and `share` asks whether prefixes can be shared. Without `compare`, a path is
+    taken on trust unless it is known to be wrong, crashes, or has a wrong kernel. Every rank has to call this with the
+    same arguments.
     """
     choice = PathChoice(dropped=ruled_out_modes(model.model, longest=longest, pack_length=pack_length))
     lengths = RunLengths(longest, pack_length, sliding_windows(model.text_config))
     with preserving_state(model), short_window(model, longest):
-        probe = Probe(model, tokens, longest, compare=compare, kernel_lengths=lengths)
+        probe = Probe(model, tokens, longest, compare=compare, kernel_lengths=lengths, with_images=with_images)
         for mode in (mode for mode in MODES if mode not in choice.dropped):
             paths = model.switch.paths(mode)
             path = next((path for path in paths if probe.attempt(path).passed), None)
@@ -76,7 +86,7 @@ def _drop_mode(choice: PathChoice, model: PackedLM, attempts: list[Verdict], mod
     choice.dropped[mode] = attempt.reason
     if mode != "packed" or attempt.unsupported:
         return
-    if attempt.in_kernel or supports_attention_backends(model.model):
+    if attempt.in_kernel or attempt.with_images or supports_attention_backends(model.model):
         choice.unexpected.append(attempt)
     else:
         choice.dropped[mode] = "it does not support attention back ends of other libraries"

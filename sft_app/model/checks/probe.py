@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from datetime import timedelta
+from functools import partial
 
 import numpy as np
 import torch
@@ -17,15 +18,16 @@ from sft_app.model.attention.interface import MaskRequest
 from sft_app.model.checks.compare import FP32_TOLERANCE, Reference, compare_outputs, judge, make_reference
 from sft_app.model.checks.isolation import check_isolation
 from sft_app.model.checks.kernel import RunLengths, check_kernel, full_length_pack
-from sft_app.model.checks.replay import SHORT_SAMPLE, Sample, device_of, run_packs
+from sft_app.model.checks.replay import SHORT_SAMPLE, device_of, run_packs
 from sft_app.model.checks.routing import PinnedRouting
-from sft_app.model.checks.verdict import Check, Verdict
+from sft_app.model.checks.verdict import WITH_IMAGES, Check, Verdict
 from sft_app.model.dropout import without_dropout
 from sft_app.model.forward_path import ForwardPath
 from sft_app.model.packed_lm import PackedLM
 from sft_app.model.traits import NotPackable, setting
 from sft_app.packing.arrays import Ints, PackArrays
 from sft_app.packing.assemble import pack_samples
+from sft_app.packing.step import Sample
 
 CRASH_TIMEOUT = timedelta(seconds=45)
 CRASH = "forward"  # the name of the check that a crash fails
@@ -40,12 +42,22 @@ _PAST_THE_EDGE = 24
 class Probe:
     """Tries forward paths. Without `compare`, a path only has to run, and to keep a hybrid's samples apart.
 
-    With `kernel_lengths`, the attention kernel is also checked alone at those lengths. All ranks make the same calls.
+    With `kernel_lengths`, the attention kernel is also checked alone at those lengths. `with_images` are samples from
+    `image_samples`, which are compared too. All ranks make the same calls.
     """
 
     def __init__(
-        self, model: PackedLM, tokens: Ints, longest: int, *, compare: bool, kernel_lengths: RunLengths | None = None
+        self,
+        model: PackedLM,
+        tokens: Ints,
+        longest: int,
+        *,
+        compare: bool,
+        kernel_lengths: RunLengths | None = None,
+        with_images: Sequence[Sample] = (),
     ) -> None:
+        self._with_images = with_images
+        self._image_reference: Reference | None = None
         self._model, self._kernel_lengths = model, kernel_lengths
         self._samples = _samples(tokens, _LENGTHS, longest)
         length = min(longest, _longer_length(model))
@@ -67,8 +79,7 @@ class Probe:
     def _attempt(self, share: bool) -> Verdict:
         model, mode = self._model, self._model.mode
         title = f"probe ({'shared prefixes' if share else mode})"
-        groups = [[sample] for sample in self._samples] if mode == "single" else [self._samples]
-        packs = [pack_samples(group, share_prefixes=share, padded=mode == "rows", min_run=1) for group in groups]
+        packs = _laid_out(self._samples, mode, share)
         at_full_length = []
         if mode == "packed":
             # Outside the model first: there, a kernel that fails on one rank leaves no other rank waiting.
@@ -82,10 +93,14 @@ class Probe:
         if (reference := self._reference) is None:
             return self.collective_verdict(title, lambda: self._only_run(packs))
         verdict = self.collective_verdict(title, lambda: judge(model, packs, reference, title))
-        if not (verdict.passed and mode == "packed"):
+        if not verdict.passed:
             return verdict
-        longer = self.collective_verdict(title, lambda: self._compare_longer(share))
-        return replace(verdict, checks=verdict.checks + at_full_length + longer.checks) if longer.passed else longer
+        checks = verdict.checks + at_full_length
+        for compare in [self._compare_longer] * (mode == "packed") + [self._compare_images] * bool(self._with_images):
+            if not (further := self.collective_verdict(title, partial(compare, share))).passed:
+                return further
+            checks += further.checks
+        return replace(verdict, checks=checks)
 
     def _kernel(self, short: PackArrays, share: bool) -> list[Check]:
         """The checks on the short samples if one fails, and otherwise those at the run's lengths."""
@@ -105,6 +120,12 @@ class Probe:
         reference = self._longer_reference = self._longer_reference or make_reference(model, self._longer)
         checks = compare_outputs(model, packs, run_packs(model, packs, reference.routing), reference)
         return _named_after(len(self._longer[-1].tokens), checks)
+
+    def _compare_images(self, share: bool) -> list[Check]:
+        model, packs = self._model, _laid_out(self._with_images, self._model.mode, share)
+        reference = self._image_reference = self._image_reference or make_reference(model, self._with_images)
+        checks = compare_outputs(model, packs, run_packs(model, packs, reference.routing), reference)
+        return [replace(check, name=check.name + WITH_IMAGES) for check in checks]
 
     def _only_run(self, packs: Sequence[PackArrays]) -> list[Check]:
         model = self._model
@@ -185,6 +206,11 @@ def short_window(model: PackedLM, longest: int) -> Iterator[None]:
         yield
     finally:
         model.text_config.sliding_window = window
+
+
+def _laid_out(samples: Sequence[Sample], mode: str, share: bool) -> list[PackArrays]:
+    groups = [[sample] for sample in samples] if mode == "single" else [samples]
+    return [pack_samples(group, share_prefixes=share, padded=mode == "rows", min_run=1) for group in groups]
 
 
 def _longer_length(model: PackedLM) -> int:

@@ -1,9 +1,10 @@
 """Runs the same samples through the training path and, one at a time, through the reference model."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from itertools import zip_longest
+from typing import Any
 
 import numpy as np
 import torch
@@ -15,19 +16,15 @@ from sft_app.model.attention.eager import EAGER, EAGER_IN_BLOCKS
 from sft_app.model.checks.routing import PinnedRouting
 from sft_app.model.forward_path import ForwardPath
 from sft_app.model.packed_lm import PackedLM
-from sft_app.packing.arrays import Ints, PackArrays
+from sft_app.model.vision import ImageInputs, image_inputs
+from sft_app.packing.arrays import PackArrays
 from sft_app.packing.assemble import pack_samples
+from sft_app.packing.step import Sample
 
 # Logits are compared at every position for this many tokens of the vocabulary. The losses cover the rest.
 _LOGIT_COLUMNS = 1024
 # Up to this length, the reference model runs with all of a sample's scores and logits in memory.
 SHORT_SAMPLE = 64
-
-
-class Sample(NamedTuple):
-    id: str
-    tokens: Ints  # (tokens,)
-    mask: NDArray[np.bool_]  # (tokens,): which are supervised
 
 
 @dataclass(frozen=True)
@@ -49,11 +46,13 @@ def logit_columns(model: PackedLM) -> Tensor:
     return torch.arange(0, vocabulary, -(-vocabulary // _LOGIT_COLUMNS), device=device_of(model))
 
 
-def run_packs(model: PackedLM, packs: Sequence[PackArrays], routing: PinnedRouting) -> Outputs:
+def run_packs(
+    model: PackedLM, packs: Sequence[PackArrays], routing: PinnedRouting, images: Iterable[ImageInputs | None] = ()
+) -> Outputs:
     """Runs `packs` on the model's current path. If gradients are enabled, they add up in the weights."""
     logits, token_losses, total, aux_loss, calls = [], [], 0.0, 0.0, 0
-    for arrays in packs:
-        batch = model.encode(arrays)
+    for arrays, given in zip_longest(packs, images):
+        batch = model.encode(arrays, given)
         with routing.pinned(arrays):
             result = model(batch.to(device_of(model)), logit_columns=logit_columns(model))
             if torch.is_grad_enabled():
@@ -81,7 +80,15 @@ def run_reference(
     if weights is not None:
         packs = [replace(pack, sample_weights=weight) for pack, weight in zip(packs, weights[:, None], strict=True)]
     with unmodified:
-        return run_packs(model, packs, routing)
+        return run_packs(model, packs, routing, (_processed_alone(model, sample) for sample in samples))
+
+
+def _processed_alone(model: PackedLM, sample: Sample) -> ImageInputs | None:
+    """Straight from the sample and the processor, so that a fault in packing its images cannot reach the reference."""
+    if not (sample.images and model.image_encoder):
+        return None
+    files = [image.file for image in sample.images]
+    return image_inputs(model.model, model.image_encoder.processor, sample.tokens, files)
 
 
 @contextmanager
@@ -100,7 +107,7 @@ def _within_training_memory(model: PackedLM) -> Iterator[None]:
 
 @contextmanager
 def rounding_nudged(model: PackedLM) -> Iterator[None]:
-    """Moves the embeddings by one rounding error, so that every later rounding falls differently.
+    """Moves the embeddings and the pixels by one rounding error, so that every later rounding falls differently.
 
     The change in the outputs is then the model's rounding error. Unlike a second run in fp32, this also works on
     weights that are sharded or stored in half precision.
@@ -111,5 +118,12 @@ def rounding_nudged(model: PackedLM) -> Iterator[None]:
         noise = torch.randn(embedded.shape, generator=generator).to(embedded.device) * torch.finfo(model.dtype).eps / 2
         return (embedded * (1 + noise)).to(embedded.dtype)
 
-    with model.model.get_input_embeddings().register_forward_hook(nudge):
+    def nudge_pixels(_module: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        pixels = kwargs.get("pixel_values")
+        return None if pixels is None else (args, kwargs | {"pixel_values": nudge(None, None, pixels)})
+
+    with (
+        model.model.get_input_embeddings().register_forward_hook(nudge),
+        model.model.register_forward_pre_hook(nudge_pixels, with_kwargs=True),
+    ):
         yield

@@ -6,9 +6,9 @@ import numpy as np
 
 from sft_app.model.attention.segments import Segments
 from sft_app.model.batch import PackedBatch
-from sft_app.model.checks.replay import Sample
 from sft_app.model.checks.verdict import Check
 from sft_app.packing.arrays import Ints, PackArrays
+from sft_app.packing.step import Sample
 
 
 def check_structure(arrays: PackArrays, samples: Sequence[Sample]) -> list[Check]:

@@ -3,6 +3,8 @@
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
+WITH_IMAGES = " with images"  # ends the name of a check that ran on the user's images
+
 
 @dataclass(frozen=True)
 class Check:
@@ -32,6 +34,11 @@ class Verdict:
     samples: list[dict[str, Any]] = field(default_factory=list)
     unsupported: str | None = None  # what the model does that the path does not reproduce, if that is why it failed
     in_kernel: bool = False  # only the attention kernel ran
+
+    @property
+    def with_images(self) -> bool:
+        """Whether it failed on images, and so passed on text."""
+        return self.failure is not None and self.failure.name.endswith(WITH_IMAGES)
 
     @property
     def failure(self) -> Check | None:

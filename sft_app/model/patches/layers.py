@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from sft_app.model.parts import decoder_layers
+from sft_app.model.parts import decoder_layers, text_model
 from sft_app.model.patches.base import Patch
 from sft_app.model.patches.embeddings import embed, has_plain_gradient
 from sft_app.model.patches.mlp import gated_mlp
@@ -92,7 +92,7 @@ class HalfRotary(LeanPatch):
 
     def replacements(self, model: Any, dtype: torch.dtype) -> Replacements:
         if dtype != torch.float32 and all(map(_only_linear, decoder_layers(model))):
-            for module in model.modules():
+            for module in text_model(model).modules():
                 if type(module).__name__.endswith("RotaryEmbedding"):
                     yield module, partial(_rotary_tables, module, dtype)
 

@@ -18,8 +18,9 @@ from sft_app.errors import InputError
 from sft_app.hub.models import cached_arguments, model_folder
 from sft_app.internals.transformers import copy_weight_conversions, model_from_config, no_read_ahead
 from sft_app.model.dropout import set_dropout
-from sft_app.model.parts import text_model, token_layers
+from sft_app.model.parts import token_layers
 from sft_app.model.traits import setting
+from sft_app.model.vision import is_vision, other_modalities
 from sft_app.model.weights import nf4
 from sft_app.model.weights.configs import auto_class, load_model_config, without_quantization
 from sft_app.model.weights.pickles import require_plain_pickles
@@ -71,7 +72,7 @@ def load_model(
     _grow_embeddings(model, vocab_size or 0)
     if options.dropout is not None:
         set_dropout(model, options.dropout)
-    _freeze_other_modalities(model)
+    _freeze_other_modalities(model, options)
     for name, weight in () if empty else model.named_parameters():
         if weight.requires_grad and not is_placeholder(weight):
             _require_finite(options, name, weight)
@@ -87,7 +88,7 @@ def load_without_matrices(options: ModelConfig, *, dtype: torch.dtype, vocab_siz
     """Loads the model unquantized, with placeholders for the matrices of the decoder's layers."""
     model = _read(options, load_model_config(options), dtype, lambda *_: True)
     _grow_embeddings(model, vocab_size)
-    _freeze_other_modalities(model)
+    _freeze_other_modalities(model, options)
     return cast(PreTrainedModel, model)
 
 
@@ -222,10 +223,7 @@ def _grow_embeddings(model: Any, vocab_size: int) -> None:
             rows[known:] = rows[:known].float().mean(0)
 
 
-def _freeze_other_modalities(model: Any) -> None:
-    """A vision or audio tower gets no gradient from text, and DDP would wait for one."""
-    parts = (text_model(model), model.get_input_embeddings(), model.get_output_embeddings())
-    text = {id(weight) for part in parts if part is not None for weight in part.parameters()}
-    for weight in model.parameters():
-        if id(weight) not in text:
+def _freeze_other_modalities(model: Any, options: ModelConfig) -> None:
+    for name, weight in other_modalities(model).items():
+        if not (options.train_vision and is_vision(name)):
             weight.requires_grad_(False)

@@ -12,10 +12,11 @@ from sft_app import main
 from sft_app.model.attention import eager
 from sft_app.model.checks.compare import make_reference
 from sft_app.model.checks.path_choice import choose_path
-from sft_app.model.checks.replay import Sample, run_reference
+from sft_app.model.checks.replay import run_reference
 from sft_app.model.checks.routing import PinnedRouting
 from sft_app.model.patches import layers
 from sft_app.model.patches.layers import InPlaceEmbeddings, LeanMlps, LeanNorms
+from sft_app.packing.step import Sample
 from tests import faults
 from tests.families import tiny_family_model
 from tests.helpers import read_jsonl, tiny_tokenizer, write_jsonl

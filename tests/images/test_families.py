@@ -1,0 +1,55 @@
+"""A packed step on images equals the unmodified model and processor on one sample at a time."""
+
+import pytest
+
+from sft_app.model.attention import interface
+from tests.images import support
+from tests.images.support import FAMILIES, assert_reference_step, saving_gradient
+
+EXACT = ("packing.require=true", "packing.share_prefixes=true")
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("train_vision", [pytest.param(False, marks=pytest.mark.long), True])
+def test_one_rank(image_run, vision_model, image_file, monkeypatch, capsys, family, train_vision):
+    run = image_run(family, *EXACT, f"model.train_vision={train_vision}")
+    saving_gradient(run)(monkeypatch)
+    assert run.train() == 0
+    output = " ".join("".join(capsys.readouterr()).split())
+    assert "failed the check" not in output
+    assert "on a sample with an image" in output
+    assert run.series("tokens/computed_per_step")[0] < run.series("tokens/per_step")[0]
+    assert_reference_step(run, vision_model(family), image_file, train_vision=train_vision)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("train_vision", [False, True])
+def test_fsdp(image_run, vision_model, image_file, family, train_vision):
+    run = image_run(family, *EXACT, "trainer=fsdp", "export.check=false", f"model.train_vision={train_vision}")
+    words = [f"model.gradient_checkpointing={train_vision}"]
+    assert run.train_on_ranks(2, *words, fault=saving_gradient(run)) == [0, 0]
+    assert_reference_step(run, vision_model(family), image_file, train_vision=train_vision)
+
+
+@pytest.mark.parametrize(
+    ("family", "plant"),
+    [
+        pytest.param("qwen2_5_vl", support.one_axis_positions, marks=pytest.mark.torchvision),
+        pytest.param("qwen3_vl", support.one_axis_positions, marks=pytest.mark.torchvision),
+        pytest.param("qwen3_5", support.one_axis_positions, marks=pytest.mark.torchvision),
+        ("llava", support.swapped_images),
+        ("gemma3", lambda patch: patch.setattr(interface, "find_spans", lambda *_: [])),
+    ],
+)
+def test_a_planted_fault_is_caught_and_rows_are_exact(
+    image_run, vision_model, image_file, monkeypatch, capsys, family, plant
+):
+    run = image_run(family, "export.check=false")
+    plant(monkeypatch)
+    saving_gradient(run)(monkeypatch)
+    assert run.train() == 0
+    output = " ".join(capsys.readouterr().err.split())
+    assert "logits with images" in output
+    assert "Falling back to one sample per row" in output
+    assert_reference_step(run, vision_model(family), image_file, train_vision=False)
