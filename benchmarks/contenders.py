@@ -39,7 +39,8 @@ def run_sft_app(*overrides: str) -> None:
             seconds = tokens / metrics["throughput/effective_tokens_per_s"]
             flops = metrics["throughput/mfu"] * seconds * peak_flops(DEVICE, config.trainer.precision)
             waited = metrics["throughput/data_wait_fraction"] * seconds
-            mark_step(tokens=tokens, flops=flops, waited=waited, loss=metrics["train/loss"])
+            samples = metrics["throughput/samples_per_s"] * seconds
+            mark_step(tokens=tokens, samples=samples, flops=flops, waited=waited, loss=metrics["train/loss"])
             if trainer.global_step == config.trainer.max_steps - 1:
                 os._exit(0)
 

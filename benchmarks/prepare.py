@@ -15,6 +15,7 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import psutil
+from PIL import Image
 
 from sft_app.config import Config
 from sft_app.config.model import ModelConfig
@@ -22,6 +23,7 @@ from sft_app.data.chat.tokenizer import load_tokenizer
 from sft_app.data.prepare import prepare_data
 
 WORDS = ["what", "is", "the", "sum", "of", "seven", "apples", "and", "nine", "pears", "in", "total", "today"]
+VISION_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 
 
 def write_rows(path, rows):
@@ -141,6 +143,17 @@ def scale(args, folder):
         measure(f"{count:,} short chats, with dedupe and decontamination", args, path, test_file=test_file)
 
 
+def images(args, folder):
+    """Distinct PNG files of 64 pixels in 16 sizes, for SmolVLM."""
+    args, rng, rows = argparse.Namespace(model=VISION_MODEL), random.Random(0), []
+    for count in (10_000, 100_000):
+        for n in range(len(rows), count):
+            size = 64 + n % 4, 64 + n // 4 % 4
+            Image.frombytes("L", size, rng.randbytes(size[0] * size[1])).save(folder / f"{n}.png")
+            rows.append({"image": f"{n}.png", "question": " ".join(rng.choices(WORDS, k=8)), "answer": str(n)})
+        measure(f"{count:,} images", args, write_rows(folder / "images.jsonl", rows))
+
+
 def shards(args, folder):
     for count in (1_000, 10_000):
         (own := folder / str(count)).mkdir()
@@ -163,6 +176,7 @@ def large_record(args, folder):
 
 def main():
     parts = {"trl": compare, "scale": scale, "shards": shards, "chat": long_chat, "record": large_record}
+    parts |= {"images": images}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("data_dir", type=Path)
     parser.add_argument("--model", default=ModelConfig().name)

@@ -17,7 +17,7 @@ ROOT = Path(__file__).resolve().parents[1]
 FOLDER = ROOT / "wheels"
 # What the parts need beside the usual companions of torch and transformers, such as NumPy, pyarrow and rich.
 PACKAGES = (
-    *("hydra-core", "omegaconf", "chardet", "xopen", "backports.zstd"),
+    *("hydra-core", "omegaconf", "chardet", "xopen", "pillow", "backports.zstd"),
     *("lightning", "lightning-utilities", "torchmetrics", "peft", "accelerate", "psutil"),
     *("pydantic", "pydantic_core", "annotated-types", "typing-inspection"),
 )

@@ -17,7 +17,7 @@ from qualify import models
 from qualify.machine import ROOT, Machine, preload
 from qualify.parts import PARTS, attention, speed
 from sft_app.lightning import module
-from sft_app.model.attention import backends, varlen
+from sft_app.model.attention import backends, interface, varlen
 
 PART = {part.name: replace(part, seconds=600) for part in PARTS}
 
@@ -93,6 +93,13 @@ def test_attention_fails_exactly_the_cases_that_a_kernel_gets_wrong(qualify, mon
 def test_the_part_passes_at_toy_size(qualify, name):
     found = qualify(PART[name])
     assert [check["status"] for check in found.checks.values()] == ["passed"] * 3, found.table
+
+
+@pytest.mark.long
+def test_the_images_part_fails_where_an_image_is_seen_causally(qualify, monkeypatch):
+    monkeypatch.setattr(interface, "find_spans", lambda *_: [])
+    found = qualify(PART["images"])
+    assert [check["status"] for check in found.checks.values()] == ["passed", "FAILED"], found.table
 
 
 @pytest.mark.slow

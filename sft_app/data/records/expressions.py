@@ -69,6 +69,7 @@ class RowExpressions:
         self._variables: set[str] = set()
         self.columns: set[str] = set()  # all that the expressions read
         self.notices: list[Notice] = []
+        self.needs_images = ""  # if the prompt is constant, the error for a row that has no image either
         self._filter: Callable[..., Any] | None = None
         if options.filter is not None:
             bare = re.sub(r"^\s*\{\{(.*)\}\}\s*$", r"\1", options.filter, flags=re.DOTALL)
@@ -103,9 +104,12 @@ class RowExpressions:
 
     def _template(self, role: str, text: str) -> Any:
         if not self._parse(f"format.{role}", text):
-            raise InputError(
+            problem = (
                 f"{self._key}.format.{role} reads no column, so every row would get the same. Write {{{{ NAME }}}}."
             )
+            if role != "prompt":
+                raise InputError(problem)
+            self.needs_images = problem
         if "\\n" in _TAGS.sub("", text):
             found = f"{self._key}.format.{role} has a backslash and an n, which would stay two characters."
             fix = r'For a new line, write {{ "\n" }}; for the two characters, {{ "\\n" }}.'

@@ -110,6 +110,8 @@ class RecordReader:
         columns = read_transcripts(row, form.columns, self.key, markers=self._markers, raw=self.raw)
         example, weight = self._example(row, columns, row_notices), self._weight(row)
         images = column_images(row[image_column], image_column) if image_column else []
+        if self.expressions.needs_images and not images:
+            raise BadRow(self.expressions.needs_images)
         if isinstance(example, Conversation) and "images" not in self._disabled:
             attach_images(example.messages, images, self.key)
         elif isinstance(example, Conversation) and example.images:
