@@ -70,7 +70,9 @@ class PackedLM(nn.Module):
         vars(self)["objective"] = objective or TokenObjective()  # one that is an nn.Module must not become a submodule
         self.text_config = model.config.get_text_config()
         self.dtype, self.device_type = compute_dtype(precision), device_type
-        self.switch = PathSwitch(model, options, precision=precision, device_type=device_type)
+        self.switch = PathSwitch(
+            model, options, precision=precision, device_type=device_type, has_images=bool(processor)
+        )
         self.chunk_logits: int | None = None  # in a chunk of the fused loss, where the default is too few
         self.context_group: distributed.ProcessGroup | None = None
         self._encoders = [encoder for kind in INPUT_ENCODERS if (encoder := kind(model)).applies()]

@@ -27,7 +27,9 @@ from sft_app.notices import warning
 class PathSwitch:
     """Applies and reverts what a `ForwardPath` names. `model` is a causal language model of transformers."""
 
-    def __init__(self, model: Any, options: ModelConfig, *, precision: str, device_type: str) -> None:
+    def __init__(
+        self, model: Any, options: ModelConfig, *, precision: str, device_type: str, has_images: bool = False
+    ) -> None:
         self._model, config, dtype = model, model.config.get_text_config(), compute_dtype(precision)
         sinks = any(name.endswith(".sinks") for name, _ in model.named_parameters())
         self.attention_needs = AttentionNeeds.of(config, options.dropout, sinks=sinks)
@@ -38,7 +40,7 @@ class PathSwitch:
         self.casts, self.mixers = WeightCasts(dtype), Mixers(model, self.stock_attention, device_type)
         self.notices = ([warning("slow_attention", why_slow)] if why_slow else []) + self.mixers.notices
         self.has_attention = not self.mixers.found or bool(setting(config, "num_attention_heads"))  # Mamba has none
-        target = PatchTarget(model, options, self.casts, self.mixers)
+        target = PatchTarget(model, options, self.casts, self.mixers, device_type, has_images)
         self._patches = {kind: patch for kind in PATCHES if (patch := kind(target)).applies()}
         self._fp32_scores = [] if dtype == torch.float32 else list(fp32_score_patches(model))
         layers = decoder_layers(model)

@@ -258,7 +258,7 @@ def test_turns_of_different_weights_become_samples_of_their_own(read):
     ("row", "cause"),
     [
         (answer("a", channel="aside"), "channel 'aside'"),
-        (answer([{"inlineData": {"data": "x"}}]), "inlineData"),
+        (answer([{"inlineData": {"data": "x"}}]), "only be in a user"),
         ({"input": "q", "output": [typed("web_search_call", id="w")]}, "web_search_call"),
         (answer("a", train_detail=[{"begin_offset": 5, "end_offset": 9, "train": True}]), "offsets"),
     ],

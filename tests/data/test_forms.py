@@ -236,7 +236,7 @@ BAD_ROWS = {
     "do not shift": {"input_ids": [5, 6, 7], "labels": [6, 7, -100]},
     "labels has 1": {"input_ids": [5, 6], "labels": [5]},
     "outside this tokenizer": {"input_ids": [5, 99_999]},
-    "type 'image_url'": chat({"role": "user", "content": [{"type": "image_url", "image_url": {"url": "x"}}]}, "a"),
+    "takes none": chat({"role": "user", "content": [{"type": "image_url", "image_url": {"url": "x"}}]}, "a"),
     "type 'input_audio'": chat({"role": "user", "content": [{"type": "input_audio", "input_audio": {}}]}, "a"),
     "has an image": chat("<image>q", "a", image="cat.png"),
     "role 'narrator'": chat({"role": "narrator", "content": "q"}, "a"),

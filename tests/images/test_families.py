@@ -1,8 +1,12 @@
 """A packed step on images equals the unmodified model and processor on one sample at a time."""
 
+from types import SimpleNamespace
+
 import pytest
+import torch
 
 from sft_app.model.attention import interface
+from sft_app.model.patches import tower
 from tests.images import support
 from tests.images.support import FAMILIES, assert_reference_step, saving_gradient
 
@@ -30,6 +34,21 @@ def test_fsdp(image_run, vision_model, image_file, family, train_vision):
     words = [f"model.gradient_checkpointing={train_vision}"]
     assert run.train_on_ranks(2, *words, fault=saving_gradient(run)) == [0, 0]
     assert_reference_step(run, vision_model(family), image_file, train_vision=train_vision)
+
+
+@pytest.mark.parametrize("family", ["llava", pytest.param("qwen2_5_vl", marks=pytest.mark.torchvision)])
+@pytest.mark.parametrize("is_wrong", [False, True])
+def test_the_towers_faster_attention_is_used_only_if_it_is_right(image_run, monkeypatch, capsys, family, is_wrong):
+    calls, products = [], torch.baddbmm
+
+    def scores(*args, alpha, **options):
+        calls.append(alpha)
+        return products(*args, alpha=-9 * alpha if is_wrong else alpha, **options)
+
+    monkeypatch.setattr(tower, "torch", SimpleNamespace(baddbmm=scores, bmm=torch.bmm, bfloat16=torch.bfloat16))
+    assert image_run(family, *EXACT, "trainer.precision=bf16-mixed").train() == 0
+    assert any(calls)
+    assert ("tower's attention failed the check" in " ".join(capsys.readouterr().err.split())) == is_wrong
 
 
 @pytest.mark.parametrize(

@@ -15,6 +15,8 @@ class PatchTarget:
     options: ModelConfig
     casts: WeightCasts
     mixers: Mixers
+    device_type: str
+    has_images: bool  # whether the run's data has any
 
 
 class Patch(ABC):

@@ -4,6 +4,7 @@ from sft_app.model.patches.base import Patch
 from sft_app.model.patches.experts import GroupedExperts
 from sft_app.model.patches.layers import HalfRotary, InPlaceEmbeddings, LeanMlps, LeanNorms, ReusedCasts
 from sft_app.model.patches.mixers import MixerKernels, PackedMixers
+from sft_app.model.patches.tower import TowerAttention
 
 PATCHES: list[type[Patch]] = [
     PackedMixers,
@@ -14,4 +15,5 @@ PATCHES: list[type[Patch]] = [
     ReusedCasts,
     HalfRotary,
     InPlaceEmbeddings,
+    TowerAttention,
 ]
