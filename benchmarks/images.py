@@ -1,6 +1,6 @@
 """Samples per second on images, for this trainer and TRL's SFTTrainer, taking turns.
 
-    python -m benchmarks.images DIGITS/one.jsonl --trl 1-sdpa 4-sdpa 4-eager [overrides]
+    python -m benchmarks.images DIGITS/one.jsonl [overrides] --trl 1-sdpa 4-sdpa 4-eager
 
 Rows have an image, a question and an answer, as benchmarks/digits.py writes them. A setting of TRL is its rows in a
 batch and its attention. Both trainers get the same processor, precision, step size and optimizer, and a frozen tower.

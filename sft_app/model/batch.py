@@ -60,7 +60,7 @@ class PackedBatch:
 
 
 class InputEncoder:
-    """Makes further arguments of one model's `forward`, such as pixels. A subclass is listed in `INPUT_ENCODERS`.
+    """Makes further arguments of one model's `forward`, such as token types. A subclass is listed in `INPUT_ENCODERS`.
 
     It runs on the host, ahead of the step, and also on the samples of the check before step 1.
     """
