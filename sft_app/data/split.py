@@ -37,7 +37,8 @@ def split_samples(corpus: Corpus, options: DataConfig, *, keep_overlap: bool = F
         fraction = 0.0 if fraction == "auto" else fraction
         held_out = corpus.source_ids == len(corpus.sources) - 1
         overlap = _also_held_out(corpus, groups, held_out)
-        subject = f"{overlap.sum():,} training samples have a prompt or a chat that is in data.val_path too"
+        related = "an image, a prompt or a chat" if corpus.has_images else "a prompt or a chat"
+        subject = f"{overlap.sum():,} training samples have {related} that is in data.val_path too"
         if overlap.any() and keep_overlap:
             notices.append(warning("validation_overlap", f"{subject}. This run began with them, and keeps them."))
         elif overlap.any():

@@ -13,8 +13,11 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
+from PIL import Image
+
 from sft_app.config.slots import TARGET, build_function
 from sft_app.data.conversation import BadRow, SkippedRow
+from sft_app.data.images.files import png_bytes
 from sft_app.data.notices import DROPPED_BY_TRANSFORM
 from sft_app.data.readers.reading import Batch
 from sft_app.data.values import Cell, Number, as_record, check_nesting, plain_value, require_readable
@@ -99,6 +102,8 @@ def _plain(value: Any, spellings: list[str]) -> Any:
         return {str(key): _plain(item, spellings) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return [_plain(item, spellings) for item in value]
+    if isinstance(value, Image.Image):
+        return png_bytes(value)
     if isinstance(value, Number):
         spellings.append(value.text)
         return value

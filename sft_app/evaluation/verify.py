@@ -53,7 +53,7 @@ def verify(spec: RunSpec, model: PackedLM) -> Verification:
         enforce_demands(config, choice)
         if spec.job.limit_gib or spec.settings.compile:
             spec = tune(spec, model, choice, real_tokens(spec), compare=True)
-    crashed = any(verdict.checks[0].name == CRASH for verdict in choice.unexpected)
+    crashed = any(verdict.checks[0].name.startswith(CRASH) for verdict in choice.unexpected)
     verdicts = []
     with preserving_state(model):
         for title, arrays, samples in islice(_real_packs(spec, choice), 0 if crashed else config.verify.packs):

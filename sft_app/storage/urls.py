@@ -99,18 +99,6 @@ class Url:
     def read_bytes(self, start: int | None = None, end: int | None = None) -> bytes:
         return bytes(self._call(lambda fs, path: fs.cat_file(path, start=start, end=end)))
 
-    def read_start(self, size: int) -> bytes:
-        """At most `size` bytes, also from a server that ignores ranges or never stops sending."""
-
-        def read(fs: Any, path: str) -> bytes:
-            content = bytearray()
-            with fs.open(path, block_size=0 if self.address.startswith("http") else None) as file:
-                while len(content) < size and (block := file.read(min(_READ_BYTES, size - len(content)))):
-                    content += block
-            return bytes(content)
-
-        return self._call(read)
-
     def glob(self, pattern: str) -> list["Url"]:
         return [self / name for name in self.files(pattern)]
 

@@ -167,6 +167,7 @@ def test_auto_settings_and_mixing_in_half_precision(image_run, image_file, chat_
     ("word", "message"),
     [
         ("packing=wrapped packing.allow_split=true", "would cut images"),
+        ("verify.at_start=true model.processor_args.patch_size=2", "model.processor_args is set, it may not suit"),
         ("data.path={chats} model.train_vision=true", "needs rows with images"),
     ],
 )

@@ -92,7 +92,8 @@ def test_every_layout_gives_the_processors_tokens(prepare, assert_plain_sample, 
     turns = [{"from": "human", "value": f"<image>\n{QUESTION}"}, {"from": "gpt", "value": ANSWER}]
     source = {"type": "base64", "media_type": "image/png", "data": BASE64}
     answer = {"role": "assistant", "content": ANSWER}
-    (tmp_path / "no_suffix").write_bytes(PNG)
+    (tmp_path / "clip.mp4").mkdir()
+    (tmp_path / "clip.mp4/no_suffix").write_bytes(PNG)
     rows = [
         {"id": "7", "image": "a.png", "conversations": turns},  # LLaVA
         chat({"type": "text", "text": f"<image>{QUESTION}"}, images=[str(tmp_path / "a.png")]),  # LLaMA-Factory
@@ -107,7 +108,8 @@ def test_every_layout_gives_the_processors_tokens(prepare, assert_plain_sample, 
         {"messages": [{"role": "user", "content": QUESTION, "images": [BASE64]}, answer]},  # Ollama
         pair(image_path="a.png"),
         pair(file_name="a.png"),
-        pair(image="no_suffix"),
+        pair(image="clip.mp4/no_suffix"),
+        chat({"type": "image"}, {"type": "text", "text": f"<image>\n{QUESTION}"}, image="a.png"),
         pair(images='["a.png"]'),
     ]
     data = prepare(rows)
@@ -140,11 +142,11 @@ def test_images_go_where_their_marks_and_parts_are(prepare):
         pair("<image> and <image>?", images=["b.png", "a.png"]),
         chat({"type": "image", "index": 1}, TEXT, {"type": "image", "index": 0}, images=["a.png", "b.png"]),
         pair("an <image> tag", images=[]),
-        pair(image="python:3.11"),
+        chat({"type": "image", "path": "b.png"}, {"type": "image", "path": "a.png"}, images=["a.png", "b.png"]),
     ]
     corpus = prepare(rows, "data.train_on=all").train
     names = [[image.file.path[-5:] for image in corpus.images(index)] for index in range(4)]
-    assert names == [["b.png", "a.png"], ["b.png", "a.png"], [], []]
+    assert names == [["b.png", "a.png"], ["b.png", "a.png"], [], ["b.png", "a.png"]]
     assert not any(corpus.loss_mask(0)[image.start : image.end].any() for image in corpus.images(0))
 
 
@@ -169,13 +171,15 @@ def test_bad_rows_name_their_line_and_cause(prepare, tmp_path, server):
     in_answer = {"role": "assistant", "content": [{"type": "image", "path": "a.png"}]}
     causes = [
         (pair(image="gone.png"), "does not exist. If relative paths start elsewhere, set data.image_root"),
+        (pair(image="scans/0042"), "does not exist"),
+        (chat({"type": "image", "path": "a.png"}, TEXT, edited_image="b.png"), "name different images"),
         (pair(image="cut.jpg"), "corrupt or cut short"),
         (pair(image="secret.png"), "no image in a known format"),
         (pair(image="program.png"), "no image in a known format"),
         (pair(image="huge.png"), "80,000,000 pixels"),
         (pair(image="moving.gif"), "video cannot"),
         (pair(image="pipe.png"), "a pipe"),
-        (pair(image=f"{server}/gone.png?token=hunter2"), "does not exist"),
+        (pair(image=f"{server}/gone.png?token=hunter2"), "HTTP 404"),
         (pair(image=f"{server}/secret.png"), "no image in a known format"),
         (pair(image=f"zip://a.png::{server}/a.png"), "is not http"),
         (pair("<image><image>", image="a.png"), "has 1 image, and its <image> marks or image parts ask for 2"),
@@ -203,6 +207,7 @@ def test_settings_that_cannot_work_are_named(prepare, tiny_model):
     with pytest.raises(InputError, match="takes none"):
         prepare(rows, f"model.name={tiny_model}")
     assert not prepare(rows, f"model.name={tiny_model}", "data.columns.images=").train.has_images
+    assert len(prepare([pair("<image> in SVG?", image="python:3.11")], f"model.name={tiny_model}").train) == 1
     with pytest.raises(InputError, match=r"processor_args\.max_pixel is not an argument"):
         prepare(rows, "model.processor_args.max_pixel=5")
     with pytest.raises(InputError, match=r"no place for an image|drops or changes"):
@@ -240,6 +245,32 @@ def test_rows_that_differ_only_in_their_image_are_not_copies(prepare, tmp_path):
     assert not trained & held_out
     write_jsonl(tmp_path / "held.jsonl", rows[:1])
     assert len(prepare(rows, f"data.val_path={tmp_path / 'held.jsonl'}").train) == 117
+
+
+def test_rows_with_any_image_in_common_stay_on_one_side_unless_it_is_a_logo(prepare, tmp_path):
+    for number in range(60):
+        (tmp_path / f"{number}.png").write_bytes(saved(picture(number + 2)))
+    sets = [[n] for n in range(60)] + [[n, n + 1] for n in range(60) if n % 3 < 2]
+    data = prepare(
+        [pair(images=["a.png", *(f"{n}.png" for n in numbers)]) for numbers in sets], "data.val_fraction=0.4"
+    )
+    trained, held_out = (
+        {image.file.path for n in range(len(part)) for image in part.images(n)}
+        for part in (data.train, data.validation)
+    )
+    assert trained & held_out == {str(tmp_path / "a.png")}
+    assert len(set(data.kept.numbers("group"))) == 20
+
+
+def test_bytes_under_any_name_and_a_download_that_works_later(prepare, assert_plain_sample, tmp_path, server):
+    datasets.Dataset.from_list([pair(chart={"bytes": PNG})]).to_parquet(tmp_path / "charts.parquet")
+    assert_plain_sample(prepare(tmp_path / "charts.parquet").train)
+    rows = [pair(image=f"{server}/late.png?token=hunter2"), pair(image="a.png")]
+    assert len(prepare(rows, "data.bad_rows=skip").train) == 1
+    (tmp_path / "late.png").write_bytes(PNG)
+    assert len(prepare(rows, "data.bad_rows=skip").train) == 1
+    assert len(prepare(rows).train) == 2
+    assert not any(b"hunter2" in path.read_bytes() for path in (tmp_path / "cache").glob("v3-*/*"))
 
 
 def test_truncating_never_cuts_an_image(prepare):

@@ -105,6 +105,13 @@ def open_image(file: ImageFile) -> Image.Image:
     return decode(checked_bytes(file))
 
 
+def png_bytes(image: Image.Image) -> bytes:
+    """Encodes an image that the user's code holds, with no loss."""
+    upright = ImageOps.exif_transpose(image.convert("RGB") if image.mode == "CMYK" else image)
+    upright.save(content := io.BytesIO(), "PNG")
+    return content.getvalue()
+
+
 def keep_copy(content: bytes, cache: Path) -> Path:
     """Saves an image that has no file of its own, such as one in a Parquet file. Many processes may do so at once."""
     name = content_hash(content)

@@ -3,10 +3,15 @@
 import base64
 import binascii
 import re
+import string
+import time
 from concurrent.futures import ThreadPoolExecutor
+from http.client import HTTPException
 from pathlib import Path
 from typing import NamedTuple
-from urllib.parse import unquote
+from urllib.error import HTTPError
+from urllib.parse import quote, unquote
+from urllib.request import Request, urlopen
 
 from sft_app.data.images.files import (
     MAX_BYTES,
@@ -18,12 +23,12 @@ from sft_app.data.images.files import (
     keep_copy,
     read_file,
 )
-from sft_app.errors import CommandError
+from sft_app.errors import InputError
 from sft_app.redaction import masked
 from sft_app.storage.urls import Url, is_url
 
 ImageSource = str | bytes
-_THREADS = 8
+_THREADS, _TIMEOUT_SECONDS, _RETRY_SECONDS = 8, 30, (0.5, 2.0)
 # fsspec's other protocols open archives, shells and local files. A row may name none of them.
 _DOWNLOADED = re.compile(r"(https?|s3|gs|hf)://(?!.*::)", re.IGNORECASE)
 _BASE64 = re.compile(r"data:[^,]{0,100};base64,|(?=(/9j/|iVBORw0KGgo|R0lGOD|UklGR)[^.]{60})")
@@ -37,6 +42,7 @@ class SeenFile(NamedTuple):
     hash: str
 
     def has_changed(self) -> bool:
+        """It is read only if its size or its times differ."""
         if _stamp(Path(self.path)) == self.stamp:
             return False
         try:
@@ -46,10 +52,10 @@ class SeenFile(NamedTuple):
 
 
 class ImageFinder:
-    """Relative paths start at `root`, a folder or a URL, which the setting `root_key` can replace."""
+    """Relative paths start at `root`, a folder or a URL. `key` is where the source's settings are, for messages."""
 
-    def __init__(self, root: str, cache: Path, root_key: str = "") -> None:
-        self._root, self._root_key, self._cache = root, root_key, cache
+    def __init__(self, root: str, cache: Path, key: str = "") -> None:
+        self._root, self._key, self._cache = root, key, cache
         self.seen: list[SeenFile] = []
 
     def find_all(self, sources: list[ImageSource]) -> dict[ImageSource, ImageFile | BadImage]:
@@ -77,8 +83,11 @@ class ImageFinder:
             try:
                 return self._copied(_download(place)) if is_url(place) else self._local(Path(place))
             except BadImage as error:
-                if is_relative and self._root_key and str(error) == "does not exist":
-                    raise BadImage(f"{error}. If relative paths start elsewhere, set {self._root_key}") from None
+                if is_url(place):
+                    self.seen.append(SeenFile(ascii(name)[1:-1], "", ""))
+                if is_relative and self._key and str(error) == "does not exist":
+                    fixes = f"{self._key}.image_root, or {self._key}.columns.images= if this is no image"
+                    raise BadImage(f"{error}. If relative paths start elsewhere, set {fixes}") from None
                 raise
         except BadImage as error:
             raise BadImage(f"the image {name} {error}") from None
@@ -118,10 +127,25 @@ def _from_base64(text: str) -> bytes:
 def _download(address: str) -> bytes:
     if not _DOWNLOADED.match(address):
         raise BadImage("has a URL that is not http, https, s3, gs or hf")
+    if address.lower().startswith("http"):
+        return _get(address, _RETRY_SECONDS)
     try:
-        content = Url(address, retries=False).read_start(MAX_BYTES + 1)
+        return Url(address).read_bytes(0, MAX_BYTES + 1)
     except FileNotFoundError:
         raise BadImage("does not exist") from None
-    except CommandError as error:
+    except InputError as error:
         raise BadImage(f"cannot be downloaded: {error}") from None
-    return content
+
+
+def _get(address: str, waits: tuple[float, ...]) -> bytes:
+    """Not through fsspec, which takes every failure for a missing file."""
+    try:
+        request = Request(quote(address, safe=string.punctuation), headers={"User-Agent": "sft-app"})
+        with urlopen(request, timeout=_TIMEOUT_SECONDS) as response:
+            return bytes(response.read(MAX_BYTES + 1))
+    except (OSError, ValueError, HTTPException) as error:
+        status = error.code if isinstance(error, HTTPError) else None
+        if not waits or isinstance(error, ValueError) or (status and status < 500 and status != 429):
+            raise BadImage(f"cannot be downloaded ({f'HTTP {status}' if status else type(error).__name__})") from None
+    time.sleep(waits[0])
+    return _get(address, waits[1:])

@@ -79,6 +79,11 @@ class Processor:
         return sorted(processor_folder(self._model).glob(PROCESSOR_FILES))
 
     @property
+    def exists(self) -> bool:
+        """Whether the model has a processor's files. Unlike `loaded`, this is quick."""
+        return bool(self._files)
+
+    @property
     def fingerprint(self) -> str:
         return digest([json.loads(path.read_bytes()) for path in self._files], self._model.processor_args)
 
@@ -104,8 +109,8 @@ class Processor:
             if (token := getattr(self.loaded, name, None)) and str(token) in text:
                 return str(token)
         raise InputError(
-            f"The chat template has no place for an image. Leave model.chat_template out, or give one that writes "
-            f"{getattr(self.loaded, 'image_token', 'the image token')} for a part of type image."
+            f"The chat template {self._model.chat_template or f'of {self._model.name}'} has no place for an image. "
+            f"Use one that writes {getattr(self.loaded, 'image_token', 'the image token')} for a part of type image."
         )
 
     def expansion(self, file: ImageFile) -> Expansion:
@@ -126,8 +131,13 @@ class Processor:
 
     def require_same_expansion(self, text: str, files: Sequence[ImageFile]) -> None:
         """A processor that also changes the text around an image would prompt a server unlike the training."""
-        served = self._call(text, [Image.new("RGB", (file.width, file.height)) for file in files])["input_ids"][0]
-        if served.tolist() != self.loaded.tokenizer.encode(self.expanded(text, files), add_special_tokens=False):
+        blanks = [Image.new("RGB", (file.width, file.height)) for file in files]
+        served = self._call([text], [blanks])["input_ids"][0]
+        if served.tolist() != self.loaded.tokenizer.encode(
+            self.expanded(text, files), add_special_tokens=False, padding=True
+        ):
+            if len(files) > 1:
+                raise BadRow("this model's processor treats several images in a chat unlike each alone; keep one")
             raise InputError(
                 f"The processor of {self._model.name} does more to a chat than put tokens in each image's place, "
                 "so this model cannot be trained on images. Set model.name to another."
@@ -148,21 +158,22 @@ class Processor:
         """The model's further arguments for the tokens `ids`, which hold these images in this order."""
         with ThreadPoolExecutor(_DECODING_THREADS) as pool:
             images = list(pool.map(open_image, files))
-        found = dict(self._call(" ".join([self.mark] * len(files)), images))
-        written, per_token = found.pop("input_ids")[0].numpy(), {}
+        found = dict(self._call([self.mark] * len(files), [[image] for image in images]))  # each as in `expansion`
+        written, per_token = found.pop("input_ids").numpy(), {}
         found.pop("attention_mask", None)
         for name in [name for name in found if name.endswith("type_ids")]:
-            types = found.pop(name)[0].numpy()
+            types = found.pop(name).numpy()
             per_token[name] = np.isin(ids, written[types != 0]) * types.max()
         return ModelInputs(per_token, found)
 
-    def _call(self, text: str, images: list[Image.Image]) -> Any:
-        return self.loaded(text=[text], images=[images], add_special_tokens=False, return_tensors="pt")
+    def _call(self, texts: list[str], images: list[list[Image.Image]]) -> Any:
+        # Always padded, since a tokenizer cannot change that setting while another thread uses it.
+        return self.loaded(text=texts, images=images, add_special_tokens=False, padding=True, return_tensors="pt")
 
     def _expand(self, width: int, height: int) -> Expansion:
         mark = self.mark
         try:
-            found = self._call(mark, [Image.new("RGB", (width, height))])
+            found = self._call([mark], [[Image.new("RGB", (width, height))]])
         except Exception as error:  # such as for an aspect ratio that the family does not take
             cause = " ".join(str(error).split())[:200]
             raise BadRow(f"the model's processor refuses an image of {width} × {height} pixels: {cause}") from None

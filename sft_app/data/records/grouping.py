@@ -21,11 +21,6 @@ def prompt_hash(example: Example) -> int:
     return hashed(str(example.ids[:first_target] if first_target > 1 else example.ids))
 
 
-def image_hash(chat: Conversation) -> int:
-    """Questions on the same images go together, since one's answer often gives away another's."""
-    return hashed(" ".join(sorted({image.hash for image in chat.images})))
-
-
 def opening_hashes(example: Example) -> list[int]:
     """Two hashes for each user turn: of the chat up to that turn, and of the chat up to the turn after it."""
     hashes: list[int] = []

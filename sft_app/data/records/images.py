@@ -8,9 +8,9 @@ from sft_app.data.formats.images import image_source
 from sft_app.data.values import structured
 
 _MARK = "<image>"
-# LLaVA's files set a mark off with a newline. A client that sends an image part writes none.
-_MARKS = re.compile(rf"\n{_MARK}(?=\s*$)|{_MARK}\n?")
-_IMAGES = re.compile(f"{IMAGE}|{_MARKS.pattern}")
+# LLaVA's files set the marks at either end of a turn off with newlines. A client that sends image parts writes none.
+_OUTER_MARKS = re.compile(rf"\A(?:{_MARK}\n?)+|(?:\n?{_MARK})+(?=\s*\Z)")
+_IMAGES = re.compile(f"{IMAGE}|{_MARK}")
 
 
 def column_images(value: Any, column: str) -> list[str | bytes]:
@@ -22,43 +22,46 @@ def column_images(value: Any, column: str) -> list[str | bytes]:
         raise BadRow(f"column '{column}': {error}") from None
 
 
-def attach_images(messages: list[Message], given: list[str | bytes], key: str) -> None:
+def attach_images(messages: list[Message], given: list[str | bytes], key: str, *, takes_images: bool) -> None:
     """Afterwards, each image is an IMAGE in a message's content, and a source in its `images`.
 
     The `given` ones go to the image parts that name none, or else to the marks, or else before the first question.
     """
     prompts = [message for message in messages if message.role in ("user", "tool")]
     parts = [source for message in prompts for source in message.images]
-    is_open = [not isinstance(source, str | bytes) for source in parts]
-    if not (given or any(is_open)):
-        if not parts and any(_has_outer_mark(message) for message in prompts):
+    if not (given or parts):
+        if takes_images and any(_OUTER_MARKS.search(turn.content) for turn in prompts if turn.role == "user"):
             raise BadRow(
                 f"the row has an {_MARK} mark and no image. Name the images' column with {key}.columns.images, "
                 "or leave that key empty if the mark is only text"
             )
         return
-    if not any(is_open) and any(_MARK in message.content for message in prompts):
-        for message in prompts:
+    is_named = all(isinstance(source, str | bytes) for source in parts)
+    given = [] if parts and is_named and set(given) <= set(parts) else given  # the column only repeats the parts
+    has_marks = any(_MARK in message.content for message in prompts)
+    for message in prompts if has_marks else ():
+        if given and is_named:
             _open_marks(message)
-    elif not parts and (first := next((message for message in prompts if message.role == "user"), None)):
+        elif message.content.count(_MARK) == len(message.images):  # left by a conversion to parts
+            pieces = (_without_outer_newlines(piece).replace(_MARK, "") for piece in message.content.split(IMAGE))
+            message.content = IMAGE.join(pieces)
+    if given and parts and is_named and not has_marks:
+        raise BadRow(
+            f"the row's parts and its column name different images. To ignore the column, set {key}.columns.images="
+        )
+    if not (parts or has_marks) and (first := next((turn for turn in prompts if turn.role == "user"), None)):
         first.content, first.images = IMAGE * len(given) + first.content, (None,) * len(given)
-    elif not any(is_open):  # the parts repeat the column, which holds the content
-        for message in prompts:
-            message.images = (None,) * len(message.images)
     _fill(prompts, given)
 
 
-def _has_outer_mark(message: Message) -> bool:
-    text = message.content.strip()
-    return message.role == "user" and (text.startswith(_MARK) or text.endswith(_MARK))
+def _without_outer_newlines(text: str) -> str:
+    return _OUTER_MARKS.sub(lambda marks: marks[0].replace("\n", ""), text)
 
 
 def _open_marks(message: Message) -> None:
-    sources = iter(message.images)
-    message.images = tuple(
-        next(sources, None) if found == IMAGE else None for found in _IMAGES.findall(message.content)
-    )
-    message.content = _MARKS.sub(IMAGE, message.content)
+    sources, found = iter(message.images), _IMAGES.findall(message.content)
+    message.images = tuple(next(sources, None) if mark == IMAGE else None for mark in found)
+    message.content = _without_outer_newlines(message.content).replace(_MARK, IMAGE)
 
 
 def _fill(prompts: list[Message], given: list[str | bytes]) -> None:

@@ -1,11 +1,9 @@
 """Reads a row into an example, with the row's group, domain, id and weight."""
 
 import json
-import os
 import re
-from collections.abc import Collection, Set
+from collections.abc import Set
 from dataclasses import asdict, dataclass, replace
-from pathlib import Path
 from typing import Any
 
 from sft_app.config.data import SourceConfig
@@ -30,7 +28,7 @@ from sft_app.data.records.forms import VERDICTS, Form, advice, detect_form
 from sft_app.data.records.grouping import chat_id_hash, hashed, opening_hashes, prompt_hash
 from sft_app.data.records.images import attach_images, column_images
 from sft_app.data.records.loss_flags import as_weight
-from sft_app.data.records.media import is_media_name, media_kind
+from sft_app.data.records.media import is_image_content, is_media_name, media_kind
 from sft_app.data.records.messages import (
     ONLY_TEXT_AND_IMAGES,
     ChatReader,
@@ -42,6 +40,7 @@ from sft_app.data.records.token_rows import read_tokenized
 from sft_app.data.records.transcripts import read_transcripts
 from sft_app.data.values import as_flag, as_record, as_text, brief, joined, normal_name, require_readable, structured
 from sft_app.notices import Notice
+from sft_app.redaction import masked
 
 _EXTRA_CHARS = 100
 _CACHED_FORMS = 1000
@@ -57,7 +56,6 @@ class Record:
     user_id: str | None
     extras: str | None
     weight: float
-    has_named_group: bool = False
 
 
 class RecordReader:
@@ -71,9 +69,9 @@ class RecordReader:
         fingerprint: str = "",
         *,
         markers: bool = True,
-        image_roots: Collection[str] = (),
+        takes_images: bool = False,
     ) -> None:
-        self._image_roots = set(image_roots)
+        self._takes_images = takes_images
         self._fingerprint, self._markers = fingerprint, markers
         self.mapped = {role: normal_name(name) for role, name in asdict(options.columns).items() if name}
         self.raw, self.system, self.key = options.raw, system, key
@@ -112,10 +110,9 @@ class RecordReader:
         images = column_images(row[image_column], image_column) if image_column else []
         if self.expressions.needs_images and not images:
             raise BadRow(self.expressions.needs_images)
-        if isinstance(example, Conversation) and "images" not in self._disabled:
-            attach_images(example.messages, images, self.key)
-        elif isinstance(example, Conversation) and example.images:
-            raise BadRow(f"a message has an image, and {self.key}.columns.images is empty. Leave that key out")
+        if isinstance(example, Conversation):
+            looks_for_marks = self._takes_images and "images" not in self._disabled
+            attach_images(example.messages, images, self.key, takes_images=looks_for_marks)
         elif images:
             raise BadRow(f"the image in '{image_column}' needs a chat, and this row is raw text or token ids")
         notices += row_notices + [images_from(image_column)] * bool(images)
@@ -130,7 +127,6 @@ class RecordReader:
             user_id=self._label(row, "id") if "id" in self.mapped else _short_text(row.get("id")),
             extras=extras,
             weight=weight,
-            has_named_group=bool(group),
         )
 
     def _image_column(self, row: dict[str, Any], form: Form) -> str:
@@ -139,7 +135,7 @@ class RecordReader:
             return ""
         key, found = f"{self.key}.columns.images", []
         for name in form.unused:
-            if (kind := media_kind(name, row[name])) == "image" or (not kind and self._names_a_file(name, row[name])):
+            if (kind := media_kind(name, row[name], takes_images=self._takes_images)) == "image":
                 found.append(name)
             elif kind:
                 raise BadRow(
@@ -147,19 +143,13 @@ class RecordReader:
                 )
         if "images" in self.mapped:
             return self.mapped["images"] if self.mapped["images"] in row else ""
-        if len(found) > 1 or not all(map(is_media_name, found)):
+        if len(found) > 1 or not all(is_media_name(name) or is_image_content(row[name]) for name in found):
             names = " and ".join(f"'{name}'" for name in found)
             raise BadRow(
                 f"the row has an image in {names}. Name the one to train on with {key}=NAME, or none with {key}="
             )
-        return next(
-            iter(found), next((name for name in form.unused if row[name] in ("", []) and is_media_name(name)), "")
-        )
-
-    def _names_a_file(self, column: str, value: Any) -> bool:
-        """With no suffix, only the disk tells an image's path from, say, the name of a container's image."""
-        is_text = column in ("image", "images", "image_path") and isinstance(value, str)
-        return is_text and any(os.path.isfile(Path(root, value)) for root in self._image_roots)  # noqa: PTH113 (never raises)
+        empty = (name for name in form.unused if row[name] in ("", []) and is_media_name(name))
+        return found[0] if found else next(empty, "")
 
     def _form(self, row: dict[str, Any]) -> Form:
         if (names := tuple(row)) not in self._forms:
@@ -373,4 +363,8 @@ def _extras(row: dict[str, Any]) -> str | None:
             extras.update({f"{name}.{normal_name(key)}": _short_text(item) for key, item in value.items()})
         elif text := _short_text(value):
             extras[name] = text
-    return json.dumps({name: text for name, text in extras.items() if text}) if extras else None
+    return (
+        json.dumps({name: masked(text) if "://" in text else text for name, text in extras.items() if text})
+        if extras
+        else None
+    )

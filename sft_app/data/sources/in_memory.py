@@ -2,7 +2,6 @@
 
 import filecmp
 import hashlib
-import io
 import json
 import sys
 import uuid
@@ -12,10 +11,10 @@ from pathlib import Path
 from typing import Any
 
 from filelock import FileLock
-from PIL import Image, ImageOps
+from PIL import Image
 
 from sft_app.config.data import DataConfig
-from sft_app.data.images.files import keep_copy
+from sft_app.data.images.files import keep_copy, png_bytes
 from sft_app.data.sources.files import cache_folder
 from sft_app.data.values import plain_value
 from sft_app.errors import InputError
@@ -108,11 +107,7 @@ def _without_absent_fields(value: Any, feature: Any) -> Any:
 def _lines(rows: Iterable[Any], name: str, cache: Path) -> Iterator[bytes]:
     def plain(value: Any) -> Any:
         """An image becomes the path of a file in the cache."""
-        if isinstance(value, Image.Image):
-            ImageOps.exif_transpose(value.convert("RGB") if value.mode == "CMYK" else value).save(
-                png := io.BytesIO(), "PNG"
-            )
-            value = png.getvalue()
+        value = png_bytes(value) if isinstance(value, Image.Image) else value
         return str(keep_copy(value, cache)) if isinstance(value, bytes) else plain_value(value)
 
     for index, row in enumerate(rows):

@@ -29,7 +29,8 @@ from sft_app.storage import sync
 def store_folder(source: Source, encoder: Encoder, version: int, output: str | None) -> Path:
     """The folder of a source's store in the cache. `output` is the hash of the transformed rows, if there are any."""
     inputs = (source.fingerprint, encoder.chat.tokenizer_hash, encoder.chat.template_hash, encoder.mask_options)
-    return cache_folder(encoder.options) / f"v{version}-{digest(*inputs, *filter(None, [output]))}"
+    takes_images = version >= 3 and encoder.chat.processor.exists  # which changes how rows are read
+    return cache_folder(encoder.options) / f"v{version}-{digest(*inputs, *filter(None, [output, takes_images]))}"
 
 
 def _folder_with_images(folder: Path, source: Source, encoder: Encoder) -> Path:
@@ -42,7 +43,9 @@ def _current(folder: Path, source: Source, encoder: Encoder) -> Path | None:
     if is_valid(folder):
         return folder
     folder = _folder_with_images(folder, source, encoder)
-    return folder if is_valid(folder) and not any(StoredImages(folder).changed_files()) else None
+    # A download that failed is tried again, unless its row is skipped: a resumed run needs the same rows.
+    downloads = encoder.options.bad_rows == "error"
+    return folder if is_valid(folder) and not any(StoredImages(folder).changed_files(downloads=downloads)) else None
 
 
 def cached_store(
@@ -101,14 +104,14 @@ def _say_why_outdated(*folders: Path) -> None:
     for folder in filter(Path.exists, folders):
         if is_valid(folder) and (changed := next(StoredImages(folder).changed_files(), None)):
             warn(f"The image {changed} is not as it was when the data was prepared, so the data is prepared again.")
-        else:
+        elif not is_valid(folder):
             warn(f"The cache entry {folder} is not as it was written, and is made again.")
 
 
-def record_reader(source: Source, options: DataConfig) -> RecordReader:
+def record_reader(source: Source, options: DataConfig, *, takes_images: bool = False) -> RecordReader:
     markers = options.special_tokens == "escape"
     given = source.options, source.system, source.key, source.fingerprint
-    return RecordReader(*given, markers=markers, image_roots=source.image_roots)
+    return RecordReader(*given, markers=markers, takes_images=takes_images)
 
 
 def _has_changed(source: Source) -> bool:
@@ -133,7 +136,8 @@ def _chunks(
     on_row_hashes: Callable[[bytes], None],
     progress: ProgressCallback | None,
 ) -> Iterator[Chunk]:
-    reader, names = record_reader(source, encoder.options), source.file_names
+    names = source.file_names
+    reader = record_reader(source, encoder.options, takes_images=encoder.chat.processor.exists)
     _ = encoder.backend  # built before the fork, so that the workers share it
     examples_left = iter(range(EXAMPLES, 0, -1))
 

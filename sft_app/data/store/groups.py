@@ -2,6 +2,7 @@
 
 Rows of one chat start with the same turns (their "opening"), so they are grouped by their first user turn. Where many
 chats share an opening, such as a greeting or few-shot examples, it cannot tell them apart, and a later turn decides.
+Rows with images are grouped by those.
 """
 
 from collections.abc import Sequence
@@ -15,6 +16,7 @@ from sft_app.data.store.format import Store
 Hashes = NDArray[np.uint64]
 # An opening is common if it starts more chats than this count and this share. Fewer may be branches of one chat.
 _COMMON, _COMMON_SHARE = 8, 0.02
+_COMMON_IMAGE_SHARE = 0.2  # of the rows with images
 
 
 def chat_groups(stores: Sequence[Store]) -> list[Hashes]:
@@ -30,6 +32,8 @@ def chat_groups(stores: Sequence[Store]) -> list[Hashes]:
     if (named := chat_ids != 0).any():
         is_row = np.concatenate([store.parts <= 1 for store in stores])
         groups[named] = _by_id(chat_ids[named], groups[named], depths[named], is_row[named])
+    if any(len(store.images) for store in stores):
+        _join_by_images(groups, stores, chat_ids, is_free=depths > 0)
     return np.split(groups, np.cumsum([len(store) for store in stores])[:-1])
 
 
@@ -59,6 +63,37 @@ def _by_id(chat_ids: Hashes, groups: Hashes, depths: NDArray[np.int64], is_row: 
     shared, counts = np.unique(opening[has_several_rows], return_counts=True)
     is_common = has_several_rows & np.isin(opening, shared[counts > _common_threshold(len(distinct))])
     return np.where(is_common, distinct, opening)[chats]
+
+
+def _join_by_images(groups: Hashes, stores: Sequence[Store], chat_ids: Hashes, is_free: NDArray[np.bool_]) -> None:
+    """Rows with an image in common get one group, whatever they ask. A logo that many rows have joins none."""
+    firsts = np.cumsum([0, *map(len, stores)])
+    samples = np.concatenate([store.images.samples + first for store, first in zip(stores, firsts, strict=False)])
+    keys = np.concatenate([store.images.numbers("key") for store in stores])
+    # All samples of a row go together, also those from before its first image.
+    rows = np.cumsum(np.concatenate([store.parts <= 1 for store in stores]), dtype=np.uint64)
+    pairs = np.unique(np.stack([rows[samples], keys], axis=1)[is_free[samples]], axis=0)
+    _, which, counts = np.unique(pairs[:, 1], return_inverse=True, return_counts=True)
+    pairs = pairs[counts[which] <= max(_COMMON, _COMMON_IMAGE_SHARE * len(np.unique(pairs[:, 0])))]
+    chats = np.unique(np.stack([rows, chat_ids], axis=1)[is_free & (chat_ids != 0)], axis=0)
+    pairs = np.concatenate([pairs, chats[np.isin(chats[:, 1], chats[np.isin(chats[:, 0], pairs[:, 0]), 1])]])
+    pairs = pairs[np.argsort(pairs[:, 0], kind="stable")]
+
+    joined: dict[int, int] = {}
+
+    def root(key: int) -> int:
+        while key in joined:
+            joined[key] = joined.get(joined[key], joined[key])  # halves the path
+            key = joined[key]
+        return key
+
+    for index in np.flatnonzero(pairs[1:, 0] == pairs[:-1, 0]).tolist():
+        low, high = sorted(map(root, pairs[index : index + 2, 1].tolist()))
+        if low != high:
+            joined[high] = low
+    has_key = np.isin(rows, pairs[:, 0])
+    found = pairs[np.searchsorted(pairs[:, 0], rows[has_key]), 1]
+    groups[has_key] = np.fromiter(map(root, map(int, found)), np.uint64, len(found))
 
 
 def _common_threshold(total: int) -> float:

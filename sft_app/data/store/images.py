@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from sft_app.data.images.files import ImageFile, PlacedImage
 from sft_app.data.images.finding import SeenFile
+from sft_app.storage.urls import is_url
 
 IMAGE_FILES = ("images.arrow", "image_files.arrow")
 _PLACED = pa.schema(
@@ -23,6 +24,7 @@ _PLACED = pa.schema(
         "width": pa.int32(),
         "height": pa.int32(),
         "pixel_values": pa.int64(),
+        "key": pa.uint64(),  # the start of `hash`
         "prefix": pa.uint64(),  # a hash of the image and of the tokens before it
     }
 )
@@ -32,7 +34,15 @@ ImageRow = tuple[Any, ...]
 
 def image_row(sample: int, ids: list[int], image: PlacedImage) -> ImageRow:
     prefix = hashlib.blake2b(f"{ids[: image.start]}{image.file.hash}".encode(), digest_size=8).digest()
-    return sample, image.start, image.end, *image.file, image.pixel_values, int.from_bytes(prefix)
+    return (
+        sample,
+        image.start,
+        image.end,
+        *image.file,
+        image.pixel_values,
+        int(image.file.hash[:16], 16),
+        int.from_bytes(prefix),
+    )
 
 
 class ImageWriter:
@@ -83,7 +93,8 @@ class StoredImages:
             for row in self._placed.slice(first, end - first).to_pylist()
         ]
 
-    def changed_files(self) -> Iterator[str]:
-        """The files that have changed, gone or appeared. Only those with another size or time are read."""
+    def changed_files(self, *, downloads: bool = False) -> Iterator[str]:
+        """The files that have changed, gone or appeared, and with `downloads` the URLs that failed."""
         for batch in self._seen.to_batches():
-            yield from (row["path"] for row in batch.to_pylist() if SeenFile(**row).has_changed())
+            files = (SeenFile(**row) for row in batch.to_pylist())
+            yield from (file.path for file in files if (downloads if is_url(file.path) else file.has_changed()))

@@ -5,12 +5,12 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from sft_app.data.chat.encoding import Encoder, supervised_count
+from sft_app.data.chat.template import USE_CHATML
 from sft_app.data.conversation import IMAGE, BadRow, Conversation, SkippedRow
 from sft_app.data.images.files import BadImage, ImageFile
 from sft_app.data.images.finding import ImageFinder, ImageSource
 from sft_app.data.notices import HAS_COLUMN
 from sft_app.data.readers.reading import Batch
-from sft_app.data.records.grouping import image_hash
 from sft_app.data.records.reader import Record, RecordReader
 from sft_app.data.sources.files import Source, cache_folder
 from sft_app.data.store.format import Chunk, Rejection, RowNotices
@@ -31,7 +31,7 @@ def tokenize_batch(
     records, processor = [_read(reader, row.value) for row in batch.rows], encoder.chat.processor
     files: Mapping[ImageSource, ImageFile | BadImage] = {}
     if wanted := [image for record, _ in records if (chat := _with_images(record)) for image in chat.images]:
-        finder = ImageFinder(source.image_roots[batch.file], cache_folder(encoder.options), f"{source.key}.image_root")
+        finder = ImageFinder(source.image_roots[batch.file], cache_folder(encoder.options), source.key)
         files, chunk.seen_files = finder.find_all(wanted if processor.loaded else []), finder.seen
 
     for number, ((line, *_), (record, found)) in enumerate(zip(batch.rows, records, strict=True), batch.first_record):
@@ -45,15 +45,15 @@ def tokenize_batch(
                         f"the row has an image, and {encoder.chat.model_name} takes none. Set model.name to a "
                         f"vision-language model, or {source.key}.columns.images= if the text stands without it"
                     )
-                _use_files(record, chat, files)
+                _use_files(chat, files)
             encoded = encoder.encode(record.example, found, weights)
         except BadRow as error:
-            chunk.rejections.append(Rejection(number, batch.file, line, str(error)))
+            chunk.rejections.append(Rejection(number, batch.file, line, _worded(error, record)))
             encoded, found = [], [notice for notice in found if notice.kind == HAS_COLUMN]
         except SkippedRow as skipped:
             encoded, found = [], [skipped.notice, *(notice for notice in found if notice.kind in _KEPT_IF_SKIPPED)]
         except InputError as error:
-            raise InputError(f"{source.file_names[batch.file]}:{line}: {error}") from None
+            raise InputError(f"{source.file_names[batch.file]}:{line}: {_worded(error, record)}") from None
         for notice in dict.fromkeys(found):
             chunk.notices.add(notice, batch.file, line)
         if not encoded or isinstance(record, Exception):
@@ -89,12 +89,15 @@ def _with_images(record: Record | Exception) -> Conversation | None:
     return chat if isinstance(chat, Conversation) and chat.images else None
 
 
-def _use_files(record: Record, chat: Conversation, files: Mapping[ImageSource, ImageFile | BadImage]) -> None:
+def _worded(error: Exception, record: Record | Exception) -> str:
+    """The bundled template has no place for an image, so it is no way out for such a row."""
+    return str(error).replace(USE_CHATML, "model.chat_template=FILE") if _with_images(record) else str(error)
+
+
+def _use_files(chat: Conversation, files: Mapping[ImageSource, ImageFile | BadImage]) -> None:
     for message in chat.messages:
         message.images = tuple(files[source] for source in message.images)
         if fault := next((file for file in message.images if isinstance(file, BadImage)), None):
             raise BadRow(str(fault))
         if message.images and message.content.count(IMAGE) != len(message.images):
             raise BadRow("the text beside an image has the noncharacter U+FDD3; remove it")
-    if not record.has_named_group:
-        record.group, record.openings = image_hash(chat), []

@@ -74,6 +74,12 @@ def choose_path(
             choice.mode = mode
             choice.verdicts = [probe.attempt(model.path, share=shared) for shared in {False, choice.can_share}]
             return choice
+    if probe.attempt(model.switch.paths("single")[-1]).with_images:
+        files = ", ".join(dict.fromkeys(image.file.path for sample in with_images for image in sample.images))
+        raise InputError(
+            f"This model runs on text, but fails on one of the images {files}: {choice.dropped['single']}. "
+            "If model.processor_args is set, it may not suit the model. Otherwise the image may be too small for it."
+        )
     raise InputError(
         f"This model cannot be trained correctly, even on one sample at a time: {choice.dropped['single']}. "
         "Set model.name to a causal language model."

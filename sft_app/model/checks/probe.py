@@ -97,7 +97,10 @@ class Probe:
             return verdict
         checks = verdict.checks + at_full_length
         for compare in [self._compare_longer] * (mode == "packed") + [self._compare_images] * bool(self._with_images):
-            if not (further := self.collective_verdict(title, partial(compare, share))).passed:
+            further = self.collective_verdict(title, partial(compare, share))
+            if compare == self._compare_images:
+                further = replace(further, checks=[replace(one, name=one.name + WITH_IMAGES) for one in further.checks])
+            if not further.passed:
                 return further
             checks += further.checks
         return replace(verdict, checks=checks)
@@ -124,8 +127,7 @@ class Probe:
     def _compare_images(self, share: bool) -> list[Check]:
         model, packs = self._model, _laid_out(self._with_images, self._model.mode, share)
         reference = self._image_reference = self._image_reference or make_reference(model, self._with_images)
-        checks = compare_outputs(model, packs, run_packs(model, packs, reference.routing), reference)
-        return [replace(check, name=check.name + WITH_IMAGES) for check in checks]
+        return compare_outputs(model, packs, run_packs(model, packs, reference.routing), reference)
 
     def _only_run(self, packs: Sequence[PackArrays]) -> list[Check]:
         model = self._model
