@@ -33,6 +33,7 @@ def check_images(
         types = inputs.pop(name)[0].numpy()
         if name in inspect.signature(model.forward).parameters:
             inputs[name] = torch.from_numpy(np.isin([sample["ids"]] * 2, written[types != 0]) * types.max())
+    inputs["logits_to_keep"] = len(sample["losses"]) + 1
     only_this = saved_losses | {"samples": [sample], "losses_before": None}
     closeness = check_losses(model, stored_as, only_this, [], **inputs)
     return f"on a sample with an image, read by its own processor {closeness}"

@@ -20,7 +20,7 @@ _SMALLEST_CHANGE = 1e-5  # the smallest change in a token's loss that fp32 can s
 
 
 def check_losses(
-    model: Any, stored_as: torch.dtype, saved_losses: dict[str, Any], watched: list[int], **inputs: Tensor
+    model: Any, stored_as: torch.dtype, saved_losses: dict[str, Any], watched: list[int], **inputs: Any
 ) -> str:
     """Returns a summary, or raises MaybeRounding. The few `watched` tokens matter most, so they are checked apart.
 
@@ -60,13 +60,14 @@ def check_losses(
 
 
 @torch.no_grad()
-def token_losses(model: Any, samples: Sequence[list[int]], **inputs: Tensor) -> list[list[float]]:
+def token_losses(model: Any, samples: Sequence[list[int]], **inputs: Any) -> list[list[float]]:
     """Each sample's token losses. One right-padded batch is used, since a pass may read every layer from disk."""
     ids = torch.tensor([[*sample, *sample[-1:] * (max(map(len, samples)) - len(sample))] for sample in samples])
     logits = model.eval()(input_ids=ids, use_cache=False, **inputs).logits
+    ends = [sample[ids.shape[1] - logits.shape[1] :] for sample in samples]  # `inputs` may ask for the last logits only
     return [
-        functional.cross_entropy(rows[: len(sample) - 1].float(), torch.tensor(sample[1:]), reduction="none").tolist()
-        for rows, sample in zip(logits, samples, strict=True)
+        functional.cross_entropy(rows[: len(end) - 1].float(), torch.tensor(end[1:]), reduction="none").tolist()
+        for rows, end in zip(logits, ends, strict=True)
     ]
 
 

@@ -20,7 +20,7 @@ from sft_app.model.patches.casts import WeightCasts
 from sft_app.model.patches.registry import PATCHES
 from sft_app.model.precision import compute_dtype
 from sft_app.model.traits import setting
-from sft_app.model.vision import trained_tower_layers
+from sft_app.model.vision import tower_layers
 from sft_app.notices import warning
 
 
@@ -45,7 +45,7 @@ class PathSwitch:
         self._fp32_scores = [] if dtype == torch.float32 else list(fp32_score_patches(model))
         layers = decoder_layers(model)
         self._runner = LayerRunner(layers, self.mixers.replaced_functions)
-        self._tower_layers = trained_tower_layers(model)
+        self._tower_layers = tower_layers(model, trained=True)
         self._tower_runner = LayerRunner(self._tower_layers, nullcontext)
         # A tower keeps the attention that it was loaded with.
         self._text_configs = [name for name in model.config.sub_configs if getattr(model.config, name) is config]

@@ -27,10 +27,11 @@ def is_vision(name: str) -> bool:
     return "audio" not in name and "speech" not in name
 
 
-def trained_tower_layers(model: Any) -> list[nn.Module]:
-    trained = {weight for weight in other_modalities(model).values() if weight.requires_grad}
+def tower_layers(model: Any, *, trained: bool) -> list[nn.Module]:
+    """The layers outside the text model that have a trained weight, or else those that have a frozen one."""
+    weights = {weight for weight in other_modalities(model).values() if weight.requires_grad == trained}
     layers = (module for module in model.modules() if isinstance(module, GradientCheckpointingLayer))
-    return [layer for layer in layers if not trained.isdisjoint(layer.parameters())]
+    return [layer for layer in layers if not weights.isdisjoint(layer.parameters())]
 
 
 class ImageInputs(NamedTuple):

@@ -10,7 +10,9 @@ import torch
 
 from sft_app.data.conversation import TURN_END
 from sft_app.data.images.files import checked_bytes
+from sft_app.data.prepare import PreparedData
 from sft_app.export.check import CHECK_FILE
+from sft_app.model.batch import PackedBatch
 from sft_app.model.checks.images import image_samples
 from sft_app.model.checks.replay import rounding_nudged
 from sft_app.model.packed_lm import PackedLM
@@ -32,6 +34,7 @@ class ReferenceLosses:
         surveyed = _spread(len(corpus), _SURVEYED_SAMPLES)
         ends = Counter(end for n in surveyed for end in corpus.tokens(n)[corpus.flags(n) & TURN_END > 0].tolist())
         self._ending_ids = [end for end, _ in ends.most_common() if end in spec.data.stop_ids]
+        self._with_images = _image_sample(spec.data, model)  # read now, so that a save needs no image file
         self._noise: float | None = None
         self._before = np.concatenate(self._losses(model)).tolist()
 
@@ -57,24 +60,11 @@ class ReferenceLosses:
             "arguments": {},  # the template has its own
             "chats": [chat for chat in chats if masked_values(chat) == chat],
         }
-        if spec.data.train.has_images:
-            content["with_images"] = self._with_images(model)
+        if self._with_images:
+            batch, sample = self._with_images
+            with evaluating(spec, model):
+                content["with_images"] = sample | {"losses": model(batch.to(spec.ranks.device)).token_losses.tolist()}
         return {CHECK_FILE: json.dumps(content).encode()}
-
-    def _with_images(self, model: PackedLM) -> dict[str, Any]:
-        """The smallest sample with an image: its ids, the image files, and its losses after them."""
-        data, sample = self._spec.data, image_samples(self._spec.data.train)[0]
-        assert data.processor
-        files = [image.file for image in sample.images]
-        with evaluating(self._spec, model):
-            losses = model(model.encode(pack_samples([sample])).to(self._spec.ranks.device)).token_losses.tolist()
-        return {
-            "mark": data.processor.mark,
-            "images": [base64.b64encode(checked_bytes(file)).decode() for file in files],
-            "image_ids": [data.processor.expansion(file).ids for file in files],
-            "ids": sample.tokens.tolist(),
-            "losses": losses,
-        }
 
     def _as_sent(self, chat: dict[str, Any]) -> dict[str, Any]:
         """By a client that leaves the system prompt to the export."""
@@ -88,6 +78,20 @@ class ReferenceLosses:
         packs = (pack_samples([("", ids, np.ones(len(ids), bool))]) for ids in self._samples)
         with evaluating(self._spec, model):
             return [model(model.encode(pack).to(self._spec.ranks.device)).token_losses.tolist() for pack in packs]
+
+
+def _image_sample(data: PreparedData, model: PackedLM) -> tuple[PackedBatch, dict[str, Any]] | None:
+    """The smallest sample with an image: as a micro-batch, and as the export's check needs it."""
+    if not (data.processor and data.train.has_images):
+        return None
+    sample = image_samples(data.train)[0]
+    files = [image.file for image in sample.images]
+    return model.encode(pack_samples([sample])), {
+        "mark": data.processor.mark,
+        "images": [base64.b64encode(checked_bytes(file)).decode() for file in files],
+        "image_ids": [data.processor.expansion(file).ids for file in files],
+        "ids": sample.tokens.tolist(),
+    }
 
 
 def _spread(count: int, most: int) -> list[int]:

@@ -7,6 +7,7 @@ import torch
 
 from sft_app.model.attention import interface
 from sft_app.model.patches import tower
+from tests.helpers import read_jsonl
 from tests.images import support
 from tests.images.support import FAMILIES, assert_reference_step, saving_gradient
 
@@ -34,6 +35,16 @@ def test_fsdp(image_run, vision_model, image_file, family, train_vision):
     words = [f"model.gradient_checkpointing={train_vision}"]
     assert run.train_on_ranks(2, *words, fault=saving_gradient(run)) == [0, 0]
     assert_reference_step(run, vision_model(family), image_file, train_vision=train_vision)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("family", FAMILIES)
+def test_every_fast_path_passes_in_bf16(image_run, vision_model, image_file, capsys, family):
+    run = image_run(family, *EXACT, "trainer.precision=bf16-mixed")
+    assert run.train() == 0
+    assert "failed the check" not in " ".join(capsys.readouterr().err.split())
+    wanted = support.reference_step(vision_model(family), read_jsonl(image_file))[0]
+    assert run.series("train/loss") == pytest.approx([wanted], rel=5e-3)
 
 
 @pytest.mark.parametrize("family", ["llava", pytest.param("qwen2_5_vl", marks=pytest.mark.torchvision)])

@@ -4,7 +4,7 @@ from sft_app.model.patches.base import Patch
 from sft_app.model.patches.experts import GroupedExperts
 from sft_app.model.patches.layers import HalfRotary, InPlaceEmbeddings, LeanMlps, LeanNorms, ReusedCasts
 from sft_app.model.patches.mixers import MixerKernels, PackedMixers
-from sft_app.model.patches.tower import TowerAttention
+from sft_app.model.patches.tower import HalfTower, TowerAttention
 
 PATCHES: list[type[Patch]] = [
     PackedMixers,
@@ -15,5 +15,6 @@ PATCHES: list[type[Patch]] = [
     ReusedCasts,
     HalfRotary,
     InPlaceEmbeddings,
+    HalfTower,
     TowerAttention,
 ]

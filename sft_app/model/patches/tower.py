@@ -1,4 +1,4 @@
-"""A frozen vision tower's attention on a CPU, where torch's fused kernel makes little use of bf16 instructions."""
+"""Fast paths for a frozen vision tower in bf16."""
 
 from typing import Any
 
@@ -9,15 +9,46 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
 from sft_app.internals.transformers import attention_implementation
-from sft_app.model.patches.base import Patch
+from sft_app.model.patches.base import Patch, PatchTarget
+from sft_app.model.vision import tower_layers
 
 _IMPLEMENTATION = "sft_app_tower"
 _BLOCK_SCORES = 2**21  # which stay in the cores' caches
 _LONGEST = 4096  # patches; beyond, one head's scores would take too much memory
 
 
+def _has_frozen_tower_in_bf16(target: PatchTarget) -> bool:
+    return target.has_images and not target.options.train_vision and target.casts.dtype == torch.bfloat16
+
+
+class HalfTower(Patch):
+    """Keeps the tower's hidden states in bf16, as a server does. Beside fp32 weights, each layer would convert them."""
+
+    name = "half-precision hidden states of the tower"
+    fallback = "They stay in fp32, which is slower."
+    needs_packs = False
+
+    def applies(self) -> bool:
+        self._layers = tower_layers(self.target.model, trained=False) if _has_frozen_tower_in_bf16(self.target) else []
+        return bool(self._layers) and next(self._layers[0].parameters()).dtype == torch.float32
+
+    def apply(self) -> None:
+        self._hooks = [layer.register_forward_pre_hook(_rounded) for layer in self._layers]
+
+    def revert(self) -> None:
+        for hook in self._hooks:
+            hook.remove()
+
+
+def _rounded(_layer: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
+    return (args[0].to(torch.bfloat16), *args[1:]) if args else args
+
+
 class TowerAttention(Patch):
-    """Rounds the scores to bf16, as the tower's eager attention does. The check shows whether the tower bears that."""
+    """Plain products on a CPU, where torch's fused kernel makes little use of bf16 instructions.
+
+    They round the scores to bf16, as the tower's eager attention does. The check shows whether the tower bears that.
+    """
 
     name = "products for the tower's attention"
     fallback = "The tower runs on torch's fused attention, which is slower."
@@ -25,9 +56,8 @@ class TowerAttention(Patch):
 
     def applies(self) -> bool:
         target, tower = self.target, getattr(self.target.model.config, "vision_config", None)
-        suits_run = target.has_images and target.device_type == "cpu" and target.casts.dtype == torch.bfloat16
-        is_frozen = tower is not None and not target.options.train_vision
-        return suits_run and is_frozen and attention_implementation(tower) == "sdpa"
+        suits_run = _has_frozen_tower_in_bf16(target) and target.device_type == "cpu"
+        return suits_run and tower is not None and attention_implementation(tower) == "sdpa"
 
     def apply(self) -> None:
         self.target.model.set_attn_implementation({"vision_config": _IMPLEMENTATION})
