@@ -56,7 +56,7 @@ def test_the_towers_faster_attention_is_used_only_if_it_is_right(image_run, monk
         calls.append(alpha)
         return products(*args, alpha=-9 * alpha if is_wrong else alpha, **options)
 
-    monkeypatch.setattr(tower, "torch", SimpleNamespace(baddbmm=scores, bmm=torch.bmm, bfloat16=torch.bfloat16))
+    monkeypatch.setattr(tower, "torch", SimpleNamespace(**vars(torch) | {"baddbmm": scores}))
     assert image_run(family, *EXACT, "trainer.precision=bf16-mixed").train() == 0
     assert any(calls)
     assert ("tower's attention failed the check" in " ".join(capsys.readouterr().err.split())) == is_wrong

@@ -30,7 +30,7 @@ class HalfTower(Patch):
 
     def applies(self) -> bool:
         self._layers = tower_layers(self.target.model, trained=False) if _has_frozen_tower_in_bf16(self.target) else []
-        return bool(self._layers) and next(self._layers[0].parameters()).dtype == torch.float32
+        return bool(self._layers)
 
     def apply(self) -> None:
         self._hooks = [layer.register_forward_pre_hook(_rounded) for layer in self._layers]
@@ -41,7 +41,8 @@ class HalfTower(Patch):
 
 
 def _rounded(_layer: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
-    return (args[0].to(torch.bfloat16), *args[1:]) if args else args
+    # The patch embedding leaves them transposed, which every sum would keep, and every norm would undo.
+    return (args[0].to(torch.bfloat16).contiguous(), *args[1:]) if args else args
 
 
 class TowerAttention(Patch):
