@@ -11,9 +11,9 @@ from PIL import Image
 
 from qualify.data import WORDS, Row, tiny_tokenizer
 
-# Their processors also take video, for which transformers needs torchvision.
-NEED_TORCHVISION = ("qwen2_5_vl", "qwen3_vl", "qwen3_5", "gemma4")
-FAMILIES = ("idefics3", "gemma3", "llava", "mistral3", *NEED_TORCHVISION)
+# transformers does not build their processors without it.
+NEED_TORCHVISION = ("mistral3", "qwen2_5_vl", "qwen3_vl", "qwen3_5", "gemma4")
+FAMILIES = ("idefics3", "gemma3", "llava", *NEED_TORCHVISION)
 
 _TEMPLATE = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{% if m.content is string %}{{ m.content }}{% else %}"

@@ -36,9 +36,9 @@ def plain_answer(folder, messages, limit):
     return processor.decode(written).removesuffix("<|im_end|>")
 
 
-@pytest.mark.parametrize("family", ["mistral3", pytest.param("qwen2_5_vl", marks=pytest.mark.torchvision)])
+@pytest.mark.parametrize("family", ["idefics3", pytest.param("qwen2_5_vl", marks=pytest.mark.torchvision)])
 def test_the_export_answers_as_evaluate_and_chat_do(image_run, image_file, capsys, monkeypatch, family):
-    smaller = SMALLER if family == "mistral3" else "model.processor_args.max_pixels=512"
+    smaller = SMALLER if family == "idefics3" else "model.processor_args.max_pixels=512"
     run, chats = image_run(family, *SHORT, smaller), read_jsonl(image_file)
     assert run.train("logger.report=true", "logger.generations=12") == 0
     page = (run.folder / "report.html").read_text()
@@ -69,7 +69,7 @@ def test_the_export_answers_as_evaluate_and_chat_do(image_run, image_file, capsy
 
 def test_an_export_with_another_resolution_fails_its_check(image_run, monkeypatch, capsys):
     monkeypatch.setattr(settings_files, "split_arguments", lambda *_: ({}, {}))
-    assert image_run("mistral3", *SHORT, SMALLER).train() == 1
+    assert image_run("idefics3", *SHORT, SMALLER).train() == 1
     assert "its processor gives an image other tokens" in said(capsys)
 
 

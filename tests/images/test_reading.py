@@ -53,7 +53,7 @@ def prepare(vision_model, tmp_path):
     (tmp_path / "a.png").write_bytes(PNG)
     (tmp_path / "b.png").write_bytes(saved(picture(1)))
 
-    def prepared(rows, *words, family="mistral3", in_memory=None):
+    def prepared(rows, *words, family="idefics3", in_memory=None):
         path = write_jsonl(tmp_path / "rows.jsonl", rows) if isinstance(rows, list) else rows
         base = [f"model.name={vision_model(family)}", f"data.path={path}", f"data.cache_dir={tmp_path / 'cache'}"]
         config = compose_config([*base, "data.val_fraction=0", *words])
@@ -65,7 +65,7 @@ def prepare(vision_model, tmp_path):
 @pytest.fixture
 def assert_plain_sample(vision_model):
     def check(corpus):
-        processor = AutoProcessor.from_pretrained(vision_model("mistral3"))
+        processor = AutoProcessor.from_pretrained(vision_model("idefics3"))
         text = processor.apply_chat_template(chat({"type": "image"}, TEXT)["messages"])
         wanted = processor(text=[text], images=[[picture()]])["input_ids"][0]
         for index in range(len(corpus)):
