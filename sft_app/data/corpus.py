@@ -89,6 +89,15 @@ class Corpus:
         store, span = self._span(index)
         return store.tokens[span]
 
+    def token_blocks(self, indices: NDArray[Any], start: int, size: int) -> NDArray[np.int32]:
+        """[indices, size]: the tokens from `start` on, of samples that are long enough."""
+        blocks, source_ids = np.empty((len(indices), size), np.int32), self.source_ids[indices]
+        for source_id in np.unique(source_ids):
+            store, chosen = self.stored[source_id].store, source_ids == source_id
+            windows = np.lib.stride_tricks.sliding_window_view(store.tokens, size)
+            blocks[chosen] = windows[store.offsets[self.rows[indices[chosen]]] + start]
+        return blocks
+
     def flags(self, index: int) -> NDArray[np.uint8]:
         store, span = self._span(index)
         return store.flags[span]

@@ -1,10 +1,9 @@
 """The plan: which samples form step k. It is computed from lengths alone, and knows nothing of ranks or layouts."""
 
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
-from numpy.typing import NDArray
 
 from sft_app.console import slow_progress
 from sft_app.notices import Notice, warning
@@ -13,6 +12,7 @@ from sft_app.packing.bundles import Bundles
 from sft_app.packing.mix import Lengths, MixRow, Weights, mix_rows, mixed_packs
 from sft_app.packing.passes import Cutting, PackRules, Packs, pack_pass, random_order
 from sft_app.packing.step import Step
+from sft_app.packing.trees import Trees
 
 __all__ = ["MixRow", "Plan", "PlanOptions", "Step", "Weights", "auto_bucket_limits", "make_plan"]
 
@@ -20,6 +20,7 @@ __all__ = ["MixRow", "Plan", "PlanOptions", "Step", "Weights", "auto_bucket_limi
 PLANNER_VERSION = 1
 MANY_REPEATS = 4
 _FULL_STEP = 0.98
+_BUNDLES_PER_PACK = 2
 _NAMED_DOMAINS = 5
 
 
@@ -57,9 +58,15 @@ class Plan:
     """
 
     def __init__(
-        self, corpus: Lengths, options: PlanOptions, packs: Packs, step_ends: Ints, excluded: Collection[int]
+        self,
+        corpus: Lengths,
+        options: PlanOptions,
+        packs: Packs,
+        step_ends: Ints,
+        excluded: Collection[int],
+        trees: Trees | None,
     ) -> None:
-        self.options = options
+        self.options, self.trees = options, trees
         self.total_steps = len(step_ends)
         self._packs, self._excluded = packs, sorted(excluded)
         self._step_packs = np.concatenate([[0], step_ends])
@@ -114,6 +121,10 @@ class Plan:
     def identity(self) -> dict[str, str]:
         """What fixes the steps, beside the corpus, by the name under which a user would change it."""
         options, weights = self.options, "none"
+        optional = {
+            "packing.pack_length": options.pack_length,
+            "trees (packing.plan_trees, or shared images)": self.trees is not None,
+        }
         if options.weights is not None:
             total = sum(options.weights.by_source.values())
             weights = ", ".join(f"{name} {weight / total:.12g}" for name, weight in options.weights.by_source.items())
@@ -126,7 +137,7 @@ class Plan:
             "source weights": weights,
             "packing (cutting of samples)": options.cutting,
             "planner version": str(PLANNER_VERSION),
-        } | ({"packing.pack_length": str(options.pack_length)} if options.pack_length else {})
+        } | {name: str(value) for name, value in optional.items() if value}
 
     @property
     def notices(self) -> list[Notice]:
@@ -158,12 +169,12 @@ def make_plan(
     max_steps: int | None = None,
     max_tokens: int | None = None,
     excluded: Collection[int] = (),
-    prefixes: NDArray[np.uint64] | None = None,
+    trees: Trees | None = None,
 ) -> Plan:
     """Plan up to `max_steps`, or to the step that reaches `max_tokens`, whichever is first. With neither, one epoch.
 
-    `excluded` samples are planned like the others, then left out of their steps. Samples with equal `prefixes`, other
-    than 0, go into one step, as far as it holds them.
+    `excluded` samples are planned like the others, then left out of their steps. Each of the `trees` goes into one
+    step, as far as that holds it.
     """
     longest = int(corpus.lengths.max())
     if longest > options.max_length and options.cutting == "none":
@@ -174,19 +185,27 @@ def make_plan(
     elif max_steps is not None:
         max_tokens = min(max_tokens, max_steps * largest_step)
 
-    bundles = None
-    if prefixes is not None:
-        bundles = Bundles.of(corpus, prefixes, most_tokens=options.tokens_per_step, seed=options.seed)
+    bundles = Bundles.of(corpus, trees, most_tokens=options.tokens_per_step) if trees else None
+    packing = _with_room_for(bundles, options) if bundles else options
     if options.weights is None:
-        packs, step_ends = _epochs(bundles or corpus, options, max_steps, max_tokens)
+        packs, step_ends = _epochs(bundles or corpus, packing, max_steps, max_tokens)
     else:
         # Two steps more than the run needs, so that the end of the stream cannot shorten its last step.
         tokens = max_tokens + 2 * largest_step
-        packs = mixed_packs(bundles or corpus, options.weights, options.rules, options.seed, tokens)
-        step_ends = _step_ends(packs, options)
+        packs = mixed_packs(bundles or corpus, options.weights, packing.rules, options.seed, tokens)
+        step_ends = _step_ends(packs, packing)
     packs = bundles.unbundled(packs, corpus) if bundles else packs
     reached = np.cumsum(packs.totals(packs.lengths))[step_ends - 1]
-    return Plan(corpus, options, packs, step_ends[: np.searchsorted(reached, max_tokens) + 1][:max_steps], excluded)
+    return Plan(
+        corpus, options, packs, step_ends[: np.searchsorted(reached, max_tokens) + 1][:max_steps], excluded, trees
+    )
+
+
+def _with_room_for(bundles: Bundles, options: PlanOptions) -> PlanOptions:
+    """Packs that hold most bundles whole. One that stands alone would leave the rest of its step to chance."""
+    usual = int(np.quantile(bundles.lengths, 0.95, method="inverted_cdf", weights=bundles.lengths))
+    count = max(1, min(options.packs_per_step, options.tokens_per_step // (_BUNDLES_PER_PACK * usual)))
+    return replace(options, pack_length=-(-options.tokens_per_step // count))
 
 
 def _epochs(corpus: Lengths, options: PlanOptions, max_steps: int | None, max_tokens: int) -> tuple[Packs, Ints]:

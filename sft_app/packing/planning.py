@@ -15,6 +15,7 @@ from sft_app.notices import Notice, warning
 from sft_app.packing.layout import PADDED, LayoutOptions, attention_cost, lay_out
 from sft_app.packing.passes import Cutting
 from sft_app.packing.plan import Plan, PlanOptions, Step, Weights, auto_bucket_limits, make_plan
+from sft_app.packing.trees import find_trees
 
 # Below this gain, the extra segments cost about what the saved tokens bring.
 SHARING_PAYS_FROM = 1.02
@@ -51,9 +52,10 @@ def plan_run(config: PlanningConfig, data: PreparedData) -> Plan:
             f"The run would train on over {_MOST_PLANNED_SAMPLES:,} samples, which is too many to plan. "
             "Lower trainer.max_steps, trainer.max_tokens or trainer.epochs."
         )
-    excluded, prefixes = _excluded(config, data), corpus.image_prefixes() if corpus.has_images else None
+    excluded = _excluded(config, data)
+    trees = find_trees(corpus, in_text=config.packing.plan_trees) if options.cutting == "none" else None
     return make_plan(
-        corpus, options, max_steps=config.max_steps, max_tokens=int(tokens), excluded=excluded, prefixes=prefixes
+        corpus, options, max_steps=config.max_steps, max_tokens=int(tokens), excluded=excluded, trees=trees
     )
 
 
@@ -119,8 +121,8 @@ def validation_steps(config: PlanningConfig, corpus: Corpus) -> list[Step]:
     cutting = CUTTING.get(config.packing.strategy, "none")
     longest = PlanOptions(0, config.max_length, config.tokens_per_step, cutting=cutting).longest_piece
     options = PlanOptions(0, longest, max(config.tokens_per_step, longest), cutting="split")
-    if corpus.has_images:
-        plan = make_plan(corpus, replace(options, cutting="none"), prefixes=corpus.image_prefixes())
+    if corpus.lengths.max() <= longest:  # their order does not change a validation loss, so trees are always planned
+        plan = make_plan(corpus, replace(options, cutting="none"), trees=find_trees(corpus, in_text=True))
     else:
         plan = make_plan(corpus, options)
     return plan.spread_steps(plan.total_steps)
@@ -175,7 +177,9 @@ def filler_advice(corpus: Corpus, plan: Plan, options: LayoutOptions) -> Notice 
         budget = rounds * one_round
         if budget > corpus.lengths.sum():
             break
-        trial = make_plan(corpus, replace(plan.options, tokens_per_step=budget), max_steps=_FILLER_STEPS)
+        trial = make_plan(
+            corpus, replace(plan.options, tokens_per_step=budget), max_steps=_FILLER_STEPS, trees=plan.trees
+        )
         if _filler_share(trial.spread_steps(_FILLER_STEPS), corpus, options) <= _FILLER_LIMIT:
             return warning("fillers", f"{problem} Set batch.tokens_per_step={budget}, or use fewer ranks.")
     fix = "The data is too small for a batch.tokens_per_step that fills them: use fewer ranks."

@@ -146,6 +146,7 @@ def headline(profile: Profile) -> dict[str, str]:
         "tokens per step": f"{run.effective_tokens / run.steps:,.0f}",
         "token utilization": percent(run.token_utilization),
         "gain from shared prefixes" + ("" if run.share_prefixes else " (off)"): f"{run.sharing_gain:.2f}×",
+        "gain that the data allow": f"{1 / (1 - profile.groups['overall']['all'].shared_prefix_share):.2f}×",
         "memory per device": f"{profile.memory.total_gib:,.1f} GiB",
     }
 
