@@ -99,7 +99,7 @@ def test_the_part_passes_at_toy_size(qualify, name):
 def test_the_images_part_fails_where_an_image_is_seen_causally(qualify, monkeypatch):
     monkeypatch.setattr(interface, "find_spans", lambda *_: [])
     found = qualify(PART["images"])
-    assert [check["status"] for check in found.checks.values()] == ["passed", "FAILED"], found.table
+    assert [check["status"] for check in found.checks.values()] == ["passed", "failed"], found.table
 
 
 @pytest.mark.slow
