@@ -7,6 +7,7 @@ from sft_app.config.model import ModelConfig
 from sft_app.model.batch import PackedBatch
 from sft_app.model.losses.objective import TokenObjective
 from sft_app.model.packed_lm import PackedLM
+from sft_app.model.passes import run_passes
 from sft_app.packing.assemble import pack_samples
 
 
@@ -66,13 +67,11 @@ def packs_for(mode, samples, share=False):
 
 
 def training_step(model, packs):
-    supervised, total = sum(len(pack.target_ids) for pack in packs), 0.0
+    supervised = sum(len(pack.target_ids) for pack in packs)
+    batches = [PackedBatch.from_arrays(pack).to(model.model.device) for pack in packs]
     with model.cached_weight_casts():
-        for pack in packs:
-            loss = model(PackedBatch.from_arrays(pack).to(model.model.device)).total / supervised
-            loss.backward()
-            total += loss.item()
-    return total, _gradient(model)
+        losses = list(run_passes(model, batches, lambda total, _: (total / supervised).backward()))
+    return sum(loss.total.item() for loss in losses) / supervised, _gradient(model)
 
 
 def errors(found, wanted):

@@ -22,7 +22,8 @@ from sft_app.errors import InputError
 from sft_app.model.traits import hidden_size, max_positions
 from sft_app.model.weights.configs import load_model_config
 from sft_app.packing.plan import MANY_REPEATS, Plan
-from sft_app.packing.planning import plan_run
+from sft_app.packing.planning import plan_run, plans_trees
+from sft_app.packing.trees import common_prompt_tokens, find_trees, usual_tree_tokens
 
 # A resumed run keeps the saved values of these keys, and its saved length.
 _KEPT_KEYS = (
@@ -40,6 +41,8 @@ _LOWEST_FULL_RATE, _REFERENCE_ALPHA = 5e-6, 32
 # A small file is repeated until the run has seen this much.
 _ENOUGH_SUPERVISED_TOKENS, _ENOUGH_SAMPLES = 100_000, 400
 _FEWEST_STEPS, _LARGEST_STEP = 100, 2**20
+# A step should hold this many trees, and this many times a common prompt's tokens beside it. It may double for that.
+_TREES_PER_STEP, _PROMPTS_PER_STEP, _MOST_GROWTH = 2, 6, 2
 _USUAL_PACK, _PACKS_PER_STEP, _PACK_UNIT = 2048, 8, 32
 _LONGEST_VALIDATION_INTERVAL = 100
 # Whole packs leave part of a small step empty. A trial plan of `_TRIAL_SAMPLES` measures how much.
@@ -104,7 +107,10 @@ def with_hyperparameters(config: Config, data: PreparedData) -> Config:
     if batch.samples_per_step:
         batch.tokens_per_step = max(2, round(batch.samples_per_step * mean_length))
     elif batch.tokens_per_step == "auto":
-        batch.tokens_per_step = max(2, min(round(choose_samples_per_step(samples) * mean_length), _LARGEST_STEP))
+        wanted = _samples_for_sharing(corpus, mean_length) if plans_trees(config.packing, data) else 0
+        batch.tokens_per_step = max(
+            2, min(round(choose_samples_per_step(samples, wanted) * mean_length), _LARGEST_STEP)
+        )
     is_step_typed = asked.batch.tokens_per_step != "auto" and not batch.samples_per_step
     if config.packing.strategy == "wrapped" and not is_step_typed:  # a smaller step would cut every sample more often
         batch.tokens_per_step = max(batch.tokens_per_step, data.max_length)
@@ -146,9 +152,20 @@ def choose_epochs(samples: int, supervised_tokens: int) -> int:
     return max(1, min(math.ceil(wanted - 0.25), MANY_REPEATS))
 
 
-def choose_samples_per_step(samples_in_run: float) -> float:
-    """100 steps for up to 1,000 samples. Beyond, the steps double with each eightfold of the samples."""
-    return max(1.0, samples_in_run / max(_FEWEST_STEPS, 10 * math.cbrt(samples_in_run)))
+def choose_samples_per_step(samples_in_run: float, wanted: float = 0) -> float:
+    """100 steps for up to 1,000 samples. Beyond, the steps double with each eightfold of the samples.
+
+    A step grows towards `wanted` samples as long as 100 steps remain.
+    """
+    usual = samples_in_run / max(_FEWEST_STEPS, 10 * math.cbrt(samples_in_run))
+    return max(1.0, usual, min(wanted, _MOST_GROWTH * usual, samples_in_run / _FEWEST_STEPS))
+
+
+def _samples_for_sharing(corpus: Corpus, mean_length: float) -> float:
+    """Each step computes a common prompt again, and the start of each tree that it cuts."""
+    prompt, trees = common_prompt_tokens(corpus), find_trees(corpus, in_text=True)
+    for_trees = _TREES_PER_STEP * usual_tree_tokens(corpus, trees) / mean_length if trees else 0
+    return max(for_trees, _PROMPTS_PER_STEP * prompt / max(1, mean_length - prompt))
 
 
 def describe_choices(keys: tuple[str, ...], config: Config, data: PreparedData, plan: Plan) -> str:

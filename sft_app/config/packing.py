@@ -47,7 +47,7 @@ class PackingConfig:
         below=2**31,
     )
     allow_split: bool = option(False, "Let `bfd_split` and `wrapped` cut samples.")
-    plan_trees: bool = option(False, "Plan the samples of one chat or document into the same step.")
+    plan_trees: bool = option(True, "Plan the samples of one chat or document into the same step.")
     share_prefixes: Any = option("auto", "Compute equal prefixes once: `auto`, `true` or `false`.")
     require: bool = option(False, "Stop, instead of falling back, if the model cannot be packed exactly.")
 

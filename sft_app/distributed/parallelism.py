@@ -48,8 +48,8 @@ class Parallelism:
     def keep_gathered(self, model: PackedLM, keep: bool) -> None:
         """Sets whether each layer's weights stay whole from its forward pass to its backward pass."""
 
-    def micro_batch(self, model: PackedLM, *, is_last: bool, keep_gathered: bool) -> AbstractContextManager[None]:
-        """Wraps a forward and backward pass. Gradients are all-reduced only in a step's last one."""
+    def backward_pass(self, model: PackedLM, *, is_last: bool, keep_gathered: bool) -> AbstractContextManager[None]:
+        """Wraps a micro-batch's backward pass. Gradients are all-reduced only in a step's last one."""
         return nullcontext()
 
     def trial_pass(self, model: PackedLM, *, keep_gathered: bool) -> AbstractContextManager[None]:
@@ -82,7 +82,7 @@ class DDP(Parallelism):
         """DDP moves existing gradients into its buckets as it makes them. Later ones would be a second copy."""
         fill_missing_gradients(model)
 
-    def micro_batch(self, model: PackedLM, *, is_last: bool, keep_gathered: bool) -> AbstractContextManager[None]:
+    def backward_pass(self, model: PackedLM, *, is_last: bool, keep_gathered: bool) -> AbstractContextManager[None]:
         return nullcontext() if is_last else self.no_sync()
 
     def zero_grad(self, model: PackedLM) -> None:
@@ -115,7 +115,7 @@ class FSDP(Parallelism):
                 layer.set_reshard_after_forward(not keep, recurse=False)
 
     @contextmanager
-    def micro_batch(self, model: Any, *, is_last: bool, keep_gathered: bool) -> Iterator[None]:
+    def backward_pass(self, model: Any, *, is_last: bool, keep_gathered: bool) -> Iterator[None]:
         """Each micro-batch is still reduce-scattered, since skipping that would hold unsharded gradients."""
         model.set_requires_all_reduce(is_last)
         model.set_reshard_after_backward(is_last or not keep_gathered)

@@ -5,7 +5,6 @@ import zlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 import numpy as np
 import torch
@@ -25,6 +24,7 @@ from sft_app.model.checks.images import image_samples
 from sft_app.model.checks.path_choice import choose_path
 from sft_app.model.memory import keep_freed_memory
 from sft_app.model.packed_lm import PackedLM
+from sft_app.model.passes import run_passes
 from sft_app.model.precision import compute_dtype, resolve_precision
 from sft_app.model.traits import hidden_size
 from sft_app.model.weights.configs import check_before_loading, load_model_config
@@ -186,20 +186,21 @@ def _losses(
         world_size=ranks.world_size,
         mode=choice.mode,
         share_prefixes=choice.can_share,
+        can_hold=model.can_hold_prefixes,
     )
     model.eval()
     totals, done = RowResults(), 0
     for domain in np.unique(corpus.domain_ids):
         part = corpus.where(corpus.domain_ids == domain)
         for step in validation_steps(config.planning, part):
-            for micro_batch in lay_out(step, part, options).ranks[ranks.rank]:
-                arrays = assemble(micro_batch, step, part)
-                result: Any = model(model.encode(arrays).to(ranks.device), accuracy=True)
+            packs = [assemble(batch, step, part) for batch in lay_out(step, part, options).ranks[ranks.rank]]
+            batches = (model.encode(arrays).to(ranks.device) for arrays in packs)
+            for arrays, result in zip(packs, run_passes(model, batches, accuracy=True), strict=True):
                 counts = np.bincount(arrays.target_samples, minlength=len(arrays.sample_ids)).tolist()
                 for name, loss, count in zip(arrays.sample_ids, result.sample_losses.tolist(), counts, strict=True):
                     totals.losses[name] += loss
                     totals.targets[name] += count
-                totals.correct[corpus.domains[domain]] += int(result.correct)
+                totals.correct[corpus.domains[domain]] += 0 if result.correct is None else int(result.correct)
                 progress(min(len(corpus) - 1, (done := done + len(counts)) * ranks.world_size), len(corpus))
     progress(len(corpus), len(corpus))
     return totals

@@ -77,7 +77,8 @@ def verify(spec: RunSpec, model: PackedLM) -> Verification:
 
 def _real_packs(spec: RunSpec, choice: PathChoice) -> Iterator[tuple[str, PackArrays, list[Sample]]]:
     corpus = spec.data.train
-    options = spec.layout_options(choice.mode, share_prefixes=choice.can_share)
+    # Each micro-batch has to stand alone. The comparison itself then holds its first prefix.
+    options = spec.layout_options(choice.mode, share_prefixes=choice.can_share, can_hold=False)
     for number in range(1, spec.plan.total_steps + 1):
         step = spec.plan.step(number)
         micro_batches = [batch for rank in lay_out(step, corpus, options).ranks for batch in rank if len(batch.pieces)]

@@ -47,6 +47,14 @@ def has_backward_hooks(tensor: Tensor) -> bool:
     return bool(_private(tensor, "_backward_hooks"))
 
 
+def forward_hooks(model: nn.Module) -> Iterator[Any]:
+    """Those of all its modules, and those that torch runs for every module."""
+    for name in ("_forward_pre_hooks", "_forward_hooks"):
+        yield from _private(torch, f"nn.modules.module._global{name}").values()
+        for module in model.modules():
+            yield from _private(module, name).values()
+
+
 def local_storage(dtensor: Tensor) -> UntypedStorage:
     """Unlike `to_local`, this runs no operator that a dispatch mode would see."""
     storage: UntypedStorage = _private(dtensor, "_local_tensor").untyped_storage()

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from sft_app.packing.arrays import PackArrays
+from sft_app.packing.tails import without_tails
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,26 @@ class PackedBatch:
             spec.name: torch.tensor(getattr(arrays, spec.name)) for spec in fields(cls) if spec.type is Tensor
         }
         return cls(**tensors, max_seqlen=arrays.max_seqlen, sample_ids=arrays.sample_ids, host=arrays)
+
+    def without_tails(self) -> "PackedBatch":
+        """Without the tokens that no target depends on. Further inputs for the whole batch may count its tokens."""
+        if self.batch_inputs or not (found := without_tails(self.host)):
+            return self
+        host, kept = found
+        index, offsets = (
+            torch.from_numpy(a).to(self.input_ids.device, non_blocking=True) for a in (kept, host.cu_seqlens)
+        )
+        return replace(
+            self,
+            input_ids=self.input_ids[index],
+            labels=self.labels[index],
+            position_ids=self.position_ids[index],
+            cu_seqlens=offsets,
+            max_seqlen=host.max_seqlen,
+            target_positions=torch.searchsorted(index, self.target_positions),
+            host=host,
+            token_inputs={name: values[..., index] for name, values in self.token_inputs.items()},
+        )
 
     def pin_memory(self) -> "PackedBatch":
         return self._with_tensors(Tensor.pin_memory)

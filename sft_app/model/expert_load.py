@@ -34,5 +34,6 @@ def expert_load(pack: Pack, arrays: PackArrays) -> Tensor | None:
     modules: list[Any] = list(pack.routes)
     load = counts.new_zeros(len(modules), max(module.num_experts for module in modules))
     for row, routes in zip(load, pack.routes.values(), strict=True):
+        routes = pack.with_held(routes)
         row.index_add_(0, routes.flatten(), counts[:, None].expand_as(routes).flatten())
     return pack.shard.summed(load) if pack.shard else load

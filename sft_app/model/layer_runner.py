@@ -12,7 +12,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from sft_app.internals.torch import compiler_settings, uses_default_compiler_cache
-from sft_app.model.attention.current import current_pack, run_in
+from sft_app.model.attention.current import Pack, current_pack, run_in
 
 
 class LayerRunner:
@@ -37,11 +37,15 @@ class LayerRunner:
         run = partial(compile_once(forward) if compiled else forward, layer, **kwargs)
         if not recompute:
             return run(*args)
-        return checkpoint(self._in_pass, current_pack(), run, *args, use_reentrant=False)
+        pack = current_pack()
+        calls = pack.link.calls if pack and pack.link else 0
+        return checkpoint(self._in_pass, pack, calls, run, *args, use_reentrant=False)
 
-    def _in_pass(self, *arguments: Any) -> Any:
+    def _in_pass(self, pack: Pack | None, link_calls: int, *arguments: Any) -> Any:
+        if pack and pack.link:
+            pack.link.calls = link_calls
         with self._around_pass():
-            return run_in(*arguments)
+            return run_in(pack, *arguments)
 
 
 @cache

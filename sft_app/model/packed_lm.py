@@ -19,9 +19,12 @@ from sft_app.model.batch import INPUT_ENCODERS, PackedBatch
 from sft_app.model.expert_load import expert_load, record_routes
 from sft_app.model.forward_path import ForwardPath
 from sft_app.model.head import LogitTransform, head_inputs
+from sft_app.model.held import PrefixLink
 from sft_app.model.losses.chunking import MIN_CHUNK_ROWS
 from sft_app.model.losses.experts import load_balancing_loss
 from sft_app.model.losses.objective import Head, Objective, Targets, TokenLosses, TokenObjective
+from sft_app.model.parts import has_user_hooks
+from sft_app.model.patches.less_work import HoldPrefixes, LastLayerAtTargets, PrefixesInPlace, SkipTails
 from sft_app.model.path_switch import PathSwitch
 from sft_app.model.precision import compute_dtype
 from sft_app.model.traits import NotPackable, aux_loss_weight, expert_counts
@@ -37,7 +40,7 @@ class BatchLoss(NamedTuple):  # not a dataclass, because FSDP has to find the te
     aux_loss: Tensor | None  # (): before its coefficient
     correct: Tensor | None  # (): how many targets are the likeliest token
     token_losses: Tensor  # (targets,): cross-entropy too
-    logits: Tensor | None  # (tokens, the columns asked for)
+    logits: Tensor | None  # (targets or tokens, the columns asked for)
     kernel_calls: int  # how often the attention back end ran
     objective: Tensor | None  # (): the token loss alone, where it is weighted or is not cross-entropy
     expert_load: Tensor | None = None  # (layers, experts): tokens
@@ -96,6 +99,10 @@ class PackedLM(nn.Module):
         used = self.path.attention
         return used.label if isinstance(used, Backend) else f"the model's own ({used})"
 
+    @property
+    def can_hold_prefixes(self) -> bool:
+        return HoldPrefixes in self.path.patches and self.context_group is None
+
     @contextmanager
     def using(self, path: ForwardPath) -> Iterator[None]:
         """Runs the model on `path`. The backward pass belongs inside too, since it may recompute the layers."""
@@ -122,18 +129,37 @@ class PackedLM(nn.Module):
             per_token, per_batch = per_token | images.per_token, per_batch | images.per_batch
         return replace(PackedBatch.from_arrays(arrays), token_inputs=per_token, batch_inputs=per_batch)
 
-    def forward(self, batch: PackedBatch, *, accuracy: bool = False, logit_columns: Tensor | None = None) -> BatchLoss:
-        """`logit_columns` asks for those logits at every position, for comparisons."""
+    def forward(
+        self,
+        batch: PackedBatch,
+        *,
+        link: PrefixLink | None = None,
+        accuracy: bool = False,
+        logit_columns: Tensor | None = None,
+        every_position: bool = False,
+    ) -> BatchLoss:
+        """`link` comes from `run_passes`. `logit_columns` asks for those logits at each target, for comparisons.
+
+        With `every_position` they are given for all tokens, so no work can be left out.
+        """
         mixed = self.dtype != torch.float32
+        if batch.host.held and not link:
+            batch = replace(batch, host=replace(batch.host, held=0))
         with torch.autocast(self.device_type, dtype=self.dtype if mixed else None, enabled=mixed):
             targets = Targets(batch.target_ids, batch.target_weights, self.objective.per_target(batch))
-            run = self._with_model_logits if self.path.loss in ("full", "model") else self._with_chunked_logits
-            result = run(batch, targets, accuracy, logit_columns)
+            only_targets = not (every_position or batch.host.is_prefix or has_user_hooks(self.model))
+            batch = batch.without_tails() if only_targets and SkipTails in self.path.patches else batch
+            if self.path.loss in ("full", "model"):
+                result = self._with_model_logits(batch, targets, accuracy, logit_columns)
+            else:
+                pack = self._pack(batch, link, only_targets=only_targets)
+                result = self._with_chunked_logits(batch, pack, targets, accuracy, logit_columns)
+        if result.logits is not None and not every_position:
+            result = result._replace(logits=result.logits[batch.target_positions])
         if not (self._trained_vision and torch.is_grad_enabled()):
             return result
         # DDP and FSDP need the same gradients from every rank, also from one whose micro-batch has no image.
-        zeros = [self.model.get_parameter(name).reshape(-1)[:0].sum().float() for name in self._trained_vision]
-        return result._replace(total=result.total + torch.stack(zeros).sum())
+        return result._replace(total=result.total + _zero_from(*map(self.model.get_parameter, self._trained_vision)))
 
     def context_shard(self, tokens: int) -> ContextShard | None:
         """This rank's part of a batch. Only a packed one is split."""
@@ -145,16 +171,26 @@ class PackedLM(nn.Module):
         with self.switch.mixers.replaced_functions():
             return self.model(**inputs, use_cache=False)
 
+    def _pack(self, batch: PackedBatch, link: PrefixLink | None, *, only_targets: bool) -> Pack | None:
+        if not isinstance(backend := self.path.attention, Backend):
+            return None
+        segments = Segments(batch, in_place=PrefixesInPlace in self.path.patches)
+        shard, stateful = self.context_shard(len(batch.input_ids)), self.switch.mixers.stateful
+        pack = Pack(segments, backend, self.dtype, stateful, shard, bool(batch.host.images), link)
+        if only_targets and LastLayerAtTargets in self.path.patches:
+            rows = np.unique(batch.host.target_positions) - (shard.start if shard else segments.held)
+            rows = rows[(rows >= 0) & (rows < pack.tokens)]
+            pack.read_rows = segments.on_device(rows) if 0 < len(rows) < pack.tokens else None
+        return pack
+
     def _with_chunked_logits(
-        self, batch: PackedBatch, targets: Targets, accuracy: bool, columns: Tensor | None
+        self, batch: PackedBatch, pack: Pack | None, targets: Targets, accuracy: bool, columns: Tensor | None
     ) -> BatchLoss:
-        backend, pack, shard = self.path.attention, None, self.context_shard(len(batch.input_ids))
+        shard = pack.shard if pack else None
         positions, inputs = batch.target_positions, {"input_ids": batch.input_ids, **batch.token_inputs}
-        if isinstance(backend, Backend):
-            pack = Pack(
-                Segments(batch), backend, self.dtype, self.switch.mixers.stateful, shard, bool(batch.host.images)
-            )
+        if pack:
             inputs = {"position_ids": batch.position_ids} | inputs
+            inputs = {name: values[..., batch.host.held :] for name, values in inputs.items()}
         if pack and shard:
             inputs = {name: shard.local(values) for name, values in inputs.items()}
             local_targets = pack.segments.on_device(
@@ -174,13 +210,17 @@ class PackedLM(nn.Module):
         if len(seen) != 1:
             raise NotPackable("it does not call its output layer exactly once")
         transform = self._transform = self._transform or LogitTransform.from_probe(outputs.logits)
-        hidden = seen[0].flatten(0, -2)
-        options = self.switch.casts, self.path.loss == "fused", self.path.compiled, self.chunk_logits
-        at_targets = hidden.index_select(0, positions)
-        losses = self.objective.from_hidden(at_targets, Head(head, transform, *options), targets, accuracy)
+        hidden = pack.with_held(seen[0].flatten(0, -2)) if pack else seen[0].flatten(0, -2)
+        if batch.host.is_prefix:  # the fused loss would hold a gradient of the head's size until the backward pass
+            zero = _zero_from(hidden, *head.parameters())
+            losses = TokenLosses(zero, zero.new_zeros(0), None)
+        else:
+            options = self.switch.casts, self.path.loss == "fused", self.path.compiled, self.chunk_logits
+            at_targets = hidden.index_select(0, positions)
+            losses = self.objective.from_hidden(at_targets, Head(head, transform, *options), targets, accuracy)
         aux = self._model_aux_loss(outputs, batch)
         if aux is not None and self.mode != "single":
-            aux = load_balancing_loss(outputs.router_logits, expert_counts(self.text_config)[1], batch, shard)
+            aux = load_balancing_loss(outputs.router_logits, expert_counts(self.text_config)[1], batch, pack)
         logits = _columns_of(lambda rows: transform(head(rows)), hidden, columns)
         if shard:
             losses = _over_all_shards(losses, shard, local_targets, len(batch.target_ids))
@@ -224,6 +264,11 @@ class PackedLM(nn.Module):
         is_plain = self.objective.is_cross_entropy and batch.host.sample_weights is None
         aux, objective = None if aux is None else aux.detach(), None if is_plain else losses.total.detach()
         return BatchLoss(total, by_sample, aux, losses.correct, losses.each, logits, calls, objective)
+
+
+def _zero_from(*tensors: Tensor) -> Tensor:
+    """A loss of zero, whose backward pass reaches each of the tensors."""
+    return torch.stack([tensor.reshape(-1)[:0].sum().float() for tensor in tensors]).sum()
 
 
 def _over_all_shards(local: TokenLosses, shard: ContextShard, places: Tensor, count: int) -> TokenLosses:

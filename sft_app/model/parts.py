@@ -6,7 +6,10 @@ from typing import Any, cast
 from torch import nn
 from transformers.modeling_layers import GradientCheckpointingLayer
 
+from sft_app.internals.torch import forward_hooks
+
 ROUTER_NAMES = ("gate", "router")
+_LIBRARIES = ("sft_app", "torch", "transformers", "peft", "accelerate")
 _TEXT_MODEL = re.compile(r"\b(language_model|text_model)\.")
 _WRAPPERS = re.compile(r"\.(base_layer|token_adapter|original_module)\b")
 
@@ -26,6 +29,12 @@ def token_layers(model: Any) -> list[nn.Module]:
     """The layers with a row for each token: the embeddings, the head, and Gemma's embeddings for each layer."""
     per_layer = getattr(text_model(model), "embed_tokens_per_layer", None)
     return [layer for layer in (model.get_input_embeddings(), model.get_output_embeddings(), per_layer) if layer]
+
+
+def has_user_hooks(model: nn.Module) -> bool:
+    """Whether any code but ours and the libraries' watches the model's activations."""
+    origins = (getattr(getattr(hook, "func", hook), "__module__", None) or "" for hook in forward_hooks(model))
+    return any(origin.partition(".")[0] not in _LIBRARIES for origin in origins)
 
 
 def text_only_name(name: str) -> str:

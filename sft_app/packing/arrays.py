@@ -40,6 +40,10 @@ class PackArrays:
     cut_samples: tuple[int, ...] = ()  # indices of samples that were cut to fit, and so may have no target
     sample_weights: NDArray[np.float32] | None = None  # [samples] loss weights; None if all are 1
     images: tuple[PlacedImage, ...] = ()  # in the tokens' order, with flat positions. A shared one is there once
+    # Within a step, earlier passes have computed the first `held` tokens. Run alone, a micro-batch computes them too.
+    held: int = 0
+    is_prefix: bool = False  # this and `depth` are those of its `MicroBatch`
+    depth: int = 0
 
     def sample_positions(self, sample: int) -> Ints:
         """The flat positions of a sample's tokens, in order."""
@@ -98,6 +102,13 @@ def _check_tree(arrays: PackArrays) -> None:
     _require(
         len(arrays.sample_segments) == len(arrays.sample_ids) and _within(arrays.sample_segments, segments),
         "sample_segments must name one segment for each sample",
+    )
+    chain = int(np.searchsorted(arrays.cu_seqlens, arrays.held))
+    _require(
+        chain < segments
+        and arrays.cu_seqlens[chain] == arrays.held
+        and np.array_equal(arrays.parents[:chain], np.arange(chain) - 1),
+        "the held tokens must be whole segments that continue each other, and others must follow",
     )
 
 

@@ -50,9 +50,44 @@ def assemble(micro_batch: MicroBatch, step: Step, samples: Samples, pad_id: int 
         tokens, span = samples.tokens(sample), slice(start, start + length)
         mask, images = samples.loss_mask(sample)[span], images_of(samples, sample)
         pieces.append(_Piece(samples.sample_id(sample), tokens[span], mask, images, cut=length < len(tokens)))
-    arrays = _build(pieces, np.arange(len(pieces)), micro_batch.shared, micro_batch.padded, pad_id)
+    prefix = np.zeros(0, np.int64)
+    if micro_batch.prefix_piece >= 0:
+        sample, start = int(step.samples[micro_batch.prefix_piece]), int(step.starts[micro_batch.prefix_piece])
+        prefix = samples.tokens(sample)[start:]
+    if micro_batch.is_prefix and not micro_batch.is_filler:
+        arrays = prefix_arrays(prefix[: micro_batch.held + micro_batch.computed_tokens], micro_batch.held)
+    else:
+        order, held = np.arange(len(pieces)), prefix[: micro_batch.held]
+        arrays = _build(pieces, order, micro_batch.shared, micro_batch.padded, pad_id, held)
+    arrays = replace(arrays, is_prefix=micro_batch.is_prefix, depth=micro_batch.depth)
     weights = getattr(samples, "weights", None)
     return arrays if weights is None else replace(arrays, sample_weights=weights[step.samples[micro_batch.pieces]])
+
+
+def prefix_arrays(tokens: Ints, held: int = 0) -> PackArrays:
+    """The pass that computes and holds `tokens`, less the first `held`. It has no sample, and so no target."""
+    ends, nothing = [held, len(tokens)] if held else [len(tokens)], np.zeros(0, np.int64)
+    return PackArrays(
+        input_ids=tokens.astype(np.int64),
+        labels=np.full(len(tokens), IGNORE_LABEL),
+        position_ids=np.arange(len(tokens)),
+        cu_seqlens=np.array([0, *ends], np.int32),
+        max_seqlen=max(held, len(tokens) - held),
+        sample_ids=(),
+        target_positions=nothing,
+        target_ids=nothing,
+        target_samples=nothing,
+        parents=np.arange(len(ends), dtype=np.int32) - 1,
+        sample_segments=nothing.astype(np.int32),
+        held=held,
+        is_prefix=True,
+    )
+
+
+def in_two_passes(arrays: PackArrays) -> list[PackArrays]:
+    """Holds the first segment, which others have to continue."""
+    held = int(arrays.cu_seqlens[1])
+    return [prefix_arrays(arrays.input_ids[:held]), replace(arrays, held=held, depth=1)]
 
 
 def pack_samples(
@@ -78,23 +113,29 @@ def pack_samples(
     return _build(pieces, order, shared, padded, pad_id)
 
 
-def _build(pieces: Sequence[_Piece], order: Ints, shared: Ints, padded: bool, pad_id: int) -> PackArrays:
-    """Store `pieces` in `order`, each less the `shared` tokens that it has in common with the one stored before."""
+def _build(
+    pieces: Sequence[_Piece], order: Ints, shared: Ints, padded: bool, pad_id: int, held: Ints | None = None
+) -> PackArrays:
+    """Store the `held` tokens, then `pieces` in `order`, each less the `shared` tokens that it has from before."""
+    held = np.zeros(0, np.int64) if held is None else held
     segments = _Segments()
     chains: list[list[int]] = [[] for _ in pieces]
     width = max((len(piece.tokens) for piece in pieces), default=0)
     path: list[tuple[int, int]] = []  # the last piece's segments, each with the depth at which it ends
-    for index, depth, forks in zip(order.tolist(), shared.tolist(), _later_forks(shared.tolist()), strict=True):
-        tokens = pieces[index].tokens
+    depths = [0, *shared.tolist()]
+    for index, depth, forks in zip([None, *order.tolist()], depths, _later_forks(depths), strict=True):
+        tokens = held if index is None else pieces[index].tokens
         path = [(segment, end) for segment, end in path if end <= depth]
         for end in (*forks, len(tokens)):
             if end > depth:
                 path.append((segments.add(tokens[depth:end], path[-1][0] if path else -1), end))
                 depth = end
+        if index is None:
+            continue
         chains[index] = [segment for segment, _ in path]
         if padded and len(tokens) < width:
             segments.add(np.full(width - len(tokens), pad_id))
-    if not pieces:
+    if segments.offsets[-1] == len(held):  # a forward pass needs some tokens
         segments.add(np.full(FILLER_TOKENS, pad_id))
 
     input_ids = np.concatenate(segments.tokens, dtype=np.int64)
@@ -128,6 +169,7 @@ def _build(pieces: Sequence[_Piece], order: Ints, shared: Ints, padded: bool, pa
         rows=len(pieces) if padded and pieces else 1,
         cut_samples=tuple(index for index, piece in enumerate(pieces) if piece.cut),
         images=tuple(sorted(images.values())),
+        held=len(held),
     )
     validate_pack(arrays)
     return arrays

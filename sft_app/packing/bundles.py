@@ -6,10 +6,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from sft_app.packing.arrays import Ints
-from sft_app.packing.bins import places_within
+from sft_app.packing.bins import pack_lengths, places_within
 from sft_app.packing.mix import Lengths
 from sft_app.packing.passes import Packs
 from sft_app.packing.trees import Trees
+
+_FULL, _PARTS = 0.9, (2, 4)
 
 
 @dataclass(frozen=True)
@@ -28,13 +30,18 @@ class Bundles:
     @classmethod
     def of(cls, corpus: Lengths, trees: Trees, *, most_tokens: int) -> "Bundles":
         """A bundle is a whole tree, or a part of one that has more than `most_tokens`."""
-        order, starts = trees.order, trees.starts.copy()
-        lengths, firsts = corpus.lengths[order].astype(np.int64), np.flatnonzero(starts)
-        ends = np.append(firsts[1:], len(order))
-        is_large = (np.add.reduceat(lengths, firsts) > most_tokens) & (ends - firsts > 1)
-        for first, end in zip(firsts[is_large].tolist(), ends[is_large].tolist(), strict=True):
-            starts[first:end][cheapest_cuts(lengths[first:end], trees.shared[first:end], most_tokens)] = True
-        firsts = np.flatnonzero(starts)
+        order, lengths = trees.order, corpus.lengths[trees.order].astype(np.int64)
+        firsts = _cut(np.flatnonzero(trees.starts), True, lengths, trees.shared, most_tokens)
+        # Bundles of nearly a step's size leave gaps. Smaller parts fill them, unless each would repeat an image.
+        for parts in () if trees.has_images else _PARTS:
+            sizes = np.add.reduceat(lengths, firsts)
+            if sizes.max() < (1 - _FULL) * most_tokens:
+                break
+            steps = pack_lengths(sizes, most_tokens)
+            fill = np.bincount(steps, sizes) / most_tokens
+            if np.delete(fill, fill.argmin()).sum() >= _FULL * (len(fill) - 1):
+                break
+            firsts = _cut(firsts, fill[steps] < _FULL, lengths, trees.shared, most_tokens // parts)
         totals = (np.add.reduceat(values, firsts).astype(np.int32) for values in (lengths, corpus.supervised[order]))
         labels = corpus.source_ids[order[firsts]], corpus.domain_ids[order[firsts]], corpus.sources, corpus.domains
         return cls(next(totals), next(totals), *labels, order, np.diff(firsts, append=len(order)))
@@ -44,6 +51,15 @@ class Bundles:
         counts, firsts = self.sizes[packs.samples], np.cumsum(self.sizes) - self.sizes
         samples = self.members[np.repeat(firsts[packs.samples], counts) + places_within(counts)].astype(np.int32)
         return Packs(samples, np.zeros_like(samples), corpus.lengths[samples], packs.totals(counts))
+
+
+def _cut(firsts: Ints, may_cut: np.ndarray | bool, lengths: Ints, shared: Ints, most_tokens: int) -> Ints:
+    """From where each bundle begins, to where they do once those over `most_tokens` are cut."""
+    ends, found = np.append(firsts[1:], len(lengths)), [firsts]
+    is_large = may_cut & (np.add.reduceat(lengths, firsts) > most_tokens) & (ends - firsts > 1)
+    for first, end in zip(firsts[is_large].tolist(), ends[is_large].tolist(), strict=True):
+        found.append(first + np.array(cheapest_cuts(lengths[first:end], shared[first:end], most_tokens)))
+    return np.unique(np.concatenate(found))
 
 
 def cheapest_cuts(lengths: Ints, costs: Ints, most_tokens: int) -> list[int]:

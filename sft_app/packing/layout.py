@@ -1,5 +1,6 @@
 """The layout: which rank runs which pieces of a step, in which micro-batch. It changes speed, never the result."""
 
+import math
 from bisect import bisect_right
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -20,8 +21,9 @@ from sft_app.packing.balance import (
     step_time,
 )
 from sft_app.packing.bins import group_members, pack_lengths
+from sft_app.packing.holding import RankPieces, with_held_prefixes
 from sft_app.packing.prefixes import find_prefixes, shared_within, with_image_numbers
-from sft_app.packing.step import MicroBatch, Samples, Step, images_of
+from sft_app.packing.step import MicroBatch, Samples, Step, causal_pairs, images_of
 
 PADDED = ("pad", "bucket")
 # The fixed overhead of one more round (a micro-batch on every rank), as a share of the micro-batch budget.
@@ -30,6 +32,8 @@ _ROUND_COST = 0.02
 # rounds tries one more round.
 _LEVEL, _UNEVEN = 1.005, 1.028
 _MANY_ROUNDS = 4
+# Holding prefixes takes more passes, so it has to save this much of the step's estimated time.
+_HOLDING_SAVES = 0.02
 
 
 def attention_cost(hidden_size: int) -> float:
@@ -45,6 +49,7 @@ class LayoutOptions:
     pack_length: int
     share_prefixes: bool
     attention_cost: float = attention_cost(2048)
+    hold_prefixes: bool = False  # a shared prefix may serve several of a rank's micro-batches
 
     @property
     def packs(self) -> bool:
@@ -78,7 +83,7 @@ class StepLayout:
 
     @property
     def fillers(self) -> int:
-        return sum(len(batch.pieces) == 0 for batch in self.micro_batches)
+        return sum(batch.is_filler for batch in self.micro_batches)
 
     @property
     def costs(self) -> list[float]:
@@ -117,7 +122,9 @@ def lay_out(step: Step, samples: Samples, options: LayoutOptions) -> StepLayout:
         supervised_tokens=sum(int(np.count_nonzero(samples.loss_mask(i)[span][1:])) for i, span in step.spans()),
         sample_count=len(step.samples),
         padding_tokens=sum(
-            batch.computed_tokens - int(step.lengths[batch.pieces].sum() - batch.shared.sum()) for batch in batches
+            batch.computed_tokens - int(step.lengths[batch.pieces].sum() - batch.shared.sum())
+            for batch in batches
+            if batch.is_filler or not batch.is_prefix
         ),
         fill_rates=fill_rates,
         tokens_per_micro_batch=options.tokens_per_micro_batch,
@@ -135,7 +142,7 @@ class _Pieces:
 
     def cost(self, lengths: Ints) -> np.ndarray:
         """The estimated FLOPs of samples of these lengths, with no prefix shared."""
-        return np.asarray(lengths + self.options.attention_cost * _pairs(lengths))
+        return np.asarray(lengths + self.options.attention_cost * causal_pairs(lengths))
 
     @cached_property
     def common(self) -> int:
@@ -158,7 +165,7 @@ class _Pieces:
             lengths = np.concatenate([lengths, lengths.max() - lengths])  # a row's padding is a separate segment
         elif len(members) == 0:
             lengths = np.array([FILLER_TOKENS])
-        tokens, pairs = int(lengths.sum() - shared.sum()), int(_pairs(lengths).sum() - _pairs(shared).sum())
+        tokens, pairs = int(lengths.sum() - shared.sum()), int(causal_pairs(lengths).sum() - causal_pairs(shared).sum())
         return MicroBatch(
             self.order[members], shared, padded, tokens, pairs, tokens + self.options.attention_cost * pairs
         )
@@ -186,12 +193,21 @@ def _group_step(step: Step, samples: Samples, options: LayoutOptions) -> RankBat
         # Full micro-batches leave no room to relieve the rank that holds a rare long sample.
         roomier = pieces.regrouped(len(ranks[0]) + 1)
         if roomier and max(rank_costs(roomier)) + round_cost < max(rank_costs(ranks)):
-            return roomier
+            ranks = roomier
+    may_hold = options.hold_prefixes and not getattr(samples, "has_images", False)
+    if may_hold and len(ranks[0]) > 1 and pieces.shared.any() and (held := _held_layout(pieces)):
+        return held if step_time(held, round_cost) < (1 - _HOLDING_SAVES) * step_time(ranks, round_cost) else ranks
     return ranks
 
 
-def _pairs(lengths: Ints) -> Ints:
-    return lengths * (lengths + 1) // 2
+def _held_layout(pieces: _Pieces) -> RankBatches | None:
+    """Each rank gets one run of the prefix tree, of any size."""
+    options, places = pieces.options, np.argsort(pieces.order)
+    runs = split_to(_sharing_runs(pieces, math.inf), options.world_size, pieces.lengths, pieces.describe)
+    limits = options.tokens_per_micro_batch, options.attention_cost
+    return with_held_prefixes(
+        [RankPieces(run.pieces, pieces.lengths[places[run.pieces]], run.shared, *limits) for run in runs]
+    )
 
 
 def _arrange(step: Step, samples: Samples, options: LayoutOptions) -> _Pieces:
@@ -230,7 +246,7 @@ def _packed_layouts(pieces: _Pieces, step: Step) -> Iterator[RankBatches]:
     if pieces.options.world_size > 1 and (regrouped := pieces.regrouped(len(whole[0]))):
         yield regrouped
     if pieces.shared.max() > pieces.common:
-        yield pieces.dealt(_sharing_runs(pieces))
+        yield pieces.dealt(_sharing_runs(pieces, pieces.options.tokens_per_micro_batch))
 
 
 def _fewest_groups(sizes: Ints, planned_packs: Ints, capacity: int) -> list[Ints]:
@@ -245,14 +261,14 @@ def _fewest_groups(sizes: Ints, planned_packs: Ints, capacity: int) -> list[Ints
     return min(merged, group_members(pack_lengths(sizes, capacity)), key=len)
 
 
-def _sharing_runs(pieces: _Pieces) -> list[Ints]:
+def _sharing_runs(pieces: _Pieces, budget: float) -> list[Ints]:
     """Cuts the prefix tree's order into runs, which keeps prefixes together. Each run recomputes its first prefix."""
     shared, shared_costs = pieces.shared.tolist(), pieces.cost(pieces.shared).tolist()
     tokens = [0, *np.cumsum(pieces.lengths - pieces.shared).tolist()]
     costs = [0.0, *np.cumsum(pieces.cost(pieces.lengths) - shared_costs).tolist()]
 
     def run_end(start: int, limit: float) -> int:
-        by_tokens = bisect_right(tokens, tokens[start] - shared[start] + pieces.options.tokens_per_micro_batch)
+        by_tokens = bisect_right(tokens, tokens[start] - shared[start] + budget)
         return min(by_tokens, bisect_right(costs, costs[start] - shared_costs[start] + limit)) - 1
 
     return level_runs(len(shared), run_end, costs[-1], pieces.options.world_size)

@@ -7,7 +7,7 @@ from fractions import Fraction
 
 import numpy as np
 
-from sft_app.config.packing import PlanningConfig
+from sft_app.config.packing import PackingConfig, PlanningConfig
 from sft_app.data.corpus import Corpus
 from sft_app.data.prepare import PreparedData
 from sft_app.errors import InputError
@@ -53,10 +53,15 @@ def plan_run(config: PlanningConfig, data: PreparedData) -> Plan:
             "Lower trainer.max_steps, trainer.max_tokens or trainer.epochs."
         )
     excluded = _excluded(config, data)
-    trees = find_trees(corpus, in_text=config.packing.plan_trees) if options.cutting == "none" else None
+    trees = find_trees(corpus, in_text=plans_trees(config.packing, data)) if options.cutting == "none" else None
     return make_plan(
         corpus, options, max_steps=config.max_steps, max_tokens=int(tokens), excluded=excluded, trees=trees
     )
+
+
+def plans_trees(packing: PackingConfig, data: PreparedData) -> bool:
+    """A run that began under version 0.1 keeps its plain shuffle."""
+    return packing.plan_trees and not packing.cuts_samples and not data.is_from_version_0_1
 
 
 def _plan_options(config: PlanningConfig, data: PreparedData) -> PlanOptions:
@@ -129,7 +134,13 @@ def validation_steps(config: PlanningConfig, corpus: Corpus) -> list[Step]:
 
 
 def layout_options(
-    config: PlanningConfig, *, hidden_size: int | None, world_size: int, mode: str = "packed", share_prefixes: bool
+    config: PlanningConfig,
+    *,
+    hidden_size: int | None,
+    world_size: int,
+    mode: str = "packed",
+    share_prefixes: bool,
+    can_hold: bool = True,
 ) -> LayoutOptions:
     """`mode` is how the model can run: "packed", in padded "rows", or a "single" sample at a time.
 
@@ -147,6 +158,7 @@ def layout_options(
         pack_length=config.max_length if strategy == "wrapped" else config.pack_length,
         share_prefixes=share_prefixes,
         attention_cost=attention_cost(hidden_size) if hidden_size else LayoutOptions.attention_cost,
+        hold_prefixes=can_hold and config.context_parallel == 1,
     )
 
 
@@ -167,6 +179,7 @@ def sharing_pays(corpus: Corpus, plan: Plan, options: LayoutOptions) -> bool:
 
 def filler_advice(corpus: Corpus, plan: Plan, options: LayoutOptions) -> Notice | None:
     """If fillers take over a tenth of the micro-batches, a warning with a step budget that was tried and avoids it."""
+    options = replace(options, hold_prefixes=False)  # its fillers only keep the ranks' passes in one order
     share = _filler_share(plan.spread_steps(_FILLER_STEPS), corpus, options)
     if share <= _FILLER_LIMIT or options.world_size == 1:
         return None

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sft_app.data.images.files import PlacedImage
-from sft_app.packing.arrays import Ints
+from sft_app.packing.arrays import FILLER_TOKENS, Ints
 
 
 class Samples(Protocol):
@@ -53,11 +53,26 @@ class Step:
 
 @dataclass(frozen=True)
 class MicroBatch:
-    """The pieces of one forward pass. With none, it is a filler that keeps a rank's collectives in sync."""
+    """One forward pass: some pieces, a prefix that is held for later passes, or a filler that keeps ranks in sync."""
 
     pieces: Ints  # [pieces] indices into the step's arrays, in the order of the assembled sample_ids
-    shared: Ints  # [pieces] the leading tokens that each piece takes over from the one before
+    shared: Ints  # [pieces] the leading tokens that each piece takes over from the one before, or from the held prefix
     padded: bool
     computed_tokens: int
     attention_pairs: int  # (query, key) pairs under the causal mask
     cost: float  # estimated FLOPs, in units of one token's pass through the weights
+    held: int = 0  # the leading tokens of `prefix_piece` that earlier passes have computed
+    prefix_piece: int = -1
+    is_prefix: bool = False  # it computes the next tokens of `prefix_piece`, and holds them
+    depth: int = 0  # how many earlier passes still wait for their backward pass
+
+    @property
+    def is_filler(self) -> bool:
+        return not len(self.pieces) and self.prefix_piece < 0
+
+
+def causal_pairs(lengths: Ints) -> Ints:
+    return lengths * (lengths + 1) // 2
+
+
+FILLER = MicroBatch(np.zeros(0, np.int64), np.zeros(0, np.int64), False, FILLER_TOKENS, 3, float(FILLER_TOKENS))

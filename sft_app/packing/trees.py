@@ -13,6 +13,8 @@ from numpy.typing import NDArray
 from sft_app.data.corpus import Corpus
 from sft_app.packing.arrays import Ints
 from sft_app.packing.passes import random_order
+from sft_app.packing.prefixes import find_prefixes, with_image_numbers
+from sft_app.packing.step import images_of
 
 _BLOCK, _SAMPLES_AT_ONCE = 32, 2**16
 _FACTORS = random_order(0).randint(1, 2**62, _BLOCK, np.uint64) * np.uint64(2) + np.uint64(1)
@@ -22,6 +24,7 @@ _COMMON, _COMMON_SHARE = 16, 0.02
 _LEAST_BLOCKS, _LEAST_SAVING = 2, 0.2
 # Trees that save less than this part of all tokens are there by chance, and the corpus is shuffled as if it had none.
 _LEAST_TOTAL_SAVING = 0.02
+_SURVEYED = 33
 
 
 @dataclass(frozen=True)
@@ -31,6 +34,7 @@ class Trees:
     order: Ints  # [samples] indices into the corpus
     starts: NDArray[np.bool_]  # [samples] in that order: whether a tree begins here
     shared: Ints  # [samples] in that order: about how many tokens are computed again if a tree is cut here
+    has_images: bool
 
 
 _FOUND: WeakKeyDictionary[Corpus, dict[bool, Trees | None]] = WeakKeyDictionary()
@@ -52,8 +56,21 @@ def find_trees(corpus: Corpus, *, in_text: bool) -> Trees | None:
             shared = np.where(prefixes != 0, corpus.image_tokens, shared)
         order = np.lexsort((ranks, labels))
         starts = np.append(True, np.diff(labels[order]) != 0)
-        found[in_text] = None if starts.all() else Trees(order, starts, shared[order])
+        found[in_text] = None if starts.all() else Trees(order, starts, shared[order], corpus.has_images)
     return found[in_text]
+
+
+def usual_tree_tokens(corpus: Corpus, trees: Trees) -> int:
+    """Half of all tokens are in trees of at most this size."""
+    sizes = np.add.reduceat(corpus.lengths[trees.order].astype(np.int64), np.flatnonzero(trees.starts))
+    return int(np.quantile(sizes, 0.5, method="inverted_cdf", weights=sizes))
+
+
+def common_prompt_tokens(corpus: Corpus) -> float:
+    """How many tokens a sample usually shares with one of a few others from all over the corpus."""
+    chosen = np.unique(np.linspace(0, len(corpus) - 1, _SURVEYED).astype(int)).tolist()
+    rows = with_image_numbers([corpus.tokens(n) for n in chosen], [images_of(corpus, n) for n in chosen])
+    return float(np.median(find_prefixes(rows)[1]))
 
 
 def _text_trees(corpus: Corpus) -> tuple[Ints, Ints, Ints]:

@@ -117,6 +117,8 @@ class Simulation:
             shared[batch.pieces] = batch.shared
             if batch.padded:
                 padding[batch.pieces] = lengths[batch.pieces].max() - lengths[batch.pieces]
+        for prefix in (batch for batch in layout.micro_batches if batch.is_prefix and not batch.is_filler):
+            shared[prefix.prefix_piece] -= prefix.computed_tokens
         fill = lengths / (lengths + padding)
         if self._options.packs:
             fill = np.minimum(np.bincount(step.packs, lengths)[step.packs] / self._options.pack_length, 1)

@@ -29,7 +29,7 @@ from sft_app.packing.planning import (
     plan_run,
     sharing_gain,
 )
-from sft_app.profiling.advice import Recommendation, recommend
+from sft_app.profiling.advice import Recommendation, recommend, step_advice
 from sft_app.profiling.forecast import Forecast, estimate_notices, estimated_job, forecast
 from sft_app.profiling.images import ImageProfile, profile_images
 from sft_app.profiling.layouts import FILL_EDGES, Simulation, StrategyProfile
@@ -114,10 +114,14 @@ def profile_run(config: Config, data: PreparedData) -> Profile:
             for name, samples in by_name.items():
                 groups[key][name].strategies[strategy] = simulation.of_group(samples)
 
-    run = None
+    run, recommendation = None, recommend(asked, automatic, data.rendered, context_length(config.model))
     if plan is not None:
         gain = strategies["bfd"].computed_tokens / strategies[SHARING].computed_tokens if SHARING in strategies else 1.0
         run = _as_configured(config, data, plan, model, job.ranks, gain, notices)
+        width, allowed = hidden_size(model.config), 1 / (1 - groups["overall"]["all"].shared_prefix_share)
+        options = layout_options(config.planning, hidden_size=width, world_size=job.ranks, share_prefixes=True)
+        if run.share_prefixes and (advice := step_advice(data.train, plan, options, allowed)):
+            recommendation.reasons.append(advice)
     return Profile(
         format_version=FORMAT_VERSION,
         model=config.model.name,
@@ -135,7 +139,7 @@ def profile_run(config: Config, data: PreparedData) -> Profile:
         images=profile_images(config.model, data),
         memory=estimate_memory(job, settings),
         forecast=forecast(job, settings, computed_tokens=run.computed_tokens) if run and config.profile.gpu else None,
-        recommendation=recommend(asked, automatic, data.rendered, context_length(config.model)),
+        recommendation=recommendation,
         notices=notices,
     )
 

@@ -7,14 +7,16 @@ import numpy as np
 import torch
 
 from sft_app.autotune.live_memory import LiveMemory
+from sft_app.data.corpus import Corpus
 from sft_app.distributed.fsdp import named_tensors
 from sft_app.model.checks.probe import preserving_state
 from sft_app.model.packed_lm import PackedLM
+from sft_app.model.passes import run_passes
 from sft_app.packing.arrays import Ints, PackArrays
-from sft_app.packing.assemble import assemble, pack_samples
+from sft_app.packing.assemble import assemble, in_two_passes, pack_samples
 from sft_app.packing.layout import LayoutOptions, lay_out
 from sft_app.packing.planning import longest_piece
-from sft_app.packing.step import Sample
+from sft_app.packing.step import MicroBatch, Sample, Step
 from sft_app.run.optim import local_bytes, state_bytes
 from sft_app.run.spec import RunSpec
 
@@ -25,7 +27,7 @@ _BRANCHES = 16
 
 def run_memory_trial(spec: RunSpec, model: PackedLM, tokens: Ints, *, share_prefixes: bool) -> int:
     """The peak in bytes, or 0 on a CPU with no limit. `tokens` are any real ones."""
-    options = spec.layout_options(model.mode, share_prefixes=share_prefixes)
+    options = spec.layout_options(model.mode, share_prefixes=share_prefixes, can_hold=model.can_hold_prefixes)
     packs, device = list(_largest_micro_batches(spec, model.mode, options, tokens)), spec.ranks.device
     if model.switch.mixers.found:  # a recurrence keeps a state for each sample, so many short ones can need the most
         packs.append(_most_samples(spec, options))
@@ -64,7 +66,8 @@ def _run(spec: RunSpec, model: PackedLM, options: LayoutOptions, packs: list[Pac
             for weight in trained:
                 weight.grad = None if has_one_pass else torch.zeros_like(weight)
             with model.cached_weight_casts(), parallelism.trial_pass(model, keep_gathered=spec.settings.keep_gathered):
-                model(model.encode(arrays).to(spec.ranks.device)).total.backward()
+                batches = [model.encode(part) for part in (in_two_passes(arrays) if arrays.held else [arrays])]
+                list(run_passes(model, [batch.to(spec.ranks.device) for batch in batches]))
         del state
 
 
@@ -77,32 +80,40 @@ def _largest_micro_batches(spec: RunSpec, mode: str, options: LayoutOptions, tok
     lengths = [longest] * (1 if mode == "single" else whole) + [rest] * (mode == "packed" and rest > 1)
     yield pack_samples([_sample(np.resize(tokens, length)) for length in lengths], padded=mode == "rows")
 
-    prefix = min(longest - 1, budget // 2)
-    branch = min(longest - prefix, (budget - prefix) // _BRANCHES)
-    if not options.share_prefixes or branch < 1:
+    if not options.share_prefixes:
         return
+    surveyed = list(_surveyed(spec, options))
+    held = max(part.held for part, _ in surveyed)
+    prefix = min(longest - 1, budget - _BRANCHES, max(held, budget // 2))
+    if prefix < 1:
+        return
+    branch = min(longest - prefix, (budget - prefix) // _BRANCHES)
     pool = np.unique(tokens)
     branches = [np.resize(np.roll(pool, number), branch) for number in range((budget - prefix) // branch)]
     start = np.resize(tokens, prefix)
     tree = pack_samples([_sample(np.concatenate([start, rest])) for rest in branches], share_prefixes=True, min_run=1)
     # A supervised prefix is a target once for each branch, so there can be more targets than tokens.
-    count = _most_targets(spec, options)
+    count = max(1, *(_targets(spec.data.train, *pair) for pair in surveyed))
     positions, ids, owners = (
         np.resize(a, count) for a in (tree.target_positions, tree.target_ids, tree.target_samples)
     )
-    yield replace(tree, target_positions=positions, target_ids=ids, target_samples=owners)
+    held = int(tree.cu_seqlens[1]) if held and 0 in tree.parents else 0
+    yield replace(tree, target_positions=positions, target_ids=ids, target_samples=owners, held=held)
 
 
 def _sample(tokens: Ints) -> tuple[str, Ints, np.typing.NDArray[np.bool_]]:
     return "largest", tokens, np.ones(len(tokens), dtype=bool)
 
 
+def _surveyed(spec: RunSpec, options: LayoutOptions) -> Iterator[tuple[MicroBatch, Step]]:
+    """Real micro-batches, of all ranks, so that each rank picks the same."""
+    for step in spec.plan.spread_steps(_SURVEYED_STEPS):
+        yield from ((part, step) for part in lay_out(step, spec.data.train, options).micro_batches)
+
+
 def _most_samples(spec: RunSpec, options: LayoutOptions) -> PackArrays:
-    """A real micro-batch, of any rank, so that all ranks pick the same."""
-    corpus, steps = spec.data.train, spec.plan.spread_steps(_SURVEYED_STEPS)
-    found = ((part, step) for step in steps for part in lay_out(step, corpus, options).micro_batches)
-    part, step = max(found, key=lambda pair: len(pair[0].pieces))
-    return assemble(part, step, corpus)
+    part, step = max(_surveyed(spec, options), key=lambda pair: len(pair[0].pieces))
+    return replace(assemble(part, step, spec.data.train), held=0)
 
 
 def _most_pixels(spec: RunSpec, mode: str, options: LayoutOptions) -> PackArrays:
@@ -114,9 +125,6 @@ def _most_pixels(spec: RunSpec, mode: str, options: LayoutOptions) -> PackArrays
     return pack_samples([sample] * int(copies[index]), padded=mode == "rows")
 
 
-def _most_targets(spec: RunSpec, options: LayoutOptions) -> int:
-    corpus, most = spec.data.train, 1
-    for step in spec.plan.spread_steps(_SURVEYED_STEPS):
-        supervised = np.array([np.count_nonzero(corpus.loss_mask(sample)[span]) for sample, span in step.spans()])
-        most = max(most, *(int(supervised[part.pieces].sum()) for part in lay_out(step, corpus, options).micro_batches))
-    return most
+def _targets(corpus: Corpus, part: MicroBatch, step: Step) -> int:
+    pieces = zip(*(column[part.pieces].tolist() for column in (step.samples, step.starts, step.lengths)), strict=True)
+    return sum(int(corpus.loss_mask(sample)[start : start + length].sum()) for sample, start, length in pieces)

@@ -184,7 +184,8 @@ class Run:
         return replace(copy.deepcopy(self.state), loss_scaler=self.step.scaler.state_dict())
 
     def layout_options(self) -> LayoutOptions:
-        return self.spec.layout_options(self.path_choice.mode, share_prefixes=self.path_choice.can_share)
+        choice, can_hold = self.path_choice, self.model.can_hold_prefixes
+        return self.spec.layout_options(choice.mode, share_prefixes=choice.can_share, can_hold=can_hold)
 
     def _replay(self, number: int) -> StepResult:
         spec = self.spec

@@ -56,13 +56,14 @@ class RunSpec:
         """The passes over the data that steps 1 to `step` make."""
         return self.plan.tokens_through(step) / int(self.data.train.lengths.sum())
 
-    def layout_options(self, mode: str, *, share_prefixes: bool) -> LayoutOptions:
+    def layout_options(self, mode: str, *, share_prefixes: bool, can_hold: bool = True) -> LayoutOptions:
         options = layout_options(
             self.config.planning,
             hidden_size=hidden_size(self.model_config),
             world_size=self.ranks.world_size,
             mode=mode,
             share_prefixes=share_prefixes,
+            can_hold=can_hold,
         )
         return replace(
             options, tokens_per_micro_batch=self.settings.tokens_per_micro_batch * self.config.trainer.context_parallel

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 
 import numpy as np
 import torch
@@ -11,6 +12,7 @@ from torch.optim import Optimizer
 from sft_app.checkpoint.state import TrainingState
 from sft_app.distributed.parallelism import fill_missing_gradients
 from sft_app.model.packed_lm import PackedLM
+from sft_app.model.passes import run_passes
 from sft_app.run.batches import StepBatch
 from sft_app.run.learning_rate import LearningRate
 from sft_app.run.results import StepResult, collect, total
@@ -38,15 +40,13 @@ class TrainStep:
         # Ranks average their gradients, so this leaves the sum of all token losses over the step's supervised tokens.
         weight = len(batch.layout.ranks) / max(batch.layout.supervised_tokens, 1)
 
-        losses = []
+        def weighted_backward(loss: Tensor, is_last: bool) -> None:
+            with spec.parallelism.backward_pass(model, is_last=is_last, keep_gathered=spec.settings.keep_gathered):
+                backward(self.scaler.scale(loss * weight))
+
+        seed = partial(_seed_dropout, ranks.device, spec.config.seed, batch.step.number, ranks.rank)
         with model.cached_weight_casts():
-            for index, micro_batch in enumerate(batch.micro_batches):
-                _seed_dropout(ranks.device, spec.config.seed, batch.step.number, ranks.rank, index)
-                is_last = index == len(batch.micro_batches) - 1
-                with spec.parallelism.micro_batch(model, is_last=is_last, keep_gathered=spec.settings.keep_gathered):
-                    loss = model(micro_batch)
-                    backward(self.scaler.scale(loss.total * weight))
-                losses.append(loss._replace(total=loss.total.detach()))
+            losses = list(run_passes(model, batch.micro_batches, weighted_backward, before=seed))
 
         # An optimizer skips a parameter with no gradient. Whether an unused one has None or zeros depends on the
         # strategy, and the update must not.
@@ -83,7 +83,7 @@ def evaluating(spec: RunSpec, model: PackedLM) -> Iterator[None]:
 
 def evaluate_step(spec: RunSpec, model: PackedLM, batch: StepBatch) -> StepResult:
     with evaluating(spec, model):
-        losses = [model(micro_batch, accuracy=True) for micro_batch in batch.micro_batches]
+        losses = list(run_passes(model, batch.micro_batches, accuracy=True))
     correct = total([loss.correct for loss in losses])
     return collect(spec.ranks, batch, [loss.sample_losses for loss in losses], correct=correct)
 

@@ -18,6 +18,7 @@ from sft_app.model.checks.probe import Probe, preserving_state
 from sft_app.model.checks.verdict import Check, Verdict
 from sft_app.model.layer_runner import keep_compiled_code_in
 from sft_app.model.packed_lm import PackedLM
+from sft_app.model.patches.less_work import HoldPrefixes
 from sft_app.notices import Notice, warning
 from sft_app.packing.arrays import Ints
 from sft_app.packing.planning import sharing_gain
@@ -51,6 +52,10 @@ def tune(spec: RunSpec, model: PackedLM, choice: PathChoice, tokens: Ints, *, co
         model.switch.use(eager.with_compiling() if settings.compile else eager)
         # The trial comes first, so that the kernels are compiled for a real micro-batch and not for the probe's.
         peak, failed = _trial(spec, model, choice, tokens)
+        if not failed and _holding_is_too_much(job, settings, peak) and choice.can_share and model.can_hold_prefixes:
+            eager = replace(eager, patches=tuple(patch for patch in eager.patches if patch is not HoldPrefixes))
+            choice.dropped[HoldPrefixes.name] = "they need more memory than there is"
+            continue
         if not failed and (tighter := _tighter_allowance(job, settings, peak)) is not None:
             trials += 1
             allowance = tighter if trials < _TRIALS else 0
@@ -102,6 +107,13 @@ def _trial(spec: RunSpec, model: PackedLM, choice: PathChoice, tokens: Ints) -> 
         gc.collect()
         torch.cuda.empty_cache()
     return peak, None if verdict.passed or math.isinf(peak) else verdict
+
+
+def _holding_is_too_much(job: Job, settings: Settings, peak: float) -> bool:
+    """A held prefix keeps its keys and their gradients, also in recomputed layers. That is the last thing to go."""
+    return (
+        job.limit_gib is not None and peak > job.limit_gib and gib(job, settings) <= gib(job, choose_settings(job, 0))
+    )
 
 
 def _tighter_allowance(job: Job, settings: Settings, peak: float) -> float | None:

@@ -4,6 +4,9 @@ from collections import Counter
 
 import numpy as np
 
+from sft_app.packing import layout
+from sft_app.packing.step import Step
+
 
 class FakeCorpus:
     """Token ids are made on demand, unless `rows` gives them."""
@@ -95,3 +98,17 @@ def trained_targets(arrays):
     assert [len(context) - 1 for context in contexts] == arrays.position_ids.tolist()
     targets = zip(arrays.target_samples, arrays.target_positions, arrays.target_ids.tolist(), strict=True)
     return Counter((arrays.sample_ids[sample], contexts[position], token) for sample, position, token in targets)
+
+
+def whole_step(corpus):
+    numbers = np.arange(len(corpus.lengths))
+    return Step(1, numbers, np.zeros_like(numbers), corpus.lengths.astype(np.int64), numbers)
+
+
+def held_layout(corpus, budget, world_size=1):
+    """Each rank's micro-batches, with prefixes held even where that does not pay."""
+    options = layout.LayoutOptions("bfd", world_size, budget, budget, True, hold_prefixes=True)
+    pieces = layout._arrange(whole_step(corpus), corpus, options)
+    return layout._held_layout(pieces) or pieces.dealt(
+        layout._sharing_runs(pieces, np.inf if world_size == 1 else budget)
+    )

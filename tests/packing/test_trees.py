@@ -35,7 +35,7 @@ def plan(tiny_model, tmp_path):
     def planned(rows, *more):
         base = [f"model.name={tiny_model}", f"data.cache_dir={tmp_path}", "data.val_fraction=0", "trainer.epochs=2"]
         base += [f"data.path={write_jsonl(tmp_path / 'rows.jsonl', rows)}"] if rows else []
-        config = compose_config([*base, "batch.tokens_per_step=4096", "packing.plan_trees=true", *more])
+        config = compose_config([*base, "batch.tokens_per_step=4096", *more])
         data = prepare_for(config)
         planning = with_hyperparameters(config, data).planning
         return planning, data, plan_run(planning, data)

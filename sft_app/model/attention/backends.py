@@ -9,9 +9,10 @@ import torch
 from torch import Tensor
 
 from sft_app.errors import InputError
+from sft_app.model.attention.in_place import torch_attention
 from sft_app.model.attention.portable import portable_attention
 from sft_app.model.attention.segments import AttentionTerms, Kernel, Segments
-from sft_app.model.attention.varlen import FLASH_4, flash_call, torch_call, varlen_attention
+from sft_app.model.attention.varlen import FLASH_4, flash_call, varlen_attention
 from sft_app.model.traits import head_sizes, setting
 
 _MAX_HEAD_SIZE = 256
@@ -134,4 +135,4 @@ def _flash(needs: AttentionNeeds) -> list[Backend] | str:
 def _varlen(needs: AttentionNeeds) -> list[Backend] | str:
     if lacking := needs.features - {"sinks"}:
         return f"has no {' or '.join(sorted(lacking))}"
-    return [Backend("varlen", "torch varlen", partial(varlen_attention, torch_call), frozenset({"sinks"}))]
+    return [Backend("varlen", "torch varlen", torch_attention, frozenset({"sinks"}))]

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from sft_app.model.attention.backends import Backend
 from sft_app.model.attention.context import ContextShard
 from sft_app.model.attention.segments import Segments
+from sft_app.model.held import PrefixLink
 
 
 @dataclass
@@ -22,9 +23,20 @@ class Pack:
     stateful: dict[str, Callable[..., Any]] = field(default_factory=dict)
     shard: ContextShard | None = None  # under context parallelism
     has_images: bool = False
+    link: PrefixLink | None = None  # if it reads a held prefix, or is one
+    read_rows: Tensor | None = None  # the positions whose last hidden state is read. None: all
     attention_calls: int = 0
     mixer_calls: int = 0
     routes: dict[nn.Module, Tensor] = field(default_factory=dict)  # for each experts module: (tokens, top k)
+
+    @property
+    def tokens(self) -> int:
+        """How many this rank's layers compute."""
+        return self.shard.length if self.shard else self.segments.offsets[-1] - self.segments.held
+
+    def with_held(self, rows: Tensor, dim: int = 0) -> Tensor:
+        """From a row for each computed token to one for each token of the segments."""
+        return self.link.joined(rows, dim) if self.link else rows
 
 
 _CURRENT: ContextVar[Pack | None] = ContextVar("pack", default=None)

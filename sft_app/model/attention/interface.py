@@ -73,8 +73,7 @@ def _attend(
     if unknown := [name for name, given in others.items() if name not in _UNRELATED and _is_set(given)]:
         raise NotPackable(f"its attention takes an argument that is not implemented: {', '.join(unknown)}")
     segments, backend = pack.segments, pack.backend
-    tokens = pack.shard.length if pack.shard else segments.offsets[-1]
-    if not (len(query) == 1 and query.shape[2] == key.shape[2] == tokens):
+    if not (len(query) == 1 and query.shape[2] == key.shape[2] == pack.tokens):
         raise NotPackable("its attention covers other tokens than cu_seqlens does")
     used = {"dropout": dropout, "softcap": softcap, "sinks": s_aux is not None}
     if lacking := [name for name, given in used.items() if given and name not in backend.features]:
@@ -88,7 +87,7 @@ def _attend(
     with torch.autocast(query.device.type, enabled=False):
         if pack.shard:
             return pack.shard.attend(backend.kernel, query, key, value, segments, terms)[None], None
-        result = backend.kernel(query, key, value, segments, terms)
+        result = backend.kernel(query, pack.with_held(key), pack.with_held(value), segments, terms)
         if attention_mask and attention_mask.spans:
             result = with_spans(result, query, key, value, attention_mask.spans, terms)
         return result[None], None

@@ -106,7 +106,7 @@ class _TiledAttention(torch.autograd.Function):
         kept: int,
         terms: AttentionTerms,
     ) -> Tensor:
-        tokens, heads = key.shape[:2]
+        tokens, heads = len(query), key.shape[1]
         query, (key, value) = _to_slots(query, tiling), (t.transpose(0, 1).contiguous() for t in (key, value))
         out = value.new_empty(*query.shape[:2], value.shape[2])
         ctx.seed = int(torch.randint(2**62, ())) if terms.dropout else 0
@@ -126,7 +126,7 @@ class _TiledAttention(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad_out: Tensor) -> tuple[Tensor | None, ...]:
         query, key, value, sinks, *kept = ctx.saved_tensors
-        tiling, terms, (heads, tokens, _) = ctx.tiling, ctx.terms, key.shape
+        tiling, terms, heads, tokens = ctx.tiling, ctx.terms, len(key), len(grad_out)
         grad_out, grad_query = _to_slots(grad_out, tiling).index_fill_(0, tiling.padding, 0), torch.empty_like(query)
         # Hundreds of branches may add to one prefix, which half precision would round away.
         grad_key, grad_value = (torch.zeros_like(t, dtype=_wide(t)) for t in (key, value))

@@ -24,14 +24,19 @@ class AttentionTerms:
 
 
 class Segments:
-    """A micro-batch's prefix tree. A segment's tokens attend to its ancestors' tokens, and causally to each other."""
+    """A micro-batch's prefix tree. A segment's tokens attend to its ancestors' tokens, and causally to each other.
 
-    def __init__(self, batch: PackedBatch) -> None:
+    The first `held` tokens have keys and values, but no queries. With `in_place`, a kernel may read a prefix's keys
+    once for all its branches.
+    """
+
+    def __init__(self, batch: PackedBatch, *, in_place: bool = False) -> None:
+        self.held, self.in_place = batch.host.held, in_place
         self.cu_seqlens = batch.cu_seqlens
         self.max_seqlen = batch.max_seqlen
         self.offsets: list[int] = batch.host.cu_seqlens.tolist()
         self.parents: list[int] = batch.host.parents.tolist()
-        self.shares_prefixes = any(parent >= 0 for parent in self.parents)
+        self.shares_prefixes = self.held > 0 or any(parent >= 0 for parent in self.parents)
         self._derived: dict[Hashable, Any] = {}
 
     def derived(self, key: Hashable, build: Callable[[], T]) -> T:
@@ -47,9 +52,17 @@ class Segments:
             segment = self.parents[segment]
         return np.concatenate(spans[::-1])
 
+    def subtree_ends(self) -> list[int]:
+        """For each segment, the end of its last descendant. In depth-first order, all tokens up to there see it."""
+        ends = self.offsets[1:]
+        for segment in reversed(range(len(self.parents))):
+            if (parent := self.parents[segment]) >= 0:
+                ends[parent] = max(ends[parent], ends[segment])
+        return ends
+
     def on_device(self, values: NDArray[Any]) -> Tensor:
         return torch.from_numpy(values).to(self.cu_seqlens.device, non_blocking=True)
 
 
-# Query, key and value are (tokens, heads, head size); so is the result.
+# Key and value are (tokens, heads, head size). So are the query and the result, but without the held tokens.
 Kernel = Callable[[Tensor, Tensor, Tensor, Segments, AttentionTerms], Tensor]

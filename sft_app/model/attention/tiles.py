@@ -60,7 +60,7 @@ def build_tiles(segments: Segments, window: int | None, rows: int, key_heads: in
     for tiles in sorted(_alike(list(_tiles(segments, window, rows)), rows), key=lambda tiles: tiles[-1].width):
         stacks.append(_stack(tiles, segments, dtype))
         height = stacks[-1].rows
-        tokens = np.concatenate([_padded(tile.queries, height) for tile in tiles])
+        tokens = np.concatenate([_padded(tile.queries, height) for tile in tiles]) - segments.held
         sources.append((tokens * key_heads + np.arange(key_heads)[:, None]).ravel())
         real += [np.arange(height) < len(tile.queries) for tile in tiles] * key_heads
     source, is_real = np.concatenate(sources), np.concatenate(real)
@@ -110,15 +110,11 @@ def _alike(tiles: list[_Tile], rows: int) -> list[list[_Tile]]:
 def _tiles(segments: Segments, window: int | None, rows: int) -> Iterator[_Tile]:
     offsets, parents = segments.offsets, segments.parents
     lengths = np.diff(offsets)
-    # Segments are in depth-first order, so a key is seen from itself up to the end of its subtree.
-    subtree_end, first_position = offsets[1:], [0] * len(parents)
-    for segment in reversed(range(len(parents))):
-        if (parent := parents[segment]) >= 0:
-            subtree_end[parent] = max(subtree_end[parent], subtree_end[segment])
+    first_position = [0] * len(parents)
     for segment, parent in enumerate(parents):
         if parent >= 0:
             first_position[segment] = first_position[parent] + lengths[parent]
-    reach = np.repeat(subtree_end, lengths)
+    reach = np.repeat(segments.subtree_ends(), lengths)
     position = np.arange(offsets[-1]) + np.repeat(np.subtract(first_position, offsets[:-1]), lengths)
     span = window or offsets[-1]
 
@@ -136,7 +132,9 @@ def _query_runs(segments: Segments, rows: int) -> list[tuple[int, int]]:
     """Short branches of one tree go together, and read their prefix once."""
     runs: list[tuple[int, int]] = []
     for start, end, parent in zip(segments.offsets, segments.offsets[1:], segments.parents, strict=False):
-        if parent >= 0 and end - runs[-1][0] <= rows:
+        if end <= segments.held:
+            continue
+        if runs and parent >= 0 and end - runs[-1][0] <= rows:
             runs[-1] = (runs[-1][0], end)
         else:
             runs.extend(pairwise([*range(start, end, rows), end]))

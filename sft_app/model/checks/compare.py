@@ -16,6 +16,7 @@ from sft_app.model.checks.replay import (
     Outputs,
     device_of,
     rounding_nudged,
+    run_as_in_training,
     run_packs,
     run_reference,
 )
@@ -24,6 +25,7 @@ from sft_app.model.checks.structure import check_structure
 from sft_app.model.checks.verdict import Check, Verdict
 from sft_app.model.losses.per_token import losses_and_gradient
 from sft_app.model.packed_lm import PackedLM
+from sft_app.model.patches.less_work import HoldPrefixes, LastLayerAtTargets, SkipTails
 from sft_app.model.traits import expert_counts, setting
 from sft_app.packing.arrays import PackArrays
 from sft_app.packing.step import Sample
@@ -90,7 +92,19 @@ def judge(model: PackedLM, packs: Sequence[PackArrays], reference: Reference, ti
     checks += check_isolation(model, packs[0], reference.routing, allowed)
     if model.mode == "packed":
         checks += check_kernel(model, packs[0])
-    return Verdict(title, checks + compared, _sample_rows(reference.samples, found, reference.outputs))
+    checks += compared
+    if all(check.passed for check in checks) and {HoldPrefixes, SkipTails, LastLayerAtTargets} & {*model.path.patches}:
+        checks += _compare_with_less_work(model, packs[0], reference)
+    return Verdict(title, checks, _sample_rows(reference.samples, found, reference.outputs))
+
+
+def _compare_with_less_work(model: PackedLM, arrays: PackArrays, reference: Reference) -> list[Check]:
+    pairs = zip(reference.outputs.logits, reference.samples, strict=True)
+    at_targets = replace(reference.outputs, logits=[rows[np.flatnonzero(sample.mask[1:])] for rows, sample in pairs])
+    found = run_as_in_training(model, arrays, reference.routing)
+    checks = compare_outputs(model, [arrays], found, replace(reference, outputs=at_targets))
+    cause = "a held prefix, or work that is left out although a target depends on it"
+    return [replace(check, name=f"{check.name} at the targets", cause=cause, sample=None) for check in checks]
 
 
 def compare_outputs(model: PackedLM, packs: Sequence[PackArrays], found: Outputs, reference: Reference) -> list[Check]:
@@ -151,7 +165,9 @@ def _logit_errors(found: Outputs, wanted: Outputs) -> list[Tensor]:
 
 def _logits_check(model: PackedLM, found: Outputs, reference: Reference) -> Check:
     errors, tolerance = _logit_errors(found, reference.outputs), reference.tolerances.logits
-    check = _within("logits", "at every position", _root_mean_square(torch.cat(errors)), tolerance, "")
+    check = _within(
+        "logits", f"at {sum(map(len, errors)):,} positions", _root_mean_square(torch.cat(errors)), tolerance, ""
+    )
     if check.passed:
         return check
     first = [int((error > tolerance).int().argmax()) if (error > tolerance).any() else None for error in errors]
@@ -177,7 +193,7 @@ def _sample_rows(samples: Sequence[Sample], found: Outputs, wanted: Outputs) -> 
             "supervised": len(ours),
             "loss": float(ours.sum()) / max(1, len(ours)),
             "stock_loss": float(expected.sum()) / max(1, len(expected)),
-            "logit_error": float(errors.max()),
+            "logit_error": max(errors.tolist(), default=0.0),
         }
         for sample, ours, expected, errors in zip(
             samples, found.token_losses, wanted.token_losses, _logit_errors(found, wanted), strict=True

@@ -67,7 +67,7 @@ def _moves(
 
     def logits(arrays: PackArrays) -> Tensor:
         batch = model.encode(arrays).to(device_of(model))
-        result: Tensor = model(batch, logit_columns=logit_columns(model)).logits
+        result: Tensor = model(batch, logit_columns=logit_columns(model), every_position=True).logits
         return result.cpu()
 
     before = logits(given)

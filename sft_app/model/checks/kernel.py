@@ -17,6 +17,7 @@ from sft_app.model.batch import PackedBatch
 from sft_app.model.checks.replay import device_of
 from sft_app.model.checks.verdict import Check
 from sft_app.model.packed_lm import PackedLM
+from sft_app.model.patches.less_work import PrefixesInPlace
 from sft_app.model.traits import head_sizes, sliding_windows
 from sft_app.packing.arrays import PackArrays
 from sft_app.packing.assemble import pack_samples
@@ -62,7 +63,7 @@ def _check_at(size: int, model: PackedLM, arrays: PackArrays, windows: Sequence[
     return checks
 
 
-def full_length_pack(lengths: RunLengths, *, share: bool) -> PackArrays:
+def full_length_pack(lengths: RunLengths, *, share: bool, hold: bool = False) -> PackArrays:
     """The longest sample, those that end on either side of a tile's edge, and others that fill the micro-batch."""
     longest = lengths.longest
     sizes = [min(7, longest), longest, *(size for tile in _TILES for size in (tile, tile + 1) if size < longest)]
@@ -76,7 +77,10 @@ def full_length_pack(lengths: RunLengths, *, share: bool) -> PackArrays:
         (f"probe:{number}", np.where(np.arange(size) < fork, 0, number), np.ones(size, dtype=bool))
         for number, (size, fork) in enumerate(forks, 1)
     ]
-    return pack_samples(samples, share_prefixes=share, min_run=1)
+    arrays = pack_samples(samples, share_prefixes=share, min_run=1)
+    chain = int(np.argmin(np.append(arrays.parents == np.arange(len(arrays.parents)) - 1, False)))
+    ends = arrays.cu_seqlens[:chain]  # of the segments that the first sample shares
+    return replace(arrays, held=int(ends[ends <= longest // 2].max())) if hold else arrays
 
 
 def _compare(model: PackedLM, arrays: PackArrays, terms: AttentionTerms, added_score: float = 0.0) -> Check:
@@ -88,9 +92,13 @@ def _compare(model: PackedLM, arrays: PackArrays, terms: AttentionTerms, added_s
         tensor.requires_grad_(torch.is_grad_enabled())
     # Queries and keys have one more component, which is constant. Only the kernel gets it.
     query, key = (torch.nn.functional.pad(t, (0, 1), value=(added_score / terms.scale) ** 0.5) for t in inputs[:2])
-    out = backend.kernel(query, key, inputs[2], Segments(PackedBatch.from_arrays(arrays).to(device)), terms)
+    segments = Segments(PackedBatch.from_arrays(arrays).to(device), in_place=PrefixesInPlace in model.path.patches)
+    held = arrays.held  # these tokens have no query, and so no output to compare
+    out = torch.nn.functional.pad(backend.kernel(query[held:], key, inputs[2], segments, terms), (0, 0, 0, 0, held, 0))
+    direction[:held] = 0
     found = [out.detach(), *(torch.autograd.grad(out, inputs, direction) if torch.is_grad_enabled() else ())]
     wanted = _reference([tensor.detach().float() for tensor in inputs], direction.float(), arrays, terms)
+    wanted[0][:held] = 0
     samples = [arrays.sample_positions(sample) for sample in range(len(arrays.sample_ids))]
     unpadded = torch.from_numpy(np.unique(np.concatenate(samples))).to(device)
     errors = [_error(ours[unpadded], exact[unpadded]) for ours, exact in zip(found, wanted, strict=False)]

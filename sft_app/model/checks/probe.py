@@ -13,17 +13,17 @@ from torch.distributed.fsdp import FSDPModule
 
 from sft_app.errors import RunError
 from sft_app.internals.torch import reset_fsdp_iteration
-from sft_app.model.attention.backends import Backend
 from sft_app.model.attention.interface import MaskRequest
 from sft_app.model.checks.compare import FP32_TOLERANCE, Reference, compare_outputs, judge, make_reference
 from sft_app.model.checks.isolation import check_isolation
 from sft_app.model.checks.kernel import RunLengths, check_kernel, full_length_pack
-from sft_app.model.checks.replay import SHORT_SAMPLE, device_of, run_packs
+from sft_app.model.checks.replay import SHORT_SAMPLE, device_of, run_as_in_training, run_packs
 from sft_app.model.checks.routing import PinnedRouting
 from sft_app.model.checks.verdict import WITH_IMAGES, Check, Verdict
 from sft_app.model.dropout import without_dropout
 from sft_app.model.forward_path import ForwardPath
 from sft_app.model.packed_lm import PackedLM
+from sft_app.model.patches.less_work import HoldPrefixes, PrefixesInPlace
 from sft_app.model.traits import NotPackable, setting
 from sft_app.packing.arrays import Ints, PackArrays
 from sft_app.packing.assemble import pack_samples
@@ -68,7 +68,7 @@ class Probe:
         self._reference = make_reference(model, self._samples) if compare else None
         self._longer_reference: Reference | None = None
         self._attempts: dict[tuple[ForwardPath, bool], Verdict] = {}
-        self._kernels: dict[tuple[Backend | str, bool], Verdict] = {}
+        self._kernels: dict[tuple[object, ...], Verdict] = {}
 
     def attempt(self, path: ForwardPath, *, share: bool = False) -> Verdict:
         if (path, share) not in self._attempts:
@@ -83,7 +83,8 @@ class Probe:
         at_full_length = []
         if mode == "packed":
             # Outside the model first: there, a kernel that fails on one rank leaves no other rank waiting.
-            if (key := (model.path.attention, share)) not in self._kernels:
+            options = (share and patch in model.path.patches for patch in (HoldPrefixes, PrefixesInPlace))
+            if (key := (model.path.attention, share, *options)) not in self._kernels:
                 self._kernels[key] = self.collective_verdict(
                     title, lambda: self._kernel(packs[0], share), in_kernel=True
                 )
@@ -112,7 +113,8 @@ class Probe:
             return checks
         if not (lengths := self._kernel_lengths):
             return []
-        checks = check_kernel(self._model, full_length_pack(lengths, share=share), lengths.windows)
+        pack = full_length_pack(lengths, share=share, hold=share and self._model.can_hold_prefixes)
+        checks = check_kernel(self._model, pack, lengths.windows)
         return _named_after(lengths.longest, checks)
 
     def _compare_longer(self, share: bool) -> list[Check]:
@@ -135,7 +137,7 @@ class Probe:
             routing = PinnedRouting(model, [sample.tokens for sample in self._samples])
             return check_isolation(model, packs[0], routing, max(FP32_TOLERANCE, 4 * torch.finfo(model.dtype).eps))
         with torch.no_grad():
-            model(model.encode(packs[0]).to(device_of(model)))
+            run_as_in_training(model, packs[0], PinnedRouting(model, []))
         return []
 
     def collective_verdict(

@@ -16,9 +16,10 @@ from sft_app.model.attention.eager import EAGER, EAGER_IN_BLOCKS
 from sft_app.model.checks.routing import PinnedRouting
 from sft_app.model.forward_path import ForwardPath
 from sft_app.model.packed_lm import PackedLM
+from sft_app.model.passes import run_passes
 from sft_app.model.vision import ImageInputs, image_inputs
 from sft_app.packing.arrays import PackArrays
-from sft_app.packing.assemble import pack_samples
+from sft_app.packing.assemble import in_two_passes, pack_samples
 from sft_app.packing.step import Sample
 
 # Logits are compared at every position for this many tokens of the vocabulary. The losses cover the rest.
@@ -54,7 +55,7 @@ def run_packs(
     for arrays, given in zip_longest(packs, images):
         batch = model.encode(arrays, given)
         with routing.pinned(arrays):
-            result = model(batch.to(device_of(model)), logit_columns=logit_columns(model))
+            result = model(batch.to(device_of(model)), logit_columns=logit_columns(model), every_position=True)
             if torch.is_grad_enabled():
                 result.total.backward()
         all_logits, all_losses = result.logits.cpu(), result.token_losses.cpu()
@@ -64,10 +65,29 @@ def run_packs(
         total += float(result.total.detach())
         aux_loss += 0.0 if result.aux_loss is None else float(result.aux_loss)
         calls += result.kernel_calls
-    if torch.is_grad_enabled() and not isinstance(model, FSDPModule) and (shard := model.context_shard(0)):
-        for weight in (weight for weight in model.parameters() if weight.requires_grad):  # as DDP will
-            weight.grad = shard.summed(torch.zeros_like(weight) if weight.grad is None else weight.grad) / shard.ranks
+    _average_over_shards(model)
     return Outputs(logits, token_losses, total, aux_loss, calls)
+
+
+def run_as_in_training(model: PackedLM, arrays: PackArrays, routing: PinnedRouting) -> Outputs:
+    """With a shared prefix held, and without the work that no target depends on. So only targets have logits."""
+    packs = in_two_passes(arrays) if model.can_hold_prefixes and 0 in arrays.parents else [arrays]
+    batches = [model.encode(pack).to(device_of(model)) for pack in packs]
+    with routing.pinned(arrays):
+        *_, result = run_passes(model, batches, logit_columns=logit_columns(model))
+    _average_over_shards(model)
+    assert result.logits is not None
+    counts = np.bincount(arrays.target_samples, minlength=len(arrays.sample_ids)).tolist()
+    logits, token_losses = (list(rows.cpu().split(counts)) for rows in (result.logits, result.token_losses))
+    aux_loss = 0.0 if result.aux_loss is None else float(result.aux_loss)
+    return Outputs(logits, token_losses, float(result.total), aux_loss, result.kernel_calls)
+
+
+def _average_over_shards(model: PackedLM) -> None:
+    """Averages the gradients of a context-parallel group, as DDP will."""
+    if torch.is_grad_enabled() and not isinstance(model, FSDPModule) and (shard := model.context_shard(0)):
+        for weight in (weight for weight in model.parameters() if weight.requires_grad):
+            weight.grad = shard.summed(torch.zeros_like(weight) if weight.grad is None else weight.grad) / shard.ranks
 
 
 def run_reference(

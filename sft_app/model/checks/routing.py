@@ -14,6 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from sft_app.model.attention.current import current_pack
 from sft_app.model.packed_lm import PackedLM
 from sft_app.model.parts import ROUTER_NAMES
 from sft_app.model.traits import expert_counts
@@ -61,6 +62,8 @@ class PinnedRouting:
         return shard.local(torch.from_numpy(numbers), _NO_TOKEN) if shard else torch.from_numpy(numbers)
 
     def _pin(self, numbers: Tensor, router: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...] | None:
+        if (pack := current_pack()) and pack.link:
+            numbers = numbers[pack.segments.held : pack.segments.offsets[-1]]
         if not (inputs and isinstance(inputs[0], Tensor) and inputs[0].shape[:-1].numel() == len(numbers)):
             return None
         rows, is_token = inputs[0].flatten(0, -2), numbers != _NO_TOKEN

@@ -6,19 +6,25 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sft_app.model.attention.context import ContextShard
+from sft_app.model.attention.current import Pack
 from sft_app.model.batch import PackedBatch
 
 
 def load_balancing_loss(
-    router_logits: Sequence[Tensor], experts_per_token: int, batch: PackedBatch, shard: ContextShard | None = None
+    router_logits: Sequence[Tensor], experts_per_token: int, batch: PackedBatch, pack: Pack | None = None
 ) -> Tensor:
     """Each sample's loss, as if it ran alone, times its count of targets. No layout can change their sum."""
     count, device = len(batch.sample_ids), batch.input_ids.device
-    if not count:
-        return torch.zeros((), device=device)
     probabilities = [layer.flatten(0, -2).softmax(-1) for layer in router_logits]
     chosen = [torch.zeros_like(c).scatter_(1, c.topk(experts_per_token).indices, 1.0) for c in probabilities]
+
+    def over_layers(layers: list[Tensor]) -> Tensor:
+        mean = torch.stack(layers).float().mean(0)
+        return mean if pack is None else pack.shard.joined(mean) if pack.shard else pack.with_held(mean)
+
+    probability, share = over_layers(probabilities), over_layers(chosen)
+    if not count:  # a held prefix's backward pass has to reach the routers from here
+        return probability[:0].sum()
     places = [batch.host.sample_positions(sample) for sample in range(count)]
     lengths = np.array([len(place) for place in places])
     index, owner, weights = (
@@ -30,10 +36,7 @@ def load_balancing_loss(
         )
     )
 
-    def per_sample(layers: list[Tensor]) -> Tensor:
-        mean = torch.stack(layers).float().mean(0)
-        mean = shard.joined(mean) if shard else mean
+    def per_sample(mean: Tensor) -> Tensor:
         return mean.new_zeros(count, mean.shape[1]).index_add(0, owner, mean[index])
 
-    experts = probabilities[0].shape[1]
-    return ((per_sample(probabilities) * per_sample(chosen)).sum(1) * weights).sum() * experts
+    return ((per_sample(probability) * per_sample(share)).sum(1) * weights).sum() * probability.shape[1]

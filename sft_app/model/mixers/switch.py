@@ -6,9 +6,9 @@ from functools import partial, wraps
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from sft_app.model.attention.current import current_pack
+from sft_app.model.attention.current import Pack, current_pack
 from sft_app.model.mixers import kernels, states
 from sft_app.model.mixers.finding import CONVOLUTION, DELTA_RULE, FUSED, KIMI_DELTA_RULE, MAMBA2, find_mixers
 from sft_app.model.mixers.per_sample import run_per_sample
@@ -77,10 +77,27 @@ def _dispatcher(name: str, original: Callable[..., Any]) -> Callable[..., Any]:
         if pack is None or name not in pack.stateful:
             return original(*args, **kwargs)
         pack.mixer_calls += name != _PADDING_MASK
-        return pack.stateful[name](original, pack.segments, *args, **kwargs)
+        function = partial(pack.stateful[name], original, pack.segments)
+        if pack.link and name != _PADDING_MASK:
+            return _after_held_tokens(pack, function, 2 if name == CONVOLUTION else 1, args, kwargs)
+        return function(*args, **kwargs)
 
     @wraps(original, updated=())
     def call(*args: Any, **kwargs: Any) -> Any:
         return dispatch(*args, **kwargs)
 
     return call
+
+
+def _after_held_tokens(pack: Pack, function: Callable[..., Any], dim: int, args: Any, kwargs: dict[str, Any]) -> Any:
+    """The function runs over the held tokens again, from their held inputs, as a branch may begin at any of them."""
+
+    def joined(value: Any) -> Any:
+        is_per_token = isinstance(value, Tensor) and value.ndim > 2 and len(value) == 1
+        return pack.with_held(value, dim) if is_per_token else value
+
+    def computed(output: Tensor) -> Tensor:
+        return output.narrow(dim, pack.segments.held, pack.tokens)
+
+    result = function(*map(joined, args), **{name: joined(value) for name, value in kwargs.items()})
+    return computed(result) if isinstance(result, Tensor) else (computed(result[0]), *result[1:])

@@ -3,6 +3,7 @@
 from sft_app.model.patches.base import Patch
 from sft_app.model.patches.experts import GroupedExperts
 from sft_app.model.patches.layers import HalfRotary, InPlaceEmbeddings, LeanMlps, LeanNorms, ReusedCasts
+from sft_app.model.patches.less_work import HoldPrefixes, LastLayerAtTargets, PrefixesInPlace, SkipTails
 from sft_app.model.patches.mixers import MixerKernels, PackedMixers
 from sft_app.model.patches.tower import HalfTower, TowerAttention
 
@@ -17,4 +18,8 @@ PATCHES: list[type[Patch]] = [
     InPlaceEmbeddings,
     HalfTower,
     TowerAttention,
+    PrefixesInPlace,
+    HoldPrefixes,
+    SkipTails,
+    LastLayerAtTargets,
 ]
