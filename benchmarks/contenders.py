@@ -5,6 +5,7 @@ import resource
 import sys
 
 import torch
+from lightning.pytorch import Callback
 
 from benchmarks.turns import mark
 from sft_app.model.precision import compute_dtype
@@ -21,10 +22,13 @@ def mark_step(**values: float) -> None:
     mark(peak_gib=peak / 2**30, **values)
 
 
+class StepMarker(Callback):
+    def on_train_batch_end(self, *_):
+        mark()
+
+
 def run_sft_app(*overrides: str) -> None:
     """The real `train`, start-up check included. It leaves before the final save, as TRL saves nothing either."""
-
-    from lightning.pytorch import Callback
 
     import sft_app
     from sft_app.model.flops import peak_flops

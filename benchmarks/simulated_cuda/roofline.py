@@ -23,7 +23,7 @@ class Roofline(LiveMemory):
 
     def __init__(self, attention_pairs: int) -> None:
         super().__init__("cuda")
-        self._attention_pairs = attention_pairs
+        self.attention_pairs = attention_pairs
         self.seconds: defaultdict[str, float] = defaultdict(float)
         self.kernels: Counter[str] = Counter()
 
@@ -53,7 +53,7 @@ class Roofline(LiveMemory):
             rate = card.FP32_FLOPS if left.dtype == torch.float32 else card.HALF_FLOPS
             return "products", 2 * left.numel() * right.shape[-1] / rate
         if "varlen" in name:
-            flops = (10 if "backward" in name else 4) * self._attention_pairs * args[0][0].numel()
+            flops = (10 if "backward" in name else 4) * self.attention_pairs * args[0][0].numel()
             return "attention", flops / card.ATTENTION_FLOPS
         return "other", 0.0
 

@@ -32,6 +32,7 @@ PARTS = [
     _part("attention", estimate=20, limit=90),
     _part("training", estimate=40, limit=150),
     _part("verify", estimate=45, limit=150),
+    _part("trees", estimate=25, limit=120),
     _part("speed-lora", estimate=110, limit=270),
     _part("resume", estimate=30, limit=90),
     _part("lora", estimate=25, limit=90),

@@ -32,6 +32,7 @@ class Case:
     window: int | None = None
     large_scores: bool = False
     sinks: bool = False
+    in_place: bool = False  # the prefix is also held, so it has no queries
 
 
 def cases(on_gpu: bool) -> dict[str, Case]:
@@ -43,6 +44,8 @@ def cases(on_gpu: bool) -> dict[str, Case]:
         "window": Case(lengths, heads, window=window),
         "shared prefixes": Case(branches, heads, prefix),
         "shared prefixes, window": Case(branches, heads, prefix, window),
+        "held prefix, in place": Case(branches, heads, prefix, in_place=True),
+        "held prefix, in place, sinks": Case(branches, heads, prefix, sinks=True, in_place=True),
         "large scores": Case(lengths, heads, large_scores=True),
         "sinks": Case(lengths, heads, sinks=True),
         "sinks, shared prefixes, window": Case(branches, heads, prefix, window, sinks=True),
@@ -88,11 +91,15 @@ def compare(check: CheckResult, kernel: Kernel, case: Case, dtype: torch.dtype, 
 
     sinks = [2 + 2 * torch.randn(query_heads, generator=generator).to(device)] * case.sinks
     ours = [tensor.clone().requires_grad_() for tensor in (query, key, value, *sinks)]
-    segments = Segments(PackedBatch.from_arrays(arrays).to(device))
-    out = kernel(ours[0], ours[1], ours[2], segments, replace(terms, sinks=ours[3] if sinks else None))
+    held = case.prefix * case.in_place
+    segments = Segments(PackedBatch.from_arrays(replace(arrays, held=held)).to(device), in_place=case.in_place)
+    out, incoming = (
+        kernel(ours[0][held:], ours[1], ours[2], segments, replace(terms, sinks=ours[3] if sinks else None)),
+        incoming[held:],
+    )
     found = [out.detach(), *torch.autograd.grad(out, ours, incoming)]
     exact = [tensor.double().requires_grad_() for tensor in (query, key, value, *sinks)]
-    out = _dense(exact[0], exact[1], exact[2], arrays, replace(terms, sinks=exact[3] if sinks else None))
+    out = _dense(exact[0], exact[1], exact[2], arrays, replace(terms, sinks=exact[3] if sinks else None))[held:]
     wanted = [out.detach(), *torch.autograd.grad(out, exact, incoming.double())]
     for tensors in (found, wanted) if sinks else ():
         tensors[4] = tensors[4][None]

@@ -44,7 +44,7 @@ _FEWEST_STEPS, _LARGEST_STEP = 100, 2**20
 # A step should hold this many trees, and this many times a common prompt's tokens beside it. It may double for that.
 _TREES_PER_STEP, _PROMPTS_PER_STEP, _MOST_GROWTH = 2, 6, 2
 _USUAL_PACK, _PACKS_PER_STEP, _PACK_UNIT = 2048, 8, 32
-_LONGEST_VALIDATION_INTERVAL = 100
+_VALIDATION_INTERVAL, _SHORT_RUN_SAMPLES = 100, 20_000
 # Whole packs leave part of a small step empty. A trial plan of `_TRIAL_SAMPLES` measures how much.
 _SMALL_STEP_SAMPLES, _TRIAL_SAMPLES = 512, 20_000
 
@@ -122,10 +122,12 @@ def with_hyperparameters(config: Config, data: PreparedData) -> Config:
     batch.samples_per_step = None  # or it would overrule the saved number
 
     if trainer.val_every_steps == "auto":
-        trainer.val_every_steps = _LONGEST_VALIDATION_INTERVAL
-        if has_automatic_length(asked) and epochs > 1 and len(data.train):  # so that the best epoch can be exported
+        trainer.val_every_steps = _VALIDATION_INTERVAL
+        is_short = epochs > 1 or len(corpus) < _SHORT_RUN_SAMPLES
+        if has_automatic_length(asked) and is_short and len(data.train):  # so that the best epoch can be exported
             steps_per_epoch = math.ceil(plan_run(config.planning, data).total_steps / epochs)
-            trainer.val_every_steps = min(steps_per_epoch, _LONGEST_VALIDATION_INTERVAL)
+            if steps_per_epoch < 1.5 * _VALIDATION_INTERVAL:  # and not at step 100 and again at step 110
+                trainer.val_every_steps = steps_per_epoch
     return config
 
 

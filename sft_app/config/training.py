@@ -34,7 +34,7 @@ class TrainerConfig:
         "auto", "Run length in epochs. `auto`: one to four, unless another length is set.", above=0
     )
     val_every_steps: int | Auto | None = option(
-        "auto", "Steps between validations. `auto`: 100, or each epoch of a small file.", at_least=1
+        "auto", "Steps between validations. `auto`: 100, or each epoch if that has under 150.", at_least=1
     )
     profiler: str | None = option(
         None, "Lightning profiler. It writes to `run_dir`.", choices=("simple", "advanced", "pytorch")

@@ -1,6 +1,7 @@
 """The samples of one chat or document meet in a step, and nothing else changes the shuffle."""
 
 import random
+from dataclasses import replace
 from itertools import combinations, pairwise
 
 import numpy as np
@@ -11,6 +12,7 @@ from sft_app.config.compose import compose_config
 from sft_app.packing.bundles import cheapest_cuts
 from sft_app.packing.planning import layout_options, plan_run, sharing_gain, validation_steps
 from sft_app.packing.prefixes import find_prefixes
+from sft_app.profiling.advice import step_advice
 from tests.helpers import WORDS, write_jsonl
 from tests.packing.corpora import all_steps
 
@@ -77,6 +79,37 @@ def test_the_plan_ignores_sharing_and_a_resume_notices_trees(plan):
     shuffled = plan(rows, "packing.plan_trees=false")[2]
     assert samples_of(shuffled) != samples_of(planned)
     assert shuffled.identity != planned.identity
+
+
+def test_a_run_that_began_under_version_0_1_keeps_its_shuffle(plan):
+    rows = questions_on(30, 4)
+    planning, data, _ = plan(rows)
+    earlier = plan_run(planning, replace(data, identity={}))
+    assert samples_of(earlier) == samples_of(plan(rows, "packing.plan_trees=false")[2])
+
+
+def test_trees_of_two_thirds_of_a_step_still_fill_the_steps(plan):
+    planned = plan(questions_on(40, 18))[2]
+    assert planned.total_tokens > 0.9 * 4096 * planned.total_steps
+
+
+def test_profile_advises_a_step_that_comes_close_to_the_gain_that_the_data_allow(plan):
+    planning, data, planned = plan(questions_on(40, 18), "batch.tokens_per_step=512")
+    options = layout_options(planning, hidden_size=32, world_size=1, share_prefixes=True)
+    tokens, shared = data.train.lengths.sum(), find_prefixes(list(map(data.train.tokens, range(720))))[1].sum()
+    allowed = tokens / (tokens - shared)
+    advised = plan(questions_on(40, 18), step_advice(data.train, planned, options, allowed).split()[0])[2]
+    assert sharing_gain(data.train, planned, options) < 0.5 * allowed
+    assert sharing_gain(data.train, advised, options) > 0.78 * allowed
+    assert step_advice(data.train, advised, options, allowed) is None
+
+
+def test_the_automatic_step_grows_for_a_common_prompt_while_100_steps_remain(plan):
+    rng = random.Random(0)
+    rows = [{"prompt": words(rng, 6), "response": "red"} for _ in range(3000)]
+    automatic = f"data.system={words(rng, 300)}", "batch.tokens_per_step=auto"
+    usual, grown = (plan(rows, *automatic, f"packing.plan_trees={flag}")[2].total_steps for flag in (False, True))
+    assert 100 <= grown < 110 < 170 < usual
 
 
 def test_large_trees_are_cut_and_sources_keep_their_shares(plan, tmp_path):

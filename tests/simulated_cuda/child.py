@@ -31,7 +31,7 @@ from tests.families import tiny_config
 from tests.simulated_cuda import plants
 from tests.simulated_cuda.scenarios import ALL
 
-# One long prompt with short answers: when it is shared, the varlen back end gathers its keys in several groups.
+# One long prompt with short answers: when it is shared, the varlen back end reads it in place.
 SAMPLES = product.Samples([np.concatenate([np.arange(100, 164), np.full(3 + n, n)]) for n in range(4)])
 
 
@@ -74,7 +74,9 @@ def train(scenario, folder, phases):
         ),
     )
     world_size = 1 if scenario.strategy == "single" else 4
-    options = LayoutOptions("bfd", 1, 512, 512, scenario.share_prefixes)
+    options = LayoutOptions(
+        "bfd", 1, 76 if scenario.hold_prefixes else 512, 512, scenario.share_prefixes, hold_prefixes=True
+    )
     with device.process_group(world_size), device.fake_tensors(), phases.watch:
         ranks = product.build_ranks(world_size)
         module = product.build_module(config, ranks, steps=scenario.steps, keep_gathered=scenario.keep_gathered)

@@ -13,6 +13,7 @@ class Scenario:
     quantize: str | None = None
     recompute: bool = False
     share_prefixes: bool = False
+    hold_prefixes: bool = False
     keep_gathered: bool = False
     context_parallel: int = 1
     layers: int = 1
@@ -30,6 +31,9 @@ SCENARIOS = {
     "single-experts-lora": Scenario(family="qwen3_moe", lora=True),
     "single-qlora-experts": Scenario(family="qwen3_moe", lora=True, quantize="nf4"),
     "single-hybrid-prefixes": Scenario(family="qwen3_5_text", share_prefixes=True, layers=4),
+    "single-held-hybrid": Scenario(family="qwen3_5_text", share_prefixes=True, hold_prefixes=True, layers=4),
+    "ddp-held-sinks": Scenario("ddp", "gpt_oss", share_prefixes=True, hold_prefixes=True, layers=2),
+    "fsdp-held-recompute": Scenario("fsdp", share_prefixes=True, hold_prefixes=True, recompute=True, steps=2),
     "fsdp-qlora": Scenario("fsdp", lora=True, quantize="nf4"),
     "ddp-fp16-prefixes": Scenario("ddp", precision="16-mixed", share_prefixes=True, steps=2),
     "ddp-lora-recompute-portable": Scenario("ddp", attention="portable", lora=True, recompute=True),

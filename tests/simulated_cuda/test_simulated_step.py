@@ -36,8 +36,8 @@ def test_the_scenario_runs_what_it_names(outcomes, name):
     assert "error" not in outcome, outcome["error"]
     assert list(outcome["operators"]) == ["step 1", "validation", "step 2"][: 2 * scenario.steps - 1]
     assert outcome["micro_batches"] == [
-        {"samples": 4, "shares_prefixes": scenario.share_prefixes},
-        {"samples": 0, "shares_prefixes": False},
+        {"samples": count, "shares_prefixes": bool(count) and scenario.share_prefixes}
+        for count in ([0, 2, 2, 0] if scenario.hold_prefixes else [4, 0])
     ]
     ran = outcome["operators"][f"step {scenario.steps}"]
     expected = {
@@ -45,6 +45,9 @@ def test_the_scenario_runs_what_it_names(outcomes, name):
         "_varlen_attn_backward": scenario.attention == "varlen",
         "_amp_update_scale_": scenario.precision == "16-mixed",
         "embedding_dense_backward": not scenario.lora and scenario.strategy in ("fsdp", "hsdp"),
+        "lerp": scenario.share_prefixes and scenario.attention == "varlen",  # merges a prefix that is read in place
+        "searchsorted": scenario.family not in ("qwen3_moe", "gpt_oss"),  # finds the targets once the tails are cut
+        "index_copy": scenario.family not in ("qwen3_moe", "gpt_oss"),  # the last layer ran on the targets alone
         "_grouped_mm": scenario.family in ("qwen3_moe", "gpt_oss"),
         "_reduce_scatter_base_": scenario.strategy in ("fsdp", "hsdp"),
         "allreduce_": scenario.strategy in ("ddp", "hsdp") or scenario.context_parallel > 1,

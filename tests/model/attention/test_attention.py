@@ -4,6 +4,7 @@ import contextlib
 import inspect
 import sys
 import types
+from dataclasses import replace
 from functools import partial
 from itertools import pairwise
 
@@ -18,10 +19,12 @@ from qualify.parts import attention as qualify
 from sft_app.errors import InputError
 from sft_app.model.attention import portable, varlen
 from sft_app.model.attention.backends import AttentionNeeds, choose_backend
+from sft_app.model.attention.in_place import torch_attention
 from sft_app.model.attention.portable import portable_attention
 from sft_app.model.attention.segments import AttentionTerms, Segments
 from sft_app.model.batch import PackedBatch
 from sft_app.packing.assemble import pack_samples
+from tests.packing.corpora import random_tree
 from tests.reference import random_samples
 
 
@@ -148,14 +151,17 @@ def flash_scores(q, k, cu_q, cu_k, scale, window_size):
     """(heads, queries, keys) over all segments, with minus infinity where a query may not look."""
     seen = torch.zeros(len(q), len(k), dtype=torch.bool)
     for (a, b), (c, d) in zip(pairwise(cu_q.tolist()), pairwise(cu_k.tolist()), strict=True):
-        distance = torch.arange(d - c)[a - b :, None] - torch.arange(d - c)
-        seen[a:b, c:d] = (distance >= 0) & (distance <= (len(k) if window_size[0] < 0 else window_size[0]))
+        seen[a:b, c:d] = True
+        if window_size[1] == 0:
+            distance = torch.arange(d - c)[a - b :, None] - torch.arange(d - c)
+            seen[a:b, c:d] = (distance >= 0) & (distance <= (len(k) if window_size[0] < 0 else window_size[0]))
     return (torch.einsum("qhd,khd->hqk", q, k.repeat_interleave(2, 1)) * scale).masked_fill(~seen, -torch.inf)
 
 
-def flash_forward(q, k, v, cu_q, cu_k, max_q, max_k, *, scale, window_size, return_aux, enable_gqa):
+def flash_forward(q, k, v, cu_q, cu_k, max_q, max_k, *, scale, window_size, enable_gqa, return_aux=None):
     scores = flash_scores(q, k, cu_q, cu_k, scale, window_size)
-    return torch.einsum("hqk,khd->qhd", scores.softmax(-1), v.repeat_interleave(2, 1)), scores.logsumexp(-1)
+    out = torch.einsum("hqk,khd->qhd", scores.softmax(-1), v.repeat_interleave(2, 1))
+    return (out, scores.logsumexp(-1)) if return_aux else out
 
 
 def flash_backward(grad, q, k, v, out, lse, cu_q, cu_k, max_q, max_k, is_causal, rng_state, scale, window_size):
@@ -180,6 +186,42 @@ def test_sinks_around_the_fused_kernel_equal_a_softmax_with_one_more_term(monkey
     with contextlib.suppress(Exception):  # its own limit is four steps of fp32
         qualify.compare(check, partial(varlen.varlen_attention, varlen.torch_call), case, torch.float32, "cpu")
     assert max(check.figures[name] for name in ("out", "dq", "dk", "dv", "dsinks")) < 1e-5
+
+
+@pytest.fixture
+def keys_read(monkeypatch):
+    """Stands in for torch's kernel, and lists how many keys each forward call gets."""
+    counts = []
+    monkeypatch.setattr(varlen, "_torch_has_gqa", lambda: True)
+    monkeypatch.setattr(torch_varlen, "varlen_attn", lambda *a, **k: counts.append(len(a[1])) or flash_forward(*a, **k))
+    monkeypatch.setattr(torch.ops.torch_attn, "_varlen_attn_backward", flash_backward)
+    return counts
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_prefixes_read_in_place_and_held_equal_dense_attention(keys_read, seed):
+    rng = np.random.default_rng(seed)
+    trunks = random_tree(rng, 4, run=60).rows
+    rows = [np.append(trunk, np.full(rng.integers(1, 4), 10 + n)) for trunk in trunks for n in range(5)]
+    arrays = pack_samples([("", row, np.ones(len(row), bool)) for row in rows], share_prefixes=True, min_run=1)
+    held = int(arrays.cu_seqlens[seed % 2])
+    segments = Segments(PackedBatch.from_arrays(replace(arrays, held=held)), in_place=True)
+    tensors = [torch.randn(len(arrays.input_ids), n, 8, dtype=torch.float64, requires_grad=True) for n in (4, 2, 2)]
+    tensors += [torch.randn(4, dtype=torch.float64, requires_grad=True)] * (seed % 3 == 0)
+    terms = AttentionTerms(0.3, sinks=tensors[3] if seed % 3 == 0 else None)
+    wanted = qualify._dense(*tensors[:3], arrays, terms)[held:]
+    direction = torch.randn_like(wanted)
+    gradients = torch.autograd.grad(wanted, tensors, direction)
+    for kernel in (torch_attention, portable_attention):
+        found = kernel(tensors[0][held:], *tensors[1:3], segments, terms)
+        torch.testing.assert_close([found, *torch.autograd.grad(found, tensors, direction)], [wanted, *gradients])
+    assert sum(keys_read) < sum(map(len, rows)) / 2
+
+
+def test_a_long_prefix_is_read_once_for_all_its_branches(keys_read):
+    pack, _, tensors = make_inputs([105] * 30, 100)
+    torch_attention(*tensors, Segments(PackedBatch.from_arrays(pack), in_place=True), AttentionTerms(0.3))
+    assert keys_read == [100 + 30 * 5, 100]
 
 
 def test_only_the_layers_with_heads_too_large_for_a_fused_kernel_are_portable(monkeypatch):
