@@ -169,6 +169,7 @@ def main() -> None:
         metavar="SETTING",
         help="such as grouped4-eager or packed2-sdpa",
     )
+    parser.add_argument("--trl-step", type=int, metavar="TOKENS", help="a smaller step for TRL, to save time")
     parser.add_argument("--json", type=Path, metavar="FILE", help="write each trainer's tokens/s there")
     parser.add_argument("--also", action="append", default=[], metavar="OVERRIDES", help="a variant of this trainer")
     parser.add_argument("--plot", type=Path, metavar="PNG", help="draw the loss of this trainer and its variants")
@@ -183,7 +184,8 @@ def main() -> None:
         settings = args.trl
         if settings is None:
             settings = [fastest_trl(overrides, folder)] if DEVICE.type == "cpu" else trl_on_a_gpu(overrides)
-        commands = trl_commands(settings, overrides, args.steps, folder)
+        trl_step = [f"batch.tokens_per_step={args.trl_step}"] if args.trl_step else []
+        commands = trl_commands(settings, [*overrides, *trl_step], args.steps, folder)
         for number, variant in enumerate(["", *args.also]):
             own = [f"run_dir={folder / str(number)}", f"trainer.max_steps={args.steps + 1}", *shlex.split(variant)]
             commands[f"sft_app {variant}".strip()] = [CONTENDER, "sft_app", *overrides, *own]

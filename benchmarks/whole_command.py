@@ -7,7 +7,6 @@ and its fastest batches, validates once, and saves only the model.
 """
 
 import atexit
-import json
 import sys
 import tempfile
 from pathlib import Path
@@ -80,10 +79,8 @@ def main(path: str) -> None:
         results = take_turns(commands, Path(folder), beside={})
     seconds = {name: sum(one["seconds"] for one in marks) for name, marks in results.items()}
     for name, (first, *steps, last) in results.items():
-        parts = {"to the end of step 1": first["seconds"], "after the last step": last["seconds"]}
-        print(
-            f"{name}: {seconds[name]:.0f} s, {len(steps) + 1} steps, {json.dumps({k: round(v) for k, v in parts.items()})}"
-        )
+        ends = f"{first['seconds']:.0f} s to the end of step 1, {last['seconds']:.0f} s after the last"
+        print(f"{name}: {seconds[name]:.0f} s for {len(steps) + 1} steps; {ends}")
     print(f"This trainer takes {seconds['sft_app'] / seconds['TRL']:.0%} of TRL's time")
 
 

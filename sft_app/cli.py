@@ -112,7 +112,7 @@ def run() -> None:
     _quiet_libraries()
     if not os.environ.get("SFT_APP_VERBOSE"):
         os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")  # read once, so `main` could not undo it
-    gc.set_threshold(50_000)  # at the usual 700, collections take a fifth of the time of the imports
+    gc.set_threshold(50_000)  # at the usual 700, collections take a tenth of the time of the imports
     sys.exit(main())
 
 

@@ -24,7 +24,7 @@ from sft_app.model.losses.chunking import MIN_CHUNK_ROWS
 from sft_app.model.losses.experts import load_balancing_loss
 from sft_app.model.losses.objective import Head, Objective, Targets, TokenLosses, TokenObjective
 from sft_app.model.parts import has_user_hooks
-from sft_app.model.patches.less_work import HoldPrefixes, LastLayerAtTargets, PrefixesInPlace, SkipTails
+from sft_app.model.patches.less_work import HoldPrefixes, LastLayerAtTargets, PrefixesInPlace, SkipTails, require_last
 from sft_app.model.path_switch import PathSwitch
 from sft_app.model.precision import compute_dtype
 from sft_app.model.traits import NotPackable, aux_loss_weight, expert_counts
@@ -148,7 +148,9 @@ class PackedLM(nn.Module):
         with torch.autocast(self.device_type, dtype=self.dtype if mixed else None, enabled=mixed):
             targets = Targets(batch.target_ids, batch.target_weights, self.objective.per_target(batch))
             only_targets = not (every_position or batch.host.is_prefix or has_user_hooks(self.model))
-            batch = batch.without_tails() if only_targets and SkipTails in self.path.patches else batch
+            # Ranks that share a micro-batch have to agree on its length, and only one of them may have a hook.
+            if only_targets and SkipTails in self.path.patches and self.context_group is None:
+                batch = batch.without_tails()
             if self.path.loss in ("full", "model"):
                 result = self._with_model_logits(batch, targets, accuracy, logit_columns)
             else:
@@ -207,6 +209,8 @@ class PackedLM(nn.Module):
             outputs = run_in(pack, self._call_model, **inputs)
         if pack and not (pack.attention_calls or pack.mixer_calls):
             raise NotPackable("its layers do not use the attention interface of transformers")
+        if pack:
+            require_last(pack)
         if len(seen) != 1:
             raise NotPackable("it does not call its output layer exactly once")
         transform = self._transform = self._transform or LogitTransform.from_probe(outputs.logits)

@@ -135,7 +135,8 @@ def _build(
         chains[index] = [segment for segment, _ in path]
         if padded and len(tokens) < width:
             segments.add(np.full(width - len(tokens), pad_id))
-    if segments.offsets[-1] == len(held):  # a forward pass needs some tokens
+    # A pass needs tokens, and the compiler would make another graph for a single one.
+    if not pieces or (len(held) and segments.offsets[-1] - len(held) < FILLER_TOKENS):
         segments.add(np.full(FILLER_TOKENS, pad_id))
 
     input_ids = np.concatenate(segments.tokens, dtype=np.int64)

@@ -1,5 +1,6 @@
 """The samples of a tree are planned as one, so that they meet in a step and can share their prefixes."""
 
+import math
 from collections import deque
 from dataclasses import dataclass
 
@@ -11,7 +12,8 @@ from sft_app.packing.mix import Lengths
 from sft_app.packing.passes import Packs
 from sft_app.packing.trees import Trees
 
-_FULL, _PARTS = 0.9, (2, 4)
+# Steps count as full at this rate. To reach it, bundles are cut to these parts of a step, for this much more work.
+_FULL, _PARTS, _MOST_WORK = 0.9, (2, 4), 1.1
 
 
 @dataclass(frozen=True)
@@ -32,16 +34,8 @@ class Bundles:
         """A bundle is a whole tree, or a part of one that has more than `most_tokens`."""
         order, lengths = trees.order, corpus.lengths[trees.order].astype(np.int64)
         firsts = _cut(np.flatnonzero(trees.starts), True, lengths, trees.shared, most_tokens)
-        # Bundles of nearly a step's size leave gaps. Smaller parts fill them, unless each would repeat an image.
-        for parts in () if trees.has_images else _PARTS:
-            sizes = np.add.reduceat(lengths, firsts)
-            if sizes.max() < (1 - _FULL) * most_tokens:
-                break
-            steps = pack_lengths(sizes, most_tokens)
-            fill = np.bincount(steps, sizes) / most_tokens
-            if np.delete(fill, fill.argmin()).sum() >= _FULL * (len(fill) - 1):
-                break
-            firsts = _cut(firsts, fill[steps] < _FULL, lengths, trees.shared, most_tokens // parts)
+        if not trees.has_images:  # each part would need the tower again
+            firsts = _filling_steps(firsts, lengths, trees, most_tokens)
         totals = (np.add.reduceat(values, firsts).astype(np.int32) for values in (lengths, corpus.supervised[order]))
         labels = corpus.source_ids[order[firsts]], corpus.domain_ids[order[firsts]], corpus.sources, corpus.domains
         return cls(next(totals), next(totals), *labels, order, np.diff(firsts, append=len(order)))
@@ -51,6 +45,25 @@ class Bundles:
         counts, firsts = self.sizes[packs.samples], np.cumsum(self.sizes) - self.sizes
         samples = self.members[np.repeat(firsts[packs.samples], counts) + places_within(counts)].astype(np.int32)
         return Packs(samples, np.zeros_like(samples), corpus.lengths[samples], packs.totals(counts))
+
+
+def _filling_steps(firsts: Ints, lengths: Ints, trees: Trees, step_tokens: int) -> Ints:
+    """Bundles of nearly a step's size leave gaps. Those are cut further, unless that would compute much more."""
+    prompt, allowed = float(np.median(trees.shared[trees.starts])), math.inf
+    trial = firsts
+    for parts in (*_PARTS, None):
+        if (sizes := np.add.reduceat(lengths, trial)).max() < (1 - _FULL) * step_tokens:
+            break
+        steps = pack_lengths(sizes, step_tokens)
+        fill = np.bincount(steps, sizes) / step_tokens
+        work = (lengths - trees.shared).sum() + (trees.shared[trial] - prompt).clip(0).sum() + prompt * len(fill)
+        if work > allowed:
+            break
+        firsts, allowed = trial, min(allowed, _MOST_WORK * work)
+        if not parts or fill.sum() - fill.min() >= _FULL * (len(fill) - 1):
+            break
+        trial = _cut(firsts, fill[steps] < _FULL, lengths, trees.shared, step_tokens // parts)
+    return firsts
 
 
 def _cut(firsts: Ints, may_cut: np.ndarray | bool, lengths: Ints, shared: Ints, most_tokens: int) -> Ints:

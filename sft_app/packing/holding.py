@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from sft_app.packing.arrays import Ints
+from sft_app.packing.arrays import FILLER_TOKENS, Ints
 from sft_app.packing.balance import RankBatches, regroup
 from sft_app.packing.bins import group_members, pack_lengths
 from sft_app.packing.step import FILLER, MicroBatch, causal_pairs
@@ -104,7 +104,8 @@ class RankPieces:
         branches = sorted(branches, key=lambda branch: (-branch.fork, branch.start))  # depth first
         members = np.concatenate([np.arange(branch.start, branch.end) for branch in branches])
         shared = np.concatenate([[branch.fork, *self.shared[branch.start + 1 : branch.end]] for branch in branches])
-        tokens = sum(branch.tokens for branch in branches) or FILLER.computed_tokens
+        tokens = sum(branch.tokens for branch in branches)
+        tokens += FILLER_TOKENS * (node.held > 0 and tokens < FILLER_TOKENS)  # as `assemble` pads it
         pairs = int(causal_pairs(self.lengths[members]).sum() - causal_pairs(shared).sum())
         cost = tokens + self.attention_cost * pairs
         return MicroBatch(self.order[members], shared, False, tokens, pairs, cost, node.held, node.prefix.prefix_piece)

@@ -123,7 +123,8 @@ class Plan:
         options, weights = self.options, "none"
         optional = {
             "packing.pack_length": options.pack_length,
-            "trees (packing.plan_trees, or shared images)": self.trees is not None,
+            "trees (packing.plan_trees, or shared images)": self.trees
+            and ("by image" if self.trees.has_images else "in text"),
         }
         if options.weights is not None:
             total = sum(options.weights.by_source.values())

@@ -120,7 +120,11 @@ def profile_run(config: Config, data: PreparedData) -> Profile:
         run = _as_configured(config, data, plan, model, job.ranks, gain, notices)
         width, allowed = hidden_size(model.config), 1 / (1 - groups["overall"]["all"].shared_prefix_share)
         options = layout_options(config.planning, hidden_size=width, world_size=job.ranks, share_prefixes=True)
-        if run.share_prefixes and (advice := step_advice(data.train, plan, options, allowed)):
+        if (
+            run.share_prefixes
+            and config.packing.plan_trees
+            and (advice := step_advice(data.train, plan, options, allowed))
+        ):
             recommendation.reasons.append(advice)
     return Profile(
         format_version=FORMAT_VERSION,

@@ -59,9 +59,9 @@ def _run(spec: RunSpec, model: PackedLM, options: LayoutOptions, packs: list[Pac
     has_one_pass = spec.ranks.world_size == 1 and options.packs and spec.plan.options.tokens_per_step <= budget
     parallelism.release_weights(model)
     trained = [weight for weight in model.parameters() if weight.requires_grad]
-    held = state_bytes(config.optimizer, trained) + (local_bytes(trained) if spec.ema_decay else 0)
+    state_size = state_bytes(config.optimizer, trained) + (local_bytes(trained) if spec.ema_decay else 0)
     with preserving_state(model):
-        state = torch.empty(held, dtype=torch.uint8, device=trained[0].device)
+        state = torch.empty(state_size, dtype=torch.uint8, device=trained[0].device)
         for arrays in packs:
             for weight in trained:
                 weight.grad = None if has_one_pass else torch.zeros_like(weight)
@@ -83,8 +83,8 @@ def _largest_micro_batches(spec: RunSpec, mode: str, options: LayoutOptions, tok
     if not options.share_prefixes:
         return
     surveyed = list(_surveyed(spec, options))
-    held = max(part.held for part, _ in surveyed)
-    prefix = min(longest - 1, budget - _BRANCHES, max(held, budget // 2))
+    most_held = max(part.held for part, _ in surveyed)
+    prefix = min(longest - 1, budget - _BRANCHES, max(most_held, budget // 2))
     if prefix < 1:
         return
     branch = min(longest - prefix, (budget - prefix) // _BRANCHES)
@@ -94,10 +94,10 @@ def _largest_micro_batches(spec: RunSpec, mode: str, options: LayoutOptions, tok
     tree = pack_samples([_sample(np.concatenate([start, rest])) for rest in branches], share_prefixes=True, min_run=1)
     # A supervised prefix is a target once for each branch, so there can be more targets than tokens.
     count = max(1, *(_targets(spec.data.train, *pair) for pair in surveyed))
-    positions, ids, owners = (
-        np.resize(a, count) for a in (tree.target_positions, tree.target_ids, tree.target_samples)
-    )
-    held = int(tree.cu_seqlens[1]) if held and 0 in tree.parents else 0
+    lasts = np.flatnonzero(np.diff(tree.target_samples, append=-1))  # or the branches would be left out as tails
+    chosen = np.append(lasts, np.arange(count - len(lasts)) % len(tree.target_ids))
+    positions, ids, owners = (a[chosen] for a in (tree.target_positions, tree.target_ids, tree.target_samples))
+    held = int(tree.cu_seqlens[1]) if most_held and 0 in tree.parents else 0
     yield replace(tree, target_positions=positions, target_ids=ids, target_samples=owners, held=held)
 
 

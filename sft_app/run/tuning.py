@@ -55,6 +55,8 @@ def tune(spec: RunSpec, model: PackedLM, choice: PathChoice, tokens: Ints, *, co
         if not failed and _holding_is_too_much(job, settings, peak) and choice.can_share and model.can_hold_prefixes:
             eager = replace(eager, patches=tuple(patch for patch in eager.patches if patch is not HoldPrefixes))
             choice.dropped[HoldPrefixes.name] = "they need more memory than there is"
+            text = f"There is no memory for {HoldPrefixes.name}. {HoldPrefixes.fallback}"
+            choice.notices.append(Notice("not_held", text))
             continue
         if not failed and (tighter := _tighter_allowance(job, settings, peak)) is not None:
             trials += 1

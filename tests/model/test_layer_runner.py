@@ -50,7 +50,7 @@ def test_recomputing_leaves_out_a_layers_last_product(llama):
         flops.append(counter.get_flop_counts()["Global"][torch.ops.aten.mm])
     layer = llama.model.layers[0]
     weights = sum(weight.numel() for weight in layer.parameters() if weight.ndim == 2)
-    tokens = sum(len(ids) for _, ids, _ in SAMPLES)
+    tokens = sum(len(ids) - 1 for _, ids, _ in SAMPLES)  # the last is only a target
     assert flops[1] - flops[0] == 2 * tokens * (weights - layer.mlp.down_proj.weight.numel())
 
 

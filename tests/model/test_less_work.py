@@ -74,7 +74,7 @@ def shifted_tails(monkeypatch):
 
 
 def keys_at_targets_only(monkeypatch):
-    monkeypatch.setattr(less_work, "_per_token_parts", lambda layer: [layer.self_attn.v_proj])
+    monkeypatch.setattr(less_work, "_per_token_parts", lambda layer: [layer.self_attn.v_proj, layer.mlp])
 
 
 @pytest.mark.parametrize("precision", ["32-true", "bf16-mixed"])
@@ -93,3 +93,10 @@ def test_a_faulty_part_is_dropped_on_its_own(monkeypatch, fault, patch, precisio
     choice = choose_path(model, np.arange(3, 300), longest=60, pack_length=128, share=True)
     assert (list(choice.dropped), choice.can_share) == ([patch.name], True)
     assert model.path == replace(every, patches=tuple(other for other in every.patches if other is not patch))
+
+
+@pytest.mark.parametrize("compare", [False, True])
+def test_a_model_that_loops_over_its_layers_runs_the_last_one_whole(compare):
+    model = packed_lm(tiny_family_model("hrm_text"), "bf16-mixed")
+    choice = choose_path(model, np.arange(3, 300), longest=60, pack_length=128, share=False, compare=compare)
+    assert (list(choice.dropped), choice.unexpected) == ([less_work.LastLayerAtTargets.name], [])

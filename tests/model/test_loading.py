@@ -145,7 +145,7 @@ def test_auto_precision_takes_bf16_only_in_hardware(monkeypatch, features, chose
 def test_the_flop_estimate_matches_a_count(family):
     model, pack = packed_lm(tiny_family_model(family)), pack_samples(random_samples([32] * 2))
     with FlopCounterMode(display=False) as counter:
-        training_step(model, [pack])
+        model(model.encode(pack), every_position=True).total.backward()
     counts = {"computed_tokens": 64, "targets": len(pack.target_ids), "attention_pairs": 2 * 32**2}  # whole tiles
     estimate = training_flops(model.model.config, **counts, lora=False)
     assert estimate == pytest.approx(counter.get_total_flops(), rel=0.02)

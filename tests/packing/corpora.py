@@ -106,9 +106,7 @@ def whole_step(corpus):
 
 
 def held_layout(corpus, budget, world_size=1):
-    """Each rank's micro-batches, with prefixes held even where that does not pay."""
+    """Each rank's micro-batches, with prefixes held even where that does not pay. None if no tree needs that."""
     options = layout.LayoutOptions("bfd", world_size, budget, budget, True, hold_prefixes=True)
     pieces = layout._arrange(whole_step(corpus), corpus, options)
-    return layout._held_layout(pieces) or pieces.dealt(
-        layout._sharing_runs(pieces, np.inf if world_size == 1 else budget)
-    )
+    return layout._held_layout(pieces)

@@ -24,8 +24,8 @@ from tests.packing.corpora import (
 @pytest.mark.parametrize("seed", range(60))
 def test_each_target_is_trained_once_within_the_budget_and_no_token_twice(seed):
     rng = np.random.default_rng(seed)
-    corpus, world_size = random_tree(rng, rng.integers(12, 60), run=40), 1 + seed % 4
-    step, budget = whole_step(corpus), int(corpus.lengths.max() + rng.integers(0, 30))
+    corpus, world_size = random_tree(rng, rng.integers(50, 90), run=40), 1 + seed % 4
+    step, budget = whole_step(corpus), int(corpus.lengths.max() + rng.integers(0, 10))
     ranks, found = held_layout(corpus, budget, world_size), Counter()
     assert len({tuple((batch.is_prefix, batch.depth) for batch in rank) for rank in ranks}) == 1
     for rank in ranks:

@@ -88,17 +88,19 @@ def test_a_run_that_began_under_version_0_1_keeps_its_shuffle(plan):
     assert samples_of(earlier) == samples_of(plan(rows, "packing.plan_trees=false")[2])
 
 
-def test_trees_of_two_thirds_of_a_step_still_fill_the_steps(plan):
-    planned = plan(questions_on(40, 18))[2]
-    assert planned.total_tokens > 0.9 * 4096 * planned.total_steps
+def test_trees_of_two_thirds_of_a_step_are_cut_to_fill_it_only_where_that_costs_little(plan):
+    prompt = f"data.system={words(random.Random(1), 900)}", "batch.tokens_per_step=22000"
+    cheap, costly = (plan(questions_on(50, 14), *more)[2] for more in (prompt, ["batch.tokens_per_step=2800"]))
+    assert cheap.total_tokens > 0.88 * 22000 * cheap.total_steps
+    assert {len(samples) for samples in samples_of(costly)} == {14}
 
 
 def test_profile_advises_a_step_that_comes_close_to_the_gain_that_the_data_allow(plan):
-    planning, data, planned = plan(questions_on(40, 18), "batch.tokens_per_step=512")
+    planning, data, planned = plan(questions_on(50, 14), "batch.tokens_per_step=512")
     options = layout_options(planning, hidden_size=32, world_size=1, share_prefixes=True)
-    tokens, shared = data.train.lengths.sum(), find_prefixes(list(map(data.train.tokens, range(720))))[1].sum()
+    tokens, shared = data.train.lengths.sum(), find_prefixes(list(map(data.train.tokens, range(700))))[1].sum()
     allowed = tokens / (tokens - shared)
-    advised = plan(questions_on(40, 18), step_advice(data.train, planned, options, allowed).split()[0])[2]
+    advised = plan(questions_on(50, 14), step_advice(data.train, planned, options, allowed).split()[0])[2]
     assert sharing_gain(data.train, planned, options) < 0.5 * allowed
     assert sharing_gain(data.train, advised, options) > 0.78 * allowed
     assert step_advice(data.train, advised, options, allowed) is None

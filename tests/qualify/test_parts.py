@@ -68,7 +68,7 @@ def no_key_gradient(query, key, value, offsets, terms):
         (fused_call, set()),
         (rounded_scores, {"large scores"}),
         (wide_window, {"window", "shared prefixes, window"}),
-        (lost_prefix, {"shared prefixes", "shared prefixes, window"}),
+        (lost_prefix, {"shared prefixes", "shared prefixes, window", "held prefix, in place"}),
         (no_key_gradient, {name for name, case in attention.cases(on_gpu=False).items() if not case.sinks}),
     ],
 )

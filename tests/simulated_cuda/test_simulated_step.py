@@ -47,7 +47,8 @@ def test_the_scenario_runs_what_it_names(outcomes, name):
         "embedding_dense_backward": not scenario.lora and scenario.strategy in ("fsdp", "hsdp"),
         "lerp": scenario.share_prefixes and scenario.attention == "varlen",  # merges a prefix that is read in place
         "searchsorted": scenario.family not in ("qwen3_moe", "gpt_oss"),  # finds the targets once the tails are cut
-        "index_copy": scenario.family not in ("qwen3_moe", "gpt_oss"),  # the last layer ran on the targets alone
+        # The last layer ran on the targets alone. Beyond the held prefix, every token is one.
+        "index_copy": scenario.family not in ("qwen3_moe", "gpt_oss") and not scenario.hold_prefixes,
         "_grouped_mm": scenario.family in ("qwen3_moe", "gpt_oss"),
         "_reduce_scatter_base_": scenario.strategy in ("fsdp", "hsdp"),
         "allreduce_": scenario.strategy in ("ddp", "hsdp") or scenario.context_parallel > 1,

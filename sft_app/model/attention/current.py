@@ -25,6 +25,8 @@ class Pack:
     has_images: bool = False
     link: PrefixLink | None = None  # if it reads a held prefix, or is one
     read_rows: Tensor | None = None  # the positions whose last hidden state is read. None: all
+    # Each module that ran on those rows alone, with the count of attention calls before it.
+    shortcuts: list[tuple[nn.Module, int]] = field(default_factory=list)
     attention_calls: int = 0
     mixer_calls: int = 0
     routes: dict[nn.Module, Tensor] = field(default_factory=dict)  # for each experts module: (tokens, top k)

@@ -133,11 +133,11 @@ class Probe:
 
     def _only_run(self, packs: Sequence[PackArrays]) -> list[Check]:
         model = self._model
-        if model.switch.mixers.found and model.mode == "packed":  # a mixer of an unknown kind would run, and leak
-            routing = PinnedRouting(model, [sample.tokens for sample in self._samples])
-            return check_isolation(model, packs[0], routing, max(FP32_TOLERANCE, 4 * torch.finfo(model.dtype).eps))
+        routing = PinnedRouting(model, [sample.tokens for sample in self._samples])
         with torch.no_grad():
-            run_as_in_training(model, packs[0], PinnedRouting(model, []))
+            run_as_in_training(model, packs[0], routing)
+        if model.switch.mixers.found and model.mode == "packed":  # a mixer of an unknown kind would run, and leak
+            return check_isolation(model, packs[0], routing, max(FP32_TOLERANCE, 4 * torch.finfo(model.dtype).eps))
         return []
 
     def collective_verdict(
@@ -228,7 +228,7 @@ def _named_after(length: int, checks: list[Check]) -> list[Check]:
 
 
 def _samples(tokens: Ints, lengths: Sequence[int], longest: int) -> list[Sample]:
-    """Samples with a common prefix, part of which is supervised."""
+    """Samples with a common prefix, part of which is supervised. The first has a long prompt, and a tail."""
     rng, pool = np.random.default_rng(0), np.unique(tokens).astype(np.int64)
     shrink = min(1.0, longest / max(lengths))
     prefix = rng.choice(pool, max(1, int(_PREFIX * shrink)))
@@ -237,7 +237,8 @@ def _samples(tokens: Ints, lengths: Sequence[int], longest: int) -> list[Sample]
         rest = rng.choice(pool, max(1, int(length * shrink) - len(prefix)))
         rest[0] = pool[number % len(pool)]
         ids = np.concatenate([prefix, rest])
-        samples.append(Sample(f"probe:{number + 1}", ids, np.arange(len(ids)) > len(prefix) // 2))
+        first, end = (len(ids) - 6, len(ids) - 2) if not number and len(ids) > 8 else (len(prefix) // 2 + 1, len(ids))
+        samples.append(Sample(f"probe:{number + 1}", ids, np.isin(np.arange(len(ids)), range(first, end))))
     return samples
 
 

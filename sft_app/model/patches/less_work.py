@@ -1,15 +1,14 @@
 """The fast paths that compute a shared token once, or leave out what no target depends on."""
 
-from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from sft_app.model.attention.current import current_pack
+from sft_app.model.attention.current import Pack, current_pack
 from sft_app.model.parts import decoder_layers
 from sft_app.model.patches.base import Patch
-from sft_app.model.traits import expert_counts
+from sft_app.model.traits import NotPackable, expert_counts
 
 
 class _Flag(Patch):
@@ -53,8 +52,7 @@ class LastLayerAtTargets(Patch):
 
     def applies(self) -> bool:
         layers = [] if _has_routers(self.target.model) else decoder_layers(self.target.model)
-        # A layer that the stack runs twice is not only the last.
-        self._modules = list(_per_token_parts(layers[-1])) if layers and layers[-1] not in layers[:-1] else []
+        self._modules = _per_token_parts(layers[-1]) if layers else []
         return bool(self._modules)
 
     def apply(self) -> None:
@@ -66,22 +64,31 @@ class LastLayerAtTargets(Patch):
             hook.remove()
 
 
+def require_last(pack: Pack) -> None:
+    """After a forward pass. Some models loop over their layers, and then read every position of the last one."""
+    modules = [module for module, _ in pack.shortcuts]
+    if modules and (len(set(modules)) < len(modules) or pack.shortcuts[-1][1] < pack.attention_calls):
+        raise NotPackable("its last layer does not run only at the end")
+
+
 def _has_routers(model: Any) -> bool:
     """The balance loss and the experts' load count every token."""
     return bool(expert_counts(model.config.get_text_config())[0])
 
 
-def _per_token_parts(layer: nn.Module) -> Iterator[nn.Module]:
-    """By their usual names. Each has to be made of linear layers, which mix no tokens."""
+def _per_token_parts(layer: nn.Module) -> list[nn.Module]:
+    """By their usual names. An MLP with a convolution mixes tokens."""
     parts = dict(layer.named_modules())
-    for name in ("mlp", "self_attn.q_proj", "self_attn.o_proj"):
-        if name in parts and not any(isinstance(inner, nn.Conv1d) for inner in parts[name].modules()):
-            yield parts[name]
+    mlp = parts.get("mlp") or parts.get("feed_forward")
+    if mlp is None or any(isinstance(inner, nn.Conv1d) for inner in mlp.modules()):
+        return []
+    return [mlp, *(parts[name] for name in ("self_attn.q_proj", "self_attn.o_proj") if name in parts)]
 
 
-def _select(_module: nn.Module, inputs: tuple[Any, ...]) -> tuple[Tensor] | None:
+def _select(module: nn.Module, inputs: tuple[Any, ...]) -> tuple[Tensor] | None:
     pack = current_pack()
     if pack and pack.read_rows is not None and _is_whole_row(inputs, pack.tokens):
+        pack.shortcuts.append((module, pack.attention_calls))
         return (inputs[0].index_select(1, pack.read_rows),)
     return None
 

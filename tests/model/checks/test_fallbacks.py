@@ -16,6 +16,7 @@ from sft_app.model.checks.replay import run_reference
 from sft_app.model.checks.routing import PinnedRouting
 from sft_app.model.patches import layers
 from sft_app.model.patches.layers import InPlaceEmbeddings, LeanMlps, LeanNorms
+from sft_app.model.patches.less_work import HoldPrefixes, LastLayerAtTargets, SkipTails
 from sft_app.packing.step import Sample
 from tests import faults
 from tests.families import tiny_family_model
@@ -142,7 +143,7 @@ def test_a_patch_is_dropped_before_sharing_is(monkeypatch):
     model = packed_lm(tiny_family_model("llama"))
     choice = choose(model)
     assert (choice.can_share, list(choice.dropped)) == (True, [LeanNorms.name])
-    assert model.path.patches == (LeanMlps, InPlaceEmbeddings)
+    assert model.path.patches == (LeanMlps, InPlaceEmbeddings, HoldPrefixes, SkipTails, LastLayerAtTargets)
 
 
 def test_train_says_what_it_dropped_and_verify_and_a_named_back_end_refuse(overrides, monkeypatch, capsys, tmp_path):

@@ -11,6 +11,7 @@ from sft_app.model.checks.path_choice import choose_path
 from sft_app.model.checks.probe import Probe
 from sft_app.model.patches import layers
 from sft_app.model.patches.layers import HalfRotary, InPlaceEmbeddings, LeanMlps, LeanNorms, ReusedCasts
+from sft_app.model.patches.less_work import HoldPrefixes, LastLayerAtTargets, SkipTails
 from tests import faults
 from tests.families import tiny_family_model
 from tests.reference import errors, packed_lm, packs_for, random_samples, reference_step, training_step
@@ -80,7 +81,7 @@ def test_a_wrong_patch_is_switched_off_and_the_rest_stays(monkeypatch):
     trained = packed_lm(model)
     choice = choose(trained)
     assert (choice.mode, choice.can_share, list(choice.dropped)) == ("packed", True, [LeanNorms.name])
-    assert trained.path.patches == (LeanMlps, InPlaceEmbeddings)
+    assert trained.path.patches == (LeanMlps, InPlaceEmbeddings, HoldPrefixes, SkipTails, LastLayerAtTargets)
     assert max(errors(training_step(trained, packs_for("packed", samples, share=True)), reference)) < 1e-5
 
 
@@ -90,7 +91,7 @@ def test_two_wrong_patches_get_a_warning_each(monkeypatch):
     model = packed_lm(tiny_family_model("llama", num_hidden_layers=1), "bf16-mixed")
     choice = choose(model)
     assert (model.path.patches, list(choice.dropped)) == (
-        (LeanMlps, ReusedCasts, InPlaceEmbeddings),
+        (LeanMlps, ReusedCasts, InPlaceEmbeddings, HoldPrefixes, SkipTails, LastLayerAtTargets),
         [LeanNorms.name, HalfRotary.name],
     )
     for patch, notice in zip(choice.dropped, choice.notices, strict=True):
