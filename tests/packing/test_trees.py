@@ -10,6 +10,7 @@ import pytest
 from sft_app.autotune.hyperparameters import prepare_for, with_hyperparameters
 from sft_app.config.compose import compose_config
 from sft_app.packing.bundles import cheapest_cuts
+from sft_app.packing.layout import lay_out
 from sft_app.packing.planning import layout_options, plan_run, sharing_gain, validation_steps
 from sft_app.packing.prefixes import find_prefixes
 from sft_app.profiling.advice import step_advice
@@ -102,7 +103,8 @@ def test_profile_advises_a_step_that_comes_close_to_the_gain_that_the_data_allow
     allowed = tokens / (tokens - shared)
     advised = plan(questions_on(50, 14), step_advice(data.train, planned, options, allowed).split()[0])[2]
     assert sharing_gain(data.train, planned, options) < 0.5 * allowed
-    assert sharing_gain(data.train, advised, options) > 0.78 * allowed
+    computed = sum(lay_out(step, data.train, options).computed_tokens for step in all_steps(advised))
+    assert advised.total_tokens / computed > 0.78 * allowed
     assert step_advice(data.train, advised, options, allowed) is None
 
 
