@@ -21,8 +21,8 @@ from sft_app.model.attention.tiles import Stack, Tiling, build_tiles
 # A CPU wants a tile's scores in its cache; a GPU wants few launches.
 _CPU_TILE_ROWS = 128
 _GPU_TILE_ROWS = 512
-# Attention weights kept for the backward pass, for each token and head.
-KEPT_WEIGHTS = 256
+# Attention weights kept for the backward pass, for each token and head. A CPU has room for those of this many tokens.
+KEPT_WEIGHTS, _CPU_TOKENS = 256, 4096
 
 
 def portable_attention(query: Tensor, key: Tensor, value: Tensor, segments: Segments, terms: AttentionTerms) -> Tensor:
@@ -31,7 +31,7 @@ def portable_attention(query: Tensor, key: Tensor, value: Tensor, segments: Segm
     kept = 0
     if torch.is_grad_enabled() and not terms.softcap and terms.sinks is None:  # those two need the scores as well
         sizes = accumulate(stack.rows * len(stack.keys) for stack in tiling.stacks)
-        kept = bisect_right(list(sizes), KEPT_WEIGHTS * len(query))
+        kept = bisect_right(list(sizes), KEPT_WEIGHTS * max(len(query), _CPU_TOKENS * query.is_cpu))
     result: Tensor = _TiledAttention.apply(query, key, value, terms.sinks, tiling, kept, terms)  # type: ignore[no-untyped-call]
     return result
 
@@ -70,11 +70,23 @@ def _scaled_product(left: Tensor, right: Tensor, scale: float) -> Tensor:
     return torch.baddbmm(left.new_empty(()), left, right, beta=0, alpha=scale)
 
 
+def _scores(queries: Tensor, keys: Tensor, scale: float) -> Tensor:
+    """A CPU has no bf16 product with an fp32 result. An fp32 one that may round its operands to bf16 is the same."""
+    backend: Any = torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
+    before = backend.fp32_precision
+    if queries.is_cpu and queries.dtype == torch.bfloat16:
+        backend.fp32_precision = "bf16"
+    try:
+        return _scaled_product(queries.to(_wide(queries)), keys.to(_wide(keys)).mT, scale)
+    finally:
+        backend.fp32_precision = before
+
+
 def _probabilities(
     queries: Tensor, keys: Tensor, stack: Stack, terms: AttentionTerms, sinks: Tensor | None
 ) -> tuple[Tensor, Tensor | None, Tensor | None]:
     """A stack's attention weights, with the soft-cap gradient and the sinks' share where the model has them."""
-    scores = _scaled_product(queries.to(_wide(queries)), keys.to(_wide(keys)).mT, terms.scale)
+    scores = _scores(queries, keys, terms.scale)
     softcap_gradient = sink_weights = None
     if terms.softcap:
         softcap_gradient = 1 - scores.div_(terms.softcap).tanh_().square()

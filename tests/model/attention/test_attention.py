@@ -300,6 +300,14 @@ def test_portable_gradients_are_the_same_from_kept_and_recomputed_weights(monkey
     assert torch.autograd.gradcheck(with_dropout, tensors, fast_mode=True)
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
+def test_portable_scores_are_exact_in_every_precision_and_leave_torchs_setting(dtype):
+    queries, keys = (30 * torch.randn(2, 3, 128, 64, generator=torch.Generator().manual_seed(0))).to(dtype)
+    before, wanted = torch.backends.mkldnn.matmul.fp32_precision, 0.3 * queries.double() @ keys.double().mT
+    assert (portable._scores(queries, keys, 0.3) - wanted).norm() < 1e-6 * wanted.norm()
+    assert torch.backends.mkldnn.matmul.fp32_precision == before
+
+
 def test_portable_padding_lets_no_nan_through_from_another_sample():
     _, segments, tensors = make_inputs([7, 50, 9], 0)
     with torch.no_grad():
