@@ -27,6 +27,9 @@ def keys(section, prefix=""):
             yield from keys(value, f"{prefix}{spec.name}.")
         elif spec.name == "sources":
             yield from keys(SourceConfig(), f"{prefix}sources.<name>.")
+        elif spec.name == "val_sets":
+            about = {"doc": "A further validation set, with a source's keys. Logged as `val/<name>/loss`."}
+            yield f"{prefix}val_sets.<name>.path", None, about | {"choices": None}
         else:
             yield prefix + spec.name, value, spec.metadata
 

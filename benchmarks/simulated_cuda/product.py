@@ -17,6 +17,7 @@ from torch._subclasses.fake_tensor import unset_fake_temporarily
 from benchmarks.simulated_cuda.device import DEVICE, move_to_device
 from sft_app.autotune.job import Settings
 from sft_app.config import Config
+from sft_app.config.model import ModelConfig
 from sft_app.distributed.mesh import ParallelDims
 from sft_app.distributed.parallelism import Parallelism, choose_parallelism
 from sft_app.distributed.placement import Placement
@@ -25,9 +26,12 @@ from sft_app.lightning import strategies
 from sft_app.lightning.module import SftModule
 from sft_app.model.batch import PackedBatch
 from sft_app.model.head import LogitTransform
+from sft_app.model.losses.distillation import Distillation, HiddenStates
+from sft_app.model.losses.objective import Objective
 from sft_app.model.packed_lm import PackedLM
 from sft_app.model.precision import compute_dtype
 from sft_app.model.traits import setting
+from sft_app.model.weights.teacher import load_teacher
 from sft_app.model.weights.trainable import Vocabulary, trainable_model
 from sft_app.packing.arrays import FILLER_TOKENS, Ints
 from sft_app.packing.assemble import assemble
@@ -74,9 +78,18 @@ def empty_model(config: Config) -> Any:
 
 
 def build_model(config: Config, parallelism: Parallelism) -> PackedLM:
-    precision = config.trainer.precision
+    objective = None
+    if config.teacher:
+        with unset_fake_temporarily():
+            base = load_teacher(config, compute_dtype(config.trainer.precision), empty=True)
+        objective = Distillation(_placed(base, config.teacher, HiddenStates(), parallelism), config.distill)
+    return _placed(empty_model(config), config.model, objective, parallelism)
+
+
+def _placed(base: Any, options: ModelConfig, objective: Objective | None, parallelism: Parallelism) -> PackedLM:
+    precision = parallelism.config.trainer.precision
     with unset_fake_temporarily():
-        model = PackedLM(empty_model(config), config.model, precision=precision, device_type=DEVICE.type)
+        model = PackedLM(base, options, precision=precision, device_type=DEVICE.type, objective=objective)
     # A run fits this once, to values that the model returns. Fake tensors have none.
     model._transform = LogitTransform(cap=setting(model.text_config, "final_logit_softcapping"))
     move_to_device(model)

@@ -121,7 +121,9 @@ def with_hyperparameters(config: Config, data: PreparedData) -> Config:
         _fill_steps(config, data, batch.samples_per_step)
     batch.samples_per_step = None  # or it would overrule the saved number
 
-    if trainer.val_every_steps == "auto":
+    if trainer.val_every_steps == "auto" and trainer.val_every_epochs:
+        trainer.val_every_steps = None
+    elif trainer.val_every_steps == "auto":
         trainer.val_every_steps = _VALIDATION_INTERVAL
         is_short = epochs > 1 or len(corpus) < _SHORT_RUN_SAMPLES
         if has_automatic_length(asked) and is_short and len(data.train):  # so that the best epoch can be exported

@@ -139,6 +139,7 @@ class Job:
     strategies: tuple[str, ...]  # those that `auto` may pick, the preferred one first
     can_pack: bool = True  # this and `lean` are known only after the check before step 1
     lean: bool = True
+    teacher: ModelShape | None = None
 
     @property
     def ranks(self) -> int:

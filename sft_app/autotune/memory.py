@@ -6,6 +6,7 @@ from sft_app.autotune.job import GIB, Job, Settings
 from sft_app.model.losses.chunking import chunk_rows
 
 _FP32 = 4
+_KL_TENSORS = 5  # of a chunk's size, beyond those of cross-entropy
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,14 @@ def estimate_memory(job: Job, settings: Settings) -> MemoryEstimate:
         kept, running = job.shape.tower.memory(pixel_values, job.width, **flags)
         # The tower runs while the text model holds no activations, so it may use that room.
         parts["vision tower"] = kept + max(0.0, running - parts["activations"] - parts["loss"])
+    if teacher := job.teacher:
+        is_sharded = shards > 1 or offloads
+        gathered = (teacher.whole.total - teacher.in_layers.total) * job.width + 2 * teacher.largest_layer.size(
+            job.width
+        )
+        logits = job.shape.vocabulary * min(_tokens(job, settings), chunk_rows(job.shape.vocabulary))
+        weights = 0 if offloads else teacher.whole.size(job.width) / shards
+        parts["teacher"] = weights + gathered * is_sharded + _KL_TENSORS * logits * _FP32
     parts_gib = {name: size / GIB for name, size in parts.items()}
     return MemoryEstimate(whole.total, whole.trained, job.precision, shards, parts_gib, sum(parts_gib.values()))
 

@@ -59,6 +59,12 @@ def _micro_batch_seconds(job: Job, settings: Settings, tokens: float) -> float:
     efficiency = _FP32_PRODUCTS if job.width == 4 and card is not CPU else _PRODUCTS
     tower = shape.tower.flops(tokens * work.pixels.mean, is_trained=job.config.model.train_vision)
     products = (layers + tower + flops(targets=tokens * supervised)) / efficiency
+    if job.teacher:  # a forward pass is a third of the work of training
+        counts = {"computed_tokens": round(tokens), "targets": round(2 * tokens * supervised)}
+        pairs = tokens * work.keys_per_query
+        products += (
+            training_flops(job.teacher.model.config, **counts, attention_pairs=pairs, lora=False) / 3 / efficiency
+        )
     attention = flops(pairs=tokens * work.keys_per_query) * (1 + recomputed / 3) / min(efficiency, _ATTENTION)
 
     passes = _HIDDEN_PASSES[settings.compile] * shape.hidden + _INNER_PASSES[settings.compile] * shape.inner

@@ -19,6 +19,7 @@ from sft_app.errors import InputError
 from sft_app.hub.models import fetch_model
 from sft_app.model.losses.objective import build_objective
 from sft_app.model.losses.per_token import TokenLoss, losses_and_gradient
+from sft_app.model.weights.teacher import naming_the_teacher
 from sft_app.packing.plan import Plan
 from sft_app.redaction import masked_values
 from sft_app.storage.urls import is_url, location, spelled
@@ -40,6 +41,7 @@ SETTINGS_BEFORE_THEY_EXISTED: dict[str, Any] = {
     "scheduler.arguments": {},
     "EMA decay": None,
     "loss": "cross-entropy",
+    "distill": None,
 }
 
 
@@ -88,9 +90,17 @@ def changeable_settings(config: Config, plan: Plan) -> dict[str, Any]:
         "model.dropout": config.model.dropout,
         "lora.dropout": config.lora.dropout,
         "loss": loss_setting,
+        "distill": _distillation(config),
         "total steps": plan.total_steps,
     }
     return dict(masked_values(settings)) | ({LOSS_CURVE: _loss_curve(token_loss)} if token_loss else {})
+
+
+def _distillation(config: Config) -> str | None:
+    if (teacher := config.teacher) is None:
+        return None
+    options, stored = config.distill, " in 4 bits" * bool(teacher.quantize)
+    return f"{_short(_model_fingerprint(teacher))}{stored}, weight {options.weight}, temperature {options.temperature}"
 
 
 def _loss_curve(token_loss: TokenLoss) -> str:
@@ -107,12 +117,17 @@ def with_pinned_revisions(config: Config, saved: Mapping[str, Any] | None) -> Co
     if model.get("name") == config.model.name:
         config.model.revision = config.model.revision or model.get("revision")
     for source in _sources(config):
-        for before in (data, *data.get("sources", {}).values()):
+        for before in (data, *data.get("sources", {}).values(), *data.get("val_sets", {}).values()):
             if source.path and before.get("path") == source.path:
                 source.revision = source.revision or before.get("revision")
     if config.data.val_path and data.get("val_path") == config.data.val_path:
         config.data.val_revision = config.data.val_revision or data.get("val_revision")
     config.model.revision = fetch_model(config.model)
+    if (distill := (saved or {}).get("distill") or {}).get("teacher") == config.distill.teacher:
+        config.distill.revision = config.distill.revision or distill.get("revision")
+    if config.teacher:
+        with naming_the_teacher():
+            config.distill.revision = fetch_model(config.teacher)
     return config
 
 
@@ -123,6 +138,7 @@ def portable(config: Config, data: PreparedData) -> Config:
     config.model.name = _absolute(config.model.name) or config.model.name
     config.model.chat_template = _absolute(config.model.chat_template)
     config.export.llama_cpp = _absolute(config.export.llama_cpp)
+    config.distill.teacher = _absolute(config.distill.teacher)
     config.model.adapter = _absolute(config.model.adapter)
     config.export.path = config.export.path and spelled(location(config.export.path).resolve())
     config.checkpoint.resume_from = _absolute(config.checkpoint.resume_from)
@@ -145,7 +161,7 @@ def sources_in_use(config: Config) -> Mapping[str, ReadingConfig]:
 
 
 def _sources(config: Config) -> list[ReadingConfig]:
-    return [config.data, *config.data.sources.values()]
+    return [config.data, *config.data.sources.values(), *config.data.val_sets.values()]
 
 
 def _absolute(value: str | None) -> str | None:

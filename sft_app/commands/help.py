@@ -30,7 +30,7 @@ USAGE = {
     "trace": ("run_dir step sample", "run_dir=runs/first step=12"),
     "evaluate": (
         "run_dir model.name data.path evaluate.metrics evaluate.max_samples evaluate.max_new_tokens "
-        "evaluate.temperature evaluate.batch_size",
+        "evaluate.temperature evaluate.batch_size evaluate.checkpoint",
         "run_dir=runs/first data.path=test.jsonl 'evaluate.metrics=[final_number]'",
     ),
     "chat": ("run_dir chat.model chat.max_new_tokens chat.temperature", "run_dir=runs/first chat.model=both"),

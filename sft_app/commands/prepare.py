@@ -21,6 +21,7 @@ def run(config: Config, argv: Sequence[str]) -> None:
     say(f"Cache: {cache_folder(config.data)}")
     if rejected.stat().st_size:
         say(f"Bad rows: {config.shown(rejected)}")
-    if config.prepare.weights and is_on_hub(config.model):
-        say(f"Fetching the weights of {config.model.name}.")
-        say(f"They are in the Hugging Face cache, at commit {fetch_model(config.model, weights=True)}.")
+    for model in (config.model, config.teacher) if config.prepare.weights else ():
+        if model and is_on_hub(model):
+            say(f"Fetching the weights of {model.name}.")
+            say(f"They are in the Hugging Face cache, at commit {fetch_model(model, weights=True)}.")

@@ -10,7 +10,14 @@ from sft_app.config.fields import option, picked
 from sft_app.config.model import LoraConfig, ModelConfig, VerifyConfig
 from sft_app.config.packing import BatchConfig, PackingConfig, PlanningConfig, ProfileConfig, micro_batch_tokens
 from sft_app.config.reporting import ChatConfig, EvaluateConfig, LoggerConfig
-from sft_app.config.training import CheckpointConfig, ExportConfig, OptimizerConfig, SchedulerConfig, TrainerConfig
+from sft_app.config.training import (
+    CheckpointConfig,
+    DistillConfig,
+    ExportConfig,
+    OptimizerConfig,
+    SchedulerConfig,
+    TrainerConfig,
+)
 from sft_app.storage.mirror import working_folder
 from sft_app.storage.urls import location
 
@@ -30,6 +37,7 @@ class Config:
     trainer: TrainerConfig = field(default_factory=TrainerConfig)
     optimizer: OptimizerConfig = field(default_factory=OptimizerConfig)
     scheduler: SchedulerConfig = field(default_factory=SchedulerConfig)
+    distill: DistillConfig = field(default_factory=DistillConfig)
     checkpoint: CheckpointConfig = field(default_factory=CheckpointConfig)
     logger: LoggerConfig = field(default_factory=LoggerConfig)
     prepare: PrepareConfig = field(default_factory=PrepareConfig)
@@ -48,6 +56,20 @@ class Config:
     @property
     def tokens_per_micro_batch(self) -> int:
         return micro_batch_tokens(self.batch, picked(self.data.max_length), self.trainer.context_parallel)
+
+    @property
+    def teacher(self) -> ModelConfig | None:
+        """How to load and run `distill.teacher`."""
+        if (name := self.distill.teacher) is None:
+            return None
+        return ModelConfig(
+            name=str(Path(name).expanduser()) if name.startswith("~") else name,
+            revision=self.distill.revision,
+            quantize=self.distill.quantize,
+            trust_remote_code=self.model.trust_remote_code,
+            gradient_checkpointing=False,
+            compile=False,
+        )
 
     @property
     def run_folder(self) -> Path:
@@ -83,6 +105,8 @@ class Config:
             yield "An adapter's folder cannot hold the changes of model.config. Use export.merge_lora=true."
         if self.export.gguf and self.lora.enabled and not self.export.merge_lora:
             yield "export.gguf converts a whole model, and not an adapter. Use export.merge_lora=true."
+        if self.distill.teacher and self.loss.get("_target_") not in (None, "sft_app.model.losses.cross_entropy"):
+            yield "distill.teacher mixes the KL divergence with cross-entropy. Leave out the other loss."
         if self.model.adapter and not self.lora.enabled:
             yield "model.adapter needs the adapter's LoRA settings. Name its folder as model.name instead."
         for key, slots in (("callbacks", self.callbacks), ("loggers", self.loggers)):

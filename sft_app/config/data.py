@@ -114,6 +114,7 @@ class DataConfig(ReadingConfig):
     val_path: str | None = option(None, "Validation data, in place of `val_fraction`.")
     val_revision: str | None = option(None, "Hub revision of `val_path`.")
     val_max_samples: int | None = option(None, "Limit on validation samples.", at_least=1)
+    val_sets: dict[str, SourceConfig] = field(default_factory=dict)
     exclude: list[str] = option([], "Sample ids to skip. Other steps stay unchanged.")
 
     @property
@@ -127,6 +128,13 @@ class DataConfig(ReadingConfig):
 
     def problems(self) -> Iterator[str]:
         yield from super().problems()
+        for name, source in self.val_sets.items():
+            if not re.fullmatch(r"[\w-]+", name) or name in ("loss", "token_accuracy"):
+                yield f"data.val_sets.{name}: use a name of letters, digits, _ and - that is not a metric's."
+            if source.path is None and source.kind != "python":
+                yield f"data.val_sets.{name} has no path. Set data.val_sets.{name}.path=FILE."
+            if source.weight is not None or source.columns.weight:
+                yield f"data.val_sets.{name} has a weight, and is not trained on. Leave that out."
         if self.has_default_source or not self.sources:
             return
         for name, source in self.sources.items():

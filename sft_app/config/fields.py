@@ -4,12 +4,13 @@ import copy
 import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import field, fields, is_dataclass
-from typing import Any, Literal, TypeVar, get_args
+from typing import Any, Literal, TypeVar, get_args, get_origin
 
 # Far above any real budget, and low enough that sums of such numbers fit NumPy's 64 bits.
 _LARGEST = 10**15
 
 Auto = Literal["auto"]
+All = Literal["all"]
 T = TypeVar("T")
 
 
@@ -17,6 +18,11 @@ def picked(value: T | Auto) -> T:
     """Returns a setting's value, and asserts that it is no longer `auto`."""
     assert not isinstance(value, str), "read before `auto` was resolved"
     return value
+
+
+def keywords_of(declared: Any) -> list[str]:
+    """The words, such as `auto`, that a field takes in place of a value of its type."""
+    return [word for part in get_args(declared) if get_origin(part) is Literal for word in get_args(part)]
 
 
 def option(
@@ -61,7 +67,7 @@ def limit_problems(section: Any, prefix: str = "") -> Iterator[str]:
             for name, entry in value.items():
                 if is_dataclass(entry):
                     yield from limit_problems(entry, f"{key}.{name}.")
-        elif value is None or (value == "auto" and Auto in get_args(spec.type)):
+        elif value is None or value in keywords_of(spec.type):
             continue
         elif limits.get("choices") and any(
             entry not in limits["choices"] for entry in (value if isinstance(value, list) else [value])

@@ -31,6 +31,7 @@ class LoggerConfig:
 
 @dataclass
 class EvaluateConfig:
+    checkpoint: str | None = option(None, "`last`, `best`, a name, or `all`. Default: the run's export.")
     max_samples: int | None = option(None, "Evaluate a random sample of this size.", at_least=1)
     max_new_tokens: int | Auto = option(
         "auto", "Longest answer. `auto` fits the data; 0 measures only loss.", at_least=0

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from sft_app.config.fields import Auto, option
+from sft_app.config.fields import All, Auto, option
 
 
 @dataclass
@@ -35,6 +35,9 @@ class TrainerConfig:
     )
     val_every_steps: int | Auto | None = option(
         "auto", "Steps between validations. `auto`: 100, or each epoch if that has under 150.", at_least=1
+    )
+    val_every_epochs: float | None = option(
+        None, "Epochs between validations, in place of `auto` steps.", above=0, below=10**6
     )
     profiler: str | None = option(
         None, "Lightning profiler. It writes to `run_dir`.", choices=("simple", "advanced", "pytorch")
@@ -93,10 +96,26 @@ class SchedulerConfig:
 
 
 @dataclass
+class DistillConfig:
+    teacher: str | None = option(None, "Hub id or folder of a model with the same vocabulary, to learn from.")
+    revision: str | None = option(None, "The teacher's Hub branch, tag or commit.")
+    weight: float = option(0.5, "The KL divergence's share of the loss. The rest is cross-entropy.", above=0)
+    temperature: float = option(1.0, "Softens both models' distributions.", above=0, below=100)
+    quantize: str | None = option(None, "Load the teacher in 4 bits.", choices=("nf4",))
+
+    def problems(self) -> Iterator[str]:
+        if self.weight > 1:
+            yield f"distill.weight={self.weight} is too large. Use 1 for the KL divergence alone, or less."
+        if self.teacher is not None and not self.teacher.strip():
+            yield "distill.teacher is empty. Name a Hub id or a folder, or use null."
+
+
+@dataclass
 class CheckpointConfig:
     every_steps: int | None = option(None, "Steps between checkpoints.", at_least=1)
+    every_epochs: float | None = option(None, "Epochs between checkpoints.", above=0, below=10**6)
     every_minutes: float | None = option(30.0, "Minutes between checkpoints.", above=0)
-    keep: int = option(2, "Newest checkpoints to keep, besides the best.", at_least=1)
+    keep: int | All = option(2, "Newest checkpoints to keep, besides the best, or `all`.", at_least=1)
     keep_best: bool = option(True, "Keep the step with the lowest validation loss.")
     background: bool = option(False, "Write from CPU memory while training continues.")
     resume_from: str | None = option(None, "Another run's checkpoint to branch from: folder or URL.")

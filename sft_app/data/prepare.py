@@ -37,6 +37,7 @@ from sft_app.data.store.groups import chat_groups
 from sft_app.data.store.row_summary import describe_rows, require_answers
 from sft_app.data.store.survey import survey_answers
 from sft_app.data.transform import Transform, output_name
+from sft_app.data.val_sets import find_val_sets, read_val_set
 from sft_app.errors import InputError
 from sft_app.notices import Notice
 from sft_app.storage.ownership import write_owned
@@ -54,6 +55,7 @@ class PreparedData:
 
     train: Corpus
     validation: Corpus  # may be empty
+    val_sets: dict[str, Corpus]  # those of `data.val_sets`
     rendered: Corpus  # every sample of both splits, before any is dropped or cut
     kept: Corpus  # the same after `data.overflow`
     max_length: int  # this and the next are the config's values, with `auto` resolved
@@ -182,9 +184,14 @@ def prepare_data(
     if version < FORMAT_VERSION:
         sizes = {LENGTHS: split.train.lengths_hash, "data.max_length": str(max_length)}
         require_same_samples(stores, identity | sizes, saved_identity)
+    val_sets = {}
+    for source in find_val_sets(options, system) if judged is None else ():
+        val_sets[source.name], found = read_val_set(source, encoder, transform, split.train, max_length, progress)
+        notices += found
     return PreparedData(
         train=split.train,
         validation=split.validation,
+        val_sets=val_sets,
         rendered=rendered,
         kept=kept,
         max_length=max_length,

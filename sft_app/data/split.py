@@ -36,7 +36,7 @@ def split_samples(corpus: Corpus, options: DataConfig, *, keep_overlap: bool = F
     if options.val_path is not None:
         fraction = 0.0 if fraction == "auto" else fraction
         held_out = corpus.source_ids == len(corpus.sources) - 1
-        overlap = _also_held_out(corpus, groups, held_out)
+        overlap = _also_held_out(corpus, held_out)
         related = "an image, a prompt or a chat" if corpus.has_images else "a prompt or a chat"
         subject = f"{overlap.sum():,} training samples have {related} that is in data.val_path too"
         if overlap.any() and keep_overlap:
@@ -82,12 +82,19 @@ def _auto_fraction(groups: NDArray[np.uint64]) -> float:
     return float(next((share for share in rounded if last_in < share <= first_out), first_out))
 
 
-def _also_held_out(corpus: Corpus, groups: NDArray[np.uint64], held_out: NDArray[np.bool_]) -> NDArray[np.bool_]:
+def _also_held_out(corpus: Corpus, held_out: NDArray[np.bool_]) -> NDArray[np.bool_]:
     """The training samples with a validation sample's group, or with its tokens."""
-    found = ~held_out & np.isin(groups, groups[held_out])
-    contents = set(map(corpus.content_hash, np.flatnonzero(held_out).tolist()))
-    sizes = corpus.lengths.astype(np.int64) << 32 | corpus.supervised
-    for index in np.flatnonzero(~held_out & ~found & np.isin(sizes, sizes[held_out])).tolist():
+    found = np.zeros(len(corpus), bool)
+    found[~held_out] = in_common(corpus.where(~held_out), corpus.where(held_out))
+    return found
+
+
+def in_common(corpus: Corpus, other: Corpus) -> NDArray[np.bool_]:
+    """Which samples of `corpus` have the group or the tokens of one of `other`."""
+    found = np.isin(corpus.numbers("group"), other.numbers("group"))
+    ours, theirs = (part.lengths.astype(np.int64) << 32 | part.supervised for part in (corpus, other))
+    contents = set(map(other.content_hash, np.flatnonzero(np.isin(theirs, ours[~found])).tolist()))
+    for index in np.flatnonzero(~found & np.isin(ours, theirs)).tolist():
         found[index] = corpus.content_hash(index) in contents
     return found
 

@@ -9,16 +9,17 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 
 from sft_app.autotune.hyperparameters import prepare_for
-from sft_app.checkpoint.checkpoints import Checkpoint
+from sft_app.checkpoint.checkpoints import Checkpoint, checkpoint_folders, newest_valid
 from sft_app.checkpoint.run_folder import EXPORT, SAMPLES_FILE
 from sft_app.config import Config
 from sft_app.config.compose import compose_config
 from sft_app.config.data import ColumnsConfig, DataConfig, FormatConfig, ReadingConfig
 from sft_app.config.fields import literal
 from sft_app.config.saved import CONFIG_FILE, read_saved
-from sft_app.console import ProgressCallback, show
+from sft_app.console import ProgressCallback, show, warn
 from sft_app.data.corpus import Corpus
 from sft_app.data.prepare import PreparedData
 from sft_app.data.readers.reading import read_batches
@@ -31,6 +32,7 @@ from sft_app.evaluation.saved_transform import allowed_transform
 from sft_app.export.choice import choose_checkpoint
 from sft_app.export.destinations import export_location, has_export, read_manifest
 from sft_app.export.export import export_checkpoint
+from sft_app.model.weights.trainable import Vocabulary
 from sft_app.notices import Notice, warning
 from sft_app.redaction import masked
 from sft_app.run.inputs import read_saved_identity
@@ -62,12 +64,17 @@ def chosen_models(
 ) -> Iterator[tuple[dict[str, SavedModel], int | None]]:
     """Yields the models by label, and the tuned model's step. All ranks have to enter this."""
     run_dir = location(config.run_dir)
+    if choice := config.evaluate.checkpoint:
+        config, typed = replace(config, export=replace(config.export, checkpoint=choice)), [*typed, "export.checkpoint"]
     if not (run_dir / CONFIG_FILE).is_file():
         if "export.checkpoint" in typed or ("run_dir" in typed and "model.name" not in typed):
             raise InputError(
                 f"{run_dir} holds no run: it has no {CONFIG_FILE}. Name a run's folder, or a model with model.name=."
             )
         yield {"model": SavedModel.find(config.model)}, None
+        return
+    if choice == "all":
+        yield _every_checkpoint(config, ranks), None
         return
     # `export` writes into the run's folder unless the saved `export.path` is given again.
     places = [config, *[_exporting_to(config, None)] * ("export.path" not in typed)]
@@ -86,6 +93,35 @@ def chosen_models(
     else:
         raise InputError(f"{run_dir} has no exported model of its own. Make one with: sft-app export run_dir={run_dir}")
     yield before_and_after(config.model, on_disk(exports[step])), step
+
+
+@dataclass(frozen=True, kw_only=True)
+class _CheckpointModel(SavedModel):
+    """It is exported only while it loads, so that the disk holds one export at a time."""
+
+    config: Config
+    checkpoint: Checkpoint
+    ranks: Ranks
+
+    def load(self, vocabulary: Vocabulary, dtype: torch.dtype, device: torch.device) -> Any:
+        with _temporary_export(self.config, self.checkpoint, self.ranks) as folder:
+            tuned = before_and_after(self.config.model, folder)["tuned"]
+            # Every rank has to have loaded it before one of them removes it.
+            return self.ranks.share_errors(lambda: tuned.load(vocabulary, dtype, device))
+
+
+def _every_checkpoint(config: Config, ranks: Ranks) -> dict[str, SavedModel]:
+    def valid() -> list[Checkpoint]:
+        folders = reversed(checkpoint_folders(location(config.run_dir)).items())
+        return [one for pair in folders if (one := newest_valid(dict([pair]), lambda _, text: warn(text)))]
+
+    if not (checkpoints := ranks.on_rank_zero(valid)):
+        raise InputError(f"{config.run_dir} holds no valid checkpoint. Leave out evaluate.checkpoint.")
+    models = {"base": before_and_after(config.model, config.run_folder)["base"]}
+    for checkpoint in checkpoints:
+        options = replace(config.model, name=str(checkpoint.folder))
+        models[checkpoint.folder.name] = _CheckpointModel(options, config=config, checkpoint=checkpoint, ranks=ranks)
+    return models
 
 
 @contextmanager
@@ -156,7 +192,7 @@ def _trained_on(config: Config, corpus: Corpus, progress: ProgressCallback) -> l
         saved = compose_config([f"run_dir={literal(config.run_dir)}"], from_saved=True)
         saved.data.cache_dir = config.data.cache_dir
         transform, identity = allowed_transform(saved, []), read_saved_identity(saved)
-        saved = replace(saved, model=config.model)
+        saved = replace(saved, model=config.model, data=replace(saved.data, val_sets={}))
         train = prepare_for(saved, progress=progress, transform=transform, saved_identity=identity).train
     except CommandError as error:
         text = f"Whether the run trained on these rows is not known, as its data cannot be read: {error}"

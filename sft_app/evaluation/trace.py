@@ -1,7 +1,7 @@
 """Finds the samples of a step, and the steps that use a sample."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -64,6 +64,7 @@ class Tracer:
         self._plan: Plan | None = None
         self._notices: list[Notice] = []
         try:
+            config = replace(config, data=replace(config.data, val_sets={}))
             data = prepare_for(config, progress=progress, transform=transform, saved_identity=identity)
             plan = plan_run(with_hyperparameters(config, data).planning, data)
             changed = [name for name, value in data_identity(data, plan).items() if identity.get(name) != value]

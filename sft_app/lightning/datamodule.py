@@ -19,7 +19,7 @@ from sft_app.lightning.strategies import ranks_of
 from sft_app.lightning.trainer_settings import with_run_length
 from sft_app.packing.plan import Plan
 from sft_app.packing.planning import filler_advice, validation_steps
-from sft_app.run.batches import StepLoader, build_batch
+from sft_app.run.batches import StepBatch, StepLoader, build_batch
 from sft_app.run.inputs import prepare_inputs, with_saved_settings
 from sft_app.run.run import Run
 
@@ -98,11 +98,16 @@ class SftDataModule(LightningDataModule):
         )
 
     def val_dataloader(self) -> StepLoader:
-        run, corpus = self._run, self.data.validation
-        options, steps = run.layout_options(), validation_steps(run.spec.config.planning, corpus)
-        return StepLoader(
-            len(steps), lambda index: build_batch(steps[index], corpus, options, run.model, run.spec.ranks)
-        )
+        """The validation split, and then each of `data.val_sets`."""
+        run, options = self._run, self._run.layout_options()
+        corpora = {None: self.data.validation} | self.data.val_sets
+        steps = [(name, step) for name in corpora for step in validation_steps(run.spec.config.planning, corpora[name])]
+
+        def build(index: int) -> StepBatch:
+            name, step = steps[index]
+            return replace(build_batch(step, corpora[name], options, run.model, run.spec.ranks), val_set=name)
+
+        return StepLoader(len(steps), build)
 
     def _prepare(self) -> None:
         trainer, config = self.trainer, self.config

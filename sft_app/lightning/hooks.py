@@ -125,6 +125,7 @@ class _Hooks:
             torch.cuda.synchronize(spec.ranks.device)
 
     def on_train_start(self, _: None) -> None:
+        self._validation_interval = self._module.trainer.val_check_batch
         self._run.step.rate.start()
         self._agree_on_stopping()
         self._run.clock.lap()
@@ -140,8 +141,11 @@ class _Hooks:
 
     def on_train_batch_end(self, _: None, outputs: Any, batch: object, batch_idx: int) -> None:
         self._agree_on_stopping()
-        if self._run.state.step == self._run.state.schedule.total_steps:
-            self._module.trainer.val_check_batch = 1  # the last step is validated, whatever the interval
+        spec, state = self._run.spec, self._run.state
+        # The last step is validated, whatever the interval.
+        is_due = spec.ends_interval(state.step, spec.config.trainer.val_every_epochs)
+        is_due |= state.step == state.schedule.total_steps
+        self._module.trainer.val_check_batch = 1 if is_due else self._validation_interval
 
     def on_train_end(self, _: None) -> None:
         raise_if_too_many_skips(self._run.state)

@@ -41,7 +41,7 @@ def check_trainer(trainer: Trainer, options: TrainerConfig) -> None:
 
 
 def set_loop_limits(trainer: Trainer, spec: RunSpec) -> None:
-    if not len(spec.data.validation):
+    if not (len(spec.data.validation) or spec.data.val_sets):
         trainer.limit_val_batches = 0
     if is_fast_dev_run(trainer):
         return
@@ -107,7 +107,7 @@ def _loop_problems(trainer: Trainer, options: TrainerConfig) -> Iterator[str]:
         (vars(trainer)["overfit_batches"], "overfit_batches", "trainer.epochs, on a small data set"),
         (limits_batches and not is_fast_dev_run(trainer), "limit_train_batches", "trainer.max_steps"),
         (trainer.min_epochs or trainer.min_steps, "min_epochs or min_steps", "the patience of what stops the run"),
-        (trainer.check_val_every_n_epoch not in (1, None), "check_val_every_n_epoch", "trainer.val_every_steps"),
+        (trainer.check_val_every_n_epoch not in (1, None), "check_val_every_n_epoch", "trainer.val_every_epochs"),
         (by_time or is_second_interval, "val_check_interval", "trainer.val_every_steps"),
     )
     for is_set, argument, instead in refused:

@@ -101,7 +101,8 @@ class PackedLM(nn.Module):
 
     @property
     def can_hold_prefixes(self) -> bool:
-        return HoldPrefixes in self.path.patches and self.context_group is None
+        models = (self, *self.objective.other_models)
+        return all(HoldPrefixes in model.path.patches for model in models) and self.context_group is None
 
     @contextmanager
     def using(self, path: ForwardPath) -> Iterator[None]:

@@ -85,7 +85,8 @@ def _plan_options(config: PlanningConfig, data: PreparedData) -> PlanOptions:
 
 def longest_piece(data: PreparedData, options: PlanOptions) -> int:
     """The most tokens that one sample, or piece of one, brings into training or validation."""
-    longest = max(int(corpus.lengths.max(initial=0)) for corpus in (data.train, data.validation))
+    corpora = data.train, data.validation, *data.val_sets.values()
+    longest = max(int(corpus.lengths.max(initial=0)) for corpus in corpora)
     return min(longest, options.longest_piece)
 
 

@@ -34,7 +34,7 @@ from sft_app.profiling.forecast import Forecast, estimate_notices, estimated_job
 from sft_app.profiling.images import ImageProfile, profile_images
 from sft_app.profiling.layouts import FILL_EDGES, Simulation, StrategyProfile
 from sft_app.profiling.lengths import Group, LengthSurvey, groups_by
-from sft_app.run.spec import require_splittable, vocabulary_of, workload_of
+from sft_app.run.spec import require_splittable, teacher_shape, vocabulary_of, workload_of
 from sft_app.run.startup import reason_not_to_share
 
 FORMAT_VERSION = 1
@@ -152,6 +152,7 @@ def _job(config: Config, data: PreparedData, plan: Plan | None, model: Any) -> J
     if plan is None:
         return estimated_job(config, model, Workload(1, config.planning.tokens_per_step, data.max_length))
     job = estimated_job(config, model, workload_of(config, data, plan))
+    job = replace(job, teacher=teacher_shape(config, data, job.workload.longest))
     if job.limit_gib is None or not job.is_packed(job.workload.longest):
         return job
     options = layout_options(

@@ -20,6 +20,8 @@ def show_data_summary(data: PreparedData) -> None:
         f"{int(train.supervised.sum()):,} supervised) and {len(data.validation):,} for validation"
     )
     say(f"  Rows: {describe_stages(data.rows)}")
+    for name, corpus in data.val_sets.items():
+        say(f"  Validation set {name}: {len(corpus):,} samples")
     if train.has_images:
         say(f"  Images: {int(train.image_totals(None).sum()):,}, as {int(train.image_tokens.sum()):,} of those tokens")
     for note in texts(data.notices, warnings=False):

@@ -1,5 +1,6 @@
 """report.html: whether a run was healthy, what it cost, and whether the model got better."""
 
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -133,6 +134,8 @@ def _drawn(plots: dict[str, Markup | None]) -> dict[str, Markup]:
 def _quality_plots(history: History, domains: list[str], spikes: list[dict[str, Any]]) -> dict[str, Markup]:
     marks = [spike["step"] for spike in spikes[-_SPIKES:]]
     plots = {"Loss": _lines(history, {"training": "train/loss", "validation": "val/loss"}, "loss", marks=marks)}
+    val_sets = {found[1]: name for name in history if (found := re.fullmatch(r"val/(?!loss/)([^/]+)/loss", name))}
+    plots["Loss on the further validation sets"] = _lines(history, dict(list(val_sets.items())[: len(COLORS)]), "loss")
     if len(domains) > 1:
         largest = domains[: len(COLORS)]
         which = "" if largest == domains else f", the largest {len(largest)}"

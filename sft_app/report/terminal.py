@@ -1,6 +1,6 @@
 """What `train` says in the terminal beside its progress: the plan, each validation, and where the results are."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from datetime import timedelta
 from typing import Any
 
@@ -17,9 +17,12 @@ def duration(seconds: float) -> str:
     return str(timedelta(seconds=round(seconds)))
 
 
-def show_validation(step: int, metrics: Mapping[str, Any]) -> None:
-    loss, accuracy = float(metrics["val/loss"]), float(metrics["val/token_accuracy"])
-    say(f"{f'step {step}' if step else 'before training'}: validation loss {loss:.4f}, token accuracy {accuracy:.1%}")
+def show_validation(step: int, metrics: Mapping[str, Any], val_sets: Iterable[str] = ()) -> None:
+    when = f"step {step}" if step else "before training"
+    for name, prefix in [("validation", "val"), *((name, f"val/{name}") for name in val_sets)]:
+        if f"{prefix}/loss" in metrics:
+            loss, accuracy = float(metrics[f"{prefix}/loss"]), float(metrics[f"{prefix}/token_accuracy"])
+            say(f"{when}: {name} loss {loss:.4f}, token accuracy {accuracy:.1%}")
 
 
 def show_results(run: Run) -> None:

@@ -28,6 +28,7 @@ class StepBatch:
     micro_batches: list[PackedBatch]
     targets: NDArray[np.int64]  # (samples,): the supervised tokens of each, in the order of the micro-batches
     wait_seconds: float = 0.0
+    val_set: str | None = None  # its name, if the step is from one of `data.val_sets`
 
     def to(self, device: torch.device) -> "StepBatch":
         return replace(self, micro_batches=[micro_batch.to(device) for micro_batch in self.micro_batches])

@@ -106,7 +106,8 @@ class RunFolder:
         is_signalled, is_time, has_failed = map(any, zip(*votes, strict=True))
         if saver and has_failed:
             saver.wait()
-        return is_signalled, is_time or bool(options.every_steps and step % options.every_steps == 0)
+        is_step = bool(options.every_steps and step % options.every_steps == 0)
+        return is_signalled, is_time or is_step or spec.ends_interval(step, options.every_epochs)
 
     def note_divergence(self, spec: RunSpec, finding: str) -> None:
         """Has to precede the last save, or a restarted job would find a complete run, and export it."""
@@ -124,8 +125,9 @@ class RunFolder:
             push(config.run_dir)
 
         def remove_old() -> None:
-            with writing(checkpoint.folder):
-                prune(location(config.run_dir), keep=config.checkpoint.keep, best_step=state.best_step)
+            if (keep := config.checkpoint.keep) != "all":
+                with writing(checkpoint.folder):
+                    prune(location(config.run_dir), keep=keep, best_step=state.best_step)
 
         def write(tensors: dict[str, Tensor], ranks: Ranks) -> None:
             try:

@@ -102,7 +102,8 @@ def _find_sources(config: Config, ranks: Ranks) -> list[Source]:
     resolutions = ranks.on_rank_zero(lambda: {source.name: source.resolution for source in first if source.resolution})
 
     def fetch() -> list[Source]:
-        fetch_model(config.model)
+        for model in filter(None, (config.model, config.teacher)):
+            fetch_model(model)
         return first or find_sources(config.data, resolutions)
 
     return ranks.in_turn(fetch)
@@ -123,5 +124,6 @@ def _identity(config: Config, data: PreparedData, plan: Plan) -> dict[str, str]:
         **run_identity(config, data, plan),
         "training tokens": data.train.fingerprint,
         "validation tokens": data.validation.fingerprint,
+        **{f"data.val_sets.{name}": corpus.fingerprint for name, corpus in data.val_sets.items()},
         "total steps": str(plan.total_steps),
     }

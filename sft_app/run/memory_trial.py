@@ -45,9 +45,10 @@ def run_memory_trial(spec: RunSpec, model: PackedLM, tokens: Ints, *, share_pref
     lean = [patch for patch in model.switch.paths(model.mode)[0].patches if patch.is_lean]
     visible = replace(model.path, compiled=False, patches=(*model.path.patches, *lean))
     memory = LiveMemory(device.type)
-    spec.parallelism.release_weights(model)
-    for tensor in named_tensors(model).values():
-        memory.follow(tensor)
+    for one in (model, *model.objective.other_models):
+        spec.parallelism.release_weights(one)
+        for tensor in named_tensors(one).values():
+            memory.follow(tensor)
     with memory, memory.following_resizes(), model.using(visible if model.path.compiled else model.path):
         _run(spec, model, options, packs)
     return memory.peak_bytes

@@ -27,6 +27,7 @@ class StepResult:
     scalars: dict[str, list[float]]  # by name, one value per rank
     expert_load: NDArray[np.float64] | None = None  # (layers, experts): tokens
     metrics: dict[str, float] = field(default_factory=dict)  # all that was logged for it, its validation too
+    val_set: str | None = None
 
     @property
     def loss(self) -> float:
@@ -62,12 +63,14 @@ class StepResult:
 
 def validation_metrics(results: Sequence[StepResult], corpus: Corpus) -> dict[str, float]:
     """Each sample once, weighted by its supervised tokens."""
-    targets = sum(int(result.targets.sum()) for result in results)
-    loss = sum(float(result.losses.sum()) for result in results)
-    correct = sum(sum(result.scalars["correct"]) for result in results)
-    return {"val/loss": loss / targets, "val/token_accuracy": correct / targets} | _domain_losses(
-        "val", results, corpus
-    )
+    metrics = {}
+    for name in dict.fromkeys(result.val_set for result in results):
+        part, prefix = [result for result in results if result.val_set == name], f"val/{name}" if name else "val"
+        targets = sum(int(result.targets.sum()) for result in part)
+        metrics[f"{prefix}/loss"] = sum(float(result.losses.sum()) for result in part) / targets
+        metrics[f"{prefix}/token_accuracy"] = sum(sum(result.scalars["correct"]) for result in part) / targets
+        metrics |= {} if name else _domain_losses("val", part, corpus)
+    return metrics
 
 
 def _domain_losses(stage: str, results: Sequence[StepResult], corpus: Corpus) -> dict[str, float]:
@@ -120,7 +123,7 @@ def collect(
     by_name = {name: [share[2].get(name, 0.0) for share in shares] for name in names}
     load = np.array([share[3] for share in shares], dtype=np.float64).sum(0)
     by_layer = None if expert_load is None else load.reshape(expert_load.shape)
-    return StepResult(batch.step, batch.layout, losses, targets, by_name, by_layer)
+    return StepResult(batch.step, batch.layout, losses, targets, by_name, by_layer, val_set=batch.val_set)
 
 
 def total(parts: Sequence[torch.Tensor | None]) -> torch.Tensor | None:

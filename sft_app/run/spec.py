@@ -1,6 +1,7 @@
 """From a config to a model on its device: first all that can be checked without weights, then the weights."""
 
 from dataclasses import dataclass, field, replace
+from fractions import Fraction
 from functools import partial
 
 import torch
@@ -17,6 +18,7 @@ from sft_app.distributed.parallelism import PARALLELISMS, Parallelism
 from sft_app.distributed.ranks import Ranks
 from sft_app.errors import InputError, RunError
 from sft_app.hub.models import fetch_model, is_on_hub
+from sft_app.model.losses.distillation import Distillation, HiddenStates
 from sft_app.model.losses.objective import build_objective
 from sft_app.model.memory import keep_freed_memory
 from sft_app.model.mixers.finding import find_mixers
@@ -27,6 +29,7 @@ from sft_app.model.traits import hidden_size, setting
 from sft_app.model.weights.adapter import SavedAdapter
 from sft_app.model.weights.configs import check_before_loading, load_model_config
 from sft_app.model.weights.lora_checks import require_effective_lora
+from sft_app.model.weights.teacher import load_teacher, usable_teacher
 from sft_app.model.weights.trainable import Vocabulary, reads_base_weights, trainable_model
 from sft_app.notices import Notice, warning
 from sft_app.packing.layout import LayoutOptions
@@ -55,6 +58,13 @@ class RunSpec:
     def epochs_through(self, step: int) -> float:
         """The passes over the data that steps 1 to `step` make."""
         return self.plan.tokens_through(step) / int(self.data.train.lengths.sum())
+
+    def ends_interval(self, step: int, epochs: float | None) -> bool:
+        """Whether `step` completes a multiple of that many `epochs`."""
+        if not epochs:
+            return False
+        interval = Fraction(str(epochs)) * int(self.data.train.lengths.sum())
+        return self.plan.tokens_through(step) // interval > self.plan.tokens_through(step - 1) // interval
 
     def layout_options(self, mode: str, *, share_prefixes: bool, can_hold: bool = True) -> LayoutOptions:
         options = layout_options(
@@ -109,6 +119,7 @@ def make_spec(
         strategies = open_strategies(trainer, **nodes, precision=precision) if ranks.world_size > 1 else (kind.name,)
         work = workload_of(config, data, plan)
         job = Job(config, shape, work, precision, card, limit_gib, strategies=strategies, **nodes)  # type: ignore[arg-type]
+        job = replace(job, teacher=teacher_shape(config, data, longest))
         job = sharded_in_fp32_if_needed(job) if kind.is_auto else job
         settings = choose_settings(job)
         if limit_gib and (needed := gib(job, settings)) > SURELY_TOO_LARGE * limit_gib:
@@ -152,6 +163,11 @@ def require_usable_images(config: Config, data: PreparedData, model_config: Pret
         raise InputError("Samples with images cannot be split over ranks. Set trainer.context_parallel=1.")
 
 
+def teacher_shape(config: Config, data: PreparedData, longest: int) -> ModelShape | None:
+    teacher = usable_teacher(config, data, longest)
+    return None if teacher is None else ModelShape.of(teacher)
+
+
 def workload_of(config: Config, data: PreparedData, plan: Plan) -> Workload:
     tokens, longest = min(plan.options.tokens_per_step, plan.total_tokens), longest_piece(data, plan.options)
     return Workload.of(data.train, steps=plan.total_steps, tokens_per_step=tokens, longest=longest)
@@ -180,6 +196,21 @@ def vocabulary_of(data: PreparedData, model_config: PretrainedConfig, adapter: s
     return Vocabulary(size, data.new_token_ids, data.token_pieces)
 
 
+def _build_teacher(spec: RunSpec) -> PackedLM:
+    """It is spread over the ranks as the student is."""
+    options, ranks, parallelism = spec.config.teacher, spec.ranks, spec.parallelism
+    assert options
+    if is_on_hub(options) and not parallelism.is_sharded:
+        ranks.in_turn(lambda: fetch_model(options, weights=True))
+    load = partial(load_teacher, spec.config, compute_dtype(spec.precision))
+    where = {"precision": spec.precision, "device_type": ranks.device.type}
+    base = ranks.share_errors(lambda: load(empty=parallelism.is_sharded))
+    teacher = PackedLM(base, options, **where, objective=HiddenStates()).eval()  # type: ignore[arg-type]
+    parallelism.wrap(teacher)
+    parallelism.place(teacher, lambda send: load(take=send))
+    return teacher
+
+
 def build_model(spec: RunSpec) -> PackedLM:
     """Loaded, sharded if the strategy says so, and on the device. All ranks have to call this."""
     config, ranks, parallelism = spec.config, spec.ranks, spec.parallelism
@@ -189,8 +220,10 @@ def build_model(spec: RunSpec) -> PackedLM:
         ranks.in_turn(lambda: fetch_model(config.model, weights=True))
     load = partial(trainable_model, config, spec.vocabulary, compute_dtype(spec.precision), saved=spec.saved_weights)
 
+    objective = Distillation(_build_teacher(spec), config.distill) if config.teacher else build_objective(config.loss)
+
     def packed_model() -> PackedLM:
-        base, objective = load(empty=parallelism.is_sharded), build_objective(config.loss)
+        base = load(empty=parallelism.is_sharded)
         where = {"precision": spec.precision, "device_type": ranks.device.type}
         return PackedLM(base, config.model, **where, objective=objective, processor=spec.data.processor)
 

@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from torch import nn
 
 from sft_app.config import Config
@@ -93,15 +94,18 @@ def choose_forward_path(spec: RunSpec, model: PackedLM, *, compare: bool = True)
     longest, pack_length = longest_piece(spec.data, spec.plan.options), spec.settings.tokens_per_micro_batch
     pack_length *= config.trainer.context_parallel
     apply_settings(model, spec.parallelism, spec.job, replace(spec.settings, compile=False))
-    choice = choose_path(
-        model,
-        real_tokens(spec),
-        longest=longest,
-        pack_length=pack_length,
-        share=not_shared is None,
-        compare=compare,
-        with_images=image_samples(spec.data.train),
-    )
+    choose = partial(choose_path, tokens=real_tokens(spec), longest=longest, pack_length=pack_length, compare=compare)
+    notices = []
+    for teacher in model.objective.other_models:  # first, since the student's check runs it
+        with torch.no_grad():
+            checked = choose(teacher, share=not_shared is None)
+        if checked.mode != "packed":
+            raise InputError(f"distill.teacher cannot be packed: {checked.dropped['packed']}. Name another teacher.")
+        if not (not_shared or checked.can_share):
+            not_shared = f"the teacher cannot, since {checked.dropped[SHARING]}"
+        notices += [replace(notice, text=f"In the teacher: {notice.text}") for notice in checked.notices]
+    choice = choose(model, share=not_shared is None, with_images=image_samples(spec.data.train))
+    choice.notices += notices
     if choice.mode != "packed":
         fallback = _FALLBACKS[choice.mode]
         text = f"{_why_not_packed(config, choice)} Falling back to {fallback}: the same result, more slowly."

@@ -25,7 +25,7 @@ from benchmarks.simulated_cuda.watch import Watch
 from sft_app.config import Config
 from sft_app.config.data import DataConfig
 from sft_app.config.model import LoraConfig, ModelConfig
-from sft_app.config.training import OptimizerConfig, TrainerConfig
+from sft_app.config.training import DistillConfig, OptimizerConfig, TrainerConfig
 from sft_app.packing.layout import LayoutOptions
 from tests.families import tiny_config
 from tests.simulated_cuda import plants
@@ -64,6 +64,7 @@ def train(scenario, folder, phases):
             quantize=scenario.quantize,
         ),
         lora=LoraConfig(enabled=scenario.lora),
+        distill=DistillConfig(folder if scenario.distill else None),
         data=DataConfig(max_length=512),
         optimizer=OptimizerConfig(lr=1e-4),
         trainer=TrainerConfig(

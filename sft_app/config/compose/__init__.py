@@ -36,6 +36,8 @@ _PATH_KEYS = (
     "model.name",
     "model.chat_template",
     "checkpoint.resume_from",
+    "distill.teacher",
+    "evaluate.checkpoint",
     "export.checkpoint",
     "export.path",
 )

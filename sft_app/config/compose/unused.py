@@ -14,7 +14,7 @@ from sft_app.errors import InputError
 from sft_app.notices import Notice, warning
 from sft_app.storage.urls import location
 
-_TRAINING_ONLY = "optimizer scheduler checkpoint callbacks loggers loss"
+_TRAINING_ONLY = "optimizer scheduler checkpoint callbacks loggers loss distill"
 
 
 class NoEffect(InputError):
@@ -58,6 +58,7 @@ def unused_settings(config: Config, given: Given, command: str) -> Iterator[Noti
         else:
             yield warning("unused_setting", text)
     sources: dict[str, ReadingConfig] = {f"data.sources.{name}": each for name, each in config.data.sources.items()}
+    sources |= {f"data.val_sets.{name}": each for name, each in config.data.val_sets.items()}
     for key, source in ({"data": config.data} | sources).items():
         if f"{key}.system" in given.changed and _names_no_file(source.system or ""):
             text = f"{key}.system={source.system} looks like a path, but there is no such file. Check the path."
@@ -84,6 +85,7 @@ def _rules(config: Config, given: Given, command: str) -> list[_Rule]:
     data, lora, scheduler, logger = config.data, config.lora, config.scheduler, config.logger
     has_weights = not data.has_default_source and any(source.weight is not None for source in data.sources.values())
     has_validation = data.val_path is not None or data.val_fraction != 0
+    validates = has_validation or bool(data.val_sets)
     is_evaluating = command == "evaluate"
     return [
         _Rule(True, "hydra.run.dir hydra.sweep.dir hydra.sweep.subdir", "results go to run_dir. Set run_dir=FOLDER."),
@@ -157,8 +159,19 @@ def _rules(config: Config, given: Given, command: str) -> list[_Rule]:
         ),
         _Rule(data.val_path is None, "data.val_revision", "it is the revision of data.val_path. Set that too.", ""),
         _Rule(
+            not validates,
+            "trainer.val_every_steps trainer.val_every_epochs",
+            "validation is off. Set data.val_fraction above 0, or data.val_path.",
+        ),
+        _Rule(
+            config.distill.teacher is None,
+            "distill",
+            "there is no teacher. Set distill.teacher, or leave it out.",
+            "distill.teacher",
+        ),
+        _Rule(
             not has_validation,
-            "data.val_max_samples trainer.val_every_steps" + " checkpoint.keep_best" * config.checkpoint.keep_best,
+            "data.val_max_samples" + " checkpoint.keep_best" * config.checkpoint.keep_best,
             "validation is off. Set data.val_fraction above 0, or data.val_path.",
         ),
         _Rule(

@@ -12,7 +12,7 @@ from omegaconf import BooleanNode, FloatNode, IntegerNode, StringNode, Validatio
 
 from sft_app.config import Config
 from sft_app.config.data import SourceConfig
-from sft_app.config.fields import Auto, limit_problems
+from sft_app.config.fields import keywords_of, limit_problems
 from sft_app.config.training import OptimizerConfig, SchedulerConfig
 from sft_app.errors import InputError
 
@@ -73,9 +73,9 @@ def make_config(values: Values) -> Config:
 
 
 def unknown_key(key: str) -> str:
-    source = key.split(".")[2] if key.startswith("data.sources.") else "<name>"
+    source = key.split(".")[2] if key.startswith(("data.sources.", "data.val_sets.")) else "<name>"
     tree = asdict(Config())
-    tree["data"]["sources"][source] = asdict(SourceConfig())
+    tree["data"]["val_sets" if key.startswith("data.val_sets.") else "sources"][source] = asdict(SourceConfig())
     known = [name for name, _ in leaves(tree)] + list(tree)
     same_ending = [name for name in known if name.endswith("." + key.rpartition(".")[2])]
     close = difflib.get_close_matches(key, known, n=1, cutoff=0.8) or same_ending[:1]
@@ -101,8 +101,8 @@ def _with_arguments(section: Values, kind: Any, default_arguments: tuple[str, ..
 
 
 def _convert(value: Any, declared: Any, key: str, problems: list[str]) -> Any:
-    kind, takes_auto = _required(declared), Auto in get_args(declared)
-    if kind is Any or (value is None and NoneType in get_args(declared)) or (takes_auto and value == "auto"):
+    kind, keywords = _required(declared), keywords_of(declared)
+    if kind is Any or (value is None and NoneType in get_args(declared)) or value in keywords:
         return value
     prefix = f"{key}." if key else ""
     if is_dataclass(kind) and isinstance(value, dict):
@@ -124,7 +124,7 @@ def _convert(value: Any, declared: Any, key: str, problems: list[str]) -> Any:
             pass
     else:
         expected = "a list such as [a,b]" if get_origin(kind) is list else f"a section: set {key}.KEY=VALUE"
-    problems.append(f"{key}: {'null' if value is None else repr(value)} is not {expected}{', or auto' * takes_auto}.")
+    problems.append(f"{key}: {'null' if value is None else repr(value)} is not {', or '.join([expected, *keywords])}.")
     return None
 
 

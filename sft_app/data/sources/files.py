@@ -141,7 +141,8 @@ def find_sources(data: DataConfig, resolutions: Mapping[str, Resolution] | None 
 def find_source(
     name: str, key: str, options: SourceConfig, data: DataConfig, known: Resolution | None, *, validation: bool
 ) -> Source:
-    cache, others = cache_folder(data), [options.system, *([] if validation else [data.val_path, *data.decontaminate])]
+    held_out = [data.val_path, *data.decontaminate, *(one.path for one in data.val_sets.values() if one != options)]
+    cache, others = cache_folder(data), [options.system, *([] if validation else held_out)]
     excluded = {cache.resolve(), *(Path(path).resolve() for path in others if path and _exists(Path(path)))}
     source = _source(name, key, options, cache, known, excluded, validation=validation)
     return replace(source, stamps=tuple(map(file_stamp, source.files.values())))
@@ -162,7 +163,8 @@ def _source(
     *,
     validation: bool,
 ) -> Source:
-    setting = f"data.val_path={options.path}" if validation else f"{key}.path={options.path}"
+    is_val_path = validation and not key.startswith("data.val_sets.")
+    setting = f"data.val_path={options.path}" if is_val_path else f"{key}.path={options.path}"
     if options.path is not None and not options.path.strip():
         raise InputError(f"{setting} is empty. Name a file, folder, glob or Hub id.")
     if options.path and is_url(options.path):
@@ -191,7 +193,7 @@ def _source(
         files = without_results(matches, _before_wildcard(path), {cache.resolve()}, notices)
     elif re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", str(options.path)) and not format_suffix(path.name):
         if path.parent.is_dir() and options.revision is None:
-            revision = "data.val_revision" if validation else f"{key}.revision"
+            revision = "data.val_revision" if is_val_path else f"{key}.revision"
             raise InputError(f"{setting} does not exist. Check the path; for a Hub data set, add {revision}=main.")
         resolution, named = HubSplit(options, splits, key, cache).fetch(known, notices)
         return replace(source, files=named, resolution=resolution, notices=tuple(notices))

@@ -63,7 +63,7 @@ class Reporting(Callback):
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._is_active:
-            show_validation(trainer.global_step, trainer.callback_metrics)
+            show_validation(trainer.global_step, trainer.callback_metrics, run_of(pl_module).spec.data.val_sets)
 
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """Runs once, whether the run finished, stopped or failed."""

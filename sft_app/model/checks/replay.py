@@ -142,8 +142,8 @@ def rounding_nudged(model: PackedLM) -> Iterator[None]:
         pixels = kwargs.get("pixel_values")
         return None if pixels is None else (args, kwargs | {"pixel_values": nudge(None, None, pixels)})
 
-    with (
-        model.model.get_input_embeddings().register_forward_hook(nudge),
-        model.model.register_forward_pre_hook(nudge_pixels, with_kwargs=True),
-    ):
+    with ExitStack() as hooks:
+        for one in (model, *model.objective.other_models):
+            hooks.enter_context(one.model.get_input_embeddings().register_forward_hook(nudge))
+        hooks.enter_context(model.model.register_forward_pre_hook(nudge_pixels, with_kwargs=True))
         yield

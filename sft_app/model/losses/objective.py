@@ -51,6 +51,7 @@ class Objective(ABC):
     """A subclass defines `losses`. Chunking, sample weights and the check before step 1 come with this class."""
 
     is_cross_entropy = False
+    other_models: tuple[Any, ...] = ()  # each `PackedLM` that it runs, such as a teacher
 
     def per_target(self, batch: PackedBatch) -> dict[str, Tensor]:
         """Further arguments of `losses`, with one row for each target, such as a teacher's hidden states."""
