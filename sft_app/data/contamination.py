@@ -21,6 +21,7 @@ from sft_app.data.hashing import digest
 from sft_app.data.readers.reading import read_batches
 from sft_app.data.records.messages import is_written_messages
 from sft_app.data.sources.files import find_source
+from sft_app.data.spacing import evenly_spaced
 from sft_app.data.store.format import Store
 from sft_app.data.values import as_record, normal_name, structured
 from sft_app.errors import InputError
@@ -102,7 +103,7 @@ class HeldOutTexts:
     def _without_common(self, store: Store, tokenizer: Any) -> dict[int, Hashes]:
         """The index without n-grams that most of the store's rows have, since those come from a system prompt."""
         runs = dict(self._index[0])
-        rows = np.unique(np.linspace(0, len(store) - 1, _SURVEYED_ROWS).astype(np.int64))
+        rows = evenly_spaced(len(store), _SURVEYED_ROWS)
         counts: Counter[tuple[int, int]] = Counter()
         for part in np.array_split(rows, -(-len(rows) // 50)):
             for length, owners, hashes in _matches(_decoded(store, part, tokenizer), runs):

@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sft_app.data.corpus import Corpus
+from sft_app.data.spacing import evenly_spaced
 from sft_app.packing.arrays import Ints
 from sft_app.packing.passes import random_order
 from sft_app.packing.prefixes import find_prefixes, with_image_numbers
@@ -68,7 +69,7 @@ def usual_tree_tokens(corpus: Corpus, trees: Trees) -> int:
 
 def common_prompt_tokens(corpus: Corpus) -> float:
     """How many tokens a sample usually shares with one of a few others from all over the corpus."""
-    chosen = np.unique(np.linspace(0, len(corpus) - 1, _SURVEYED).astype(int)).tolist()
+    chosen = evenly_spaced(len(corpus), _SURVEYED).tolist()
     rows = with_image_numbers([corpus.tokens(n) for n in chosen], [images_of(corpus, n) for n in chosen])
     return float(np.median(find_prefixes(rows)[1]))
 

@@ -12,6 +12,7 @@ from sft_app.config.model import ModelConfig
 from sft_app.data.conversation import BadRow
 from sft_app.data.images.processor import Processor
 from sft_app.data.prepare import PreparedData
+from sft_app.data.spacing import evenly_spaced
 from sft_app.errors import InputError
 
 _SURVEYED_SAMPLES, _SHOWN = 12, 3
@@ -42,7 +43,7 @@ def profile_images(model: ModelConfig, data: PreparedData) -> ImageProfile | Non
     if current is None:
         return None
     having, tokens, total = np.flatnonzero(corpus.image_tokens), int(corpus.image_tokens.sum()), corpus.lengths.sum()
-    surveyed = having[np.unique(np.linspace(0, len(having) - 1, _SURVEYED_SAMPLES).astype(int))]
+    surveyed = having[evenly_spaced(len(having), _SURVEYED_SAMPLES)]
     files = [image.file for index in surveyed.tolist() for image in corpus.images(index)[:2]]
 
     def cost(processor: Processor) -> Any:

@@ -11,6 +11,7 @@ import torch
 from sft_app.data.conversation import TURN_END
 from sft_app.data.images.files import checked_bytes
 from sft_app.data.prepare import PreparedData
+from sft_app.data.spacing import evenly_spaced
 from sft_app.export.check import CHECK_FILE
 from sft_app.model.batch import PackedBatch
 from sft_app.model.checks.images import image_samples
@@ -30,8 +31,10 @@ class ReferenceLosses:
     def __init__(self, spec: RunSpec, model: PackedLM) -> None:
         """`model` has not been trained yet. All ranks have to call this."""
         self._spec, corpus = spec, spec.data.train
-        self._samples = [corpus.text_tokens(index)[-_TOKENS:] for index in _spread(len(corpus), _SAMPLES)]
-        surveyed = _spread(len(corpus), _SURVEYED_SAMPLES)
+        self._samples = [
+            corpus.text_tokens(index)[-_TOKENS:] for index in evenly_spaced(len(corpus), _SAMPLES).tolist()
+        ]
+        surveyed = evenly_spaced(len(corpus), _SURVEYED_SAMPLES).tolist()
         ends = Counter(end for n in surveyed for end in corpus.tokens(n)[corpus.flags(n) & TURN_END > 0].tolist())
         self._ending_ids = [end for end, _ in ends.most_common() if end in spec.data.stop_ids]
         self._with_images = _image_sample(spec.data, model)  # read now, so that a save needs no image file
@@ -92,7 +95,3 @@ def _image_sample(data: PreparedData, model: PackedLM) -> tuple[PackedBatch, dic
         "image_ids": [data.processor.expansion(file).ids for file in files],
         "ids": sample.tokens.tolist(),
     }
-
-
-def _spread(count: int, most: int) -> list[int]:
-    return sorted(set(np.linspace(0, count - 1, most).astype(int).tolist()))

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from sft_app.data.spacing import evenly_spaced
 from sft_app.errors import InputError
 from sft_app.hub.models import model_folder
 from sft_app.model.weights.adapter import SavedAdapter
@@ -36,7 +37,7 @@ def with_trained_rows(spec: RunSpec) -> tuple[RunSpec, list[Notice]]:
 def _rows_to_train(spec: RunSpec) -> list[int]:
     data, options, size = spec.data, spec.config.model, spec.model_config.get_text_config().vocab_size
     corpus, tokenizer = data.train, data.tokenizer
-    chosen = np.unique(np.linspace(0, len(corpus) - 1, _SURVEYED_SAMPLES).astype(int))
+    chosen = evenly_spaced(len(corpus), _SURVEYED_SAMPLES)
     seen = set(np.unique(np.concatenate([corpus.text_tokens(index) for index in chosen])).tolist())
     special = {*tokenizer.added_tokens_decoder, *range(len(tokenizer), size)}
     unlearned = untrained_rows(model_folder(options, weights=True), size, special & seen, special - seen)

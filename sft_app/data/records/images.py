@@ -1,16 +1,40 @@
-"""Puts the images of a row's column where its messages want them."""
+"""Finds a row's column of images, and puts them where its messages want them."""
 
 import re
+from collections.abc import Collection
 from typing import Any
 
 from sft_app.data.conversation import IMAGE, BadRow, Message
 from sft_app.data.formats.images import image_source
+from sft_app.data.records.media import is_image_content, is_media_name, media_kind
+from sft_app.data.records.messages import ONLY_TEXT_AND_IMAGES
 from sft_app.data.values import structured
 
 _MARK = "<image>"
 # LLaVA's files set the marks at either end of a turn off with newlines. A client that sends image parts writes none.
 _OUTER_MARKS = re.compile(rf"\A(?:{_MARK}\n?)+|(?:\n?{_MARK})+(?=\s*\Z)")
 _IMAGES = re.compile(f"{IMAGE}|{_MARK}")
+
+
+def find_image_column(
+    row: dict[str, Any], unused: Collection[str], named: str | None, source_key: str, *, takes_images: bool
+) -> str:
+    """The column with this row's images, or "". Media in any other `unused` one would be lost, so they are refused."""
+    key, found = f"{source_key}.columns.images", []
+    for name in unused:
+        if (kind := media_kind(name, row[name], takes_images=takes_images)) == "image":
+            found.append(name)
+        elif kind:
+            raise BadRow(
+                f"the row has {kind} in '{name}', {ONLY_TEXT_AND_IMAGES}. If the text stands without it, set {key}="
+            )
+    if named is not None:
+        return named if named in row else ""
+    if len(found) > 1 or not all(is_media_name(name) or is_image_content(row[name]) for name in found):
+        names = " and ".join(f"'{name}'" for name in found)
+        raise BadRow(f"the row has an image in {names}. Name the one to train on with {key}=NAME, or none with {key}=")
+    empty = (name for name in unused if row[name] in ("", []) and is_media_name(name))
+    return found[0] if found else next(empty, "")
 
 
 def column_images(value: Any, column: str) -> list[str | bytes]:

@@ -26,11 +26,9 @@ from sft_app.data.notices import (
 from sft_app.data.records.expressions import RowExpressions
 from sft_app.data.records.forms import VERDICTS, Form, advice, detect_form
 from sft_app.data.records.grouping import chat_id_hash, hashed, opening_hashes, prompt_hash
-from sft_app.data.records.images import attach_images, column_images
+from sft_app.data.records.images import attach_images, column_images, find_image_column
 from sft_app.data.records.loss_flags import as_weight
-from sft_app.data.records.media import is_image_content, is_media_name, media_kind
 from sft_app.data.records.messages import (
-    ONLY_TEXT_AND_IMAGES,
     ChatReader,
     is_written_messages,
     link_results,
@@ -101,7 +99,10 @@ class RecordReader:
                     chat_format.row(row)
         form = self._form(row)
         require_readable(row, (*form.columns.values(), *self.mapped.values(), *self.expressions.columns, *VERDICTS))
-        image_column = self._image_column(row, form)
+        image_column = ""
+        if "images" not in self._disabled:
+            named = self.mapped.get("images")
+            image_column = find_image_column(row, form.unused, named, self.key, takes_images=self._takes_images)
         row_notices = [*form.notices, *(missing_column(name) for name in self._optional if name not in row)]
         if image_column in form.unused:
             del row_notices[1 + form.unused.index(image_column)]
@@ -128,28 +129,6 @@ class RecordReader:
             extras=extras,
             weight=weight,
         )
-
-    def _image_column(self, row: dict[str, Any], form: Form) -> str:
-        """The column with this row's images, or "". Media in any other would be lost, so they are refused."""
-        if "images" in self._disabled:
-            return ""
-        key, found = f"{self.key}.columns.images", []
-        for name in form.unused:
-            if (kind := media_kind(name, row[name], takes_images=self._takes_images)) == "image":
-                found.append(name)
-            elif kind:
-                raise BadRow(
-                    f"the row has {kind} in '{name}', {ONLY_TEXT_AND_IMAGES}. If the text stands without it, set {key}="
-                )
-        if "images" in self.mapped:
-            return self.mapped["images"] if self.mapped["images"] in row else ""
-        if len(found) > 1 or not all(is_media_name(name) or is_image_content(row[name]) for name in found):
-            names = " and ".join(f"'{name}'" for name in found)
-            raise BadRow(
-                f"the row has an image in {names}. Name the one to train on with {key}=NAME, or none with {key}="
-            )
-        empty = (name for name in form.unused if row[name] in ("", []) and is_media_name(name))
-        return found[0] if found else next(empty, "")
 
     def _form(self, row: dict[str, Any]) -> Form:
         if (names := tuple(row)) not in self._forms:

@@ -3,6 +3,7 @@
 import numpy as np
 
 from sft_app.data.corpus import Corpus
+from sft_app.data.spacing import evenly_spaced
 from sft_app.packing.step import Sample
 
 _SURVEYED, _TAIL = 64, 12
@@ -17,7 +18,7 @@ def image_samples(corpus: Corpus) -> list[Sample]:
         return []
     having = np.flatnonzero(corpus.image_tokens)
     by_size = having[np.argsort(corpus.image_tokens[having], kind="stable")]
-    spread = by_size[np.unique(np.linspace(0, len(by_size) - 1, _SURVEYED).astype(int))].tolist()
+    spread = by_size[evenly_spaced(len(by_size), _SURVEYED)].tolist()
     first, *others = (_start_of(corpus, index) for index in spread)
     others = [other for other in others if other.images[0].file.hash != first.images[0].file.hash]
     second = max(others, key=lambda other: (len(other.images) > 1, _sizes(other) != _sizes(first)), default=None)
