@@ -18,7 +18,7 @@ from sft_app.distributed.ranks import Ranks
 from sft_app.errors import InputError, RunError
 from sft_app.hub.models import fetch_model, is_on_hub
 from sft_app.model.losses.objective import build_objective
-from sft_app.model.memory import keep_freed_memory
+from sft_app.model.memory import keep_freed_memory, limit_kernel_caches
 from sft_app.model.mixers.finding import find_mixers
 from sft_app.model.packability import ruled_out_modes
 from sft_app.model.packed_lm import PackedLM
@@ -199,4 +199,5 @@ def build_model(spec: RunSpec) -> PackedLM:
     parallelism.place(model, lambda send: load(take=None if reads_base_weights(model.model, config) else send))
     if ranks.device.type == "cpu":
         keep_freed_memory()
+        limit_kernel_caches(spec.settings.tokens_per_micro_batch * config.trainer.context_parallel)
     return model
