@@ -25,8 +25,8 @@ from sft_app.distributed.ranks import Ranks
 from sft_app.lightning import strategies
 from sft_app.lightning.module import SftModule
 from sft_app.model.batch import PackedBatch
+from sft_app.model.distillation import Distillation, HiddenStates
 from sft_app.model.head import LogitTransform
-from sft_app.model.losses.distillation import Distillation, HiddenStates
 from sft_app.model.losses.objective import Objective
 from sft_app.model.packed_lm import PackedLM
 from sft_app.model.precision import compute_dtype

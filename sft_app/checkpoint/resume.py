@@ -65,6 +65,7 @@ class Resumption:
         self._config, self._data, self._total_steps = config, data, plan.total_steps
         self._run_dir, branch_from = location(config.run_dir), config.checkpoint.resume_from
         self._identity = ranks.on_rank_zero(lambda: run_identity(config, data, plan))
+        self._epoch_ends = plan.epoch_ends(config.checkpoint.every_epochs)
         self._settings = changeable_settings(config, plan) | {"EMA decay": ema_decay}
         self.record = ranks.on_rank_zero(
             lambda: _record_for(self._run_dir, self._identity, branch_from, automatic_length)
@@ -182,8 +183,9 @@ class Resumption:
             return
         # The scheduled checkpoints that pruning will have left when the run ends.
         every = options.every_steps or self._total_steps
-        due = range(self.state.step // every * every + every, self._total_steps, every)[-options.keep :]
-        kept = [*sorted(checkpoint_folders(self._run_dir)), *due, self._total_steps][-options.keep :]
+        due = {*range(every, self._total_steps, every), *self._epoch_ends, self._total_steps}
+        kept = sorted({*checkpoint_folders(self._run_dir), *(step for step in due if step > self.state.step)})
+        kept = kept if options.keep == "all" else kept[-options.keep :]
         kept += [self.state.best_step] if self.state.best_step else []
         names = [folder_of_step(self._run_dir, step).name for step in kept]
         if choice not in names and not (location(choice) / STATE_FILE).is_file():

@@ -142,9 +142,9 @@ class _Hooks:
     def on_train_batch_end(self, _: None, outputs: Any, batch: object, batch_idx: int) -> None:
         self._agree_on_stopping()
         spec, state = self._run.spec, self._run.state
-        # The last step is validated, whatever the interval.
-        is_due = spec.ends_interval(state.step, spec.config.trainer.val_every_epochs)
-        is_due |= state.step == state.schedule.total_steps
+        is_due = state.step == state.schedule.total_steps  # the last step is validated, whatever the interval
+        if epochs := spec.config.trainer.val_every_epochs:
+            is_due |= state.step in spec.plan.epoch_ends(epochs)
         self._module.trainer.val_check_batch = 1 if is_due else self._validation_interval
 
     def on_train_end(self, _: None) -> None:

@@ -2,6 +2,8 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass, replace
+from fractions import Fraction
+from itertools import pairwise
 
 import numpy as np
 
@@ -69,6 +71,7 @@ class Plan:
         self.options, self.trees = options, trees
         self.total_steps = len(step_ends)
         self._packs, self._excluded = packs, sorted(excluded)
+        self._corpus_tokens, self._epoch_ends = int(corpus.lengths.sum()), dict[float, frozenset[int]]()
         self._step_packs = np.concatenate([[0], step_ends])
         self._step_pieces = np.concatenate([[0], np.cumsum(packs.sizes)[step_ends - 1]])
 
@@ -104,6 +107,15 @@ class Plan:
     def tokens_through(self, number: int) -> int:
         """The tokens of steps 1 to `number`, with those of excluded samples."""
         return int(self._packs.lengths[: self._step_pieces[number]].sum())
+
+    def epoch_ends(self, epochs: float | None) -> frozenset[int]:
+        """The steps that complete a multiple of that many `epochs`, counted in tokens."""
+        if epochs and epochs not in self._epoch_ends:
+            interval = Fraction(str(epochs)) * self._corpus_tokens
+            tokens = np.cumsum(self._packs.lengths, dtype=np.int64)[self._step_pieces[1:] - 1].tolist()
+            counts = pairwise(total // interval for total in (0, *tokens))
+            self._epoch_ends[epochs] = frozenset(n for n, (before, after) in enumerate(counts, 1) if after > before)
+        return self._epoch_ends[epochs] if epochs else frozenset()
 
     def steps_with(self, sample: int) -> list[int]:
         """The steps that train on a sample."""

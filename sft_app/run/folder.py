@@ -107,7 +107,7 @@ class RunFolder:
         if saver and has_failed:
             saver.wait()
         is_step = bool(options.every_steps and step % options.every_steps == 0)
-        return is_signalled, is_time or is_step or spec.ends_interval(step, options.every_epochs)
+        return is_signalled, is_time or is_step or step in spec.plan.epoch_ends(options.every_epochs)
 
     def note_divergence(self, spec: RunSpec, finding: str) -> None:
         """Has to precede the last save, or a restarted job would find a complete run, and export it."""

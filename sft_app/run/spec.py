@@ -1,7 +1,6 @@
 """From a config to a model on its device: first all that can be checked without weights, then the weights."""
 
 from dataclasses import dataclass, field, replace
-from fractions import Fraction
 from functools import partial
 
 import torch
@@ -18,7 +17,7 @@ from sft_app.distributed.parallelism import PARALLELISMS, Parallelism
 from sft_app.distributed.ranks import Ranks
 from sft_app.errors import InputError, RunError
 from sft_app.hub.models import fetch_model, is_on_hub
-from sft_app.model.losses.distillation import Distillation, HiddenStates
+from sft_app.model.distillation import Distillation, HiddenStates
 from sft_app.model.losses.objective import build_objective
 from sft_app.model.memory import keep_freed_memory, limit_kernel_caches
 from sft_app.model.mixers.finding import find_mixers
@@ -58,13 +57,6 @@ class RunSpec:
     def epochs_through(self, step: int) -> float:
         """The passes over the data that steps 1 to `step` make."""
         return self.plan.tokens_through(step) / int(self.data.train.lengths.sum())
-
-    def ends_interval(self, step: int, epochs: float | None) -> bool:
-        """Whether `step` completes a multiple of that many `epochs`."""
-        if not epochs:
-            return False
-        interval = Fraction(str(epochs)) * int(self.data.train.lengths.sum())
-        return self.plan.tokens_through(step) // interval > self.plan.tokens_through(step - 1) // interval
 
     def layout_options(self, mode: str, *, share_prefixes: bool, can_hold: bool = True) -> LayoutOptions:
         options = layout_options(

@@ -44,4 +44,6 @@ class MockS3:
         if f"={KEY}/" in (given := request.get("HTTP_AUTHORIZATION", "")):
             return self._app(request, respond)
         respond("403 Forbidden", [("Content-Type", "application/xml")])
+        if request["REQUEST_METHOD"] == "HEAD":  # a body would be read as a broken second response
+            return []
         return [f"<Error><Code>InvalidAccessKeyId</Code><Message>{given}</Message></Error>".encode()]

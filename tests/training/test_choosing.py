@@ -78,6 +78,8 @@ def test_every_epoch_is_validated_kept_and_scored(run, tmp_path, capsys):
     assert len(ends) == 3
     assert [line["step"] for line in run.lines() if "val/loss" in line] == [0, *ends]
     assert run.checkpoints() == ends
+    first = run.at("first", *words, "checkpoint.every_epochs=1", f"export.checkpoint=step-{ends[0]:08d}")
+    assert (first.train(), first.train("checkpoint.keep=all")) == (2, 0)
 
     def losses(choice):
         assert sft_app.main(["evaluate", f"run_dir={run.folder}", "evaluate.max_new_tokens=2", choice]) == 0

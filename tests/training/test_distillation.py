@@ -7,7 +7,8 @@ import torch
 from torch.nn import functional
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from sft_app.model.losses import chunking, distillation
+from sft_app.model import distillation
+from sft_app.model.losses import chunking
 from tests.helpers import WORDS, random_chats, save_tiny_model, write_jsonl
 from tests.training import faults
 from tests.training.support import Run, assert_identical, assert_same_curve, step_samples

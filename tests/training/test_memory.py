@@ -40,7 +40,7 @@ def test_the_trial_peaks_as_the_run_does_under_ddp_and_a_resume_needs_no_more(ov
     words = ("trainer.precision=bf16-mixed", "model.gradient_checkpointing=true", "data.max_length=96")
     run = Run(tmp_path / "run", (*overrides, f"model.name={wide_model}", *words))
     trial, steps = peaks(run, 2, "trainer.max_steps=2")
-    assert 0.97 < steps / trial < 1.01
+    assert 0.96 < steps / trial < 1.01  # the trial has a target everywhere, so its last layer skips nothing
     _, resumed = peaks(run, 2, "trainer.max_steps=3", "verify.at_start=false")
     assert resumed < 1.01 * trial
 
