@@ -114,6 +114,12 @@ def compiler_settings(*, dynamo: dict[str, Any], shapes: dict[str, Any], autogra
         yield
 
 
+def turn_off_autograd_cache() -> None:
+    """Compiled kernels stay cached. Only the traced graphs, whose key leaves out a DTensor's local shard, do not."""
+    _imported("_functorch.config", "enable_autograd_cache")
+    import_module("torch._functorch.config").enable_autograd_cache = False  # type: ignore[attr-defined]
+
+
 def uses_default_compiler_cache() -> bool:
     module = "_inductor.runtime.cache_dir_utils"
     return bool(_imported(module, "cache_dir")() == _imported(module, "default_cache_dir")())

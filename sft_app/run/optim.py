@@ -17,6 +17,7 @@ from sft_app.checkpoint.tensor_files import optimizer_tensors
 from sft_app.config.slots import find_target
 from sft_app.config.training import OptimizerConfig
 from sft_app.errors import InputError
+from sft_app.internals.torch import turn_off_autograd_cache
 
 # Whole blocks of a quantized state, and enough of them that a shard is quantized too.
 _TRIAL_ROWS, _TRIAL_COLUMNS = 64, 256
@@ -40,6 +41,7 @@ def check_user_optimizer(optimizer: Optimizer, model: nn.Module) -> None:
     held = [weight for group in optimizer.param_groups for weight in group["params"] if weight.requires_grad]
     if set(held) != weights:
         raise InputError(f"{name} has to hold all trained weights of self.model, and no others. See model.freeze.")
+    _keep_compiled_steps_apart(held[0])
     accepted = inspect.signature(kind).parameters
     takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in accepted.values())
     arguments = {key: value for key, value in optimizer.defaults.items() if key in accepted}
@@ -78,8 +80,15 @@ def make_optimizer(model: nn.Module, options: OptimizerConfig) -> Optimizer:
         groups[parameter.ndim >= 2 and not is_norm and not leaf.endswith("bias")].append(parameter)
     optimizer = _build(options, groups)
     if type(optimizer) is not torch.optim.AdamW:
-        _check_steps(_name(options), partial(_build_for, options), optimizer.param_groups[0]["params"][0])
+        _keep_compiled_steps_apart(first := optimizer.param_groups[0]["params"][0])
+        _check_steps(_name(options), partial(_build_for, options), first)
     return optimizer
+
+
+def _keep_compiled_steps_apart(weight: Tensor) -> None:
+    """An optimizer that compiles its step, as torchao's do, could load the graph of a rank with another shard size."""
+    if isinstance(weight, DTensor):
+        turn_off_autograd_cache()
 
 
 def set_lr(group: dict[str, Any], lr: float) -> None:

@@ -108,8 +108,11 @@ def test_sharded_state_resumes_on_any_rank_count_or_is_refused(tmp_path):
 
 
 @pytest.mark.extras
-def test_adamw_8bit(tmp_path):
+def test_adamw_8bit(tmp_path, monkeypatch):
+    """The last layer's shards differ in size, and the second job finds the first one's compiled code."""
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path / "compiled"))
     assert 2 < state_bytes(EIGHT_BIT, small_model().parameters()) / NUMBERS < 2.2
     train(EIGHT_BIT, range(2), save=tmp_path / "alone")
     assert torch.equal(train(EIGHT_BIT, range(2, 4), load=tmp_path / "alone"), train(EIGHT_BIT, range(4)))
-    check_on_two_ranks(tmp_path, {"8bit": EIGHT_BIT}, tolerance=1e-3)
+    for job in ("first", "second"):
+        check_on_two_ranks(tmp_path / job, {"8bit": EIGHT_BIT}, tolerance=1e-3)
