@@ -10,4 +10,5 @@ defaults:
   - callbacks: null
   - logger: wandb
   - lora: none
+  - retain: none
   - _self_

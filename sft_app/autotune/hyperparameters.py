@@ -174,7 +174,8 @@ def _samples_for_sharing(corpus: Corpus, mean_length: float) -> float:
 
 def describe_choices(keys: tuple[str, ...], config: Config, data: PreparedData, plan: Plan) -> str:
     """One line with the overrides that give the same run. Empty if the user has set them all."""
-    samples = plan.total_tokens / plan.total_steps / _mean_length(data.train, data)
+    tokens = plan.epochs_through(plan.total_steps) * int(data.task.lengths.sum())
+    samples = tokens / plan.total_steps / _mean_length(data.task, data)
     notes = {
         "optimizer.lr": "",
         "batch.tokens_per_step": f" (about {samples:,.0f} samples)" if samples >= 1.5 else " (about one sample)",

@@ -58,8 +58,7 @@ def model_identity(config: Config) -> dict[str, str]:
 
 def data_identity(data: PreparedData, plan: Plan) -> dict[str, str]:
     # The plan is made from the lengths, which a library's upgrade could change while every input stays the same.
-    lengths = hashlib.sha256(data.train.lengths.astype("<i4").tobytes()).hexdigest()
-    return data.identity | plan.identity | {"sample lengths": lengths}
+    return data.identity | plan.identity | {"sample lengths": data.task.lengths_hash}
 
 
 def run_identity(config: Config, data: PreparedData, plan: Plan) -> dict[str, str]:
@@ -139,6 +138,7 @@ def portable(config: Config, data: PreparedData) -> Config:
     config.model.chat_template = _absolute(config.model.chat_template)
     config.export.llama_cpp = _absolute(config.export.llama_cpp)
     config.distill.teacher = _absolute(config.distill.teacher)
+    config.retain.path = _absolute(config.retain.path)
     config.model.adapter = _absolute(config.model.adapter)
     config.export.path = config.export.path and spelled(location(config.export.path).resolve())
     config.checkpoint.resume_from = _absolute(config.checkpoint.resume_from)

@@ -105,6 +105,8 @@ class Resumption:
         run_folder.write_record(run_dir, replace(self.record, finished_step=None))
         if text := self._new_config_file():
             write_owned(run_dir / CONFIG_FILE, text)
+        if self._data.replay_answers:
+            write_owned(run_dir / run_folder.REPLAY_FILE, self._data.replay_answers)
         with writing(run_dir / CHECKPOINTS):
             write_rejected(self._data, run_dir)
             for folder in self._corrupt:
@@ -130,6 +132,7 @@ class Resumption:
             fix = f"Make this command's changes in it too, and go on with: sft-app train run_dir={self._run_dir}"
             require_replaceable(folder, [CONFIG_FILE], fix)
         require_replaceable(folder, [run_folder.REJECTED_FILE, *[run_folder.REPORT_FILE] * self._config.logger.report])
+        require_replaceable(folder, [run_folder.REPLAY_FILE] * self._config.retain.replays)
         require_growable(folder, run_folder.growing_names(self._config))
 
     def _starting_state(self) -> tuple[TrainingState, Changes]:

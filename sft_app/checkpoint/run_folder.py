@@ -26,6 +26,7 @@ SPIKES_FILE = "spikes.jsonl"
 CHANGES_FILE = "changes.jsonl"
 REPORT_FILE = "report.html"
 REJECTED_FILE = "rejected.jsonl"
+REPLAY_FILE = "replay.jsonl"
 # Each line of these has a "step", and a resume removes the lines after the checkpoint's step.
 STEP_LOGS = (METRICS_FILE, SAMPLES_FILE, SPIKES_FILE, CHANGES_FILE)
 

@@ -14,7 +14,7 @@ _DATA = "data.path model.name data.columns.prompt data.columns.response data.sys
 USAGE = {
     "train": (
         f"{_DATA} data.val_fraction run_dir optimizer.lr batch.tokens_per_step trainer.epochs trainer.max_steps "
-        "trainer.devices lora trainer scheduler logger callbacks",
+        "trainer.devices lora retain trainer scheduler logger callbacks",
         "data.path=my.jsonl run_dir=runs/first lora=default optimizer.lr=2e-4",
     ),
     "prepare": (f"{_DATA} data.bad_rows data.cache_dir prepare.weights", "data.path=my.jsonl prepare.weights=true"),

@@ -15,6 +15,7 @@ from sft_app.config.training import (
     DistillConfig,
     ExportConfig,
     OptimizerConfig,
+    RetainConfig,
     SchedulerConfig,
     TrainerConfig,
 )
@@ -38,6 +39,7 @@ class Config:
     optimizer: OptimizerConfig = field(default_factory=OptimizerConfig)
     scheduler: SchedulerConfig = field(default_factory=SchedulerConfig)
     distill: DistillConfig = field(default_factory=DistillConfig)
+    retain: RetainConfig = field(default_factory=RetainConfig)
     checkpoint: CheckpointConfig = field(default_factory=CheckpointConfig)
     logger: LoggerConfig = field(default_factory=LoggerConfig)
     prepare: PrepareConfig = field(default_factory=PrepareConfig)
@@ -96,6 +98,7 @@ class Config:
             max_tokens=trainer.max_tokens,
             epochs=picked(trainer.epochs),
             context_parallel=trainer.context_parallel,
+            replay_fraction=self.retain.fraction,
         )
 
     def problems(self) -> Iterator[str]:
@@ -107,6 +110,8 @@ class Config:
             yield "export.gguf converts a whole model, and not an adapter. Use export.merge_lora=true."
         if self.distill.teacher and self.loss.get("_target_") not in (None, "sft_app.model.losses.cross_entropy"):
             yield "distill.teacher mixes the KL divergence with cross-entropy. Leave out the other loss."
+        if self.retain.replays and "replay" in self.data.sources and not self.data.has_default_source:
+            yield "retain=replay adds a source named replay. Give data.sources.replay another name."
         if self.model.adapter and not self.lora.enabled:
             yield "model.adapter needs the adapter's LoRA settings. Name its folder as model.name instead."
         for key, slots in (("callbacks", self.callbacks), ("loggers", self.loggers)):

@@ -129,7 +129,7 @@ class DataConfig(ReadingConfig):
     def problems(self) -> Iterator[str]:
         yield from super().problems()
         for name, source in self.val_sets.items():
-            if not re.fullmatch(r"[\w-]+", name) or name in ("loss", "token_accuracy"):
+            if not re.fullmatch(r"[\w-]+", name) or name in ("loss", "token_accuracy", "drift"):
                 yield f"data.val_sets.{name}: use a name of letters, digits, _ and - that is not a metric's."
             if source.path is None and source.kind != "python":
                 yield f"data.val_sets.{name} has no path. Set data.val_sets.{name}.path=FILE."

@@ -111,6 +111,17 @@ class DistillConfig:
 
 
 @dataclass
+class RetainConfig:
+    method: str = option("none", "How to keep what the base model knew. Set by `retain=`.", choices=("none", "replay"))
+    fraction: float = option(0.2, "Replay's share of each step's tokens. It comes on top.", above=0, below=1)
+    path: str | None = option(None, "Your general prompts, in place of the shipped ones.")
+
+    @property
+    def replays(self) -> bool:
+        return self.method == "replay"
+
+
+@dataclass
 class CheckpointConfig:
     every_steps: int | None = option(None, "Steps between checkpoints.", at_least=1)
     every_epochs: float | None = option(None, "Epochs between checkpoints.", above=0, below=10**6)

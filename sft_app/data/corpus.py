@@ -16,6 +16,8 @@ from sft_app.data.hashing import digest
 from sft_app.data.images.files import PlacedImage
 from sft_app.data.store.format import Store
 
+_ARRAYS = ("source_ids", "rows", "domain_ids", "lengths", "supervised")
+
 
 @dataclass(frozen=True)
 class Origin:
@@ -75,8 +77,15 @@ class Corpus:
 
     def where(self, keep: NDArray[np.bool_]) -> "Corpus":
         """The chosen samples. `sources` and `domains` stay as they are, so some may have no sample."""
-        arrays = ("source_ids", "rows", "domain_ids", "lengths", "supervised")
-        return replace(self, **{name: getattr(self, name)[keep] for name in arrays})
+        return replace(self, **{name: getattr(self, name)[keep] for name in _ARRAYS})
+
+    def joined(self, other: "Corpus") -> "Corpus":
+        """With the sources and samples of `other` at the end."""
+        domains = tuple(dict.fromkeys([*self.domains, *other.domains]))
+        domain_ids = np.array([domains.index(name) for name in other.domains], np.int32)[other.domain_ids]
+        more = replace(other, source_ids=other.source_ids + len(self.stored), domain_ids=domain_ids)
+        arrays: dict[str, Any] = {name: np.append(getattr(self, name), getattr(more, name)) for name in _ARRAYS}
+        return Corpus(self.stored + other.stored, domains, **arrays)
 
     def __len__(self) -> int:
         return len(self.rows)

@@ -7,10 +7,12 @@ from pathlib import Path
 from types import MappingProxyType
 from typing import Any, cast
 
+import numpy as np
+
 from sft_app.config.data import DataConfig
 from sft_app.config.model import ModelConfig
 from sft_app.console import ProgressCallback
-from sft_app.data.chat.chat_format import load_chat_format, serve_system_prompt, without_stops
+from sft_app.data.chat.chat_format import ChatFormat, load_chat_format, serve_system_prompt, without_stops
 from sft_app.data.chat.encoding import INNER_STOP, Encoder
 from sft_app.data.chat.serving import Answers
 from sft_app.data.corpus import Corpus, StoredSource
@@ -60,6 +62,7 @@ class PreparedData:
     kept: Corpus  # the same after `data.overflow`
     max_length: int  # this and the next are the config's values, with `auto` resolved
     val_fraction: float
+    chat: ChatFormat
     tokenizer: Any  # with the template in use, the tokens added for it, and a pad token
     processor: Processor | None  # if any sample has an image
     stop_ids: tuple[int, ...]
@@ -77,6 +80,14 @@ class PreparedData:
     identity: dict[str, str]  # named fingerprints, so that a resume can say what differs
     sources: list[Source]
     revisions: dict[str, str]  # the commit of each Hub data set, by source
+    replay_samples: int = 0  # how many at the end of `train` are those of `retain=replay`
+    replay_answers: str = ""  # the same samples, as the run's folder keeps them
+
+    @property
+    def task(self) -> Corpus:
+        """The training samples that come from the user's data. They have the same indices as in `train`."""
+        count = len(self.train) - self.replay_samples
+        return self.train.where(np.arange(len(self.train)) < count) if self.replay_samples else self.train
 
     @property
     def is_from_version_0_1(self) -> bool:
@@ -196,6 +207,7 @@ def prepare_data(
         kept=kept,
         max_length=max_length,
         val_fraction=split.fraction,
+        chat=chat,
         tokenizer=chat.tokenizer,
         processor=chat.processor if rendered.has_images else None,
         stop_ids=chat.stop_ids,

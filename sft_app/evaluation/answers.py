@@ -1,23 +1,15 @@
 """Asks a saved model for a sample's last answer, and compares what it writes with the answer in the data."""
 
-import json
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, replace
-from pathlib import Path
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import torch
 
-from sft_app.config.model import ModelConfig
 from sft_app.data.corpus import Corpus
 from sft_app.data.images.files import PlacedImage
 from sft_app.data.prepare import PreparedData
-from sft_app.errors import InputError
-from sft_app.evaluation.generate import generate
-from sft_app.model.weights.adapter import SavedAdapter
-from sft_app.model.weights.loading import load_model
-from sft_app.model.weights.trainable import Vocabulary, start_added_tokens
+from sft_app.model.generate import generate
 
 
 @dataclass(frozen=True)
@@ -34,48 +26,6 @@ class Answer:
     text: str
     stopped: bool
     exact: bool
-
-
-@dataclass(frozen=True)
-class SavedModel:
-    options: ModelConfig
-    adapter: Path | None = None
-
-    @classmethod
-    def find(cls, options: ModelConfig) -> "SavedModel":
-        """`options.name` is a model, or a folder with a LoRA adapter whose config names its base model."""
-        path = Path(options.name) / "adapter_config.json"
-        if not path.is_file():
-            return cls(options)
-        try:
-            settings = json.loads(path.read_text(encoding="utf-8"))
-            base = replace(options, name=settings["base_model_name_or_path"], revision=settings.get("revision"))
-        except (ValueError, KeyError, TypeError) as error:
-            raise InputError(f"{path} does not name a base model ({error}). Export the adapter again.") from error
-        return cls(base, path.parent)
-
-    def load(self, vocabulary: Vocabulary, dtype: torch.dtype, device: torch.device) -> Any:
-        adapter = SavedAdapter(self.adapter) if self.adapter else None
-        size = max(vocabulary.size, adapter.vocabulary_size if adapter else 0)
-
-        def adapt(model: Any) -> None:
-            start_added_tokens(model, vocabulary.pieces if self.options.add_tokens else {})
-            if adapter:
-                adapter.attach(model)
-
-        model: Any = load_model(self.options, dtype=dtype, vocab_size=size, adapt=adapt)
-        return model.to(device).eval()
-
-
-def before_and_after(base: ModelConfig, export_dir: Path) -> dict[str, SavedModel]:
-    is_adapter = (export_dir / "adapter_config.json").is_file()
-    full_model = SavedModel(
-        replace(base, name=str(export_dir), revision=None, quantize=None, add_tokens=[], config={}, adapter=None)
-    )
-    return {
-        "base": SavedModel(base, Path(base.adapter) if base.adapter else None),
-        "tuned": SavedModel(base, export_dir) if is_adapter else full_model,
-    }
 
 
 def draw(corpus: Corpus, count: int | None, seed: int) -> list[int]:

@@ -20,10 +20,11 @@ from sft_app.data.images.files import ImageFile
 from sft_app.data.images.finding import ImageFinder
 from sft_app.data.sources.files import cache_folder, system_prompt
 from sft_app.errors import InputError
-from sft_app.evaluation.answers import SavedModel, text_of
-from sft_app.evaluation.generate import Sampler, generate_alone, prompt_images
+from sft_app.evaluation.answers import text_of
+from sft_app.model.generate import Sampler, generate_alone, prompt_images
 from sft_app.model.precision import compute_dtype, resolve_precision
 from sft_app.model.traits import setting
+from sft_app.model.weights.saved_model import SavedModel
 from sft_app.model.weights.trainable import Vocabulary
 
 

@@ -14,20 +14,21 @@ from sft_app.console import ProgressCallback
 from sft_app.data.corpus import Corpus
 from sft_app.data.prepare import PreparedData
 from sft_app.distributed.ranks import Ranks
-from sft_app.evaluation.answers import Question, SavedModel, ask, prompt_text, questions_in, text_of
-from sft_app.evaluation.generate import Sampler
+from sft_app.evaluation.answers import Question, ask, prompt_text, questions_in, text_of
 from sft_app.evaluation.inputs import Rows, original_rows
 from sft_app.evaluation.matching import tool_calls
 from sft_app.evaluation.metrics import TOOL_CALL, Attempt, Metrics
 from sft_app.evaluation.results import AnsweredQuestion, Evaluation, RowResults
 from sft_app.model.checks.images import image_samples
 from sft_app.model.checks.path_choice import choose_path
+from sft_app.model.generate import Sampler
 from sft_app.model.memory import keep_freed_memory
 from sft_app.model.packed_lm import PackedLM
 from sft_app.model.passes import run_passes
 from sft_app.model.precision import compute_dtype, resolve_precision
 from sft_app.model.traits import hidden_size
 from sft_app.model.weights.configs import check_before_loading, load_model_config
+from sft_app.model.weights.saved_model import SavedModel
 from sft_app.notices import warning
 from sft_app.packing.assemble import assemble
 from sft_app.packing.layout import PADDED, lay_out

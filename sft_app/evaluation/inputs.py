@@ -27,11 +27,12 @@ from sft_app.data.transform import Transform
 from sft_app.data.values import as_record
 from sft_app.distributed.ranks import Ranks
 from sft_app.errors import CommandError, InputError
-from sft_app.evaluation.answers import SavedModel, before_and_after, draw
+from sft_app.evaluation.answers import draw
 from sft_app.evaluation.saved_transform import allowed_transform
 from sft_app.export.choice import choose_checkpoint
 from sft_app.export.destinations import export_location, has_export, read_manifest
 from sft_app.export.export import export_checkpoint
+from sft_app.model.weights.saved_model import SavedModel, before_and_after
 from sft_app.model.weights.trainable import Vocabulary
 from sft_app.notices import Notice, warning
 from sft_app.redaction import masked

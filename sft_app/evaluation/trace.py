@@ -10,12 +10,14 @@ from sft_app.autotune.hyperparameters import prepare_for, with_hyperparameters
 from sft_app.checkpoint.identity import data_identity
 from sft_app.checkpoint.run_folder import SAMPLES_FILE, require_record
 from sft_app.config import Config
+from sft_app.data.general.replay import PROMPTS, with_replay
 from sft_app.data.prepare import PreparedData
 from sft_app.data.transform import Transform
 from sft_app.errors import InputError
 from sft_app.notices import Notice, texts, warning
 from sft_app.packing.plan import Plan, Step
 from sft_app.packing.planning import plan_run
+from sft_app.run.replay import saved_answers
 from sft_app.storage import read_lines
 
 
@@ -66,7 +68,11 @@ class Tracer:
         try:
             config = replace(config, data=replace(config.data, val_sets={}))
             data = prepare_for(config, progress=progress, transform=transform, saved_identity=identity)
-            plan = plan_run(with_hyperparameters(config, data).planning, data)
+            planning, answers = with_hyperparameters(config, data).planning, saved_answers(config.run_folder)
+            data = (
+                with_replay(data, config.data, answers, identity[PROMPTS]) if PROMPTS in identity and answers else data
+            )
+            plan = plan_run(planning, data)
             changed = [name for name, value in data_identity(data, plan).items() if identity.get(name) != value]
             if changed:
                 raise InputError(f"Changed since the run began: {', '.join(changed)}.")

@@ -29,7 +29,7 @@ if TYPE_CHECKING:
 Rows: TypeAlias = "Dataset | Sequence[Mapping[str, Any]]"
 # What the corpus and the plan are made from. The module's config may differ in the rest, such as the optimizer.
 _DATA_SETTINGS = (
-    *("seed", "data", "batch", "packing"),
+    *("seed", "data", "batch", "packing", "retain"),
     *(f"model.{key}" for key in ("name", "revision", "chat_template", "template_args", "add_tokens")),
     *(f"trainer.{key}" for key in ("max_steps", "max_tokens", "epochs", "context_parallel")),
 )

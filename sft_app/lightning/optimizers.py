@@ -36,7 +36,7 @@ def start_optimizing(module: Any, configured: Any) -> Any:
     entries = [_entry({"monitor": monitor} | entry) for entry in given]
     if (
         any(entry.interval == "epoch" and not entry.monitor for entry in entries)
-        and run.spec.epochs_through(steps - 1) < 1
+        and run.spec.plan.epochs_through(steps - 1) < 1
     ):
         text = 'The scheduler is stepped once an epoch, so never in this run. Did you mean {"interval": "step"}?'
         run.notify(warning("unused_setting", text))

@@ -50,7 +50,7 @@ def set_loop_limits(trainer: Trainer, spec: RunSpec) -> None:
     if trainer.state.fn == "fit":
         # The whole plan is one epoch to Lightning, which `max_steps` ends. A scheduler may be sized by `max_epochs`.
         trainer.fit_loop.epoch_loop.max_steps = spec.plan.total_steps
-        trainer.fit_loop.max_epochs = math.ceil(spec.epochs_through(spec.plan.total_steps))
+        trainer.fit_loop.max_epochs = math.ceil(spec.plan.epochs_through(spec.plan.total_steps))
 
 
 def is_fast_dev_run(trainer: Trainer) -> bool:

@@ -70,7 +70,7 @@ class PackedLM(nn.Module):
     ) -> None:
         super().__init__()
         self.model = model
-        vars(self)["objective"] = objective or TokenObjective()  # one that is an nn.Module must not become a submodule
+        self.set_objective(objective or TokenObjective())
         self.text_config = model.config.get_text_config()
         self.dtype, self.device_type = compute_dtype(precision), device_type
         self.switch = PathSwitch(
@@ -113,6 +113,9 @@ class PackedLM(nn.Module):
             yield
         finally:
             self.switch.use(before)
+
+    def set_objective(self, objective: Objective) -> None:
+        vars(self)["objective"] = objective  # one that is an nn.Module must not become a submodule
 
     @contextmanager
     def cached_weight_casts(self) -> Iterator[None]:

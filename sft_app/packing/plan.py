@@ -13,6 +13,7 @@ from sft_app.packing.arrays import Ints
 from sft_app.packing.bundles import Bundles
 from sft_app.packing.mix import Lengths, MixRow, Weights, mix_rows, mixed_packs
 from sft_app.packing.passes import Cutting, PackRules, Packs, pack_pass, random_order
+from sft_app.packing.replay import Replay
 from sft_app.packing.step import Step
 from sft_app.packing.trees import Trees
 
@@ -56,7 +57,7 @@ class Plan:
     """Every step of a run, as slices of one array of pieces. `make_plan` builds it.
 
     `packs` are in training order, and `step_ends` [steps] says how many are used after each step. `excluded` are
-    indices into `corpus`, which `step` leaves out.
+    indices into `corpus`, which `step` leaves out. The samples of `replay` come on top, and are no part of an epoch.
     """
 
     def __init__(
@@ -67,11 +68,15 @@ class Plan:
         step_ends: Ints,
         excluded: Collection[int],
         trees: Trees | None,
+        replay: Replay | None = None,
     ) -> None:
-        self.options, self.trees = options, trees
-        self.total_steps = len(step_ends)
-        self._packs, self._excluded = packs, sorted(excluded)
+        self.options, self.trees, self.replay = options, trees, replay
+        self.total_steps, self._samples = len(step_ends), len(corpus.lengths)
         self._corpus_tokens, self._epoch_ends = int(corpus.lengths.sum()), dict[float, frozenset[int]]()
+        if replay:
+            packs, step_ends = replay.added_to(packs, step_ends, options.seed, options.rules.capacity)
+            corpus = replay.corpus
+        self._packs, self._excluded = packs, sorted(excluded)
         self._step_packs = np.concatenate([[0], step_ends])
         self._step_pieces = np.concatenate([[0], np.cumsum(packs.sizes)[step_ends - 1]])
 
@@ -81,6 +86,10 @@ class Plan:
         planned_tokens[self._excluded] = 0
         self.total_tokens = int(planned_tokens.sum())
         self.mix = mix_rows(corpus, planned_tokens, options.weights)
+        self.step_budget = options.tokens_per_step  # with replay
+        if replay:
+            self.mix = replay.with_targets_for_the_rest(self.mix)
+            self.step_budget = max(self.step_budget, int(np.add.reduceat(lengths, self._step_pieces[:-1]).max()))
         self.mix_unit = "supervised" if options.weights and options.weights.supervised else "effective"
 
         self.cut_samples = 0
@@ -104,15 +113,19 @@ class Plan:
         )
         return step.without(self._excluded) if self._excluded else step
 
-    def tokens_through(self, number: int) -> int:
-        """The tokens of steps 1 to `number`, with those of excluded samples."""
-        return int(self._packs.lengths[: self._step_pieces[number]].sum())
+    def epochs_through(self, number: int) -> float:
+        """The passes over the data that steps 1 to `number` make, with excluded samples."""
+        return int(self._epoch_lengths()[: self._step_pieces[number]].sum()) / self._corpus_tokens
+
+    def _epoch_lengths(self) -> Ints:
+        packs = self._packs
+        return np.where(packs.samples < self._samples, packs.lengths, 0) if self.replay else packs.lengths
 
     def epoch_ends(self, epochs: float | None) -> frozenset[int]:
         """The steps that complete a multiple of that many `epochs`, counted in tokens."""
         if epochs and epochs not in self._epoch_ends:
             interval = Fraction(str(epochs)) * self._corpus_tokens
-            tokens = np.cumsum(self._packs.lengths, dtype=np.int64)[self._step_pieces[1:] - 1].tolist()
+            tokens = np.cumsum(self._epoch_lengths(), dtype=np.int64)[self._step_pieces[1:] - 1].tolist()
             counts = pairwise(total // interval for total in (0, *tokens))
             self._epoch_ends[epochs] = frozenset(n for n, (before, after) in enumerate(counts, 1) if after > before)
         return self._epoch_ends[epochs] if epochs else frozenset()
@@ -123,6 +136,11 @@ class Plan:
             return []
         pieces = np.flatnonzero(self._packs.samples[: self._step_pieces[-1]] == sample)
         return [int(number) for number in np.unique(np.searchsorted(self._step_pieces, pieces, side="right"))]
+
+    def replayed_samples(self) -> list[int]:
+        """The replay samples that the run gets to."""
+        samples = self._packs.samples
+        return [int(sample) for sample in np.unique(samples[samples >= self._samples])]
 
     def spread_steps(self, count: int) -> list[Step]:
         """Up to `count` steps, evenly spaced over the run."""
@@ -135,6 +153,7 @@ class Plan:
         options, weights = self.options, "none"
         optional = {
             "packing.pack_length": options.pack_length,
+            "retain.fraction": self.replay and self.replay.fraction,
             "trees (packing.plan_trees, or shared images)": self.trees
             and ("by image" if self.trees.has_images else "in text"),
         }
@@ -154,8 +173,9 @@ class Plan:
 
     @property
     def notices(self) -> list[Notice]:
-        notices = []
-        if repeated := sorted((row for row in self.mix if row.repeats > MANY_REPEATS), key=lambda row: -row.repeats):
+        # Replay's targets are the base model's distributions, which cannot be overfitted.
+        notices, rows = [], [row for row in self.mix if not (self.replay and row.name == self.replay.domain)]
+        if repeated := sorted((row for row in rows if row.repeats > MANY_REPEATS), key=lambda row: -row.repeats):
             named = ", ".join(f"{row.name} {row.repeats:.2f} times" for row in repeated[:_NAMED_DOMAINS])
             others = f", and {len(repeated) - _NAMED_DOMAINS} more domains" if len(repeated) > _NAMED_DOMAINS else ""
             fix = "Lower the weight, shorten the run" if self.options.weights else "Shorten the run"
@@ -183,6 +203,7 @@ def make_plan(
     max_tokens: int | None = None,
     excluded: Collection[int] = (),
     trees: Trees | None = None,
+    replay: Replay | None = None,
 ) -> Plan:
     """Plan up to `max_steps`, or to the step that reaches `max_tokens`, whichever is first. With neither, one epoch.
 
@@ -209,9 +230,8 @@ def make_plan(
         step_ends = _step_ends(packs, packing)
     packs = bundles.unbundled(packs, corpus) if bundles else packs
     reached = np.cumsum(packs.totals(packs.lengths))[step_ends - 1]
-    return Plan(
-        corpus, options, packs, step_ends[: np.searchsorted(reached, max_tokens) + 1][:max_steps], excluded, trees
-    )
+    step_ends = step_ends[: np.searchsorted(reached, max_tokens) + 1][:max_steps]
+    return Plan(corpus, options, packs, step_ends, excluded, trees, replay)
 
 
 def _with_room_for(bundles: Bundles, options: PlanOptions) -> PlanOptions:

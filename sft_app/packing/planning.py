@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterable
 from dataclasses import replace
 from fractions import Fraction
+from typing import Any
 
 import numpy as np
 
@@ -15,13 +16,15 @@ from sft_app.notices import Notice, warning
 from sft_app.packing.layout import PADDED, LayoutOptions, attention_cost, lay_out
 from sft_app.packing.passes import Cutting
 from sft_app.packing.plan import Plan, PlanOptions, Step, Weights, auto_bucket_limits, make_plan
-from sft_app.packing.trees import find_trees
+from sft_app.packing.replay import Replay
+from sft_app.packing.trees import common_prompt_tokens, find_trees
 
 # Below this gain, the extra segments cost about what the saved tokens bring.
 SHARING_PAYS_FROM = 1.02
 CUTTING: dict[str, Cutting] = {"bfd_split": "split", "wrapped": "wrapped"}
 _SHARING_STEPS, _FILLER_STEPS = 8, 32  # how many steps each estimate lays out
 _FILLER_LIMIT = 0.1
+_LONG_PROMPT = 64
 # Each rank holds the whole plan, at 12 bytes for each sample that the run trains on.
 _MOST_PLANNED_SAMPLES = 2**31
 
@@ -32,7 +35,7 @@ class NoSamples(InputError):
 
 def plan_run(config: PlanningConfig, data: PreparedData) -> Plan:
     """Plans to the first limit on steps, tokens or epochs. The steps leave out the samples in `data.exclude`."""
-    corpus = data.train
+    corpus = data.task
     if len(corpus) == 0:
         raise NoSamples("No sample is left to train on. Raise data.max_length, or lower data.val_fraction.")
     options = _plan_options(config, data)
@@ -54,9 +57,15 @@ def plan_run(config: PlanningConfig, data: PreparedData) -> Plan:
         )
     excluded = _excluded(config, data)
     trees = find_trees(corpus, in_text=plans_trees(config.packing, data)) if options.cutting == "none" else None
-    return make_plan(
-        corpus, options, max_steps=config.max_steps, max_tokens=int(tokens), excluded=excluded, trees=trees
-    )
+    replay = _replay(data, config.replay_fraction) if data.replay_samples else None
+    limit: dict[str, Any] = {"max_steps": config.max_steps, "max_tokens": int(tokens)}
+    return make_plan(corpus, options, **limit, excluded=excluded, trees=trees, replay=replay)
+
+
+def _replay(data: PreparedData, fraction: float) -> Replay:
+    """A long common prompt is computed once in a step. Counted for each sample, it would make replay costly."""
+    prompt = int(common_prompt_tokens(data.task))
+    return Replay(data.train, len(data.task), fraction, prompt if prompt > _LONG_PROMPT else 0)
 
 
 def plans_trees(packing: PackingConfig, data: PreparedData) -> bool:
@@ -65,7 +74,7 @@ def plans_trees(packing: PackingConfig, data: PreparedData) -> bool:
 
 
 def _plan_options(config: PlanningConfig, data: PreparedData) -> PlanOptions:
-    corpus, buckets, weights = data.train, config.batch.length_buckets, None
+    corpus, buckets, weights = data.task, config.batch.length_buckets, None
     limits = tuple(sorted(set(buckets))) if isinstance(buckets, list) else ()
     if buckets == "auto":
         limits = auto_bucket_limits(np.minimum(corpus.lengths, config.max_length))
@@ -87,7 +96,8 @@ def longest_piece(data: PreparedData, options: PlanOptions) -> int:
     """The most tokens that one sample, or piece of one, brings into training or validation."""
     corpora = data.train, data.validation, *data.val_sets.values()
     longest = max(int(corpus.lengths.max(initial=0)) for corpus in corpora)
-    return min(longest, options.longest_piece)
+    replayed = data.train.lengths[len(data.train) - data.replay_samples :]  # these are never cut
+    return max(min(longest, options.longest_piece), int(replayed.max(initial=0)))
 
 
 def _check_budgets(config: PlanningConfig, data: PreparedData, options: PlanOptions) -> None:
@@ -187,13 +197,13 @@ def filler_advice(corpus: Corpus, plan: Plan, options: LayoutOptions) -> Notice 
     problem = f"On {options.world_size} ranks, {share:.0%} of the micro-batches would be fillers, which train nothing."
     one_round = options.world_size * (plan.options.pack_length or plan.options.max_length)
     first = plan.options.tokens_per_step // one_round + 1
+    planned = corpus.where(np.arange(len(corpus)) < plan.replay.first) if plan.replay else corpus
     for rounds in (first, first + 1, 2 * first + 1, 4 * first + 2):
         budget = rounds * one_round
         if budget > corpus.lengths.sum():
             break
-        trial = make_plan(
-            corpus, replace(plan.options, tokens_per_step=budget), max_steps=_FILLER_STEPS, trees=plan.trees
-        )
+        larger = replace(plan.options, tokens_per_step=budget)
+        trial = make_plan(planned, larger, max_steps=_FILLER_STEPS, trees=plan.trees, replay=plan.replay)
         if _filler_share(trial.spread_steps(_FILLER_STEPS), corpus, options) <= _FILLER_LIMIT:
             return warning("fillers", f"{problem} Set batch.tokens_per_step={budget}, or use fewer ranks.")
     fix = "The data is too small for a batch.tokens_per_step that fills them: use fewer ranks."

@@ -90,6 +90,11 @@ def profile_run(config: Config, data: PreparedData) -> Profile:
     vocabulary = vocabulary_of(data, load_model_config(config.model), config.model.adapter)
     model = trainable_model(config, vocabulary, torch.float32, empty=True)
     notices: list[Notice] = []
+    if config.retain.replays:
+        more = config.retain.fraction / (1 - config.retain.fraction)
+        notices.append(
+            warning("no_replay", f"These figures leave out retain=replay, which adds up to {more:.0%} of tokens.")
+        )
     try:
         plan = plan_run(config.planning, data)
     except NoSamples as error:

@@ -14,12 +14,14 @@ _MAX_DOMAINS = 20
 
 
 def show_data_summary(data: PreparedData) -> None:
-    train = data.train
+    train = data.task
     say(
         f"Data: {len(train):,} training samples ({int(train.lengths.sum()):,} tokens, "
         f"{int(train.supervised.sum()):,} supervised) and {len(data.validation):,} for validation"
     )
     say(f"  Rows: {describe_stages(data.rows)}")
+    if data.replay_samples:
+        say(f"  Replay: {data.replay_samples:,} general prompts, with the base model's answers")
     for name, corpus in data.val_sets.items():
         say(f"  Validation set {name}: {len(corpus):,} samples")
     if train.has_images:

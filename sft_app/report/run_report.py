@@ -13,14 +13,16 @@ from sft_app.checkpoint.run_folder import METRICS_FILE, REPORT_FILE, SPIKES_FILE
 from sft_app.config.saved import to_yaml
 from sft_app.data.selection import describe_stages
 from sft_app.evaluation.answers import text_of
-from sft_app.evaluation.samples import NEW_TOKENS, Comparison
+from sft_app.evaluation.samples import NEW_TOKENS, Generations
 from sft_app.notices import texts
 from sft_app.report.data_summary import LENGTH_LOSS_HEADER, formatted, length_loss_table
+from sft_app.report.drift import drift_verdict, final_drift
 from sft_app.report.html import write_page
 from sft_app.report.plots import COLORS, bar_plot, histogram_plot, line_plot, thinned
 from sft_app.report.preview import sample_pieces
 from sft_app.report.terminal import duration
 from sft_app.report.thumbnails import page_thumbnail
+from sft_app.run.drift import DRIFT, HIGH_DRIFT
 from sft_app.run.run import Run
 from sft_app.run.spec import RunSpec
 from sft_app.storage import read_lines
@@ -33,15 +35,14 @@ Table = tuple[Sequence[str], Sequence[Sequence[Any]]]  # the header and the rows
 History = dict[str, dict[int, float]]  # by metric, then by step
 
 
-def write_report(
-    run: Run, generations: Sequence[Comparison], fill_counts: NDArray[np.int64], resumed_after: int
-) -> None:
+def write_report(run: Run, generations: Generations, fill_counts: NDArray[np.int64], resumed_after: int) -> None:
     """Writes report.html. `fill_counts` is a histogram of the packs' fill rates, in equal bins from 0 to 1."""
     spec, run_dir = run.spec, run.spec.config.run_folder
     history = _by_metric(read_lines(run_dir / METRICS_FILE))
     spikes = list(read_lines(run_dir / SPIKES_FILE))
     actual = {row.name: _last(history[f"domain_share/{row.name}"]) or 0.0 for row in spec.plan.mix}
     notices = [notice for notice in run.notices if notice.kind not in _KINDS_IN_SPIKE_TABLE]
+    drift = final_drift(run)
     write_page(
         run_dir / REPORT_FILE,
         "report.html",
@@ -51,7 +52,7 @@ def write_report(
         completed_steps=run.state.step,
         warnings=texts([*spec.data.notices, *spec.plan.notices, *notices], warnings=True),
         export_check=texts([note for note in notices if note.kind in ("export_check", "best_step")], warnings=False),
-        cards=_cards(history, len(spikes)),
+        cards=_cards(history, len(spikes), drift),
         quality=_quality_plots(history, sorted(actual, key=lambda name: -actual[name]), spikes),
         speed=_speed_plots(history, fill_counts, resumed_after),
         mix_plot=_mix_plot(spec, actual),
@@ -60,8 +61,11 @@ def write_report(
         stages=describe_stages(spec.data.rows),
         spikes=_spike_table(spec, spikes[-_SPIKES:]),
         spikes_left_out=max(len(spikes) - _SPIKES, 0),
-        generations=generations,
-        thumbnails={row.id: _thumbnails(spec, row.id) for row in generations},
+        generations=generations.samples,
+        drift=None if drift is None else drift_verdict(run, drift),
+        is_drift_high=(drift or 0) >= HIGH_DRIFT,
+        drifted=generations.drifted,
+        thumbnails={row.id: _thumbnails(spec, row.id) for row in generations.samples},
         image_samples=_image_samples(spec),
         new_tokens=NEW_TOKENS,
         settings=to_yaml(spec.config),
@@ -105,7 +109,7 @@ def _change(values: dict[int, float], form: str) -> str:
     return f"{values[min(values)]:{form}} → {values[max(values)]:{form}}"
 
 
-def _cards(history: History, spikes: int) -> dict[str, str]:
+def _cards(history: History, spikes: int, drift: float | None) -> dict[str, str]:
     tokens = history["tokens/per_step"]
     seconds = sum(tokens[step] / rate for step, rate in history["throughput/effective_tokens_per_s"].items() if rate)
     costs = history["throughput/device_seconds_per_million_tokens"]
@@ -114,6 +118,7 @@ def _cards(history: History, spikes: int) -> dict[str, str]:
     return {
         loss: _change(history["val/loss"] or history["train/loss"], ".2f"),
         "validation token accuracy": _change(history["val/token_accuracy"], ".0%"),
+        "drift from the base": formatted(drift, ".2f"),
         "tokens trained on": formatted(_last(history["tokens/total"]), ",.0f"),
         "tokens per second": formatted(sum(tokens.values()) / seconds if seconds else None, ",.0f"),
         "device time in steps": duration(device_seconds),
@@ -136,6 +141,7 @@ def _quality_plots(history: History, domains: list[str], spikes: list[dict[str, 
     plots = {"Loss": _lines(history, {"training": "train/loss", "validation": "val/loss"}, "loss", marks=marks)}
     val_sets = {found[1]: name for name in history if (found := re.fullmatch(r"val/(?!loss/)([^/]+)/loss", name))}
     plots["Loss on the further validation sets"] = _lines(history, dict(list(val_sets.items())[: len(COLORS)]), "loss")
+    plots["Drift from the base model"] = _lines(history, {"drift": DRIFT}, "KL divergence", from_zero=True)
     if len(domains) > 1:
         largest = domains[: len(COLORS)]
         which = "" if largest == domains else f", the largest {len(largest)}"

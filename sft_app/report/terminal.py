@@ -7,6 +7,8 @@ from typing import Any
 from sft_app.autotune.hyperparameters import describe_choices
 from sft_app.console import say
 from sft_app.report.data_summary import show_data_summary, show_mix
+from sft_app.report.drift import drift_verdict, final_drift
+from sft_app.run.drift import DRIFT
 from sft_app.run.run import Run
 from sft_app.storage.urls import location
 
@@ -22,10 +24,13 @@ def show_validation(step: int, metrics: Mapping[str, Any], val_sets: Iterable[st
     for name, prefix in [("validation", "val"), *((name, f"val/{name}") for name in val_sets)]:
         if f"{prefix}/loss" in metrics:
             loss, accuracy = float(metrics[f"{prefix}/loss"]), float(metrics[f"{prefix}/token_accuracy"])
-            say(f"{when}: {name} loss {loss:.4f}, token accuracy {accuracy:.1%}")
+            drift = f", drift {float(metrics[DRIFT]):.2f}" if step and prefix == "val" and DRIFT in metrics else ""
+            say(f"{when}: {name} loss {loss:.4f}, token accuracy {accuracy:.1%}{drift}")
 
 
 def show_results(run: Run) -> None:
+    if run.export_dir and (drift := final_drift(run)) is not None:
+        say(f"{'Drift':<12}{drift_verdict(run, drift)}")
     for label, name in _RESULTS.items():
         path = run.export_dir if name == "export" else location(run.spec.config.run_dir) / name
         if path is not None and path.exists():
@@ -44,8 +49,7 @@ def show_plan(run: Run) -> None:
     resumed = f", resuming after step {run.state.step:,}" if run.state.step else ""
     lines = {
         "Model": config.model.name + (f", LoRA of rank {config.lora.rank}" if config.lora.enabled else ""),
-        "Plan": f"{plan.total_tokens:,} tokens in {plan.total_steps:,} steps"
-        f" of up to {config.batch.tokens_per_step:,}{resumed}",
+        "Plan": f"{plan.total_tokens:,} tokens in {plan.total_steps:,} steps of up to {plan.step_budget:,}{resumed}",
         "Picked": describe_choices(spec.automatic, config, spec.data, plan),
         "Running": f"{ranks}, {spec.precision}, {attention} attention, packing={config.packing.strategy}",
         "Folder": config.run_dir,

@@ -10,6 +10,7 @@ from sft_app.checkpoint.run_folder import require_record
 from sft_app.config import Config
 from sft_app.config.saved import read_saved
 from sft_app.console import tokenizing_progress
+from sft_app.data.general.replay import prompts_fingerprint, with_replay
 from sft_app.data.hashing import digest
 from sft_app.data.prepare import PreparedData
 from sft_app.data.sources.files import Source, find_sources
@@ -20,6 +21,7 @@ from sft_app.hub.calls import turn_off_telemetry
 from sft_app.hub.models import fetch_model
 from sft_app.packing.plan import Plan
 from sft_app.packing.planning import plan_run
+from sft_app.run.replay import base_answers, saved_answers
 from sft_app.storage.urls import Location, location
 
 
@@ -40,6 +42,8 @@ def prepare_inputs(config: Config, ranks: Ranks) -> tuple[Config, PreparedData, 
     context = ranks.share_errors(lambda: context_length(pinned.model))  # a wrong model is named before any tokenizing
     data = _prepared(pinned, sources, context, ranks)
     pinned = ranks.share_errors(lambda: with_hyperparameters(pinned, data))
+    if pinned.retain.replays:
+        data = _with_replay(pinned, data, ranks)
     plan = ranks.share_errors(lambda: plan_run(pinned.planning, data))
     if ranks.world_size > 1:
         require_same(
@@ -73,6 +77,16 @@ def _prepared(config: Config, sources: list[Source], context: int | None, ranks:
     first = ranks.share_errors(lambda: prepare(transform) if ranks.rank == 0 else None)
     recorded = ranks.gather(first.identity if first else {})[0]
     return ranks.in_turn(lambda: first or prepare(replace(transform, recorded=recorded)))
+
+
+def _with_replay(config: Config, data: PreparedData, ranks: Ranks) -> PreparedData:
+    def answers() -> str:
+        plan_run(config.planning, data)  # a wrong setting is named before any weights load
+        return saved_answers(_earlier_run(config)) or base_answers(config, data, ranks.device)
+
+    prompts = ranks.on_rank_zero(lambda: prompts_fingerprint(config.retain.path, config.data))
+    text = ranks.on_rank_zero(answers)
+    return ranks.share_errors(lambda: with_replay(data, config.data, text, prompts))
 
 
 def _earlier_config(config: Config) -> dict[str, Any] | None:

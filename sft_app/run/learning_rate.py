@@ -152,7 +152,7 @@ class TorchSchedulers(LearningRate):
 
     def _step_schedulers(self, step: int) -> None:
         for entry in (entry for entry in self._entries if not entry.monitor):
-            count = self._spec.epochs_through if entry.interval == "epoch" else float
+            count = self._spec.plan.epochs_through if entry.interval == "epoch" else float
             for _ in range(int(count(step - 1)) // entry.frequency, int(count(step)) // entry.frequency):
                 self._advance(entry.scheduler, None)
 

@@ -57,7 +57,7 @@ def run_memory_trial(spec: RunSpec, model: PackedLM, tokens: Ints, *, share_pref
 def _run(spec: RunSpec, model: PackedLM, options: LayoutOptions, packs: list[PackArrays]) -> None:
     """DDP keeps the gradients in its buckets, so those need no memory of their own here."""
     config, parallelism, budget = spec.config, spec.parallelism, options.tokens_per_micro_batch
-    has_one_pass = spec.ranks.world_size == 1 and options.packs and spec.plan.options.tokens_per_step <= budget
+    has_one_pass = spec.ranks.world_size == 1 and options.packs and spec.plan.step_budget <= budget
     parallelism.release_weights(model)
     trained = [weight for weight in model.parameters() if weight.requires_grad]
     state_size = state_bytes(config.optimizer, trained) + (local_bytes(trained) if spec.ema_decay else 0)
@@ -75,7 +75,7 @@ def _run(spec: RunSpec, model: PackedLM, options: LayoutOptions, packs: list[Pac
 def _largest_micro_batches(spec: RunSpec, mode: str, options: LayoutOptions, tokens: Ints) -> Iterator[PackArrays]:
     """The longest samples, all supervised; and, if prefixes are shared, as many tokens in one tree."""
     longest = longest_piece(spec.data, spec.plan.options)
-    budgets = options.tokens_per_micro_batch, spec.plan.options.tokens_per_step, spec.plan.total_tokens
+    budgets = options.tokens_per_micro_batch, spec.plan.step_budget, spec.plan.total_tokens
     budget = max(min(budgets), longest)
     whole, rest = divmod(budget, longest)
     lengths = [longest] * (1 if mode == "single" else whole) + [rest] * (mode == "packed" and rest > 1)
@@ -119,7 +119,7 @@ def _most_samples(spec: RunSpec, options: LayoutOptions) -> PackArrays:
 
 def _most_pixels(spec: RunSpec, mode: str, options: LayoutOptions) -> PackArrays:
     """As many copies as fit of the sample that then gives the tower most to do."""
-    corpus, budget = spec.data.train, min(options.tokens_per_micro_batch, spec.plan.options.tokens_per_step)
+    corpus, budget = spec.data.train, min(options.tokens_per_micro_batch, spec.plan.step_budget)
     copies = np.maximum(1, budget // corpus.lengths * (mode != "single"))
     index = int((copies * corpus.image_totals("pixel_values")).argmax())
     sample = Sample("largest", corpus.tokens(index), corpus.loss_mask(index), tuple(corpus.images(index)))

@@ -23,10 +23,12 @@ from sft_app.run import health, metrics
 from sft_app.run.averaging import WeightAverage
 from sft_app.run.batches import StepBatch, build_batch
 from sft_app.run.divergence import find_divergence
+from sft_app.run.drift import Drift
 from sft_app.run.folder import RunFolder
 from sft_app.run.learning_rate import LearningRate
 from sft_app.run.optim import trained_parameters
 from sft_app.run.reference_losses import ReferenceLosses
+from sft_app.run.replay import add_replay_objective
 from sft_app.run.results import StepClock, StepResult, validation_metrics
 from sft_app.run.spec import RunSpec
 from sft_app.run.startup import load_and_check
@@ -42,6 +44,7 @@ class Run:
     trained: list[str]  # the names of its trained weights
     path_choice: PathChoice
     reference_losses: ReferenceLosses
+    drift: Drift
     step: TrainStep  # from `start` on
 
     def __init__(self) -> None:
@@ -85,6 +88,8 @@ class Run:
         self.notify(*notices)
         self.spec, self.model, self.path_choice, self.reference_losses = load_and_check(spec)
         self.notify(*self.model.switch.notices, *self.path_choice.notices)
+        self.drift = Drift(self.spec, self.model, self.layout_options())
+        add_replay_objective(self.spec, self.model, self.layout_options())
         self.trained = list(trained_parameters(self.model))
         self.average = WeightAverage(self.model.model, spec.ema_decay) if spec.ema_decay else None
 
@@ -105,6 +110,9 @@ class Run:
             self.average.update(state.updates)
         result.metrics |= result.training_metrics(spec.data.train) | metrics.token_metrics(spec, state, result)
         result.metrics |= metrics.throughput_metrics(spec, result, self.clock.lap())
+        if state.step == spec.plan.total_steps and not (len(spec.data.validation) or spec.data.val_sets):
+            with self.averaged():
+                result.metrics |= self.drift.measure(state.step)
         is_overflow = not result.is_finite and self.step.is_overflow(result)
         state.skipped_in_a_row = 0 if result.is_finite else state.skipped_in_a_row + (not is_overflow)
         if spec.ranks.rank == 0:
@@ -125,8 +133,10 @@ class Run:
             return evaluate_step(self.spec, self.model, batch)
 
     def end_validation(self) -> dict[str, float]:
-        self._validating.close()
+        with self._validating:
+            drift = self.drift.measure(self.state.step)
         found, self.validation_results = validation_metrics(self.validation_results, self.spec.data.validation), []
+        found |= drift
         if self.last_step:
             self.last_step.metrics |= found
         return found

@@ -54,10 +54,6 @@ class RunSpec:
     automatic: tuple[str, ...] = ()  # the keys of `config` whose numbers `auto` picked
     ema_decay: float | None = None  # if an average of the weights is kept
 
-    def epochs_through(self, step: int) -> float:
-        """The passes over the data that steps 1 to `step` make."""
-        return self.plan.tokens_through(step) / int(self.data.train.lengths.sum())
-
     def layout_options(self, mode: str, *, share_prefixes: bool, can_hold: bool = True) -> LayoutOptions:
         options = layout_options(
             self.config.planning,
@@ -161,7 +157,7 @@ def teacher_shape(config: Config, data: PreparedData, longest: int) -> ModelShap
 
 
 def workload_of(config: Config, data: PreparedData, plan: Plan) -> Workload:
-    tokens, longest = min(plan.options.tokens_per_step, plan.total_tokens), longest_piece(data, plan.options)
+    tokens, longest = min(plan.step_budget, plan.total_tokens), longest_piece(data, plan.options)
     return Workload.of(data.train, steps=plan.total_steps, tokens_per_step=tokens, longest=longest)
 
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from sft_app.evaluation.generate import can_batch, generate
+from sft_app.model.generate import can_batch, generate
 
 STOP_IDS = (2, 3, 4)
 SMALL = {"vocab_size": 32, "hidden_size": 32, "num_hidden_layers": 2, "initializer_range": 0.3}

@@ -37,6 +37,7 @@ _PATH_KEYS = (
     "model.chat_template",
     "checkpoint.resume_from",
     "distill.teacher",
+    "retain.path",
     "evaluate.checkpoint",
     "export.checkpoint",
     "export.path",

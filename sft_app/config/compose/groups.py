@@ -26,7 +26,14 @@ from sft_app.internals.hydra import apply_overrides, isolated_hydra
 
 _HYDRA_ERRORS = (HydraException, OmegaConfBaseException, yaml.YAMLError, ValueError)
 # For each group, the key that records its choice.
-CHOICE_KEYS = {"packing": "strategy", "trainer": "strategy", "scheduler": "name", "logger": "name", "lora": "enabled"}
+CHOICE_KEYS = {
+    "packing": "strategy",
+    "trainer": "strategy",
+    "scheduler": "name",
+    "logger": "name",
+    "lora": "enabled",
+    "retain": "method",
+}
 
 
 @cache

@@ -14,7 +14,7 @@ from sft_app.errors import InputError
 from sft_app.notices import Notice, warning
 from sft_app.storage.urls import location
 
-_TRAINING_ONLY = "optimizer scheduler checkpoint callbacks loggers loss distill"
+_TRAINING_ONLY = "optimizer scheduler checkpoint callbacks loggers loss distill retain"
 
 
 class NoEffect(InputError):
@@ -169,6 +169,7 @@ def _rules(config: Config, given: Given, command: str) -> list[_Rule]:
             "there is no teacher. Set distill.teacher, or leave it out.",
             "distill.teacher",
         ),
+        _Rule(not config.retain.replays, "retain.fraction retain.path", "replay is off. Add retain=replay.", "retain"),
         _Rule(
             not has_validation,
             "data.val_max_samples" + " checkpoint.keep_best" * config.checkpoint.keep_best,

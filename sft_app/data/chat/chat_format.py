@@ -44,6 +44,11 @@ class ChatFormat:
     processor: Processor
     answers: Answers | None = None  # the kind of answers that the template was edited for, if it was
 
+    @property
+    def is_known_to_model(self) -> bool:
+        """Whether there is a template, and the model has been trained on all of its tokens."""
+        return bool(self.renderers) and set(self.new_token_ids) <= self.token_pieces.keys()
+
     def renderer(self, chat: Conversation) -> TurnRenderer:
         if not self.renderers:
             raise InputError(f"{self.model_name} has no chat template, and this row is a chat. Set {USE_CHATML}.")

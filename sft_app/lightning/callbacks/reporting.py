@@ -73,8 +73,8 @@ class Reporting(Callback):
         options = run.spec.config.logger
         say(f"{run.outcome.capitalize()} after step {run.state.step:,}.", style="bold")
         generations = sample_generations(run)
-        for logger in self._loggers if generations and options.send_text else ():
-            logger.add_table("generations", Comparison._fields, generations)
+        for logger in self._loggers if generations.samples and options.send_text else ():
+            logger.add_table("generations", Comparison._fields, generations.samples)
         if options.report:
             from sft_app.report.run_report import write_report  # matplotlib is slow to import
 
