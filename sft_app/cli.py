@@ -16,6 +16,7 @@ from sft_app.errors import CommandError, InputError, Stopped
 
 COMMANDS = {
     "train": "train, or resume if run_dir holds a checkpoint",
+    "tune": "find the learning rate, for the cost of three runs at most",
     "prepare": "download and tokenize into the cache, with no model weights loaded",
     "preview": "show samples with their loss mask",
     "profile": "report sample lengths, padding, steps and memory, with no GPU",
@@ -101,6 +102,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         parser.error("--package goes with --cfg job")
     if args.output and args.command != "compare":
         parser.error("--output goes with compare; other commands write into run_dir")
+    if args.multirun and args.command == "tune":
+        parser.error("tune is a sweep itself, and does not go with --multirun")
     with _preserving_state():
         _quiet_libraries()
         use_expandable_segments()
@@ -150,10 +153,17 @@ def _dispatch(args: argparse.Namespace) -> int:
         flags.append(f"--config-name={args.config_name}")
     start = len(words) - len(args.overrides)  # a job's command line names the first file through `flags`
 
-    def run_job(job: list[str]) -> int:
-        with _preserving_state():
-            return _exit_code(partial(_run_command, args, job, folders, [args.command, *flags, *job[start:]]))
+    def argv(command: str, job: list[str]) -> list[str]:
+        return [command, *flags, *job[start:]]
 
+    def run_job(job: list[str], command: str = args.command) -> int:
+        with _preserving_state():
+            return _exit_code(partial(_run_command, args, job, folders, argv(command, job)))
+
+    if args.command == "tune" and not args.show_config:
+        from sft_app.commands.tune import run_search
+
+        return run_search(words, folders, argv, partial(run_job, command="train"))
     if not args.multirun:
         return run_job(words)
     jobs, resume = plan_sweep(args.command, words, folders)
@@ -182,7 +192,8 @@ def _run_command(args: argparse.Namespace, words: list[str], folders: Sequence[P
     from sft_app.console import say, show
     from sft_app.storage.mirror import mirrored
 
-    config, notices = compose_command(args.command, words, folders)
+    command = argv[0]
+    config, notices = compose_command(command, words, folders)
     is_rank_zero = os.environ.get("RANK", os.environ.get("SLURM_PROCID", "0")) == "0"
     for notice in notices if is_rank_zero else ():
         if notice.is_warning or not args.show_config:  # other notices go to stdout, which holds the YAML
@@ -191,6 +202,6 @@ def _run_command(args: argparse.Namespace, words: list[str], folders: Sequence[P
         say("---\n" * args.multirun + to_yaml(config, args.package))
     else:
         # A remote run_dir is fetched so that the command sees what it would overwrite. `train` locks it first.
-        with mirrored(config.run_dir, fetch=args.command not in ("train", "dashboard")):
-            importlib.import_module(f"sft_app.commands.{args.command}").run(config, argv)
+        with mirrored(config.run_dir, fetch=command not in ("train", "dashboard")):
+            importlib.import_module(f"sft_app.commands.{command}").run(config, argv)
     return 0

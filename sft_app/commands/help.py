@@ -17,6 +17,10 @@ USAGE = {
         "trainer.devices lora retain trainer scheduler logger callbacks",
         "data.path=my.jsonl run_dir=runs/first lora=default optimizer.lr=2e-4",
     ),
+    "tune": (
+        "data.path model.name run_dir optimizer.lr trainer.epochs trainer.max_steps trainer.devices lora",
+        "data.path=my.jsonl run_dir=runs/rates",
+    ),
     "prepare": (f"{_DATA} data.bad_rows data.cache_dir prepare.weights", "data.path=my.jsonl prepare.weights=true"),
     "preview": (f"{_DATA} data.train_on model.chat_template preview.samples", "data.path=my.csv preview.samples=10"),
     "profile": (

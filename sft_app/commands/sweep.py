@@ -4,7 +4,7 @@ import gc
 import os
 import shlex
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 from sft_app.config import Config
@@ -69,17 +69,14 @@ def _composed(
 
 def run_sweep(jobs: Sequence[list[str]], run_job: Callable[[list[str]], int], resume: Sequence[str]) -> int:
     """Runs the jobs in turn. `run_job` prints any error and returns the exit code. `resume` is the command line."""
-    if int(os.environ.get("WORLD_SIZE") or os.environ.get("SLURM_STEP_NUM_TASKS") or 1) > 1:
-        raise InputError(
-            "-m cannot run under a launcher of several ranks, which would fall out of step when a job fails. "
-            "On one node, leave the launcher out: each job starts its own ranks. On more, launch once for each job."
-        )
+    refuse_launcher("-m")
     shared = set(jobs[0]).intersection(*jobs) if len(jobs) > 1 else set()
     labels = [shlex.join(word for word in job if word not in shared) for job in jobs]
     codes: list[int] = []
     for number, (job, label) in enumerate(zip(jobs, labels, strict=True), start=1):
         say(f"Job {number} of {len(jobs)}: {label}", style="bold")
-        codes.append(_guarded(run_job, job))
+        code, is_signalled = guarded(run_job, job)
+        codes.append(Stopped.exit_code if is_signalled else code)
         if codes[-1] == Stopped.exit_code:
             say(f"To resume the whole sweep:\n{shlex.join(['sft-app', *resume])}", stderr=True)
             return codes[-1]
@@ -89,19 +86,33 @@ def run_sweep(jobs: Sequence[list[str]], run_job: Callable[[list[str]], int], re
     return min((code for code in codes if code), default=0)
 
 
-def _guarded(run_job: Callable[[list[str]], int], job: list[str]) -> int:
+def refuse_launcher(what: str) -> None:
+    if int(os.environ.get("WORLD_SIZE") or os.environ.get("SLURM_STEP_NUM_TASKS") or 1) > 1:
+        raise InputError(
+            f"{what} cannot run under a launcher of several ranks, which would fall out of step when a job fails. "
+            "On one node, leave the launcher out: each job starts its own ranks. On more, launch once for each job."
+        )
+
+
+def guarded(run_job: Callable[[list[str]], int], job: list[str]) -> tuple[int, bool]:
+    """The exit code, and whether a stop signal came. A job that is on its last step by then still finishes."""
     try:
         with stop_signals() as stop:
             gc.collect()  # frees the previous job's model
             code = run_job(job)
     except Stopped:
-        return Stopped.exit_code
+        return Stopped.exit_code, True
     except Exception:  # a bug in one job must not stop the others
         say(traceback.format_exc(), stderr=True)
         code = RunError.exit_code
-    # A job that is on its last step when a signal comes finishes, and the sweep still has to stop.
-    return Stopped.exit_code if stop.received else code
+    return code, stop.received
+
+
+def with_values(words: Sequence[str], values: Mapping[str, object]) -> list[str]:
+    """The words with these overrides in place of any for the same keys. None only removes one."""
+    kept = (word for word in words if is_file(word) or key_of(word) not in values)
+    return [*kept, *(f"{key}={value}" for key, value in values.items() if value is not None)]
 
 
 def _in_folder(words: Sequence[str], run_dir: str) -> list[str]:
-    return [*(word for word in words if is_file(word) or key_of(word) != "run_dir"), f"run_dir={literal(run_dir)}"]
+    return with_values(words, {"run_dir": literal(run_dir)})

@@ -33,6 +33,9 @@ class TrainerConfig:
     epochs: float | Auto | None = option(
         "auto", "Run length in epochs. `auto`: one to four, unless another length is set.", above=0
     )
+    stop_at_step: int | None = option(
+        None, "Validate, save and stop at this step, as a signal would. The schedule stays whole.", at_least=1
+    )
     val_every_steps: int | Auto | None = option(
         "auto", "Steps between validations. `auto`: 100, or each epoch if that has under 150.", at_least=1
     )

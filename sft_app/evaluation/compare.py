@@ -51,7 +51,7 @@ class Comparison:
 
 
 def compare(places: Sequence[str]) -> Comparison:
-    runs, notes = _read_runs(places), []
+    runs, notes = read_runs(places), []
     warnings = _why_not_ranked(runs)
     if is_ranked := not warnings:
         runs.sort(key=lambda run: run.curve("val/loss")[1][-1])
@@ -80,7 +80,7 @@ def compare(places: Sequence[str]) -> Comparison:
     return Comparison(runs, tables, _answers(comparable), notes, warnings)
 
 
-def _read_runs(places: Sequence[str]) -> list[SavedRun]:
+def read_runs(places: Sequence[str]) -> list[SavedRun]:
     folders = list(dict.fromkeys(folder.resolve() for place in places for folder in _runs_in(location(place))))
     if len(folders) < 2:
         raise InputError("compare needs two runs or more, or a sweep's folder: sft-app compare runs/first runs/second")

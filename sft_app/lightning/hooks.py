@@ -142,7 +142,8 @@ class _Hooks:
     def on_train_batch_end(self, _: None, outputs: Any, batch: object, batch_idx: int) -> None:
         self._agree_on_stopping()
         spec, state = self._run.spec, self._run.state
-        is_due = state.step == state.schedule.total_steps  # the last step is validated, whatever the interval
+        # The last step is validated, whatever the interval.
+        is_due = state.step in (state.schedule.total_steps, spec.config.trainer.stop_at_step)
         if epochs := spec.config.trainer.val_every_epochs:
             is_due |= state.step in spec.plan.epoch_ends(epochs)
         self._module.trainer.val_check_batch = 1 if is_due else self._validation_interval

@@ -79,8 +79,8 @@ def with_run_length(config: Config, trainer: Trainer) -> Config:
 def unused_settings(trainer: Trainer, config: Config) -> Iterator[Notice]:
     if any(isinstance(logger, MetricsFile) for logger in trainer.loggers):  # which only make_trainer adds
         return
-    if config.callbacks or config.checkpoint.resume_from:  # these would change the result
-        key = "callbacks" if config.callbacks else "checkpoint.resume_from"
+    deciding = ("callbacks", "checkpoint.resume_from", "trainer.stop_at_step")  # these would change the result
+    if key := next((key for key in deciding if attrgetter(key)(config)), None):
         raise InputError(f"A plain Trainer does not read the config's {key}. Use {_MAKE_TRAINER}.").as_collective()
     read = {key: attrgetter(key) for key in ("loggers", "logger.name", "checkpoint", "trainer.profiler")}
     if keys := [key for key, value in read.items() if value(config) not in (value(Config()), "none")]:

@@ -53,10 +53,11 @@ def line_plot(
     from_zero: bool = False,
     marks: Sequence[float] = (),
     order: Sequence[str] = (),
+    log_x_ticks: Sequence[float] = (),
 ) -> Markup:
     """One line for each name, from its (x, y). `marks` are x values that get a vertical line.
 
-    A name's place in `order` gives it the same colour in every plot.
+    A name's place in `order` gives it the same colour in every plot. `log_x_ticks` make that axis logarithmic.
     """
     styles = dict(zip(order or series, cycle(_STYLE["axes.prop_cycle"]), strict=False))
     with _axes(x_label, y_label) as axes:
@@ -73,6 +74,10 @@ def line_plot(
         elif from_zero:
             axes.set_ylim(0, 1.05 * axes.get_ylim()[1])
         axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))
+        if log_x_ticks:
+            axes.set_xscale("log")
+            axes.set_xticks(log_x_ticks, [f"{tick:g}" for tick in log_x_ticks])
+            axes.set_xticks([], minor=True)
         return _svg(axes, lines, list(series))
 
 

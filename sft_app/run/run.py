@@ -146,7 +146,9 @@ class Run:
         spec, state, folder, result = self.spec, self.state, self.folder, self.last_step
         assert folder and result
         health.raise_if_too_many_skips(state)
-        is_signalled, is_due = folder.vote(spec, state.step, is_signalled)
+        is_signalled, is_due = folder.vote(
+            spec, state.step, is_signalled or state.step == spec.config.trainer.stop_at_step
+        )
         val_loss = result.metrics.get("val/loss", math.nan)
         best_so_far = math.inf if state.best_val_loss is None else state.best_val_loss
         if is_best := spec.config.checkpoint.keep_best and result.is_finite and val_loss < best_so_far:

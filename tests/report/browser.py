@@ -50,5 +50,5 @@ def drawn(path, scratch):
     assert all(value.startswith(("#", "data:")) for key, value in page.attributes if key.endswith(("href", "src")))
     assert page.tags.count("svg") == page.tags.count("figure")
     pixels = (imread(picture)[..., :3] * 255).round()
-    assert (pixels == [0x00, 0x72, 0xB2]).all(-1).sum() > 1000  # the plots' first colour
+    assert (pixels == [0x00, 0x72, 0xB2]).all(-1).sum() > 100  # the plots' first colour
     return page

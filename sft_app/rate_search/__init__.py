@@ -1,0 +1,1 @@
+"""`tune`: finds the learning rate, with trials that are ordinary runs."""
