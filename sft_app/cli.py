@@ -23,6 +23,7 @@ COMMANDS = {
     "verify": "check that packed training equals unpacked, on your model and data",
     "trace": "list the samples of a step (run_dir=D step=N), or the steps of a sample (sample=ID)",
     "evaluate": "measure held-out loss, and score generated answers",
+    "audit": "rank a run's rows (run_dir=D) by how wrong they look, and list conflicting answers",
     "chat": "talk to a run's model (run_dir=D), or to it and its base side by side (chat.model=both)",
     "compare": "show runs side by side: name their folders, or a sweep's folder",
     "export": "turn a checkpoint into a Hugging Face folder, and check it",

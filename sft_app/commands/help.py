@@ -37,6 +37,7 @@ USAGE = {
         "evaluate.temperature evaluate.batch_size evaluate.checkpoint",
         "run_dir=runs/first data.path=test.jsonl 'evaluate.metrics=[final_number]'",
     ),
+    "audit": ("run_dir audit.top evaluate.checkpoint", "run_dir=runs/first audit.top=50"),
     "chat": ("run_dir chat.model chat.max_new_tokens chat.temperature", "run_dir=runs/first chat.model=both"),
     "compare": ("", "runs/first runs/second --output compare.html"),
     "export": (

@@ -9,7 +9,7 @@ from sft_app.config.data import DataConfig, PrepareConfig, PreviewConfig
 from sft_app.config.fields import option, picked
 from sft_app.config.model import LoraConfig, ModelConfig, VerifyConfig
 from sft_app.config.packing import BatchConfig, PackingConfig, PlanningConfig, ProfileConfig, micro_batch_tokens
-from sft_app.config.reporting import ChatConfig, EvaluateConfig, LoggerConfig
+from sft_app.config.reporting import AuditConfig, ChatConfig, EvaluateConfig, LoggerConfig
 from sft_app.config.training import (
     CheckpointConfig,
     DistillConfig,
@@ -52,6 +52,7 @@ class Config:
     profile: ProfileConfig = field(default_factory=ProfileConfig)
     verify: VerifyConfig = field(default_factory=VerifyConfig)
     evaluate: EvaluateConfig = field(default_factory=EvaluateConfig)
+    audit: AuditConfig = field(default_factory=AuditConfig)
     export: ExportConfig = field(default_factory=ExportConfig)
     chat: ChatConfig = field(default_factory=ChatConfig)
 

@@ -1,4 +1,4 @@
-"""Settings for loggers, evaluation and chat."""
+"""Settings for loggers, evaluation, auditing and chat."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -56,6 +56,11 @@ class EvaluateConfig:
             yield f"evaluate.k={self.k} needs numbers from 1 to evaluate.num_answers, which is {self.num_answers}."
         if self.num_answers > 1 and not self.temperature:
             yield "evaluate.num_answers would repeat one greedy answer. Set evaluate.temperature too, such as to 0.8."
+
+
+@dataclass
+class AuditConfig:
+    top: int | Auto = option("auto", "Worst training rows to exclude. `auto`: outliers, up to 5%.", at_least=0)
 
 
 @dataclass

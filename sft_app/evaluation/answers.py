@@ -33,14 +33,19 @@ def draw(corpus: Corpus, count: int | None, seed: int) -> list[int]:
     return sorted(np.random.default_rng(seed).permutation(len(corpus))[:count].tolist())
 
 
+def answer_spans(corpus: Corpus, index: int) -> list[list[int]]:
+    """The start and end of each run of a sample's supervised tokens."""
+    edges = np.flatnonzero(np.diff(corpus.loss_mask(index), prepend=False, append=False))
+    return [[int(start), int(end)] for start, end in edges.reshape(-1, 2)]
+
+
 def questions_in(
     corpus: Corpus, indices: Sequence[int], stop_ids: Collection[int], *, earlier: bool = False
 ) -> list[Question]:
     """A question for each sample's last answer, or for each of its `earlier` ones. Raw text gives no question."""
     questions = []
     for index in indices:
-        tokens, mask = corpus.tokens(index).tolist(), corpus.loss_mask(index)
-        runs = np.flatnonzero(np.diff(mask, prepend=False, append=False)).reshape(-1, 2).tolist()
+        tokens, runs = corpus.tokens(index).tolist(), answer_spans(corpus, index)
         for number, (start, end) in enumerate(runs[:-1] if earlier else runs[-1:], 1):
             if start > 1:
                 reference = tokens[start : end - (tokens[end - 1] in stop_ids)]

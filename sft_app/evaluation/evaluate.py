@@ -16,27 +16,20 @@ from sft_app.data.prepare import PreparedData
 from sft_app.distributed.ranks import Ranks
 from sft_app.evaluation.answers import Question, ask, prompt_text, questions_in, text_of
 from sft_app.evaluation.inputs import Rows, original_rows
+from sft_app.evaluation.losses import checked_layout, for_scoring, scored_packs
 from sft_app.evaluation.matching import tool_calls
 from sft_app.evaluation.metrics import TOOL_CALL, Attempt, Metrics
 from sft_app.evaluation.results import AnsweredQuestion, Evaluation, RowResults
-from sft_app.model.checks.images import image_samples
-from sft_app.model.checks.path_choice import choose_path
 from sft_app.model.generate import Sampler
 from sft_app.model.memory import keep_freed_memory
 from sft_app.model.packed_lm import PackedLM
-from sft_app.model.passes import run_passes
 from sft_app.model.precision import compute_dtype, resolve_precision
-from sft_app.model.traits import hidden_size
 from sft_app.model.weights.configs import check_before_loading, load_model_config
 from sft_app.model.weights.saved_model import SavedModel
 from sft_app.notices import warning
-from sft_app.packing.assemble import assemble
-from sft_app.packing.layout import PADDED, lay_out
-from sft_app.packing.planning import layout_options, validation_steps
+from sft_app.packing.planning import validation_steps
 from sft_app.run.spec import vocabulary_of
 
-# Prefixes are shared within a step, and with no optimizer a step may be large.
-_TOKENS_PER_STEP = 2**18
 _SPARE_TOKENS, _FREE_ANSWER_TOKENS = 16, 512
 
 
@@ -67,7 +60,7 @@ def evaluate(
     references = [attempt(question, "", True) for question in questions]
     metrics.require_applicable(references)
     base = next(iter(models.values())).options
-    config = _for_scoring(replace(config, model=base), data.max_length)
+    config = for_scoring(replace(config, model=base), data.max_length)
     longest = min(int(corpus.lengths.max()), data.max_length)
     notices = [*data.notices, *rows.notices]
     vocabulary = vocabulary_of(data, model_config := load_model_config(base))
@@ -148,23 +141,6 @@ def _sampler(config: Config, question: Question, number: int) -> Sampler | None:
     return Sampler(options.temperature, options.top_p, rng) if options.temperature else None
 
 
-def _for_scoring(config: Config, length: int) -> Config:
-    """Resets the run's layout and speed settings, which do not change a loss and may not suit this machine."""
-    strategy, config = config.packing.strategy, replace(config, data=replace(config.data, max_length=length))
-    return replace(
-        config,
-        model=replace(config.model, attention="auto", gradient_checkpointing=False, compile=False),
-        packing=replace(config.packing, strategy="bfd" if strategy in PADDED else strategy, pack_length=length),
-        trainer=replace(config.trainer, context_parallel=1, epochs=None),
-        batch=replace(
-            config.batch,
-            tokens_per_step=max(_TOKENS_PER_STEP, length),
-            tokens_per_micro_batch=max(config.tokens_per_micro_batch, length),
-        ),
-    )
-
-
-@torch.no_grad()
 def _losses(
     config: Config,
     model: PackedLM,
@@ -173,35 +149,15 @@ def _losses(
     ranks: Ranks,
     progress: Callable[[int, int], None],
 ) -> RowResults:
-    choice = choose_path(
-        model,
-        np.concatenate([corpus.text_tokens(index) for index in range(min(8, len(corpus)))]),
-        longest=min(int(corpus.lengths.max()), data.max_length),
-        pack_length=config.tokens_per_micro_batch,
-        share=config.packing.share_prefixes not in (False, "false"),
-        with_images=image_samples(corpus),
-    )
-    options = layout_options(
-        config.planning,
-        hidden_size=hidden_size(model.model.config),
-        world_size=ranks.world_size,
-        mode=choice.mode,
-        share_prefixes=choice.can_share,
-        can_hold=model.can_hold_prefixes,
-    )
-    model.eval()
-    totals, done = RowResults(), 0
+    options, totals, done = checked_layout(config, model, corpus, data, ranks), RowResults(), 0
     for domain in np.unique(corpus.domain_ids):
         part = corpus.where(corpus.domain_ids == domain)
-        for step in validation_steps(config.planning, part):
-            packs = [assemble(batch, step, part) for batch in lay_out(step, part, options).ranks[ranks.rank]]
-            batches = (model.encode(arrays).to(ranks.device) for arrays in packs)
-            for arrays, result in zip(packs, run_passes(model, batches, accuracy=True), strict=True):
-                counts = np.bincount(arrays.target_samples, minlength=len(arrays.sample_ids)).tolist()
-                for name, loss, count in zip(arrays.sample_ids, result.sample_losses.tolist(), counts, strict=True):
-                    totals.losses[name] += loss
-                    totals.targets[name] += count
-                totals.correct[corpus.domains[domain]] += 0 if result.correct is None else int(result.correct)
-                progress(min(len(corpus) - 1, (done := done + len(counts)) * ranks.world_size), len(corpus))
+        for arrays, result in scored_packs(model, validation_steps(config.planning, part), part, options, ranks):
+            counts = np.bincount(arrays.target_samples, minlength=len(arrays.sample_ids)).tolist()
+            for name, loss, count in zip(arrays.sample_ids, result.sample_losses.tolist(), counts, strict=True):
+                totals.losses[name] += loss
+                totals.targets[name] += count
+            totals.correct[corpus.domains[domain]] += 0 if result.correct is None else int(result.correct)
+            progress(min(len(corpus) - 1, (done := done + len(counts)) * ranks.world_size), len(corpus))
     progress(len(corpus), len(corpus))
     return totals

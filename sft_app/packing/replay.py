@@ -20,7 +20,7 @@ class Replay:
 
     @property
     def domain(self) -> str:
-        return self.corpus.domains[self.corpus.domain_ids[self.first]]
+        return self.corpus.domains[int(self.corpus.domain_ids[self.first])]
 
     def with_targets_for_the_rest(self, rows: list[MixRow]) -> list[MixRow]:
         """Sources' weights divide what replay leaves."""

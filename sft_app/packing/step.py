@@ -41,6 +41,11 @@ class Step:
     lengths: Ints  # [pieces]
     packs: Ints  # [pieces] the planned pack, from 0
 
+    @classmethod
+    def of(cls, samples: Ints, lengths: Ints) -> "Step":
+        """A step outside any plan, of whole samples."""
+        return cls(1, samples, np.zeros_like(samples), lengths, np.arange(len(samples)))
+
     def without(self, samples: Collection[int]) -> "Step":
         keep = ~np.isin(self.samples, list(samples))
         return Step(self.number, self.samples[keep], self.starts[keep], self.lengths[keep], self.packs[keep])

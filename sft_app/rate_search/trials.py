@@ -40,7 +40,7 @@ class Trials:
         if skips == [1] * MAX_SKIPPED_IN_A_ROW or (record.diverged and step == self.total_steps):
             return math.inf
         # A line leaves out a value that is not finite, but still has the accuracy.
-        losses = {line["step"]: line.get("val/loss", math.inf) for line in lines if "val/token_accuracy" in line}
+        losses = {line["step"]: float(line.get("val/loss", math.inf)) for line in lines if "val/token_accuracy" in line}
         if record.finished_step is not None and record.finished_step <= step:
             exported = losses.get(read_manifest(folder / EXPORT).get("step"))
             return losses[max(losses)] if exported is None else exported

@@ -78,12 +78,15 @@ def sample_pieces(
     )
     pieces, start = list[tuple[str | PlacedImage, bool]](), 0
     for image in corpus.images(index):
-        pieces += [*_pieces(backend, ids[start : image.start], mask[start : image.start], per_token), (image, False)]
+        pieces += [
+            *text_pieces(backend, ids[start : image.start], mask[start : image.start], per_token),
+            (image, False),
+        ]
         start = image.end
-    return [*pieces, *_pieces(backend, ids[start:], mask[start:], per_token)]
+    return [*pieces, *text_pieces(backend, ids[start:], mask[start:], per_token)]
 
 
-def _pieces(backend: Any, ids: list[int], mask: list[bool], per_token: bool) -> list[tuple[str, bool]]:
+def text_pieces(backend: Any, ids: list[int], mask: list[bool], per_token: bool = False) -> list[tuple[str, bool]]:
     """The text of each token, or of each stretch of the mask. Tokens that share a character stay together."""
     pieces, before, start = [], 0, 0
     for end in range(1, len(ids) + 1):

@@ -30,7 +30,7 @@ class BaseReference:
         budget = max(options.tokens_per_micro_batch, int(lengths.max()))
         self._options = replace(options, tokens_per_micro_batch=budget)
         parts = np.array_split(np.arange(len(chosen)), -(-len(chosen) // (_SAMPLES_AT_ONCE * options.world_size)))
-        self._steps = [Step(1, chosen[part], np.zeros_like(part), lengths[part], part - part[0]) for part in parts]
+        self._steps = [Step.of(chosen[part], lengths[part]) for part in parts]
         self.distributions = BaseDistributions(
             {samples.sample_id(index): int(samples.loss_mask(index)[1:].sum()) for index in indices}
         )

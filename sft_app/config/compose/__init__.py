@@ -30,7 +30,7 @@ from sft_app.storage.urls import Location, Url, location, spelled
 __all__ = ["READ_SAVED_CONFIG", "compose_command", "compose_config", "conf_dir", "load_config", "search_path"]
 
 # These start from the config that the run in `run_dir` saved. So does `train`, when it is given no data.
-READ_SAVED_CONFIG = ("trace", "export", "evaluate", "chat")
+READ_SAVED_CONFIG = ("trace", "export", "evaluate", "audit", "chat")
 _PATH_KEYS = (
     "run_dir",
     "model.name",
@@ -120,7 +120,7 @@ def compose_command(
         if command == "train":
             notices.append(Notice("saved_config", f"Using the config saved in {saved.values['run_dir']}."))
     _expand_paths(config)
-    if command not in ("evaluate", "chat"):  # these two load the adapter without training it
+    if command not in ("evaluate", "audit", "chat"):  # these load the adapter without training it
         apply_adapter_settings(config, written)
     if new_run_dir and not config.run_dir:
         config.run_dir = str(_new_run_dir(config.name))

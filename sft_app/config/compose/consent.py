@@ -37,8 +37,8 @@ _KNOWN_TARGETS = re.compile(
     r"|sft_app\.model\.losses\.(cross_entropy|dft)|sft_app\.EMA"
 )
 _TRAINING_CODE = ("optimizer", "scheduler", "loss", "callbacks", "loggers", "data")
-# `trace` and `evaluate` use a transform's cached rows, and ask for consent only if those are missing.
-_CODE_THAT_RUNS = {"export": (), "trace": (), "dashboard": (), "chat": (), "evaluate": ("evaluate",)}
+# `trace`, `audit` and `evaluate` use a transform's cached rows, and ask for consent only if those are missing.
+_CODE_THAT_RUNS = {"export": (), "trace": (), "audit": (), "dashboard": (), "chat": (), "evaluate": ("evaluate",)}
 
 
 def is_saved_config(path: Path) -> bool:

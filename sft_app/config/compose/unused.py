@@ -93,7 +93,7 @@ def _rules(config: Config, given: Given, command: str) -> list[_Rule]:
         _Rule(True, "hydra", "Hydra composes the config, and does not run the job. Leave it out."),
         _Rule(command != "trace", "step sample", "only `trace` reads it. A run's length is trainer.max_steps.", ""),
         _Rule(
-            command in ("export", "trace", "evaluate", "chat"),
+            command in ("export", "trace", "evaluate", "audit", "chat"),
             _TRAINING_ONLY,
             f"`{command}` does not train. Give it to `train`, with a new run_dir.",
             ""

@@ -3,6 +3,7 @@
 import json
 import re
 from bisect import bisect_left, bisect_right
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -18,6 +19,7 @@ from sft_app.data.conversation import (
     BadRow,
     Conversation,
     Example,
+    Message,
     RawText,
     SkippedRow,
     Tokenized,
@@ -81,6 +83,12 @@ class Encoder:
         if weights is not None:
             weights += (weight for weight, _ in samples)
         return [sample for _, sample in samples]
+
+    def prompt(self, messages: list[Message], like: Conversation | None = None) -> list[int]:
+        """The ids up to where the answer to `messages` starts. `like` has any tools and template arguments."""
+        turns = [*(replace(message, given=True, marked=None) for message in messages), Message("assistant", "Yes.")]
+        ids, flags = self.encode(replace(like or Conversation([]), messages=turns), [])[-1]
+        return ids[: next(index for index, flag in enumerate(flags) if flag & LOSS)]
 
     def place_images(self, chat: Conversation, sample: EncodedSample) -> list[PlacedImage]:
         """Where the chat's images are in one of its samples. Their tokens lose any flag for loss."""

@@ -9,7 +9,7 @@ from typing import Any
 from sft_app.config.data import DataConfig, SourceConfig
 from sft_app.data.chat.chat_format import ChatFormat
 from sft_app.data.chat.encoding import Encoder
-from sft_app.data.conversation import LOSS, BadRow, Conversation, Message, RawText, SkippedRow
+from sft_app.data.conversation import BadRow, Conversation, Message, RawText, SkippedRow
 from sft_app.data.corpus import Corpus, StoredSource
 from sft_app.data.prepare import PreparedData
 from sft_app.data.readers.reading import read_batches
@@ -28,7 +28,6 @@ REPLAY = "replay"  # the name of the source, and of its domain
 PROMPTS = "prompts of retain=replay"  # an entry of a run's identity
 MOST_PROMPTS = 4096
 _SHIPPED = Path(__file__).with_name("replay_prompts.txt")
-_PLACEHOLDER = "Yes."
 _FORMS = "Give each row a `prompt` or `messages`, or use a .txt file with a prompt on each line."
 
 
@@ -43,10 +42,9 @@ def replay_prompts(path: str | None, options: DataConfig, chat: ChatFormat, max_
     prompts = []
     for place, asked in (chats[index] for index in evenly_spaced(len(chats), MOST_PROMPTS).tolist()):
         try:
-            ids, flags = encoder.encode(asked, [])[-1]
+            prompts.append(encoder.prompt(asked.messages, asked))
         except BadRow as error:
             raise InputError(f"{place} cannot be a prompt of retain=replay: {error}.") from error
-        prompts.append(ids[: next(index for index, flag in enumerate(flags) if flag & LOSS)])
     if not (fitting := [prompt for prompt in prompts if len(prompt) < max_length - 1]):
         problem = f"No prompt of retain=replay leaves room for an answer in data.max_length={max_length}. Raise that."
         raise InputError(problem if prompts else f"retain.path={path} has no prompts. {_FORMS}")
@@ -54,7 +52,7 @@ def replay_prompts(path: str | None, options: DataConfig, chat: ChatFormat, max_
 
 
 def _read_chats(path: str, options: DataConfig) -> Iterator[tuple[str, Conversation]]:
-    """Each prompt's file and line, and its chat, which ends in a placeholder for the answer."""
+    """Each prompt's file and line, and its chat, up to the last turn of the user."""
     source = _source(path, options)
     reader = record_reader(source, options)
     for batch in read_batches(source):
@@ -74,12 +72,12 @@ def _read_chats(path: str, options: DataConfig) -> Iterator[tuple[str, Conversat
                 raise InputError(f"{name}:{line} has images or token ids, and retain.path takes text. {_FORMS}")
             else:
                 continue
-            yield from ((f"{name}:{line}", found) for one in asked if (found := _with_placeholder(one)))
+            yield from ((f"{name}:{line}", found) for one in asked if (found := _unanswered(one)))
 
 
 def _example(reader: RecordReader, value: Any) -> Any:
     """The reader skips a row with no answer, so such a row is read again with one."""
-    for more in ({}, {"response": _PLACEHOLDER}):
+    for more in ({}, {"response": "-"}):
         try:
             return reader.read(as_record(value) | more).example
         except SkippedRow:
@@ -87,12 +85,9 @@ def _example(reader: RecordReader, value: Any) -> Any:
     return None
 
 
-def _with_placeholder(chat: Conversation) -> Conversation | None:
+def _unanswered(chat: Conversation) -> Conversation | None:
     asking = [index for index, message in enumerate(chat.messages) if message.role == "user" and message.content]
-    if not asking:
-        return None
-    context = [replace(message, given=True, marked=None) for message in chat.messages[: asking[-1] + 1]]
-    return replace(chat, messages=[*context, Message("assistant", _PLACEHOLDER)])
+    return replace(chat, messages=chat.messages[: asking[-1] + 1]) if asking else None
 
 
 def answers_as_text(prompts: Iterable[list[int]], answers: Iterable[Sequence[int]]) -> str:

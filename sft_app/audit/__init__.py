@@ -1,0 +1,1 @@
+"""`audit`: ranks a run's rows by how wrong they look."""

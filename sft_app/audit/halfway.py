@@ -1,0 +1,32 @@
+"""The model halfway between the base and the tuned one.
+
+It has most of what the rows teach together, and little of what it could only learn by heart from a single row.
+"""
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from sft_app.model.weights.saved_model import SavedModel
+from sft_app.model.weights.trainable import Vocabulary
+
+_SHARE = 0.5  # of the update
+
+
+@torch.no_grad()
+def load_halfway(
+    base: SavedModel, tuned: SavedModel, vocabulary: Vocabulary, dtype: torch.dtype, device: torch.device
+) -> Any:
+    model = tuned.load(vocabulary, dtype, device)
+    if tuned.adapter:
+        for name, weight in model.named_parameters():
+            if ".lora_B." in name or ".lora_embedding_B." in name:
+                weight.mul_(_SHARE)
+        return model
+    plain = SavedModel(replace(base.options, quantize=None, adapter=None))  # as the export is
+    before = dict(plain.load(vocabulary, dtype, torch.device("cpu")).named_parameters(remove_duplicate=False))
+    for name, weight in model.named_parameters():
+        if weight.is_floating_point() and name in before and before[name].shape == weight.shape:
+            weight.lerp_(before[name].to(weight), 1 - _SHARE)
+    return model
