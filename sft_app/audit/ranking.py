@@ -145,10 +145,11 @@ def _losses(
 def _sample_losses(corpus: Corpus, index: int, of_targets: NDArray[np.float32]) -> SampleLosses:
     by_position = np.zeros(corpus.lengths[index])
     by_position[corpus.loss_mask(index)] = of_targets
-    highest = np.argsort(-by_position)[:_SURPRISING_TOKENS].tolist()
+    worst, *others = np.argsort(-by_position)[:_SURPRISING_TOKENS].tolist()
+    surprising = [worst, *(position for position in others if by_position[position] > _SURPRISING_NATS)]
     return SampleLosses(
         {start: float(by_position[start:end].sum()) for start, end in answer_spans(corpus, index)},
-        {position: float(by_position[position]) for position in highest if by_position[position] > _SURPRISING_NATS},
+        {position: float(by_position[position]) for position in surprising},
     )
 
 
