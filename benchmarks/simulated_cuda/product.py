@@ -24,19 +24,21 @@ from sft_app.distributed.placement import Placement
 from sft_app.distributed.ranks import Ranks
 from sft_app.lightning import strategies
 from sft_app.lightning.module import SftModule
+from sft_app.model.base_distributions import BaseDistributions, Recorded
 from sft_app.model.batch import PackedBatch
 from sft_app.model.distillation import Distillation, HiddenStates
 from sft_app.model.head import LogitTransform
 from sft_app.model.losses.objective import Objective
 from sft_app.model.packed_lm import PackedLM
 from sft_app.model.precision import compute_dtype
+from sft_app.model.replay import WithReplay
 from sft_app.model.traits import setting
 from sft_app.model.weights.teacher import load_teacher
 from sft_app.model.weights.trainable import Vocabulary, trainable_model
-from sft_app.packing.arrays import FILLER_TOKENS, Ints
+from sft_app.packing.arrays import Ints
 from sft_app.packing.assemble import assemble
 from sft_app.packing.layout import LayoutOptions, lay_out
-from sft_app.packing.step import MicroBatch, Step
+from sft_app.packing.step import FILLER, Step
 from sft_app.run.batches import StepBatch
 from sft_app.run.optim import trained_parameters
 from sft_app.run.spec import RunSpec
@@ -110,13 +112,21 @@ def build_module(config: Config, ranks: Ranks, *, steps: int, keep_gathered: boo
     return module
 
 
+def replay_last_sample(model: PackedLM, samples: Samples) -> None:
+    """With made-up distributions, since recording them reads values."""
+    last = len(samples.rows) - 1
+    count = int(samples.loss_mask(last).sum())
+    base = BaseDistributions({samples.sample_id(last): count})
+    base.fill([Recorded(np.arange(count), np.zeros((count, 8), np.int32), np.zeros((count, 9), np.float32))])
+    model.set_objective(WithReplay(model.objective, base))
+
+
 def build_batch(number: int, samples: Samples, options: LayoutOptions) -> StepBatch:
     """A step of all the samples, on the device. A filler follows its micro-batches."""
     lengths = np.array([len(row) for row in samples.rows])
-    step = Step(number, np.arange(len(lengths)), np.zeros_like(lengths), lengths, np.arange(len(lengths)))
+    step = replace(Step.of(np.arange(len(lengths)), lengths), number=number)
     layout = lay_out(step, samples, options)
-    filler = MicroBatch(np.zeros(0, int), np.zeros(0, int), False, FILLER_TOKENS, 0, 0.0)
-    layout = replace(layout, ranks=[[*layout.micro_batches, filler]])
+    layout = replace(layout, ranks=[[*layout.micro_batches, FILLER]])
     packs = [assemble(micro_batch, step, samples, pad_id=0) for micro_batch in layout.micro_batches]
     targets = np.concatenate([np.bincount(pack.target_samples, minlength=len(pack.sample_ids)) for pack in packs])
     return StepBatch(step, layout, [PackedBatch.from_arrays(pack).to(DEVICE) for pack in packs], targets)

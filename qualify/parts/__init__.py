@@ -40,6 +40,7 @@ PARTS = [
     _part("families", estimate=60, limit=300),
     _part("images", estimate=50, limit=240),
     _part("distill", estimate=25, limit=120),
+    _part("replay", estimate=25, limit=120),
     _part("speed-full", estimate=95, limit=270),
     _part("parallel", estimate=180, limit=300),
     _part("speed-small", estimate=65, limit=180),

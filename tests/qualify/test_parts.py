@@ -89,7 +89,9 @@ def test_attention_fails_exactly_the_cases_that_a_kernel_gets_wrong(qualify, mon
 
 
 @pytest.mark.long
-@pytest.mark.parametrize(("name", "checks"), [("resume", 3), ("one_rank", 3), ("trees", 2), ("distill", 1)])
+@pytest.mark.parametrize(
+    ("name", "checks"), [("resume", 3), ("one_rank", 3), ("trees", 2), ("distill", 1), ("replay", 1)]
+)
 def test_the_part_passes_at_toy_size(qualify, name, checks):
     found = qualify(PART[name])
     assert [check["status"] for check in found.checks.values()] == ["passed"] * checks, found.table

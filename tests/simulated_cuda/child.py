@@ -81,6 +81,8 @@ def train(scenario, folder, phases):
     with device.process_group(world_size), device.fake_tensors(), phases.watch:
         ranks = product.build_ranks(world_size)
         module = product.build_module(config, ranks, steps=scenario.steps, keep_gathered=scenario.keep_gathered)
+        if scenario.replay:
+            product.replay_last_sample(module.model, SAMPLES)
         if scenario.plant:
             getattr(plants, scenario.plant)(module)
         batches = [product.build_batch(number + 1, SAMPLES, options) for number in range(scenario.steps)]

@@ -15,6 +15,7 @@ class Scenario:
     share_prefixes: bool = False
     hold_prefixes: bool = False
     distill: bool = False
+    replay: bool = False
     keep_gathered: bool = False
     context_parallel: int = 1
     layers: int = 1
@@ -35,6 +36,7 @@ SCENARIOS = {
     "single-held-hybrid": Scenario(family="qwen3_5_text", share_prefixes=True, hold_prefixes=True, layers=4),
     "ddp-held-sinks": Scenario("ddp", "gpt_oss", share_prefixes=True, hold_prefixes=True, layers=2),
     "fsdp-held-recompute": Scenario("fsdp", share_prefixes=True, hold_prefixes=True, recompute=True, steps=2),
+    "fsdp-replay": Scenario("fsdp", replay=True, steps=2),
     "fsdp-distill-prefixes": Scenario("fsdp", share_prefixes=True, distill=True, steps=2),
     "fsdp-qlora": Scenario("fsdp", lora=True, quantize="nf4"),
     "ddp-fp16-prefixes": Scenario("ddp", precision="16-mixed", share_prefixes=True, steps=2),

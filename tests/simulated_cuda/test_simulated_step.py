@@ -42,7 +42,7 @@ def test_the_scenario_runs_what_it_names(outcomes, name):
     ran = outcome["operators"][f"step {scenario.steps}"]
     expected = {
         "_fused_adamw_": True,
-        "_log_softmax": scenario.distill,
+        "_log_softmax": scenario.distill or scenario.replay,
         "_varlen_attn_backward": scenario.attention == "varlen",
         "_amp_update_scale_": scenario.precision == "16-mixed",
         "embedding_dense_backward": not scenario.lora and scenario.strategy in ("fsdp", "hsdp"),

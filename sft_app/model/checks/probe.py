@@ -228,7 +228,7 @@ def _named_after(length: int, checks: list[Check]) -> list[Check]:
 
 
 def _samples(tokens: Ints, lengths: Sequence[int], longest: int) -> list[Sample]:
-    """Samples with a common prefix, part of which is supervised. The first has a long prompt, and a tail."""
+    """Samples with a common prefix, part of which is supervised. The first has a second prompt, and a tail."""
     rng, pool = np.random.default_rng(0), np.unique(tokens).astype(np.int64)
     shrink = min(1.0, longest / max(lengths))
     prefix = rng.choice(pool, max(1, int(_PREFIX * shrink)))
@@ -237,8 +237,10 @@ def _samples(tokens: Ints, lengths: Sequence[int], longest: int) -> list[Sample]
         rest = rng.choice(pool, max(1, int(length * shrink) - len(prefix)))
         rest[0] = pool[number % len(pool)]
         ids = np.concatenate([prefix, rest])
-        first, end = (len(ids) - 6, len(ids) - 2) if not number and len(ids) > 8 else (len(prefix) // 2 + 1, len(ids))
-        samples.append(Sample(f"probe:{number + 1}", ids, np.isin(np.arange(len(ids)), range(first, end))))
+        mask = np.arange(len(ids)) > len(prefix) // 2
+        if not number and len(ids) > 8:
+            mask[-10:-6] = mask[-2:] = False
+        samples.append(Sample(f"probe:{number + 1}", ids, mask))
     return samples
 
 
