@@ -13,7 +13,10 @@ from pathlib import Path
 
 import sft_app
 from benchmarks.defaults import QUICK, exact_match
-from sft_app.storage import read_lines
+
+
+def read_rows(path: Path) -> list[dict]:
+    return [json.loads(line) for line in path.read_text(encoding="utf-8").splitlines()]
 
 
 def swap_answers(rows: list[dict[str, str]]) -> set[int]:
@@ -34,14 +37,14 @@ def main() -> None:
     parser.add_argument("rows", type=Path)
     parser.add_argument("--test")
     args = parser.parse_args()
-    swapped = swap_answers(rows := list(read_lines(args.rows)))
+    swapped = swap_answers(rows := read_rows(args.rows))
     args.out.mkdir(parents=True, exist_ok=True)
     (path := args.out / "swapped.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     train, run = ["train", f"data.path={path}", *QUICK], args.out / "run"
     assert sft_app.main([*train, f"run_dir={run}"]) == 0
     for checkpoint in ("last", "null"):  # the last one has memorised most
         assert sft_app.main(["audit", f"run_dir={run}", f"evaluate.checkpoint={checkpoint}"]) == 0
-        ranked = list(read_lines(run / "audit.jsonl"))
+        ranked = read_rows(run / "audit.jsonl")
         found = {f"top 1/{n}": sum(row["line"] in swapped for row in ranked[: len(ranked) // n]) for n in (10, 20)}
         print("RESULT", checkpoint.replace("null", "export"), json.dumps(found | {"of": len(swapped)}), flush=True)
     if args.test:

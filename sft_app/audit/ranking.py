@@ -48,6 +48,7 @@ class Audit:
     data: PreparedData
     corpus: Corpus  # the training and the validation samples
     is_trained: NDArray[np.bool_]
+    excluded: set[int | None]  # by the run's own `data.exclude`
     scores: Floats
     signs: dict[str, Floats]
     losses: list[SampleLosses]
@@ -67,7 +68,7 @@ class Audit:
 
     def chosen(self, top: int | str) -> list[int]:
         """The training samples that `audit.top` stands for."""
-        trained = [index for index in self.ranked if self.is_trained[index]]
+        trained = [index for index in self.ranked if self.is_trained[index] and index not in self.excluded]
         if isinstance(top, int):
             return trained[:top]
         return [
@@ -107,8 +108,9 @@ def audit_run(
         "training_loss_over_peers": training_excess(config.run_folder / SAMPLES_FILE, corpus),
     }
     is_trained = np.array([data.train.index_of(corpus.sample_id(n)) is not None for n in range(len(corpus))])
+    excluded = {corpus.index_of(name) for name in config.data.exclude}
     scores = joined_score(list(signs.values()), corpus.domain_ids)
-    audit = Audit(data, corpus, is_trained, scores, signs, losses, {}, find_conflicts(corpus))
+    audit = Audit(data, corpus, is_trained, excluded, scores, signs, losses, {}, find_conflicts(corpus))
     answer = partial(_answers, audit, load, config.evaluate.batch_size, progress)
     return replace(audit, answers=ranks.on_rank_zero(answer))
 

@@ -138,6 +138,7 @@ def portable(config: Config, data: PreparedData) -> Config:
     config.model.chat_template = _absolute(config.model.chat_template)
     config.export.llama_cpp = _absolute(config.export.llama_cpp)
     config.distill.teacher = _absolute(config.distill.teacher)
+    config.trainer.stop_at_step = None  # it belongs to one command
     config.retain.path = _absolute(config.retain.path)
     config.model.adapter = _absolute(config.model.adapter)
     config.export.path = config.export.path and spelled(location(config.export.path).resolve())

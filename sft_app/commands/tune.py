@@ -20,12 +20,10 @@ from sft_app.packing.plan import Plan
 from sft_app.packing.planning import plan_run
 from sft_app.rate_search import cards
 from sft_app.rate_search.rounds import FEWEST_STEPS, Losses, candidate_rates, search
-from sft_app.rate_search.trials import RESULT_FILE, Trials, require_same_search, search_identity
+from sft_app.rate_search.trials import RESULT_FILE, Trials, search_identity
 from sft_app.report.tune import PAGE, describe_cost, show_search, write_search
 from sft_app.signals import resume_command, stop_signals
-from sft_app.storage import finite
-from sft_app.storage.mirror import mirrored, push
-from sft_app.storage.ownership import write_json
+from sft_app.storage.mirror import mirrored
 from sft_app.storage.urls import location, spelled
 
 Argv = Callable[[str, list[str]], list[str]]  # makes a command line from a command and its words
@@ -37,7 +35,9 @@ def run_search(words: list[str], folders: Sequence[Path], argv: Argv, train: Tra
     config = compose_command("tune", words, folders)[0]
     try:
         with mirrored(config.run_dir, fetch=False):
-            _search(config, words, argv, train)
+            with stop_signals():
+                prepared = _Search(config, words, argv, train)
+            prepared.run()
     except Stopped:
         raise Stopped(f"To resume the search:\n{resume_command(argv('tune', words), config.run_dir)}") from None
     return 0
@@ -68,63 +68,65 @@ def _planned(config: Config) -> tuple[Config, PreparedData, Plan]:
     return config, data, plan
 
 
-def _search(asked: Config, words: list[str], argv: Argv, train: Train) -> None:
-    with stop_signals():
-        config, data, plan = _planned(asked)
-        identity, at_hand = search_identity(config, data, plan), cards.visible_cards(config)
-        require_same_search(config, identity)
-        unit = cards.cards_per_trial(config, data, plan, len(at_hand)) if len(at_hand) > 1 else 1
-    trials, middle = Trials(asked, plan.total_steps), picked(config.optimizer.lr)
-    say(describe_cost(candidate_rates(middle), plan, at_once=max(1, len(at_hand) // unit)))
-    write_json(config.run_folder / RESULT_FILE, {"identity": identity})
-    push(config.run_dir)
+class _Search:
+    def __init__(self, asked: Config, words: list[str], argv: Argv, train: Train) -> None:
+        self._config, data, self._plan = _planned(asked)
+        self._words, self._argv, self._train = words, argv, train
+        self._trials = Trials(asked, self._plan.total_steps, search_identity(self._config, data, self._plan))
+        self._cards = cards.visible_cards(asked)
+        count = len(self._cards)
+        self._unit = cards.cards_per_trial(self._config, data, self._plan, count) if count > 1 else 1
 
-    def job(rate: float, step: int) -> list[str]:
-        values = {"optimizer.lr": rate, "trainer.stop_at_step": step, "run_dir": literal(spelled(trials.folder(rate)))}
-        # Two trials finish, so each exports into its own folder alone.
-        return with_values(words, values | {"export.path": "null", "export.hub_id": "null", "export.hub_private": None})
+    @property
+    def resume_command(self) -> str:
+        return resume_command(self._argv("tune", self._words), self._config.run_dir)
 
-    def advance(rates: Sequence[float], step: int) -> Losses:
-        due = {f"{rate:g}": rate for rate in rates if trials.loss(rate, step) is None}
-        if due:
-            say(f"Training to step {step:,} of {plan.total_steps:,}: optimizer.lr={', '.join(due)}", style="bold")
+    def run(self) -> None:
+        config, trials, middle = self._config, self._trials, picked(self._config.optimizer.lr)
+        say(describe_cost(candidate_rates(middle), self._plan, at_once=len(self._cards) // self._unit))
+        trials.save()
+        rounds = search(middle, self._plan.total_steps, self._advance, trials.drop)
+        best = rounds[-1].ranked[0]
+        if not math.isfinite(rounds[-1].losses[best]):
+            raise RunError(f"Every trial diverged. Search again in a new run_dir, with optimizer.lr={middle / 64:.2g}.")
+        values = {"optimizer.lr": best, "run_dir": literal(f"{config.run_dir}-best")}
+        command = shlex.join(["sft-app", *self._argv("train", with_values(self._words, values))])
+        trials.save(lr=best, command=command, run_dir=str(trials.folder(best)))
+        runs = read_runs([spelled(trials.folder(rate)) for rate in sorted(rounds[0].losses)])
+        write_search(config.run_folder / PAGE, rounds, middle, runs, command)
+        show_search(rounds, middle)
+        say(f"Its model is finished: {trials.folder(best) / EXPORT}")
+        say(f"The plots are in {config.shown(config.run_folder / PAGE)}")
+        say(f"To train with this rate:\n{command}")
 
-        def has_failed(label: str) -> bool:
-            return trials.loss(due[label], step) is None
+    def _advance(self, rates: Sequence[float], step: int) -> Losses:
+        """Trains those of the trials that have yet to reach `step`."""
+        if due := {f"{rate:g}": rate for rate in rates if self._trials.loss(rate, step) is None}:
+            say(f"Training to step {step:,} of {self._plan.total_steps:,}: optimizer.lr={', '.join(due)}", style="bold")
+            jobs = {label: self._job(rate, step) for label, rate in due.items()}
+            self._run_jobs(jobs, lambda label: self._trials.loss(due[label], step) is None)
+        return {rate: loss for rate in rates if (loss := self._trials.loss(rate, step)) is not None}
 
-        jobs = {label: job(rate, step) for label, rate in due.items()}
-        if len(at_hand) >= 2 * unit and due:
-            groups = cards.share_out(at_hand, len(due), unit, may_grow=not config.trainer.devices)
-            commands = {label: argv("train", each) for label, each in jobs.items()}
+    def _job(self, rate: float, step: int) -> list[str]:
+        """Two trials finish, so each exports into its own folder alone."""
+        values = {"optimizer.lr": rate, "trainer.stop_at_step": step, "export.path": "null", "export.hub_id": "null"}
+        folder = literal(spelled(self._trials.folder(rate)))
+        return with_values(self._words, values | {"export.hub_private": None, "run_dir": folder})
+
+    def _run_jobs(self, jobs: dict[str, list[str]], has_failed: Callable[[str], bool]) -> None:
+        if len(self._cards) >= 2 * self._unit:
+            groups = cards.share_out(self._cards, len(jobs), self._unit, may_grow=not self._config.trainer.devices)
+            commands = {label: self._argv("train", job) for label, job in jobs.items()}
             codes, is_stopped = cards.run_side_by_side(commands, groups, has_failed)
         else:
-            codes, is_stopped = _run_in_turn(jobs, train, has_failed)
+            codes, is_stopped = _run_in_turn(jobs, self._train, has_failed)
         if is_stopped:
             raise Stopped
-        for label, code in codes.items():
-            if has_failed(label):
-                error = {InputError.exit_code: InputError, Stopped.exit_code: Stopped}.get(code, RunError)
-                raise error(
-                    f"The trial of optimizer.lr={label} failed (exit {code}). The same command goes on from it."
-                )
-        return {rate: loss for rate in rates if (loss := trials.loss(rate, step)) is not None}
-
-    rounds = search(middle, plan.total_steps, advance, trials.drop)
-    best = rounds[-1].ranked[0]
-    if not math.isfinite(rounds[-1].losses[best]):
-        raise RunError(f"Every trial diverged. Search again in a new run_dir, with optimizer.lr={middle / 64:.2g}.")
-    command = shlex.join(["sft-app", *argv("train", with_values(words, {"run_dir": None, "optimizer.lr": best}))])
-    losses = [
-        {"step": one.step, "val_loss": {f"{r:g}": finite(loss) for r, loss in one.losses.items()}} for one in rounds
-    ]
-    result = {"lr": best, "command": command, "run_dir": str(trials.folder(best)), "rounds": losses}
-    write_json(config.run_folder / RESULT_FILE, result | {"identity": identity})
-    runs = read_runs([spelled(trials.folder(rate)) for rate in sorted(rounds[0].losses)])
-    write_search(config.run_folder / PAGE, rounds, middle, runs, command)
-    show_search(rounds, middle)
-    say(f"Its model is finished: {trials.folder(best) / EXPORT}")
-    say(f"The plots are in {config.shown(config.run_folder / PAGE)}")
-    say(f"To train with this rate:\n{command}")
+        for label in filter(has_failed, codes):
+            kind = {InputError.exit_code: InputError, Stopped.exit_code: Stopped}.get(codes[label], RunError)
+            raise kind(
+                f"The trial of optimizer.lr={label} failed (exit {codes[label]}). To go on:\n{self.resume_command}"
+            )
 
 
 def _run_in_turn(

@@ -99,7 +99,7 @@ class Config:
             max_tokens=trainer.max_tokens,
             epochs=picked(trainer.epochs),
             context_parallel=trainer.context_parallel,
-            replay_fraction=self.retain.fraction,
+            replay_fraction=self.retain.fraction * self.retain.replays,
         )
 
     def problems(self) -> Iterator[str]:
@@ -111,8 +111,9 @@ class Config:
             yield "export.gguf converts a whole model, and not an adapter. Use export.merge_lora=true."
         if self.distill.teacher and self.loss.get("_target_") not in (None, "sft_app.model.losses.cross_entropy"):
             yield "distill.teacher mixes the KL divergence with cross-entropy. Leave out the other loss."
-        if self.retain.replays and "replay" in self.data.sources and not self.data.has_default_source:
-            yield "retain=replay adds a source named replay. Give data.sources.replay another name."
+        for key in ("sources", "val_sets") if self.retain.replays else ():
+            if "replay" in getattr(self.data, key):
+                yield f"retain=replay adds a source named replay. Give data.{key}.replay another name."
         if self.model.adapter and not self.lora.enabled:
             yield "model.adapter needs the adapter's LoRA settings. Name its folder as model.name instead."
         for key, slots in (("callbacks", self.callbacks), ("loggers", self.loggers)):

@@ -181,6 +181,9 @@ class Plan:
             fix = "Lower the weight, shorten the run" if self.options.weights else "Shorten the run"
             text = f"The run repeats {named}{others}. Above {MANY_REPEATS} repeats, expect overfitting."
             notices.append(warning("many_repeats", f"{text} {fix} or add data."))
+        for row in (row for row in self.mix if row not in rows and row.repeats > 0.9 * self.total_steps):
+            text = f"Each step holds all the replay samples, which make {row.planned_share:.1%} of the tokens."
+            notices.append(Notice("replay_limit", f"{text} For a larger share, give more prompts as retain.path."))
         if self.cut_samples:
             text = (
                 f"Packing cuts {self.cut_samples:,} samples: {self.cut_tokens:,} tokens are trained without the start "

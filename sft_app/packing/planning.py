@@ -10,6 +10,7 @@ import numpy as np
 
 from sft_app.config.packing import PackingConfig, PlanningConfig
 from sft_app.data.corpus import Corpus
+from sft_app.data.general.replay import REPLAY
 from sft_app.data.prepare import PreparedData
 from sft_app.errors import InputError
 from sft_app.notices import Notice, warning
@@ -118,6 +119,8 @@ def _excluded(config: PlanningConfig, data: PreparedData) -> list[int]:
     for name in config.exclude:
         if (index := data.train.index_of(name)) is not None:
             indices.append(index)
+        elif config.replay_fraction and not data.replay_samples and name.startswith(f"{REPLAY}:"):
+            continue  # the base model has yet to answer
         elif data.validation.index_of(name) is not None:
             raise InputError(
                 f"data.exclude names {name}, which is held out and never trained on. Remove it from the list."

@@ -38,7 +38,8 @@ class ShownRow(NamedTuple):
 
 def _place(audit: Audit, index: int) -> str:
     origin = audit.corpus.origin(index)
-    return f"{origin.file}:{origin.line}" + " (held out)" * (not audit.is_trained[index])
+    state = " (excluded)" if index in audit.excluded else "" if audit.is_trained[index] else " (held out)"
+    return f"{origin.file}:{origin.line}{state}"
 
 
 def _surprising(audit: Audit, index: int) -> list[dict[str, Any]]:
@@ -159,6 +160,6 @@ def show_audit(audit: Audit, excluded: Sequence[str], exclude_file: str) -> None
     if not excluded:
         say("No training row stands out. To choose the worst all the same, set audit.top=N.")
         return
-    say(f"To train without {len(excluded):,} rows, add this to your `train` command, with a new run_dir:")
+    say(f"To train without {len(excluded):,} rows, give `train` a new run_dir, and this in place of any data.exclude:")
     say(_exclude_override(excluded, exclude_file))
     say(f"Read them first, since a hard row looks wrong too. {exclude_file} lists them. audit.top=N sets how many.")

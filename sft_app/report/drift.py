@@ -15,13 +15,19 @@ def final_drift(run: Run) -> float | None:
 
 
 def drift_verdict(run: Run, drift: float) -> str:
-    retain = run.spec.config.retain
-    remedy = (
-        f"a retain.fraction above {retain.fraction:g}, or a lower optimizer.lr" if retain.replays else "retain=replay"
-    )
+    remedy = _remedy(run)
     if drift < HIGH_DRIFT:
         return f"{drift:.2f}: on general prompts, the model is close to its base. For less, train with {remedy}."
     return (
         f"{drift:.2f}: on general prompts, the model is far from its base, and has probably lost abilities. "
         f"If it has to serve more than this task, train again with {remedy}."
     )
+
+
+def _remedy(run: Run) -> str:
+    spec = run.spec
+    if not spec.data.chat.is_known_to_model:  # it could not answer the prompts of replay
+        return "general text among data.sources, or a lower optimizer.lr"
+    if not spec.config.retain.replays:
+        return "retain=replay"
+    return "more prompts as retain.path and a higher retain.fraction, or a lower optimizer.lr"

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from sft_app.checkpoint.run_folder import METRICS_FILE
 from sft_app.checkpoint.state import TrainingState
+from sft_app.model.losses.objective import build_objective
 from sft_app.run.results import StepResult
 from sft_app.run.spec import RunSpec
 from sft_app.storage import read_lines
@@ -33,7 +34,8 @@ def find_divergence(
         return None
     number, before = first
     again = replay(number)
-    nats, share = _MARGIN_OF_OTHER_LOSSES if "train/objective" in last.metrics else _MARGIN
+    is_plain = build_objective(spec.config.loss).is_cross_entropy and not spec.config.teacher
+    nats, share = _MARGIN if is_plain and spec.data.train.weights is None else _MARGIN_OF_OTHER_LOSSES
     if not again.targets.any() or again.loss <= before + max(nats, share * before):
         return None
     return f"its loss on the rows of step {number} went from {before:.3g} to {again.loss:.3g}"

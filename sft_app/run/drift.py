@@ -19,8 +19,7 @@ class Drift:
     """`model` has not been trained yet. All ranks have to make the same calls."""
 
     def __init__(self, spec: RunSpec, model: PackedLM, options: LayoutOptions) -> None:
-        embeddings = model.model.get_input_embeddings().weight.shape[0]
-        samples = DriftChats.of(spec.data.chat, max_length=spec.data.max_length, embeddings=embeddings)
+        samples = DriftChats.of(spec.data.chat, max_length=spec.data.max_length, embeddings=spec.vocabulary.size)
         self._chats, self._by_step = samples.chats, dict[int, NDArray[np.float64]]()
         indices = range(len(self._chats))
         self._reference = BaseReference(spec, model, options, samples, indices) if indices else None

@@ -2,21 +2,17 @@
 
 import gc
 from itertools import takewhile
-from pathlib import Path
 
 import numpy as np
 import torch
-from filelock import FileLock
 
 from sft_app.checkpoint.identity import model_identity
 from sft_app.checkpoint.run_folder import REPLAY_FILE
 from sft_app.config import Config
 from sft_app.console import say, tokenizing_progress
-from sft_app.data.general.replay import answers_as_text, replay_prompts
+from sft_app.data.general.replay import answers_as_text, cached_file, replay_prompts
 from sft_app.data.hashing import digest
 from sft_app.data.prepare import PreparedData
-from sft_app.data.sources.files import cache_folder
-from sft_app.errors import InputError
 from sft_app.model.generate import Sampler, generate
 from sft_app.model.packed_lm import PackedLM
 from sft_app.model.precision import compute_dtype, resolve_precision
@@ -26,7 +22,6 @@ from sft_app.model.weights.saved_model import SavedModel
 from sft_app.packing.layout import LayoutOptions
 from sft_app.run.base_reference import BaseReference
 from sft_app.run.spec import RunSpec, vocabulary_of
-from sft_app.storage import write_atomically
 from sft_app.storage.urls import Location
 
 _ANSWER_TOKENS, _TEMPERATURE, _BATCH_SIZE = 96, 0.8, 64
@@ -44,25 +39,14 @@ def base_answers(config: Config, data: PreparedData, device: torch.device) -> st
     base = {key: value for key, value in model_identity(config).items() if key in _OF_THE_BASE}
     room = [min(_ANSWER_TOKENS, data.max_length - len(prompt)) for prompt in prompts]
     key = digest(base, prompts, room, data.stop_ids, data.token_pieces, _TEMPERATURE)
-    if not (path := cache_folder(config.data) / f"replay-{key}.jsonl").is_file():
-        with _lock(path):  # jobs that start side by side must get the same answers
-            if not path.is_file():
-                answers = _sample(config, data, prompts, device)
-                write_atomically(path, answers_as_text(prompts, (a[:n] for a, n in zip(answers, room, strict=True))))
-                gc.collect()
-                torch.cuda.empty_cache()
-    return path.read_text(encoding="utf-8")
 
+    def sampled() -> str:
+        answers = _sample(config, data, prompts, device)
+        gc.collect()
+        torch.cuda.empty_cache()
+        return answers_as_text(prompts, (answer[:most] for answer, most in zip(answers, room, strict=True)))
 
-def _lock(path: Path) -> FileLock:
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.with_suffix(".lock").touch()
-    except OSError as error:
-        raise InputError(
-            f"The cache in {path.parent} cannot be written ({error.strerror}). Set data.cache_dir."
-        ) from error
-    return FileLock(path.with_suffix(".lock"))
+    return cached_file(config.data, f"replay-{key}.jsonl", sampled).read_text(encoding="utf-8")
 
 
 def _sample(config: Config, data: PreparedData, prompts: list[list[int]], device: torch.device) -> list[list[int]]:

@@ -146,9 +146,8 @@ class Run:
         spec, state, folder, result = self.spec, self.state, self.folder, self.last_step
         assert folder and result
         health.raise_if_too_many_skips(state)
-        is_signalled, is_due = folder.vote(
-            spec, state.step, is_signalled or state.step == spec.config.trainer.stop_at_step
-        )
+        is_asked = state.step == spec.config.trainer.stop_at_step
+        is_signalled, is_due = folder.vote(spec, state.step, is_signalled or is_asked)
         val_loss = result.metrics.get("val/loss", math.nan)
         best_so_far = math.inf if state.best_val_loss is None else state.best_val_loss
         if is_best := spec.config.checkpoint.keep_best and result.is_finite and val_loss < best_so_far:
@@ -163,7 +162,7 @@ class Run:
             self.save(more_files(), blocking=is_signalled or is_last)
         if is_signalled and not is_last:
             self.outcome = "stopped"
-            raise Stopped(f"Saved step {state.step}.").as_collective()
+            raise Stopped(f"Saved step {state.step}{', as trainer.stop_at_step asks' * is_asked}.").as_collective()
 
     def save(self, files: dict[str, bytes], *, blocking: bool) -> None:
         assert self.folder

@@ -107,10 +107,23 @@ def test_an_adapter_counts_half_too(trained, tiny_model, tmp_path):
     from peft import AutoPeftModelForCausalLM
 
     run = Run(tmp_path / "lora", (*trained[0].words, "lora=default", "export.merge_lora=false", "trainer.max_steps=3"))
-    assert (run.train("data.exclude=[data:9]"), Run(run.folder, (), "audit").train("audit.top=1")) == (0, 0)
+    assert (run.train("data.exclude=[data:161]"), Run(run.folder, (), "audit").train("audit.top=1")) == (0, 0)
     model = halfway(tiny_model, AutoPeftModelForCausalLM.from_pretrained(run.folder / "export").merge_and_unload())
     assert_plain_losses(run.lines("audit.jsonl"), trained[1], model, AutoTokenizer.from_pretrained(tiny_model))
-    assert yaml.safe_load((run.folder / "exclude.yaml").read_text())["data"]["exclude"][1:] == ["data:9"]
+    assert yaml.safe_load((run.folder / "exclude.yaml").read_text())["data"]["exclude"][1:] == ["data:161"]
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("merge", ["true", "false"])
+def test_an_adapter_that_the_run_started_from_counts_whole(trained, tiny_model, tmp_path, merge):
+    from peft import AutoPeftModelForCausalLM
+
+    first = Run(tmp_path / "first", (*trained[0].words, "trainer.max_steps=3"))
+    assert first.train("lora=default", "export.merge_lora=false") == 0
+    second = first.at("second", f"model.name={first.folder / 'export'}", f"export.merge_lora={merge}")
+    assert (second.train("optimizer.lr=1e-12"), Run(second.folder, (), "audit").train()) == (0, 0)
+    model = AutoPeftModelForCausalLM.from_pretrained(first.folder / "export")
+    assert_plain_losses(second.lines("audit.jsonl"), trained[1], model, AutoTokenizer.from_pretrained(tiny_model))
 
 
 def test_raw_text_is_ranked_without_a_prompt(run, tmp_path):

@@ -61,7 +61,7 @@ def test_it_picks_the_best_of_a_grid_and_its_command_gives_that_model(tuned, tmp
     assert not (tmp_path / "mine").exists()
 
     _, command, *words = shlex.split(result["command"])
-    words = [word for word in words if not word.startswith("export.path")]
+    words = [word for word in words if not word.startswith(("export.path", "run_dir"))]
     grid = {
         rate: Run(tmp_path / str(rate), (*words, f"optimizer.lr={rate}"), command) for rate in candidate_rates(4e-3)
     }
@@ -76,6 +76,7 @@ def test_it_picks_the_best_of_a_grid_and_its_command_gives_that_model(tuned, tmp
     assert sft_app.main(["compare", str(tuned.folder)]) == 0
 
 
+@pytest.mark.long
 def test_a_stopped_search_resumes_and_a_finished_one_trains_nothing(tuned, monkeypatch, capsys):
     whole, steps, train = Run(tuned.folder.with_name("whole"), tuned.words, "tune"), [], ProductRun.train
 
@@ -102,21 +103,22 @@ def test_a_stopped_search_resumes_and_a_finished_one_trains_nothing(tuned, monke
 
 
 def test_a_trial_that_diverges_loses_and_one_that_fails_ends_the_search(tuned, monkeypatch, capsys):
-    train = ProductRun.train
+    train, save = ProductRun.train, ProductRun.save
 
-    def failing(self, *arguments):
+    def failing(self, *arguments, **options):
         if self.spec.config.optimizer.lr == 0.002:
             raise OSError("the disk is gone")
-        return train(self, *arguments)
+        return save(self, *arguments, **options)
 
     def diverging(self, *arguments):
         for weight in self.model.parameters() if self.spec.config.optimizer.lr > 0.005 else ():
             weight.data.fill_(np.nan)
         return train(self, *arguments)
 
-    monkeypatch.setattr(ProductRun, "train", failing)
+    monkeypatch.setattr(ProductRun, "save", failing)
     assert tuned.train() == 1
     assert "The trial of optimizer.lr=0.002 failed" in capsys.readouterr().err
+    monkeypatch.undo()
     monkeypatch.setattr(ProductRun, "train", diverging)
     assert tuned.train() == 0
     assert (result_of(tuned)["lr"], result_of(tuned)["rounds"][0]["val_loss"]["0.008"]) == (0.004, None)
@@ -134,6 +136,18 @@ def test_a_trial_that_diverges_loses_and_one_that_fails_ends_the_search(tuned, m
 def test_what_cannot_be_searched_is_refused(tuned, capsys, word, cause):
     assert tuned.train(word) == 2
     assert cause in capsys.readouterr().err
+
+
+def test_a_file_with_early_stopping_and_a_destination(tuned, tmp_path):
+    """The highest rate stops early with a ruined model. No trial uploads, and the command has a folder of its own."""
+    export = "export: {hub_id: me/model, hub_private: false}"
+    (file := tmp_path / "job.yaml").write_text(f"run_dir: {tuned.folder}\ncallbacks: early_stopping\n{export}")
+    words = "callbacks.early_stopping.patience=1", "trainer.val_every_steps=1", "trainer.max_steps=24"
+    assert sft_app.main(["tune", str(file), *tuned.words, *words, "optimizer.lr=0.3"]) == 0
+    result = result_of(tuned)
+    assert result["rounds"][0]["val_loss"]["0.6"] is None
+    assert result["command"].endswith(f"run_dir={tuned.folder}-best")
+    assert sft_app.load_config(f"{result['run_dir']}/config.yaml").trainer.stop_at_step is None
 
 
 def test_cards_are_shared_out_in_whole_units():
@@ -165,4 +179,4 @@ def test_trials_run_side_by_side_on_their_own_cards_with_the_same_result(tuned, 
     assert spread.train("optimizer.lr=0.016", "trainer.max_steps=4") == 0
     assert ([given for _, given in started[:2]], max(overlaps)) == ([["2"], ["5"]], 1)
     assert result_of(spread)["rounds"] == result_of(tuned)["rounds"]
-    assert "[0.016] Saved step 1." in capsys.readouterr().out
+    assert "[0.016] Saved step 1," in capsys.readouterr().out

@@ -101,7 +101,8 @@ def test_half_precision_and_a_teacher_in_4_bits_pass_the_check(distilled, tmp_pa
 def test_a_resume_keeps_the_teacher_and_names_a_new_weight(distilled, capsys):
     words = "scheduler=constant", "scheduler.warmup_steps=0", "data.val_fraction=0"
     unbroken, resumed = distilled.at("unbroken", *words, "trainer.max_steps=2"), distilled.at("resumed", *words)
-    assert (unbroken.train(), resumed.train(), Run(resumed.folder, ()).train("trainer.max_steps=2")) == (0, 0, 0)
+    assert (unbroken.train(), resumed.train("trainer.max_steps=2", "trainer.stop_at_step=1")) == (0, 75)
+    assert Run(resumed.folder, ()).train() == 0
     assert_identical(resumed, unbroken)
     assert resumed.train("trainer.max_steps=3", "distill.weight=0.1") == 0
     assert "weight 0.1" in capsys.readouterr().out

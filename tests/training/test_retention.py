@@ -180,6 +180,13 @@ def test_a_resume_keeps_its_answers_without_the_cache(replayed, prompts, tmp_pat
     assert "prompts of retain=replay: was" in capsys.readouterr().err
 
 
+def test_a_replay_sample_can_be_excluded_and_a_step_holds_each_once(replayed, capsys):
+    words = "data.exclude=[replay:3]", "retain.fraction=0.9", "trainer.max_steps=1"
+    assert replayed.train(*words) == 0
+    assert sorted(step_ids(replayed, "replay")[0]) == sorted(f"replay:{n}" for n in range(1, 13) if n != 3)
+    assert "give more prompts" in capsys.readouterr().out
+
+
 def test_every_form_of_a_prompt_gives_the_same_answers(replayed, tmp_path):
     asked = ["red hill", "the cat?"]
     turns = [[{"role": "user", "content": text}] for text in asked]
@@ -213,6 +220,7 @@ def test_the_shipped_prompts_need_no_setting_and_a_long_system_prompt_counts_onc
     [
         (["retain=none"], "replay is off"),
         (["retain.fraction=1"], "too large"),
+        (["data.val_sets.replay.path=x"], "another name"),
         (["retain.path=/no/such/file.txt"], "retain.path=/no/such/file.txt does not exist"),
         (["retain.path={folder}/odd.jsonl"], "odd.jsonl:1 has no prompt for retain.path. Give each row"),
         (["model.name={folder}/base", "model.chat_template=chatml"], "has not been trained on this chat template"),

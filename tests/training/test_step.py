@@ -21,7 +21,7 @@ from tests.training.support import Run, assert_same_curve, encode, step_samples
 
 METRICS = {
     "train/": "loss loss/data grad_norm lr",
-    "val/": "loss loss/data token_accuracy",
+    "val/": "loss loss/data token_accuracy drift",
     "tokens/": "per_step supervised_per_step computed_per_step total",
     "throughput/": "effective_tokens_per_s supervised_tokens_per_s samples_per_s device_seconds_per_million_tokens "
     "mfu data_wait_fraction rank_imbalance peak_memory_gib",

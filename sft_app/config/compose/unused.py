@@ -188,7 +188,12 @@ def _rules(config: Config, given: Given, command: str) -> list[_Rule]:
             "no GGUF file is asked for. Add export.gguf=q8_0.",
             "export.gguf",
         ),
-        _Rule(config.export.hub_id is None, "export.hub_private", "nothing is uploaded. Set export.hub_id.", ""),
+        _Rule(
+            config.export.hub_id is None,
+            "export.hub_private",
+            "nothing is uploaded. Set export.hub_id.",
+            "export.hub_id",
+        ),
         _Rule(
             not config.evaluate.temperature,
             "evaluate.top_p",

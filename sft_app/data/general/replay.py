@@ -1,28 +1,31 @@
 """The prompts of `retain=replay`, and the base model's answers to them as one more source of the corpus."""
 
 import json
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
+
+from filelock import FileLock
 
 from sft_app.config.data import DataConfig, SourceConfig
 from sft_app.data.chat.chat_format import ChatFormat
 from sft_app.data.chat.encoding import Encoder
 from sft_app.data.conversation import BadRow, Conversation, Message, RawText, SkippedRow
 from sft_app.data.corpus import Corpus, StoredSource
+from sft_app.data.hashing import digest
 from sft_app.data.prepare import PreparedData
 from sft_app.data.readers.reading import read_batches
 from sft_app.data.records.reader import RecordReader
-from sft_app.data.sources.files import Source, find_source
+from sft_app.data.sources.files import Source, cache_folder, find_source
 from sft_app.data.sources.folders import format_suffix
-from sft_app.data.sources.in_memory import with_rows
 from sft_app.data.spacing import evenly_spaced
 from sft_app.data.store.cache import cached_store, record_reader
 from sft_app.data.store.earlier_formats import source_key
 from sft_app.data.transform import Transform
 from sft_app.data.values import as_record
 from sft_app.errors import InputError
+from sft_app.storage import write_atomically
 
 REPLAY = "replay"  # the name of the source, and of its domain
 PROMPTS = "prompts of retain=replay"  # an entry of a run's identity
@@ -97,6 +100,23 @@ def answers_as_text(prompts: Iterable[list[int]], answers: Iterable[Sequence[int
     return "".join(json.dumps(row, separators=(",", ":")) + "\n" for row in rows)
 
 
+def cached_file(options: DataConfig, name: str, content: Callable[[], str]) -> Path:
+    """Made once, also by jobs that start side by side. A cache that has it may be read-only."""
+    if (path := cache_folder(options) / name).is_file():
+        return path
+    lock = FileLock(path.with_suffix(".lock"))
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        held = lock.acquire()
+    except OSError as error:
+        problem = f"The cache in {path.parent} cannot be written ({error.strerror or error})"
+        raise InputError(f"{problem}. Set data.cache_dir.") from error
+    with held:
+        if not path.is_file():
+            write_atomically(path, content())
+    return path
+
+
 def prompts_fingerprint(path: str | None, options: DataConfig) -> str:
     """That of the shipped prompts is a constant, so that a run resumes after they change."""
     return _source(path, options).fingerprint if path else "shipped"
@@ -108,7 +128,7 @@ def _source(path: str | None, options: DataConfig) -> Source:
 
 def with_replay(data: PreparedData, options: DataConfig, answers: str, prompts: str) -> PreparedData:
     """Appends `answers`, from `answers_as_text`, to the training samples. `prompts` is a `prompts_fingerprint`."""
-    source = _source(with_rows(options, list(map(json.loads, answers.splitlines()))).path, options)
+    source = _source(str(cached_file(options, f"replay-rows-{digest(answers)}.jsonl", lambda: answers)), options)
     store = cached_store(source, Encoder(data.chat, DataConfig(cache_dir=options.cache_dir)), Transform({}), None)[0]
     train = data.train.joined(Corpus.of([StoredSource(REPLAY, REPLAY, source.file_names, store)]))
     identity = data.identity | {source_key(REPLAY): store.fingerprint, PROMPTS: prompts}
