@@ -13,6 +13,7 @@ from pathlib import Path
 
 import sft_app
 from benchmarks.defaults import QUICK, exact_match
+from sft_app.export.destinations import read_manifest
 
 
 def read_rows(path: Path) -> list[dict]:
@@ -42,7 +43,8 @@ def main() -> None:
     (path := args.out / "swapped.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     train, run = ["train", f"data.path={path}", *QUICK], args.out / "run"
     assert sft_app.main([*train, f"run_dir={run}"]) == 0
-    for checkpoint in ("last", "null"):  # the last one has memorised most
+    is_last = read_manifest(run / "export")["step"] == read_rows(run / "metrics.jsonl")[-1]["step"]
+    for checkpoint in ["last"] * (not is_last) + ["null"]:  # the last one has memorised most
         assert sft_app.main(["audit", f"run_dir={run}", f"evaluate.checkpoint={checkpoint}"]) == 0
         ranked = read_rows(run / "audit.jsonl")
         found = {f"top 1/{n}": sum(row["line"] in swapped for row in ranked[: len(ranked) // n]) for n in (10, 20)}

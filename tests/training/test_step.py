@@ -134,7 +134,7 @@ def test_logged_counts_equal_an_independent_count(base_words, tiny_model, tmp_pa
 def test_every_metric_is_logged_and_validation_improves(unbroken):
     first, *_, last = unbroken.lines()
     assert set(last) == {"step"} | {group + name for group, names in METRICS.items() for name in names.split()}
-    assert set(first) == {"step", "val/loss", "val/loss/data", "val/token_accuracy"}
+    assert set(first) == {"step", "val/loss", "val/loss/data", "val/token_accuracy", "val/drift"}
     assert (first["step"], last["step"]) == (0, 10)
     assert last["val/loss"] < first["val/loss"]
 
