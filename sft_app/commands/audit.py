@@ -1,7 +1,6 @@
 """`audit`: a run's rows, ranked by how wrong they look."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 from sft_app.audit.ranking import audit_run
 from sft_app.autotune.hyperparameters import prepare_for
@@ -40,8 +39,8 @@ def _trained_data(
     config: Config, argv: Sequence[str], identity: dict[str, str], progress: ProgressCallback
 ) -> PreparedData:
     """The logged losses are by sample id, and in a changed file an id means another row."""
-    transform, config = allowed_transform(config, argv), replace(config, data=replace(config.data, val_sets={}))
-    data = prepare_for(config, progress=progress, transform=transform, saved_identity=identity)
+    transform = allowed_transform(config, argv)
+    data = prepare_for(config, progress=progress, transform=transform, saved_identity=identity, with_val_sets=False)
     saved = {name: value for name, value in identity.items() if name in data.identity}
     if listing := "".join(f"\n  {line}" for line in differences(saved, data.identity)):
         raise InputError(

@@ -107,6 +107,7 @@ def prepare_data(
     transform: Transform | None = None,
     saved_identity: Mapping[str, str] = MappingProxyType({}),
     judged: Mapping[str, str] | None = None,
+    with_val_sets: bool = True,
 ) -> PreparedData:
     """Tokenize what the cache lacks, apply `data.max_length`, and split. Many processes may call this at once.
 
@@ -196,7 +197,7 @@ def prepare_data(
         sizes = {LENGTHS: split.train.lengths_hash, "data.max_length": str(max_length)}
         require_same_samples(stores, identity | sizes, saved_identity)
     val_sets = {}
-    for source in find_val_sets(options, system) if judged is None else ():
+    for source in find_val_sets(options, system) if with_val_sets and judged is None else ():
         val_sets[source.name], found = read_val_set(source, encoder, transform, split.train, max_length, progress)
         notices += found
     return PreparedData(

@@ -193,8 +193,10 @@ def _trained_on(config: Config, corpus: Corpus, progress: ProgressCallback) -> l
         saved = compose_config([f"run_dir={literal(config.run_dir)}"], from_saved=True)
         saved.data.cache_dir = config.data.cache_dir
         transform, identity = allowed_transform(saved, []), read_saved_identity(saved)
-        saved = replace(saved, model=config.model, data=replace(saved.data, val_sets={}))
-        train = prepare_for(saved, progress=progress, transform=transform, saved_identity=identity).train
+        saved = replace(saved, model=config.model)
+        train = prepare_for(
+            saved, progress=progress, transform=transform, saved_identity=identity, with_val_sets=False
+        ).train
     except CommandError as error:
         text = f"Whether the run trained on these rows is not known, as its data cannot be read: {error}"
         return [warning("trained_on", text)]

@@ -1,7 +1,7 @@
 """Finds the samples of a step, and the steps that use a sample."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
 from typing import Any
 
 import numpy as np
@@ -66,8 +66,9 @@ class Tracer:
         self._plan: Plan | None = None
         self._notices: list[Notice] = []
         try:
-            config = replace(config, data=replace(config.data, val_sets={}))
-            data = prepare_for(config, progress=progress, transform=transform, saved_identity=identity)
+            data = prepare_for(
+                config, progress=progress, transform=transform, saved_identity=identity, with_val_sets=False
+            )
             planning, answers = with_hyperparameters(config, data).planning, saved_answers(config.run_folder)
             data = (
                 with_replay(data, config.data, answers, identity[PROMPTS]) if PROMPTS in identity and answers else data

@@ -1,5 +1,6 @@
 """Runs and data in a bucket, against moto."""
 
+import json
 import os
 import threading
 from dataclasses import dataclass
@@ -10,7 +11,7 @@ import sft_app
 from sft_app.checkpoint.checkpoints import checkpoint_folders
 from sft_app.errors import InputError
 from sft_app.redaction import masked
-from sft_app.storage import lease, urls
+from sft_app.storage import lease, mirror, urls
 from sft_app.storage.urls import Url
 from tests.helpers import read_jsonl
 from tests.training import faults
@@ -61,6 +62,21 @@ def test_a_run_survives_an_outage_in_a_save_and_every_command_reads_it(
     assert copy.checkpoints() == [8, 10]
     assert {"trace-3.json", "evaluation.json", "report.html"} <= {path.name for path in copy.folder.iterdir()}
     assert [path.name for path in tmp_path.iterdir()] == ["copy"]
+
+
+@pytest.mark.long
+def test_a_search_with_replay_is_repeated_and_audited_from_the_bucket_alone(s3, run, tmp_path, monkeypatch):
+    (prompts := tmp_path / "prompts.txt").write_text("red\nhill")
+    words = "retain=replay", f"retain.path={prompts}", "trainer.max_steps=4", "optimizer.lr=0.01"
+    tune = ["tune", *run.words, *words, f"run_dir={s3.url}/rates"]
+    assert sft_app.main(tune) == 0
+    result = json.loads((Url(s3.url) / "rates/tune.json").read_bytes())
+    monkeypatch.setattr(mirror, "_MIRRORS", {})
+    assert sft_app.main(["audit", f"run_dir={result['run_dir']}"]) == 0
+    assert {"audit.html", "replay.jsonl"} <= set(Url(result["run_dir"]).files())
+    faults.no_weights(monkeypatch)
+    assert sft_app.main(tune) == 0
+    assert json.loads((Url(s3.url) / "rates/tune.json").read_bytes()) == result
 
 
 @pytest.mark.slow
