@@ -35,7 +35,7 @@ T = TypeVar("T")
 ANSWERED_ROWS, NEW_TOKENS = 40, 96
 _SURPRISING_TOKENS, _SURPRISING_NATS = 5, 2.0
 # `audit.top=auto` takes the rows above this score, up to this share of the training rows.
-_OUTLIER, _MOST_EXCLUDED = 2.5, 0.05
+_OUTLIER, _MOST_EXCLUDED = 2.0, 0.05
 
 
 class SampleLosses(NamedTuple):

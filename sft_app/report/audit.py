@@ -3,6 +3,7 @@
 import json
 import shlex
 from collections.abc import Iterator, Sequence
+from os.path import commonprefix
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -68,6 +69,14 @@ def _shown(audit: Audit, index: int) -> ShownRow:
     )
 
 
+def _worst(audit: Audit, count: int) -> list[ShownRow]:
+    """Without the first lines that all their prompts share, such as a system prompt."""
+    rows = [_shown(audit, index) for index in audit.ranked[:count]]
+    prompts = list({row.prompt for row in rows})
+    start = commonprefix(prompts).rfind("\n") + 1 if len(prompts) > 1 else 0  # noqa: RUF071 (these are no paths)
+    return [row._replace(prompt="…" * bool(start) + row.prompt[start:]) for row in rows]
+
+
 def _conflict(audit: Audit, conflict: Conflict) -> tuple[str, list[tuple[str, str]]]:
     """The prompt, and each answer with the places that give it."""
     tokenizer, rows = audit.data.tokenizer, []
@@ -107,7 +116,7 @@ def write_audit(folder: Path, audit: Audit, excluded: Sequence[str], exclude_fil
     write_owned(folder / EXCLUDE_FILE, _exclude_yaml(audit, excluded))
     scores = audit.scores[np.isfinite(audit.scores)]
     counts, edges = np.histogram(scores, 40)
-    worst = [_shown(audit, index) for index in audit.ranked[:ANSWERED_ROWS]]
+    worst = _worst(audit, ANSWERED_ROWS)
     conflicts = (_conflict(audit, conflict) for conflict in audit.conflicts[:_CONFLICTS_ON_PAGE])
     write_page(
         folder / PAGE,
@@ -142,7 +151,7 @@ def show_audit(audit: Audit, excluded: Sequence[str], exclude_file: str) -> None
         f"The rows that look most wrong, of {len(audit.corpus):,}. Surprising tokens are between ⟦ and ⟧.\n",
         style="bold",
     )
-    for row in (_shown(audit, index) for index in audit.ranked[:_ROWS_IN_TERMINAL]):
+    for row in _worst(audit, _ROWS_IN_TERMINAL):
         say(f"{row.id}  {row.place}  score {row.score}", style="bold cyan")
         marked = "".join(f"⟦{text}⟧" if is_marked else text for text, is_marked in row.pieces)
         texts = {"prompt": _end(row.prompt, _IN_TERMINAL), "in the data": _start(marked, _IN_TERMINAL)}
