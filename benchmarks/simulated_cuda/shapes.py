@@ -58,6 +58,13 @@ SHAPES: dict[str, dict[str, Any]] = {
         "final_logit_softcapping": 30.0,
     },
     "gptoss20b": {"model_type": "gpt_oss", "num_hidden_layers": 24, "num_local_experts": 32},  # gpt-oss-20b
+    "llama7b": {"model_type": "llama"},  # Llama-2-7B
+    "llama8b": {  # Llama-3-8B
+        "model_type": "llama",
+        "vocab_size": 128256,
+        "intermediate_size": 14336,
+        "num_key_value_heads": 8,
+    },
     "llama70b": {  # Llama-3-70B
         "model_type": "llama",
         "vocab_size": 128256,

@@ -13,18 +13,22 @@ class Card:
     teraflops: float  # dense, in half precision with fp32 sums
     memory_gb_per_s: float
     link_gb_per_s: float  # to the other cards of its node, one way
+    network_gbps: float = 12.5  # its usual share of the node's network. The default is 100 Gb/s for eight cards
     has_bf16: bool = True
+    # The fractions of `teraflops` that good kernels reach. The A100's are fitted to published runs.
+    products: float = 0.75
+    attention: float = 0.25
 
 
 # If two names match a card, the first one counts.
 CARDS = (
-    Card("B200", 177, 2250, 7700, 900),
-    Card("H200", 139, 989, 4800, 450),
+    Card("B200", 177, 2250, 7700, 900, 400),
+    Card("H200", 139, 989, 4800, 450, 400),
     Card("H100 NVL", 92, 835, 3900, 50),
     Card("H100 PCIe", 78, 756, 2000, 50),
-    Card("H100", 78, 989, 3350, 450),
-    Card("A100 40GB", 38.5, 312, 1555, 300),
-    Card("A100", 78, 312, 2039, 300),
+    Card("H100", 78, 989, 3350, 450, 400),
+    Card("A100 40GB", 38.5, 312, 1555, 300, 50, products=0.85, attention=0.55),
+    Card("A100", 78, 312, 2039, 300, 200, products=0.85, attention=0.55),
     Card("L40S", 44, 362, 864, 25),
     Card("A40", 44, 150, 696, 25),
     Card("RTX A6000", 47, 155, 768, 25),

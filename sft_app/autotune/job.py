@@ -140,10 +140,17 @@ class Job:
     can_pack: bool = True  # this and `lean` are known only after the check before step 1
     lean: bool = True
     teacher: ModelShape | None = None
+    network_gbps: float | None = None  # as measured
 
     @property
     def ranks(self) -> int:
         return self.ranks_per_node * self.nodes
+
+    @property
+    def node_network_gbps(self) -> float:
+        """Over all of a node's adapters, since NCCL's rings use them side by side."""
+        given = self.config.profile.network_gbps or self.network_gbps
+        return given or self.card.network_gbps * self.ranks_per_node
 
     @property
     def context(self) -> int:
@@ -164,6 +171,10 @@ class Job:
             return 2 * (shape.queries + shape.keys)
         size = head_size(shape.model.config.get_text_config())
         return 2 * size * self.context * sum(heads_per_rank(shape.queries // size, shape.keys // size, self.context))
+
+    @property
+    def keeps_average(self) -> bool:
+        return any(slot.get("_target_") == "sft_app.EMA" for slot in self.config.callbacks.values())
 
     @property
     def width(self) -> int:

@@ -23,7 +23,7 @@ def estimate_memory(job: Job, settings: Settings) -> MemoryEstimate:
     whole, shards = job.shape.whole, job.shards(settings.strategy)
     frozen_width = job.width if job.config.lora.enabled else _FP32
     state_width = 2 if job.config.optimizer._target_.endswith("8bit") else 2 * _FP32
-    state_width += _FP32 * any(slot.get("_target_") == "sft_app.EMA" for slot in job.config.callbacks.values())
+    state_width += _FP32 * job.keeps_average
     parts = {
         "weights": (whole.size(frozen_width) + whole.trained * (_FP32 - frozen_width)) / shards,
         "gradients": whole.trained * _FP32 / shards,

@@ -7,9 +7,7 @@ from sft_app.autotune.job import Job, Settings
 from sft_app.model.flops import training_flops
 
 # The fractions of a data sheet's rates that good kernels reach.
-_PRODUCTS, _ATTENTION, _BANDWIDTH = 0.75, 0.25, 0.8
-_FP32_PRODUCTS = 0.05
-_BETWEEN_NODES_GB_PER_S = 25  # for each card
+_BANDWIDTH, _FP32_PRODUCTS = 0.8, 0.05
 _HOST_GB_PER_S = 20  # for each card: over PCIe, and its share of the host's memory
 # What the host needs to launch a layer's kernels, forward and backward: (eager, compiled). Adapters double it.
 _LAUNCH_SECONDS = (1.3e-3, 1e-3)
@@ -18,24 +16,35 @@ _HIDDEN_PASSES, _INNER_PASSES = (150, 35), (19, 10)
 _ADAPTER_PASSES = (12, 5)  # over the inputs and outputs of the adapted layers
 
 
+def network_gbps_of(bytes_per_second: float) -> float:
+    """The nominal rate behind a measured one. It is coarse, so that noise seldom changes what `auto` picks."""
+    return float(100 * 2.0 ** round(math.log2(8 * bytes_per_second / 1e9 / _BANDWIDTH / 100)))
+
+
 def step_seconds(job: Job, settings: Settings) -> float:
     shape, card, shards = job.shape, job.card, job.shards(settings.strategy)
     rank_tokens = job.workload.tokens_per_step / job.workload.sharing_gain / job.ranks
     rounds = math.ceil(rank_tokens / settings.tokens_per_micro_batch)
     computing = rounds * _micro_batch_seconds(job, settings, rank_tokens / rounds)
 
-    def sending(size: float, ranks: int, *, in_node: bool) -> float:
-        rate = card.link_gb_per_s if in_node else min(card.link_gb_per_s, _BETWEEN_NODES_GB_PER_S)
+    def sending(size: float, ranks: int, *, in_node: bool, at_once: int = 1) -> float:
+        """`at_once` is how many such transfers share a node's network."""
+        rate = card.link_gb_per_s if in_node else min(card.link_gb_per_s, job.node_network_gbps / 8 / at_once)
         return size * (ranks - 1) / ranks / (_BANDWIDTH * rate * 1e9)
 
     gathers = 1 if settings.keep_gathered else 2 * rounds
     sharded_bytes = gathers * shape.whole.size(job.width) + rounds * shape.whole.trained * 4
     sharding = sending(sharded_bytes, shards, in_node=shards <= job.ranks_per_node)
-    all_reduce = sending(8 * shape.whole.trained / shards, job.ranks // shards, in_node=job.nodes == 1)
+    all_reduce = sending(
+        8 * shape.whole.trained / shards,
+        job.ranks // shards,
+        in_node=job.nodes == 1,
+        at_once=min(shards, job.ranks_per_node),
+    )
     optimizer = 40 * shape.whole.trained / shards / (_BANDWIDTH * card.memory_gb_per_s * 1e9)
     recomputed = settings.recomputed_layers / max(1, shape.layers)
     exchanged = rank_tokens * shape.layers * job.attention_width * job.width * (2 + recomputed)
-    computing += sending(exchanged, job.context, in_node=job.context <= job.ranks_per_node)
+    computing += sending(exchanged, job.context, in_node=job.context <= job.ranks_per_node, at_once=job.ranks_per_node)
     if job.config.trainer.cpu_offload:
         sharding += 4 * (gathers * shape.whole.total + rounds * shape.whole.trained) / shards / (_HOST_GB_PER_S * 1e9)
         optimizer = 40 * shape.whole.trained / shards / (_HOST_GB_PER_S * 1e9)
@@ -56,7 +65,7 @@ def _micro_batch_seconds(job: Job, settings: Settings, tokens: float) -> float:
         return training_flops(shape.model.config, **counts, attention_pairs=pairs, lora=lora)
 
     layers = flops(computed=tokens) * (1 + recomputed / (2 if lora else 3))
-    efficiency = _FP32_PRODUCTS if job.width == 4 and card is not CPU else _PRODUCTS
+    efficiency = _FP32_PRODUCTS if job.width == 4 and card is not CPU else card.products
     tower = shape.tower.flops(tokens * work.pixels.mean, is_trained=job.config.model.train_vision)
     products = (layers + tower + flops(targets=tokens * supervised)) / efficiency
     if job.teacher:  # a forward pass is a third of the work of training
@@ -65,7 +74,7 @@ def _micro_batch_seconds(job: Job, settings: Settings, tokens: float) -> float:
         products += (
             training_flops(job.teacher.model.config, **counts, attention_pairs=pairs, lora=False) / 3 / efficiency
         )
-    attention = flops(pairs=tokens * work.keys_per_query) * (1 + recomputed / 3) / min(efficiency, _ATTENTION)
+    attention = flops(pairs=tokens * work.keys_per_query) * (1 + recomputed / 3) / min(efficiency, card.attention)
 
     passes = _HIDDEN_PASSES[settings.compile] * shape.hidden + _INNER_PASSES[settings.compile] * shape.inner
     passes += lora * _ADAPTER_PASSES[settings.compile] * (7 * shape.hidden + 2 * shape.queries + 3 * shape.inner)

@@ -24,7 +24,8 @@ USAGE = {
     "prepare": (f"{_DATA} data.bad_rows data.cache_dir prepare.weights", "data.path=my.jsonl prepare.weights=true"),
     "preview": (f"{_DATA} data.train_on model.chat_template preview.samples", "data.path=my.csv preview.samples=10"),
     "profile": (
-        f"{_DATA} batch.tokens_per_step trainer.devices profile.gpu profile.price_per_hour profile.group_by packing",
+        f"{_DATA} batch.tokens_per_step trainer.devices profile.gpu profile.price_per_hour profile.network_gbps "
+        "profile.group_by packing",
         "data.path=my.jsonl profile.gpu=H100 trainer.devices=8",
     ),
     "verify": (

@@ -107,4 +107,7 @@ class PlanningConfig:
 class ProfileConfig:
     group_by: list[str] = option([], "Columns to break the figures down by.")
     gpu: str | None = option(None, "GPU to estimate memory and hours for, such as `H100`.")
+    network_gbps: float | None = option(
+        None, "A node's network, in Gb/s. Default: usual for the card; `train` measures it.", above=0, below=10**6
+    )
     price_per_hour: float | None = option(None, "Price of one GPU, to estimate the cost.", above=0, below=10**6)

@@ -30,6 +30,7 @@ class Forecast:
     remedies: list[str]  # changes that would make it fit
     hours: tuple[float, float] | None  # of training steps alone
     cost: tuple[float, float] | None
+    network_gbps: float | None  # of a node, if there are several
 
 
 def estimated_job(config: Config, model: Any, workload: Workload) -> Job:
@@ -78,5 +79,6 @@ def forecast(job: Job, settings: Settings, *, computed_tokens: int) -> Forecast:
         if price := job.config.profile.price_per_hour:
             cost = hours[0] * job.ranks * price, hours[1] * job.ranks * price
     changes = [] if fits == "yes" else list(islice(remedies(job), 3))
+    network = job.node_network_gbps if job.nodes > 1 else None
     text = describe(settings, job.shape.layers)
-    return Forecast(job.card.name, job.limit_gib, fits, settings, text, changes, hours, cost)
+    return Forecast(job.card.name, job.limit_gib, fits, settings, text, changes, hours, cost, network)

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from sft_app.autotune.host import HostEstimate, estimate_host
 from sft_app.autotune.hyperparameters import automatic_keys, context_length, describe_choices, with_hyperparameters
 from sft_app.autotune.job import Job, Workload
 from sft_app.autotune.memory import MemoryEstimate, estimate_memory
@@ -71,6 +72,7 @@ class Profile:
     run: RunProfile | None  # None if `max_length` leaves nothing to train on
     images: ImageProfile | None  # None if the data has none
     memory: MemoryEstimate
+    host: HostEstimate | None  # None if there is nothing to train on
     forecast: Forecast | None  # on the card that `profile.gpu` names
     recommendation: Recommendation
     notices: list[Notice]
@@ -147,6 +149,7 @@ def profile_run(config: Config, data: PreparedData) -> Profile:
         run=run,
         images=profile_images(config.model, data),
         memory=estimate_memory(job, settings),
+        host=estimate_host(job, settings, plan, validates=bool(len(data.validation))) if plan else None,
         forecast=forecast(job, settings, computed_tokens=run.computed_tokens) if run and config.profile.gpu else None,
         recommendation=recommendation,
         notices=notices,

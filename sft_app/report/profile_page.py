@@ -20,7 +20,7 @@ _COLUMN_GAP = 3
 
 
 def show_profile(profile: Profile) -> None:
-    plan = [*tables.mix_tables(profile), tables.memory_table(profile)]
+    plan = [*tables.mix_tables(profile), tables.memory_table(profile), *tables.host_tables(profile)]
     for whole in (*tables.length_tables(profile), tables.strategy_table(profile), *plan):
         table = _first_rows(whole, _TERMINAL_ROWS)
         for part, columns in enumerate(_columns_that_fit(table, console().width)):
@@ -61,7 +61,12 @@ def write_profile_page(path: Path, profile: Profile) -> None:
             "Packing": section(
                 _packing_plots(profile), tables.strategy_table(profile), *tables.utilization_tables(profile)
             ),
-            "The run": section(_run_plots(profile), *tables.mix_tables(profile), tables.memory_table(profile)),
+            "The run": section(
+                _run_plots(profile),
+                *tables.mix_tables(profile),
+                tables.memory_table(profile),
+                *tables.host_tables(profile),
+            ),
         },
     )
 

@@ -114,6 +114,14 @@ def memory_table(profile: Profile) -> Table:
     )
 
 
+def host_tables(profile: Profile) -> list[Table]:
+    if (host := profile.host) is None:
+        return []
+    header = ["memory of each node", "a checkpoint", "the export", "disk at most"]
+    sizes = [f"{size:,.2f} GiB" for size in (host.memory_gib, host.checkpoint_gib, host.export_gib, host.disk_gib)]
+    return [Table("On the host, estimated", header, [sizes], "", labelled=False)]
+
+
 def forecast_lines(profile: Profile) -> list[str]:
     if (forecast := profile.forecast) is None:
         return []
@@ -123,6 +131,8 @@ def forecast_lines(profile: Profile) -> list[str]:
         f"Estimates for {profile.ranks} × {forecast.gpu}, not measurements: {verdict}, with {memory}",
         f"Settings: {forecast.settings_text}",
     ]
+    if forecast.network_gbps:
+        lines.append(f"Network: {forecast.network_gbps:,g} Gb/s for each node. profile.network_gbps sets it")
     if forecast.hours:
         unit, factor = ("hours", 1) if forecast.hours[1] >= 1 else ("minutes", 60)
         low, high = (_two_digits(factor * hours) for hours in forecast.hours)

@@ -27,6 +27,7 @@ from sft_app.export.upload import check_repository
 from sft_app.model.weights import nf4
 from sft_app.notices import Notice
 from sft_app.run.averaging import WeightAverage
+from sft_app.run.disk import check_disk
 from sft_app.run.finished import diverged_error, finished_notice, refuse_changes
 from sft_app.run.spec import RunSpec
 from sft_app.run.step import TrainStep
@@ -83,6 +84,7 @@ class RunFolder:
     def check_destinations(self, spec: RunSpec) -> None:
         for check in (check_folder, check_repository, try_converter):
             spec.ranks.on_rank_zero(partial(check, spec.config))
+        self._notify(*spec.ranks.on_rank_zero(partial(check_disk, spec, self.resumption.state.step)))
 
     def restore(self, spec: RunSpec, model: nn.Module, step: TrainStep, average: WeightAverage | None) -> None:
         resumption, ranks, state = self.resumption, spec.ranks, self.resumption.state

@@ -10,9 +10,11 @@ from sft_app.autotune.cards import CPU, Card, card_like
 from sft_app.autotune.job import GIB, Job, ModelShape, Settings, Workload
 from sft_app.autotune.remedies import does_not_fit
 from sft_app.autotune.search import SURELY_TOO_LARGE, choose_settings, gib, open_strategies, sharded_in_fp32_if_needed
+from sft_app.autotune.speed import network_gbps_of
 from sft_app.config import Config
 from sft_app.data.prepare import PreparedData
 from sft_app.distributed.agreement import require_same
+from sft_app.distributed.network import measure_network
 from sft_app.distributed.parallelism import PARALLELISMS, Parallelism
 from sft_app.distributed.ranks import Ranks
 from sft_app.errors import InputError, RunError
@@ -90,6 +92,11 @@ def make_spec(
         precision = "32-true"  # as that run began
     card, limit_gib, notices = _smallest_device(ranks, config.trainer.memory_limit_gib)
 
+    network_gbps = None
+    if ranks.placement.nodes > 1 and not config.profile.network_gbps:
+        network_gbps = network_gbps_of(rate := measure_network(ranks))
+        notices.append(Notice("network", f"An all-reduce over the nodes ran at {8 * rate / 1e9:,.1f} Gb/s."))
+
     def check() -> RunSpec:
         model_config, longest = load_model_config(config.model), longest_piece(data, plan.options)
         notices.extend(
@@ -107,7 +114,7 @@ def make_spec(
         strategies = open_strategies(trainer, **nodes, precision=precision) if ranks.world_size > 1 else (kind.name,)
         work = workload_of(config, data, plan)
         job = Job(config, shape, work, precision, card, limit_gib, strategies=strategies, **nodes)  # type: ignore[arg-type]
-        job = replace(job, teacher=teacher_shape(config, data, longest))
+        job = replace(job, teacher=teacher_shape(config, data, longest), network_gbps=network_gbps)
         job = sharded_in_fp32_if_needed(job) if kind.is_auto else job
         settings = choose_settings(job)
         if limit_gib and (needed := gib(job, settings)) > SURELY_TOO_LARGE * limit_gib:

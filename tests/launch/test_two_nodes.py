@@ -64,6 +64,7 @@ def test_two_nodes_of_two_ranks_finish_under_hsdp(start_nodes, overrides, tmp_pa
     words = [*overrides, "trainer.max_steps=3"]
     codes, output = finish(start_nodes([*words, "trainer=hsdp"], nodes=2, ranks_per_node=2))
     assert codes == [0, 0], output
+    assert "An all-reduce over the nodes ran at" in output
     assert main(["train", *words, f"run_dir={tmp_path / 'alone'}"]) == 0
     assert losses(tmp_path / "run") == pytest.approx(losses(tmp_path / "alone"), rel=1e-5)
     assert (tmp_path / "run" / "export").is_dir()
