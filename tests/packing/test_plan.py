@@ -8,6 +8,7 @@ import pytest
 from sft_app.packing import passes
 from sft_app.packing.bins import pack_lengths
 from sft_app.packing.plan import PLANNER_VERSION, PlanOptions, Weights, auto_bucket_limits, make_plan
+from sft_app.packing.replay import Replay
 from tests.packing.corpora import FakeCorpus, all_steps, chat_like, packs_of, pieces_of, random_lengths
 
 USUAL = PlanOptions(seed=0, max_length=2048, tokens_per_step=16384)
@@ -43,6 +44,25 @@ def check_budgets(steps, options):
         assert max(sum(length for _, _, length in pack) for pack in packs_of(step)) <= options.max_length
     for step in steps[:-1]:
         assert options.tokens_per_step - step.lengths.sum() < options.max_length
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_replay_keeps_its_share_on_top_of_the_same_steps(seed):
+    (corpus, options), rng = random_case(seed, weighted=seed % 2), np.random.default_rng(seed)
+    first, fraction, lengths = len(corpus.lengths), rng.uniform(0.05, 0.5), rng.integers(3, 40, 200)
+    joined = FakeCorpus(np.append(corpus.lengths, lengths), source_ids=np.append(corpus.source_ids, [3] * 200))
+    plain = make_plan(corpus, options, max_steps=30)
+    plan, shorter = (make_plan(corpus, options, max_steps=n, replay=Replay(joined, first, fraction)) for n in (30, 9))
+    steps, tokens = all_steps(plan), np.zeros(2)
+    assert [pieces_of(step) for step in all_steps(shorter)] == [pieces_of(step) for step in steps[:9]]
+    for step, without in zip(steps, all_steps(plain), strict=True):
+        assert [piece for piece in pieces_of(step) if piece[0] < first] == pieces_of(without)
+        tokens += np.bincount(step.samples >= first, step.lengths, 2)
+        assert abs(tokens[1] - tokens[0] * fraction / (1 - fraction)) <= 20
+        assert step.lengths.sum() <= plan.step_budget
+    assert (plan.epoch_ends(0.5), plan.epochs_through(30)) == (plain.epoch_ends(0.5), plain.epochs_through(30))
+    if options.weights:
+        assert sum(row.target_share or row.planned_share for row in plan.mix) == pytest.approx(1)
 
 
 @pytest.mark.parametrize("seed", range(80))

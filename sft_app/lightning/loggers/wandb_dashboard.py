@@ -27,6 +27,7 @@ SECTIONS: dict[str, list[Chart | str]] = {
         Chart("Training loss per domain", pattern="^train/loss/.+"),
         Chart("Validation loss per domain", pattern="^val/loss/.+"),
         Chart("Validation token accuracy", ("val/token_accuracy",)),
+        Chart("Drift from the base model", ("val/drift",)),
         Chart("Gradient norm, before clipping", ("train/grad_norm",)),
         Chart("Learning rate", ("train/lr",)),
         "generations",
