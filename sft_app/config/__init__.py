@@ -99,7 +99,7 @@ class Config:
             max_tokens=trainer.max_tokens,
             epochs=picked(trainer.epochs),
             context_parallel=trainer.context_parallel,
-            replay_fraction=self.retain.fraction * self.retain.replays,
+            replay_fraction=self.retain.fraction if self.retain.replays else 0.0,
         )
 
     def problems(self) -> Iterator[str]:

@@ -91,7 +91,7 @@ class PlanningConfig:
     max_tokens: int | None
     epochs: float | None
     context_parallel: int = 1
-    replay_fraction: float = 0.0  # 0 without `retain=replay`
+    replay_fraction: float | Auto = 0.0  # 0 without `retain=replay`
 
     @property
     def tokens_per_micro_batch(self) -> int:

@@ -116,7 +116,12 @@ class DistillConfig:
 @dataclass
 class RetainConfig:
     method: str = option("none", "How to keep what the base model knew. Set by `retain=`.", choices=("none", "replay"))
-    fraction: float = option(0.2, "Replay's share of each step's tokens. It comes on top.", above=0, below=1)
+    fraction: float | Auto = option(
+        "auto",
+        "Replay's share of the tokens. `auto`: 0.2, or a sample for each step if that is more.",
+        above=0,
+        below=1,
+    )
     path: str | None = option(None, "Your general prompts, in place of the shipped ones.")
 
     @property

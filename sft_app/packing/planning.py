@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from sft_app.config.fields import Auto
 from sft_app.config.packing import PackingConfig, PlanningConfig
 from sft_app.data.corpus import Corpus
 from sft_app.data.general.replay import REPLAY
@@ -63,7 +64,7 @@ def plan_run(config: PlanningConfig, data: PreparedData) -> Plan:
     return make_plan(corpus, options, **limit, excluded=excluded, trees=trees, replay=replay)
 
 
-def _replay(data: PreparedData, fraction: float) -> Replay:
+def _replay(data: PreparedData, fraction: float | Auto) -> Replay:
     """A long common prompt is computed once in a step. Counted for each sample, it would make replay costly."""
     prompt = int(common_prompt_tokens(data.task))
     return Replay(data.train, len(data.task), fraction, prompt if prompt > _LONG_PROMPT else 0)

@@ -4,10 +4,12 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from sft_app.config.fields import Auto
 from sft_app.packing.arrays import Ints
 from sft_app.packing.mix import Lengths, MixRow
 from sft_app.packing.passes import Packs, random_order
 
+USUAL_FRACTION = 0.2
 _STREAM = 2**31  # keeps the order apart from those of epochs and sources
 
 
@@ -15,7 +17,7 @@ _STREAM = 2**31  # keeps the order apart from those of epochs and sources
 class Replay:
     corpus: Lengths  # the planned samples, and then those to replay
     first: int  # the index of the first one to replay
-    fraction: float  # of a step's tokens
+    fraction: float | Auto  # of a step's tokens
     common_prompt: int = 0  # tokens that the planned samples share, and that count once in a step
 
     @property
@@ -32,8 +34,10 @@ class Replay:
         pack_steps = np.repeat(np.arange(len(step_ends)), np.diff(step_ends, prepend=0))
         packs, lengths = packs.take(np.arange(len(pack_steps))), self.corpus.lengths[self.first :]
         counted = np.bincount(pack_steps, packs.totals(np.maximum(packs.lengths - self.common_prompt, 1)))
+        # A very small step would seldom get a sample, and the model would forget in between.
+        fraction, least = (USUAL_FRACTION, lengths.mean()) if self.fraction == "auto" else (self.fraction, 0)
         # A second copy of a sample in one step would teach nothing more.
-        budgets = np.minimum((counted + self.common_prompt) * self.fraction / (1 - self.fraction), lengths.sum())
+        budgets = np.clip((counted + self.common_prompt) * fraction / (1 - fraction), least, lengths.sum())
         passes = range(int(budgets.sum() // lengths.sum()) + 1)
         order = np.concatenate([random_order(seed, _STREAM, number).permutation(len(lengths)) for number in passes])
         starts = np.cumsum(lengths[order], dtype=np.int64) - lengths[order]

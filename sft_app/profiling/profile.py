@@ -30,6 +30,7 @@ from sft_app.packing.planning import (
     plan_run,
     sharing_gain,
 )
+from sft_app.packing.replay import USUAL_FRACTION
 from sft_app.profiling.advice import Recommendation, recommend, step_advice
 from sft_app.profiling.forecast import Forecast, estimate_notices, estimated_job, forecast
 from sft_app.profiling.images import ImageProfile, profile_images
@@ -93,9 +94,12 @@ def profile_run(config: Config, data: PreparedData) -> Profile:
     model = trainable_model(config, vocabulary, torch.float32, empty=True)
     notices: list[Notice] = []
     if config.retain.replays:
-        more = config.retain.fraction / (1 - config.retain.fraction)
+        share = USUAL_FRACTION if config.retain.fraction == "auto" else config.retain.fraction
         notices.append(
-            warning("no_replay", f"These figures leave out retain=replay, which adds up to {more:.0%} of tokens.")
+            warning(
+                "no_replay",
+                f"These figures leave out retain=replay, which usually adds {share / (1 - share):.0%} of tokens.",
+            )
         )
     try:
         plan = plan_run(config.planning, data)

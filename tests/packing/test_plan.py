@@ -65,6 +65,14 @@ def test_replay_keeps_its_share_on_top_of_the_same_steps(seed):
         assert sum(row.target_share or row.planned_share for row in plan.mix) == pytest.approx(1)
 
 
+@pytest.mark.parametrize(("tokens_per_step", "replayed"), [(100, 1), (2400, 6)])
+def test_automatic_replay_is_a_fifth_and_at_least_one_sample_a_step(tokens_per_step, replayed):
+    joined = FakeCorpus([20] * 600 + [100] * 50, source_ids=[0] * 600 + [1] * 50)
+    options, replay = PlanOptions(0, 100, tokens_per_step), Replay(joined, 600, "auto")
+    plan = make_plan(FakeCorpus([20] * 600), options, replay=replay)
+    assert {int((step.samples >= 600).sum()) for step in all_steps(plan)} == {replayed}
+
+
 @pytest.mark.parametrize("seed", range(80))
 def test_every_token_comes_once_an_epoch_within_the_budgets(seed):
     corpus, options = random_case(seed)
