@@ -11,7 +11,7 @@ from sft_app.run.base_reference import BaseReference
 from sft_app.run.spec import RunSpec
 
 DRIFT = "val/drift"
-# In nats per token. docs/quality.md shows what models above and below this answer.
+# In nats per token. docs/quality.md shows what models above and below this have lost.
 HIGH_DRIFT = 0.5
 
 
