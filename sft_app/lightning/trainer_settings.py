@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from contextlib import nullcontext
 from dataclasses import replace
 from operator import attrgetter
 
@@ -33,6 +34,8 @@ def check_trainer(trainer: Trainer, options: TrainerConfig) -> None:
     if problems := [*_loop_problems(trainer, options), *_hardware_problems(trainer, options)]:
         raise InputError("\n".join(problems))
     trainer.strategy.precision_plugin = ModelPrecision(str(trainer.precision))
+    # Lightning would make the GPU torch's default device in `configure_model`, where the weights are read on the host.
+    trainer.strategy.tensor_init_context = nullcontext  # type: ignore[assignment]
     if isinstance(trainer.strategy, DDPStrategy):
         arguments = internals.ddp_arguments(trainer.strategy)
         arguments.update(DDP_OPTIONS | arguments)

@@ -12,9 +12,11 @@ import pytest
 import torch
 from lightning.pytorch.callbacks import EarlyStopping, EMAWeightAveraging, ModelCheckpoint
 from lightning.pytorch.plugins.environments import TorchElasticEnvironment
+from torch.overrides import _get_current_function_mode_stack
 from transformers import AutoModelForCausalLM
 
 import sft_app
+from sft_app.run.run import Run
 from tests.helpers import read_jsonl, write_jsonl
 from tests.training import faults
 from tests.training.support import QUIET, assert_identical, config_of
@@ -275,3 +277,11 @@ loggers:
     assert_identical(killed, straight)
     assert killed.train() == 0
     assert killed.series("step")[-1] == 8
+
+
+def test_the_model_is_built_with_no_default_device(run, monkeypatch):
+    """Lightning would make it the GPU, where neither the host's generators nor NumPy work."""
+    modes, build = [], Run.build
+    monkeypatch.setattr(Run, "build", lambda self: modes.append(_get_current_function_mode_stack()) or build(self))
+    assert run.train("trainer.max_steps=1") == 0
+    assert modes == [[]]
