@@ -46,7 +46,8 @@ def test_the_scenario_runs_what_it_names(outcomes, name):
         "_varlen_attn_backward": scenario.attention == "varlen",
         "_amp_update_scale_": scenario.precision == "16-mixed",
         "embedding_dense_backward": not scenario.lora and scenario.strategy in ("fsdp", "hsdp"),
-        "lerp": scenario.share_prefixes and scenario.attention == "varlen",  # merges a prefix that is read in place
+        # It merges a prefix that is read in place, and also a sink.
+        "logaddexp": scenario.share_prefixes and scenario.attention == "varlen",
         "searchsorted": scenario.family not in ("qwen3_moe", "gpt_oss"),  # finds the targets once the tails are cut
         # The last layer ran on the targets alone. Beyond the held prefix, every token is one.
         "index_copy": scenario.family not in ("qwen3_moe", "gpt_oss") and not scenario.hold_prefixes,

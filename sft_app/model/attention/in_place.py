@@ -84,8 +84,10 @@ class _Merged(torch.autograd.Function):
             rows, inputs = call.queries, (query[call.queries], key[call.keys], value[call.keys])
             part, total = varlen.torch_forward(*inputs, call.offsets, scale, call.window)
             if call.window == varlen.UNMASKED:
-                share = (total.T - totals[rows]).sigmoid()[..., None].to(out.dtype)
-                part, total = torch.lerp(out[rows], part, share), torch.logaddexp(total, totals[rows].T)
+                # Each share is rounded on its own. One minus a rounded share near one would be far off.
+                lead = (total.T - totals[rows])[..., None]
+                part = part.mul_(lead.sigmoid().to(out.dtype)).addcmul_(out[rows], (-lead).sigmoid().to(out.dtype))
+                total = torch.logaddexp(total, totals[rows].T)
             out[rows], totals[rows] = part, total.T
         if sinks is not None:
             out, totals = out.mul_((totals - sinks).sigmoid()[..., None]), torch.logaddexp(totals, sinks.to(totals))
