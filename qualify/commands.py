@@ -36,10 +36,15 @@ class Run:
     def folder(self) -> Path:
         return self.context.scratch / "runs" / self.name
 
+    @property
+    def shares_a_card(self) -> bool:
+        return 0 < self.context.machine.cards < self.ranks
+
     def command(self, name: str, *, kill_in_step: int | None = None, main: Main = sft_app.main) -> "Run":
         """Fails the check unless the command succeeds or, with `kill_in_step`, lives until its SIGKILL."""
         cache = f"data.cache_dir={self.context.scratch / 'cache'}"
-        words = [*_QUIET, cache, f"trainer.devices={self.ranks}", *self.overrides]
+        per_node = 1 if self.shares_a_card else self.ranks
+        words = [*_QUIET, cache, f"trainer.devices={per_node}", *self.overrides]
         argv = [name, *([] if name in READ_SAVED_CONFIG else words), f"run_dir={self.folder}"]
         print("$ sft-app", *argv, flush=True)
         offset = self.context.log.stat().st_size
@@ -47,7 +52,7 @@ class Run:
             port = probe.getsockname()[1]
         method = self.context.machine.start_method
         ranks = [
-            processes.start(method, _rank, main, argv, rank, self.ranks, port, kill_in_step)
+            processes.start(method, _rank, main, argv, self._environment(rank, port), kill_in_step)
             for rank in range(self.ranks)
         ]
         while not any(rank.exitcode for rank in ranks) and any(rank.is_alive() for rank in ranks):
@@ -72,15 +77,24 @@ class Run:
     def series(self, metric: str) -> list[float]:
         return [line[metric] for line in self.lines() if metric in line]
 
+    def _environment(self, rank: int, port: int) -> dict[str, object]:
+        if self.ranks == 1:
+            return {}
+        place = {"RANK": rank, "WORLD_SIZE": self.ranks, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}
+        if not self.shares_a_card:
+            return place | {"LOCAL_RANK": rank}
+        # NCCL refuses two ranks of one host on one card. So each poses as a node, and they talk over loopback.
+        return place | {"LOCAL_RANK": 0, "LOCAL_WORLD_SIZE": 1, "NCCL_HOSTID": f"rank-{rank}", "NCCL_IB_DISABLE": 1}
+
     def _cause(self) -> str:
         lines = self.output.strip().splitlines() or ["no output"]
         return next((line for line in reversed(lines) if "error: " in line.lower()), lines[-1])[:400]
 
 
-def _rank(main: Main, argv: list[str], rank: int, ranks: int, port: int, kill_in_step: int | None) -> None:
+def _rank(main: Main, argv: list[str], environment: dict[str, object], kill_in_step: int | None) -> None:
+    os.environ.update({name: str(value) for name, value in environment.items()})
+    rank, ranks = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
     if ranks > 1:
-        place = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": ranks, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}
-        os.environ.update({name: str(value) for name, value in place.items()})
         torch.set_num_threads(max(1, torch.get_num_threads() // ranks))
     if kill_in_step and rank == 0:
         # From inside, since a small model's run would be over before a watching process had noticed the step.

@@ -48,6 +48,11 @@ class Machine:
         return "cuda" if self.cards else "cpu"
 
     @property
+    def transport(self) -> str:
+        """Between several ranks."""
+        return "gloo" if not self.cards else "NCCL, on one card" if self.cards == 1 else "NCCL"
+
+    @property
     def half_precision(self) -> str:
         return BF16 if self.has_bf16 else FP16
 

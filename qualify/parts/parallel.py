@@ -2,7 +2,7 @@
 
 from qualify import reference
 from qualify.commands import Run
-from qualify.context import Context, NotRun
+from qualify.context import Context
 from qualify.machine import BF16, FP32
 from qualify.results import NOT_RUN, CheckResult
 from qualify.small_runs import (
@@ -19,12 +19,9 @@ from qualify.small_runs import (
 
 def run(context: Context) -> None:
     cards, half = context.machine.cards, context.machine.half_precision
-    if cards < 2:
-        for strategy, least in (("ddp", "two"), ("fsdp", "two"), ("context parallelism", "two"), ("hsdp", "four")):
-            context.record(CheckResult(f"{strategy} over NCCL", NOT_RUN, f"needs {least} cards, and found {cards}"))
-    if cards == 1:
-        return
-    ranks, transport = (cards, "NCCL") if cards else (2, "gloo")
+    if not cards:
+        context.record(CheckResult("several ranks over NCCL", NOT_RUN, "needs a card"))
+    ranks, transport = max(cards, 2), context.machine.transport
     inputs = make_inputs(context)
     expected = curves(Run(context, "one", [*inputs.overrides, f"trainer.precision={FP32}"]).command("train"))
     labels = {precision: next(iter(backend_labels(context, precision).values())) for precision in (FP32, half)}
@@ -40,7 +37,8 @@ def run(context: Context) -> None:
 
     with context.check(f"ddp, fp32, {ranks} ranks over {transport}") as check:
         # Here the command starts its own ranks. The others are started as by torchrun, which saves their imports.
-        judge(check, make_run("ddp", FP32, 1, f"trainer.devices={ranks}").command("train"), FP32)
+        launched, words = (ranks, []) if cards == 1 else (1, [f"trainer.devices={ranks}"])
+        judge(check, make_run("ddp", FP32, launched, *words).command("train"), FP32)
     for strategy, precision in (("ddp", half), ("fsdp", FP32)):
         with context.check(f"{strategy}, {PRECISION_NAMES[precision]}, {ranks} ranks over {transport}") as check:
             judge(check, make_run(strategy, precision, ranks).command("train"), precision)
@@ -50,8 +48,6 @@ def run(context: Context) -> None:
         judge(check, resumed, BF16)
     with context.check(f"context parallelism, bf16, {ranks} ranks over {transport}") as check:
         judge(check, make_run("fsdp", BF16, ranks, f"trainer.context_parallel={ranks}").command("train"), BF16)
-    shards = cards // 2 if cards else 2
-    with context.check(f"hsdp, bf16, 2 × {max(shards, 2)} ranks over {transport}") as check:
-        if shards < 2:
-            raise NotRun(f"needs four cards, and found {cards}")
+    shards = max(cards // 2, 2)
+    with context.check(f"hsdp, bf16, 2 × {shards} ranks over {transport}") as check:
         judge(check, make_run("hsdp", BF16, 2 * shards, f"trainer.shard_size={shards}").command("train"), BF16)
