@@ -31,11 +31,11 @@ test-gpu: $(VENV)/.installed-dev
 test-slow: $(VENV)/.installed-dev
 	$(BIN)/python -m pytest -m slow $(value ARGS)
 
-# `make test` does without MLflow and torchao. MLflow's server conflicts with constraints.txt, so this takes its client.
+# `make test` does without these extras. MLflow's server conflicts with constraints.txt, so this takes its client.
 test-extras: $(VENV)/.installed-dev
-	$(PIP) --editable ".[8bit]" mlflow-skinny alembic sqlalchemy
-	$(BIN)/python -c "import mlflow, torchao"
-	$(BIN)/python -m pytest -m extras $(value ARGS)
+	$(PIP) --editable ".[8bit,float8,deepspeed]" mlflow-skinny alembic sqlalchemy
+	$(BIN)/python -c "import deepspeed, mlflow, torchao"
+	$(BIN)/python -m pytest -n 2 --dist loadfile -m extras $(value ARGS)
 
 # PyPI's torchvision does not import beside a CPU build of torch, so only these tests see it.
 test-vision: $(VENV)/.installed-dev

@@ -57,10 +57,11 @@ def main() -> None:
     )
     parser.add_argument("--context-parallel", type=positive, default=1, metavar="N", help="--tokens stays per rank")
     parser.add_argument("--compile", action="store_true", help="model.compile=true")
+    parser.add_argument("--expert-parallel", type=positive, metavar="N", help="default: 1, or what `auto` picks")
+    parser.add_argument("--offload-activations", action="store_true", help="with --checkpointing")
+    parser.add_argument("--float8", action="store_true", help="model.float8=true")
     parser.add_argument("--keep-gathered", action="store_true", help="keep sharded weights whole during a step")
-    parser.add_argument(
-        "--auto", type=positive, metavar="TOKENS_PER_STEP", help="let `auto` pick the four above, and the sharding"
-    )
+    parser.add_argument("--auto", type=positive, metavar="TOKENS_PER_STEP", help="let `auto` pick the settings above")
     parser.add_argument("--lora", action="store_true", help="lora=default")
     parser.add_argument("--qlora", action="store_true", help="lora=qlora")
     parser.add_argument(

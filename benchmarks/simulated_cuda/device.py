@@ -7,6 +7,7 @@ from types import SimpleNamespace
 from typing import Any, Self
 from unittest import mock
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
@@ -17,6 +18,7 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 from benchmarks.simulated_cuda import card
 from sft_app.model.attention.segments import AttentionTerms
 from sft_app.model.attention.varlen import Offsets, torch_call
+from sft_app.model.spread import exchange
 
 DEVICE = torch.device("cuda", 0)
 _PROPERTIES = SimpleNamespace(
@@ -96,6 +98,8 @@ class _FakeCuda(FakeTensorMode):
         if func is torch.ops.aten.split.Tensor and not len(args[0]) and len(args) == 2:  # its rule fails in torch 2.11
             with self:
                 return list(args[0].split_with_sizes([0]))
+        if func is torch.ops.aten._scaled_mm.out:  # it has no rule for fake tensors
+            return kwargs["out"]
         return super().dispatch(func, types, args, kwargs or {})
 
 
@@ -120,12 +124,19 @@ def move_to_device(model: nn.Module) -> None:
         module._buffers.update({name: on_device(old) for name, old in module._buffers.items() if old is not None})
 
 
+def _even_counts(sent: Tensor, received: Tensor, rows: int) -> tuple[exchange.Counts, exchange.Counts]:
+    """Fake tensors have no values to read, so every expert gets its even share of every rank's tokens."""
+    counts = np.diff(np.linspace(0, rows, sent.numel() + 1).astype(int)).reshape(sent.shape).T.tolist()
+    return counts, counts
+
+
 @contextlib.contextmanager
 def process_group(world_size: int) -> Iterator[None]:
     """This process is rank 0, and its collectives return at once."""
     dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=world_size)
     try:
         with (
+            mock.patch.multiple(exchange, read_counts=_even_counts),
             mock.patch.object(dist.ProcessGroup, "set_timeout", lambda *args: None),
             mock.patch.object(dist.Logger, "set_runtime_stats_and_log", lambda *args: None),  # DDP has no timer here
         ):

@@ -14,6 +14,7 @@ from benchmarks.simulated_cuda import card, device, product
 from benchmarks.simulated_cuda.inductor import simulated_inductor
 from benchmarks.simulated_cuda.roofline import Roofline
 from benchmarks.simulated_cuda.shapes import SHAPES
+from benchmarks.simulated_cuda.watch import Watch
 from sft_app.autotune.job import Settings, Workload
 from sft_app.autotune.search import choose_settings, describe, gib
 from sft_app.autotune.speed import step_seconds
@@ -22,7 +23,7 @@ from sft_app.config.data import DataConfig
 from sft_app.config.model import LoraConfig, ModelConfig
 from sft_app.config.packing import ProfileConfig
 from sft_app.config.training import TrainerConfig
-from sft_app.distributed.parallelism import PARALLELISMS
+from sft_app.distributed.parallelism import make_parallelism
 from sft_app.errors import InputError
 from sft_app.model.batch import PackedBatch
 from sft_app.model.flops import training_flops
@@ -31,9 +32,10 @@ from sft_app.model.weights.configs import load_model_config
 from sft_app.packing.arrays import PackArrays
 from sft_app.packing.assemble import pack_samples
 from sft_app.profiling.forecast import estimated_job
-from sft_app.run.tuning import apply_settings
+from sft_app.run.tuning import apply_settings, path_for
 
 SUPERVISED_SHARE = 0.65
+_NODE = 8  # cards
 _PACK_TOKENS, _STEPS = 4096, 1000  # of the run for which `auto` picks
 
 
@@ -47,6 +49,8 @@ def estimate(
     qlora: bool,
     auto: int | None,
     context_parallel: int,
+    expert_parallel: int | None,
+    float8: bool,
     attention: str,
     **chosen: Any,
 ) -> dict[str, Any]:
@@ -58,12 +62,14 @@ def estimate(
     with tempfile.TemporaryDirectory() as folder, device.process_group(ranks):
         shape.save_pretrained(folder)
         config = Config(
-            model=ModelConfig(name=folder, attention=attention, quantize="nf4" if qlora else None),
+            model=ModelConfig(name=folder, attention=attention, quantize="nf4" if qlora else None, float8=float8),
             lora=LoraConfig(enabled=lora),
             data=DataConfig(max_length=max(sample_tokens, _PACK_TOKENS)),
             trainer=TrainerConfig(
                 strategy="auto" if auto else "fsdp",
-                devices=ranks,
+                devices=min(ranks, _NODE),
+                num_nodes=-(-ranks // _NODE),
+                expert_parallel=expert_parallel or "auto",
                 precision="bf16-mixed",
                 context_parallel=context_parallel,
             ),
@@ -73,7 +79,9 @@ def estimate(
         work = Workload(_STEPS, step_tokens, sample_tokens, SUPERVISED_SHARE, sample_tokens / 2)
         job = estimated_job(config, product.empty_model(config), work)
         chosen["recomputed_layers"] = min(chosen["recomputed_layers"], job.shape.layers)
-        settings = choose_settings(job) if auto else Settings(job.strategies[0], **chosen)
+        settings = (
+            choose_settings(job) if auto else Settings(job.strategies[0], expert_ways=expert_parallel or 1, **chosen)
+        )
 
         tokens = settings.tokens_per_micro_batch * context_parallel
         lengths = [min(sample_tokens, tokens - start) for start in range(0, tokens, sample_tokens)]
@@ -83,10 +91,11 @@ def estimate(
         )
         roofline = Roofline(pairs)
         with device.fake_tensors(), simulated_inductor(roofline.launch):
-            parallelism = PARALLELISMS[settings.strategy](config, product.build_ranks(ranks))
-            packed = product.build_model(config, parallelism)
+            parallelism = make_parallelism(config, product.build_ranks(ranks), settings.strategy, settings.expert_ways)
+            with Watch():  # it keeps the host's tensors real, and FSDP reads those of its meshes
+                packed = product.build_model(config, parallelism)
             apply_settings(packed, parallelism, job, settings)
-            packed.switch.use(packed.path.with_compiling() if settings.compile else packed.path)
+            packed.switch.use(path_for(packed.path, settings))
             _run(packed, arrays, roofline, settings)
 
     seconds = sum(roofline.seconds.values())

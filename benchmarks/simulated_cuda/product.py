@@ -19,7 +19,7 @@ from sft_app.autotune.job import Settings
 from sft_app.config import Config
 from sft_app.config.model import ModelConfig
 from sft_app.distributed.mesh import ParallelDims
-from sft_app.distributed.parallelism import Parallelism, choose_parallelism
+from sft_app.distributed.parallelism import Parallelism, choose_parallelism, make_parallelism
 from sft_app.distributed.placement import Placement
 from sft_app.distributed.ranks import Ranks
 from sft_app.lightning import strategies
@@ -95,20 +95,24 @@ def _placed(base: Any, options: ModelConfig, objective: Objective | None, parall
     # A run fits this once, to values that the model returns. Fake tensors have none.
     model._transform = LogitTransform(cap=setting(model.text_config, "final_logit_softcapping"))
     move_to_device(model)
-    with mock.patch.object(ParallelDims, "build_mesh", _mesh):
+    meshes = {name: _with_real_tensors(getattr(ParallelDims, name)) for name in ("build_mesh", "build_expert_mesh")}
+    with mock.patch.multiple(ParallelDims, **meshes), mock.patch("sft_app.distributed.parallelism.check_exchange"):
         parallelism.wrap(model)
+    model.switch.use(replace(model.path, patches=(*model.path.patches, *model.switch.asked_for)))
     return model
 
 
 def build_module(config: Config, ranks: Ranks, *, steps: int, keep_gathered: bool = False) -> SftModule:
     """Its model and its batches are given, since loading, the check and the metrics all read values."""
-    module, parallelism = SftModule(config), choose_parallelism(config.trainer, ranks.world_size)(config, ranks)
+    module, strategy = SftModule(config), choose_parallelism(config.trainer, ranks.world_size).name
+    parallelism = make_parallelism(config, ranks, strategy, config.trainer.least_expert_parallel)
     unread: tuple[Any, Any, Any] = None, None, SimpleNamespace(total_steps=steps)
     settings, run = Settings(parallelism.name, config.tokens_per_micro_batch, keep_gathered=keep_gathered), module.run
     run.prepare(RunSpec(config, *unread, ranks, config.trainer.precision, unread[0], settings, parallelism))
     module.model = run.model = build_model(config, parallelism)
     run.trained = list(trained_parameters(run.model))
     parallelism.keep_gathered(run.model, keep_gathered)
+    run.model.switch.use(replace(run.model.path, offloads=config.model.offload_activations is True))
     return module
 
 
@@ -174,7 +178,11 @@ def _all_reduce(state: Any, bucket: dist.GradBucket) -> torch.futures.Future[tor
     return future
 
 
-def _mesh(*args: Any, build: Any = ParallelDims.build_mesh) -> Any:
+def _with_real_tensors(build: Any) -> Any:
     """A mesh reads its table of ranks, so that has to be real."""
-    with unset_fake_temporarily(), mock.patch.object(torch.cuda, "is_initialized", lambda: True):
-        return build(*args)
+
+    def built(*args: Any) -> Any:
+        with unset_fake_temporarily(), mock.patch.object(torch.cuda, "is_initialized", lambda: True):
+            return build(*args)
+
+    return built

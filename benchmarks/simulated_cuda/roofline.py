@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_leaves
 from benchmarks.simulated_cuda import card
 from sft_app.autotune.live_memory import LiveMemory
 
-_PRODUCTS = {"mm", "addmm", "addmm_", "bmm", "baddbmm", "baddbmm_", "_grouped_mm"}
+_PRODUCTS = {"mm", "addmm", "addmm_", "bmm", "baddbmm", "baddbmm_", "_grouped_mm", "_scaled_mm"}
 _GATHERS = {"gather", "index", "index_select", "embedding"}
 _NO_KERNEL = {
     *("empty", "empty_like", "new_empty", "empty_strided", "new_empty_strided"),
@@ -43,6 +43,7 @@ class Roofline(LiveMemory):
         operands = {key: value for key, value in (kwargs or {}).items() if key != "out"}
         inputs, outputs = _on_device((args, operands)), _on_device((kwargs or {}).get("out", result))
         is_free = operator.is_view or name in _NO_KERNEL or operator.namespace == "c10d" or not inputs + outputs
+        is_free |= name == "copy_" and not (args[0].is_cuda and args[1].is_cuda)  # over PCIe, beside the kernels
         if result is not NotImplemented and not is_free:
             self.launch(_bytes_moved(name, inputs, outputs), *self._arithmetic_seconds(name, args))
         return result
@@ -50,7 +51,7 @@ class Roofline(LiveMemory):
     def _arithmetic_seconds(self, name: str, args: Any) -> tuple[str, float]:
         if name in _PRODUCTS:
             left, right = args[1:3] if "add" in name else args[:2]
-            rate = card.FP32_FLOPS if left.dtype == torch.float32 else card.HALF_FLOPS
+            rate = {4: card.FP32_FLOPS, 2: card.HALF_FLOPS, 1: card.FLOAT8_FLOPS}[left.element_size()]
             return "products", 2 * left.numel() * right.shape[-1] / rate
         if "varlen" in name:
             flops = (10 if "backward" in name else 4) * self.attention_pairs * args[0][0].numel()

@@ -33,6 +33,17 @@ SHAPES: dict[str, dict[str, Any]] = {
         "head_dim": 128,
         "num_experts": 128,
     },
+    "moe235b": {  # Qwen3-235B-A22B
+        "model_type": "qwen3_moe",
+        "vocab_size": 151936,
+        "hidden_size": 4096,
+        "moe_intermediate_size": 1536,
+        "num_hidden_layers": 94,
+        "num_attention_heads": 64,
+        "num_key_value_heads": 4,
+        "head_dim": 128,
+        "num_experts": 128,
+    },
     "mixtral": {"model_type": "mixtral"},  # Mixtral-8x7B
     "hybrid4b": {  # Qwen3.5-4B
         "model_type": "qwen3_5_text",

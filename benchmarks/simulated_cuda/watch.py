@@ -14,7 +14,6 @@ from torch._subclasses.fake_tensor import (
     FakeTensor,
     unset_fake_temporarily,
 )
-from torch.distributed.tensor import DTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
@@ -41,11 +40,12 @@ class Watch(TorchDispatchMode):
         super().__init__()
         self.findings: list[Finding] = []
         self.operators: Counter[str] = Counter()  # that ran on the device
+        self._pinned: set[int] = set()
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if any(issubclass(kind, DTensor) for kind in types):
-            return NotImplemented  # it comes back as operators on the shards
+        if any(hasattr(kind, "__tensor_flatten__") for kind in types):
+            return NotImplemented  # it comes back as operators on what it wraps, such as a DTensor's shard
         if operator is torch.ops.prim.device.default:
             return operator(*args)
         if operator is aten.is_pinned.default:  # DDP asserts this of what it asked to have pinned
@@ -53,7 +53,10 @@ class Watch(TorchDispatchMode):
         tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
         devices, target = {tensor.device.type for tensor in tensors}, kwargs.get("device")
         if "cuda" not in devices and not (target and target.type == "cuda"):
-            return _on_host(operator, tensors, args, kwargs)
+            result = _on_host(operator, tensors, args, kwargs)
+            if kwargs.get("pin_memory") and not isinstance(result, FakeTensor):
+                self._pinned.add(result.data_ptr())
+            return result
 
         self.operators[operator.overloadpacket.__name__] += 1
         if operator is aten._to_copy.default and target and {*devices, target.type} == {"cpu", "cuda"}:
@@ -62,7 +65,9 @@ class Watch(TorchDispatchMode):
                 with unset_fake_temporarily():
                     return torch.zeros(args[0].shape, dtype=kwargs.get("dtype") or args[0].dtype)
         elif operator is aten.copy_.default and devices == {"cpu", "cuda"}:
-            self._note_copy(operator, to_host=args[0].is_cpu, non_blocking=len(args) > 2 and args[2])
+            non_blocking = len(args) > 2 and args[2]
+            is_offloaded = non_blocking and args[0].is_cpu and args[0].data_ptr() in self._pinned  # nobody waits for it
+            self._note_copy(operator, to_host=args[0].is_cpu and not is_offloaded, non_blocking=non_blocking)
             if args[0].is_cpu:
                 with unset_fake_temporarily():
                     return args[0].zero_()

@@ -79,7 +79,11 @@ def estimate_host(job: Job, settings: Settings, plan: Plan, *, validates: bool) 
     saved, share = checkpoint_bytes(job), job.ranks_per_node / shards
     # Offloading holds the weights, their state, and gradients of the trained weights' size.
     offloaded = config.trainer.cpu_offload * (weights + saved) * share
-    memory = offloaded + max(loading, config.checkpoint.background * saved * share)
+    if settings.offload_activations:  # pinned memory comes in powers of two
+        inputs = 1 << (settings.tokens_per_micro_batch * job.shape.hidden * job.width - 1).bit_length()
+        offloaded += inputs * job.shape.layers * job.ranks_per_node
+    copies = config.checkpoint.background + bool(config.trainer.zero_stage)  # DeepSpeed's shards are rearranged there
+    memory = offloaded + max(loading, copies * saved * share)
     most, export = disk_needs(job, plan, validates=validates)[1], export_bytes(job)
     disk = max(most.while_training, most.at_the_end + export)
     return HostEstimate(memory / GIB + _PROCESS_GIB * job.ranks_per_node, saved / GIB, export / GIB, disk / GIB)

@@ -18,6 +18,7 @@ from sft_app.model.losses.chunking import CHUNK_LOGITS
 from sft_app.model.packability import obstacle_in_modules, obstacles_at_length
 from sft_app.model.parts import decoder_layers
 from sft_app.model.traits import expert_counts, head_size, layer_widths, setting
+from sft_app.model.weights.experts import expert_blocks
 from sft_app.model.weights.nf4 import BYTES_PER_WEIGHT
 from sft_app.packing.layout import PADDED
 
@@ -30,11 +31,13 @@ _BYTES_PER_LOGIT, _MOST_LOGITS = 128, 2**29
 class Settings:
     """The choices that affect only speed and memory, and never a step's samples, loss or gradient."""
 
-    strategy: str  # "single", "ddp", "fsdp" or "hsdp"
+    strategy: str  # "single", "ddp", "fsdp", "hsdp" or "deepspeed"
     tokens_per_micro_batch: int
     recomputed_layers: int = 0
     keep_gathered: bool = False  # sharded weights stay whole from a step's first forward pass to its last backward
     compile: bool = False
+    expert_ways: int = 1  # the ranks over which each layer's experts are spread
+    offload_activations: bool = False
 
 
 @dataclass(frozen=True)
@@ -56,6 +59,21 @@ class Parameters:
 
 
 @dataclass(frozen=True)
+class Experts:
+    """A model's fused experts, without their adapters."""
+
+    weights: Parameters = Parameters(0, 0)
+    layers: int = 0
+    count: int = 0  # in a layer
+    active: int = 0  # for each token
+
+    @classmethod
+    def of(cls, model: Any) -> "Experts":
+        modules = [experts for _, experts in expert_blocks(model)]
+        return cls(Parameters.of(*modules), len(modules), *expert_counts(model.config.get_text_config()))
+
+
+@dataclass(frozen=True)
 class ModelShape:
     """A model's sizes, as if its layers were Llama's. A width is a count of values for each token."""
 
@@ -71,6 +89,7 @@ class ModelShape:
     vocabulary: int
     has_experts: bool
     tower: Tower = field(default_factory=Tower)
+    experts: Experts = Experts()
     _mixers: dict[tuple[int, bool], MixerMemory] = field(default_factory=dict, compare=False, repr=False)
 
     @classmethod
@@ -92,6 +111,7 @@ class ModelShape:
             vocabulary=vocabulary,
             has_experts=bool(expert_counts(config)[0]),
             tower=Tower.of(model.config),
+            experts=Experts.of(model),
         )
 
     @cached_property
@@ -141,6 +161,7 @@ class Job:
     lean: bool = True
     teacher: ModelShape | None = None
     network_gbps: float | None = None  # as measured
+    expert_ways: int | None = None  # once the model is spread
 
     @property
     def ranks(self) -> int:
@@ -195,7 +216,20 @@ class Job:
 
     def shards(self, strategy: str) -> int:
         """The number of ranks over which weights, gradients and optimizer state are divided."""
-        return {"fsdp": self.ranks, "hsdp": self.config.trainer.shard_size or self.ranks_per_node}.get(strategy, 1)
+        in_group = self.config.trainer.shard_size or self.ranks_per_node
+        return {"fsdp": self.ranks, "hsdp": in_group, "deepspeed": self.ranks}.get(strategy, 1)
+
+    def gathers_weights(self, strategy: str) -> bool:
+        """Whether a layer's weights are on the card only while it runs."""
+        trainer = self.config.trainer
+        return trainer.zero_stage == 3 if trainer.zero_stage else self.shards(strategy) > 1 or trainer.cpu_offload
+
+    def gathered(self, weights: Parameters, layers: int, settings: Settings) -> Parameters:
+        """Those of `weights` that a rank gathers. They include the experts of so many `layers`."""
+        experts = self.shape.experts
+        elsewhere = (1 - 1 / settings.expert_ways) * min(1, layers / max(1, experts.layers))
+        total, trained = (round(count * elsewhere) for count in (experts.weights.total, experts.weights.trained))
+        return Parameters(weights.total - total, weights.trained - trained, weights.quantized)
 
     def is_packed(self, tokens: int) -> bool:
         """Whether micro-batches with `tokens` on each rank would be packed."""

@@ -8,9 +8,11 @@ from typing import Any
 from sft_app.autotune.cards import CPU
 from sft_app.autotune.job import Job, ModelShape, Parameters
 from sft_app.autotune.search import USABLE_SHARE, choose_settings, gib, with_open_strategies
-from sft_app.model.mixers.finding import find_mixers
+from sft_app.errors import InputError
+from sft_app.model.mixers.finding import opaque_mixer
 
 _SHOWN = 3
+_FSDP = {"strategy": "fsdp", "shard_size": None, "zero_stage": None}
 _FEWEST_SPLIT_TOKENS = 4096  # on each rank
 _MOST_NODES, _CARDS_PER_NODE = 64, 8
 
@@ -29,7 +31,10 @@ def does_not_fit(job: Job, needed: str, *, estimate_factor: float = 1.0) -> str:
 def remedies(job: Job, estimate_factor: float = 1.0) -> Iterator[str]:
     def fits(changed: Job) -> bool:
         assert changed.limit_gib is not None
-        needed = gib(changed, choose_settings(changed, 0))
+        try:
+            needed = gib(changed, choose_settings(changed, 0))
+        except InputError:  # the change does not go with trainer.expert_parallel
+            return False
         return estimate_factor * needed <= USABLE_SHARE * changed.limit_gib
 
     relaxed, overrides = job, ""
@@ -49,7 +54,7 @@ def remedies(job: Job, estimate_factor: float = 1.0) -> Iterator[str]:
 
 def _changed(job: Job, **sections: dict[str, Any]) -> Job:
     changed = {name: replace(getattr(job.config, name), **keys) for name, keys in sections.items()}
-    return with_open_strategies(replace(job, config=replace(job.config, **changed)))
+    return with_open_strategies(replace(job, config=replace(job.config, **changed), expert_ways=None))
 
 
 def _relaxed_settings(job: Job) -> Iterator[tuple[str, dict[str, dict[str, Any]]]]:
@@ -58,13 +63,17 @@ def _relaxed_settings(job: Job) -> Iterator[tuple[str, dict[str, dict[str, Any]]
         yield "batch.tokens_per_micro_batch=auto", {"batch": {"tokens_per_micro_batch": "auto"}}
     if config.model.gradient_checkpointing is False:
         yield "model.gradient_checkpointing=auto", {"model": {"gradient_checkpointing": "auto"}}
-    if job.ranks > 1 and job.strategies[-1] != "fsdp" and job.precision != "16-mixed":
-        yield "trainer=fsdp", {"trainer": {"strategy": "fsdp", "shard_size": None}}
+    if config.model.offload_activations is False and job.card is not CPU:
+        yield "model.offload_activations=auto", {"model": {"offload_activations": "auto"}}
+    if config.trainer.zero_stage in (1, 2):
+        yield "trainer.zero_stage=3", {"trainer": {"zero_stage": 3}}
+    elif job.ranks > 1 and job.strategies[-1] != "fsdp" and job.precision != "16-mixed":
+        yield "trainer=fsdp", {"trainer": _FSDP}
 
 
 def _split_samples(job: Job) -> Iterator[tuple[str, Job]]:
     """Context parallelism, on this job's ranks or on up to a whole node."""
-    if find_mixers(job.shape.model) or not job.is_packed(job.workload.longest // job.context):
+    if opaque_mixer(job.shape.model) or not job.is_packed(job.workload.longest // job.context):
         return
     for grown in (job, *(larger for _, larger in _more_ranks(job) if larger.nodes == 1)):
         devices = f"trainer=fsdp trainer.devices={grown.ranks} " * (grown is not job)
@@ -86,7 +95,10 @@ def _more_ranks(job: Job) -> Iterator[tuple[str, Job]]:
         grows_in_node = per_node < _CARDS_PER_NODE
         per_node, nodes = (min(2 * per_node, _CARDS_PER_NODE), nodes) if grows_in_node else (per_node, nodes + 1)
         words = f"trainer=fsdp trainer.devices={per_node}" + f" trainer.num_nodes={nodes}" * (nodes > 1)
-        yield f"{words}: the same steps", replace(job, ranks_per_node=per_node, nodes=nodes, strategies=("fsdp",))
+        yield (
+            f"{words}: the same steps",
+            replace(_changed(job, trainer=_FSDP), ranks_per_node=per_node, nodes=nodes, strategies=("fsdp",)),
+        )
 
 
 def _smaller_optimizer(job: Job) -> Iterator[tuple[str, Job]]:

@@ -3,12 +3,16 @@
 from bisect import bisect_left
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
+from itertools import filterfalse, islice, product
 
 from sft_app.autotune.cards import CPU
 from sft_app.autotune.job import Job, Settings
 from sft_app.autotune.memory import estimate_memory
 from sft_app.autotune.speed import step_seconds
 from sft_app.config.training import TrainerConfig
+from sft_app.distributed.expert_parallel import spreading_obstacle
+from sft_app.errors import InputError
 
 # The fraction of the memory limit that tensors may take. The rest is for fragmentation and CUDA's libraries.
 USABLE_SHARE = 0.9
@@ -24,7 +28,9 @@ _MOST_TOKENS = 2**16
 
 
 def open_strategies(trainer: TrainerConfig, *, ranks_per_node: int, nodes: int, precision: str) -> tuple[str, ...]:
-    if trainer.cpu_offload:
+    if trainer.zero_stage:
+        return (trainer.strategy,)
+    if trainer.cpu_offload or trainer.least_expert_parallel > 1:
         return ("hsdp",) if trainer.strategy == "hsdp" else ("fsdp",)
     if ranks_per_node * nodes == 1:
         return ("single",)
@@ -53,14 +59,25 @@ def sharded_in_fp32_if_needed(job: Job) -> Job:
 def choose_settings(job: Job, allowance_gib: float | None = None) -> Settings:
     """The fastest settings within `allowance_gib` (by default the usable part of the limit), or else the leanest."""
     model = job.config.model
+    offloads = model.offload_activations is True
     if job.limit_gib is None:
-        recomputed = job.shape.layers * (model.gradient_checkpointing is True)
-        return Settings(job.strategies[0], job.config.tokens_per_micro_batch, recomputed, False, model.compile is True)
+        strategy, recomputed = job.strategies[0], job.shape.layers * (offloads or model.gradient_checkpointing is True)
+        tokens, ways = job.config.tokens_per_micro_batch, _expert_ways(job, strategy)[0]
+        return Settings(strategy, tokens, recomputed, False, model.compile is True, ways, offloads)
     allowance = USABLE_SHARE * job.limit_gib if allowance_gib is None else allowance_gib
-    best = _fastest(job, allowance, compile=model.compile is True)
-    if model.compile != "auto" or not job.is_packed(best.tokens_per_micro_batch):
+    best = _compiled_if_it_pays(job, allowance, offloads=offloads)
+    may_offload = model.offload_activations == "auto" and job.card is not CPU and best.recomputed_layers
+    if may_offload and gib(job, best) > allowance:
+        return _compiled_if_it_pays(job, allowance, offloads=True)
+    return best
+
+
+def _compiled_if_it_pays(job: Job, allowance: float, *, offloads: bool) -> Settings:
+    asked = job.config.model.compile
+    best = _fastest(job, allowance, compile=asked is True, offloads=offloads)
+    if asked != "auto" or not job.is_packed(best.tokens_per_micro_batch):
         return best
-    compiled = _fastest(job, allowance, compile=True)
+    compiled = _fastest(job, allowance, compile=True, offloads=offloads)
     # This counts the whole run and not what is left of it, so that a resumed run makes the same choice.
     saved = (step_seconds(job, best) - step_seconds(job, compiled)) * job.workload.steps
     pays = saved > _COMPILE_SECONDS["cpu" if job.card is CPU else "gpu"]
@@ -78,13 +95,16 @@ def describe(settings: Settings, layers: int) -> str:
         f"{recomputed} of {layers} layers recomputed" if recomputed else "no recomputation",
         "compiled" if settings.compile else "not compiled",
     ]
+    parts += ["activations offloaded"] * settings.offload_activations
     if settings.strategy != "single":
-        parts.append(settings.strategy.upper() + " with weights kept gathered" * settings.keep_gathered)
+        name = "DeepSpeed" if settings.strategy == "deepspeed" else settings.strategy.upper()
+        parts.append(name + " with weights kept gathered" * settings.keep_gathered)
+    parts += [f"experts spread over {settings.expert_ways} ranks"] * (settings.expert_ways > 1)
     return ", ".join(parts)
 
 
-def _fastest(job: Job, allowance: float, *, compile: bool) -> Settings:
-    candidates = [_with_least_recomputation(job, allowance, option) for option in _layouts(job, compile)]
+def _fastest(job: Job, allowance: float, *, compile: bool, offloads: bool) -> Settings:
+    candidates = [_with_least_recomputation(job, allowance, option) for option in _layouts(job, compile, offloads)]
     sizes = {option: gib(job, option) for option in candidates}
     seconds = {
         option: step_seconds(job, option) * (1 if option.strategy == job.strategies[0] else _SHARDING_MARGIN)
@@ -97,11 +117,28 @@ def _fastest(job: Job, allowance: float, *, compile: bool) -> Settings:
     return min(gathered or fast or candidates, key=sizes.__getitem__)
 
 
-def _layouts(job: Job, compile: bool) -> Iterator[Settings]:
-    for tokens in _micro_batch_sizes(job):
-        for strategy in job.strategies:
-            for keep_gathered in (False, True)[: 1 + (job.shards(strategy) > 1)]:
-                yield Settings(strategy, tokens, 0, keep_gathered, compile)
+def _layouts(job: Job, compile: bool, offloads: bool) -> Iterator[Settings]:
+    ways = {strategy: _expert_ways(job, strategy) for strategy in job.strategies}
+    for tokens, strategy in product(_micro_batch_sizes(job), job.strategies):
+        can_keep = job.shards(strategy) > 1 and not job.config.trainer.zero_stage
+        for keep_gathered, expert_ways in product((False, True)[: 1 + can_keep], ways[strategy]):
+            yield Settings(strategy, tokens, 0, keep_gathered, compile, expert_ways, offloads)
+
+
+def _expert_ways(job: Job, strategy: str) -> list[int]:
+    """`auto` spreads experts within a node, where exchanging every token is fast."""
+    if job.expert_ways:
+        return [job.expert_ways]
+    asked, shards = job.config.trainer.expert_parallel, job.shards(strategy)
+    obstacle = partial(spreading_obstacle, job.config, job.shape.model, shards=shards)
+    if asked != "auto":
+        if asked > 1 and (reason := obstacle(asked)):
+            raise InputError(f"trainer.expert_parallel={asked} cannot be used: {reason}. Change it, or leave it out.")
+        return [asked]
+    if job.card is CPU or job.config.trainer.zero_stage or not job.shape.experts.layers:
+        return [1]
+    in_node = (ways for ways in range(job.ranks_per_node, 1, -1) if job.ranks_per_node % ways == 0)
+    return [1, *islice(filterfalse(obstacle, in_node), 1)]
 
 
 def _micro_batch_sizes(job: Job) -> list[int]:
@@ -127,6 +164,6 @@ def _with_least_recomputation(job: Job, allowance: float, settings: Settings) ->
     asked, layers = job.config.model.gradient_checkpointing, job.shape.layers
     if asked is False or not job.shape.model.supports_gradient_checkpointing:
         return settings
-    counts = [layers] if asked is True else range(layers + 1)
+    counts = [layers] if asked is True or settings.offload_activations else range(layers + 1)
     options = [replace(settings, recomputed_layers=count) for count in counts]
     return next((option for option in options if gib(job, option) <= allowance), options[-1])

@@ -3,7 +3,7 @@
 import math
 
 from sft_app.autotune.cards import CPU
-from sft_app.autotune.job import Job, Settings
+from sft_app.autotune.job import Job, Parameters, Settings
 from sft_app.model.flops import training_flops
 
 # The fractions of a data sheet's rates that good kernels reach.
@@ -14,6 +14,9 @@ _LAUNCH_SECONDS = (1.3e-3, 1e-3)
 # How often the element-wise work passes over a token's hidden state, and over its MLP: (eager, compiled).
 _HIDDEN_PASSES, _INNER_PASSES = (150, 35), (19, 10)
 _ADAPTER_PASSES = (12, 5)  # over the inputs and outputs of the adapted layers
+_FLOAT8_PASSES = (25, 1)  # the same, to scale and round them
+_FLOAT8_TIME = (0.7, 0.55)  # of the layers' products, against bf16: (in full, under LoRA). Weights' gradients stay bf16
+_COLLECTIVE_SECONDS = 5e-5  # to launch one. Each of a rank's experts has its own
 
 
 def network_gbps_of(bytes_per_second: float) -> float:
@@ -33,8 +36,15 @@ def step_seconds(job: Job, settings: Settings) -> float:
         return size * (ranks - 1) / ranks / (_BANDWIDTH * rate * 1e9)
 
     gathers = 1 if settings.keep_gathered else 2 * rounds
-    sharded_bytes = gathers * shape.whole.size(job.width) + rounds * shape.whole.trained * 4
-    sharding = sending(sharded_bytes, shards, in_node=shards <= job.ranks_per_node)
+    gathers, reductions = {1: (1, 2), 2: (1, rounds)}.get(job.config.trainer.zero_stage or 0, (gathers, rounds))
+
+    def traffic(weights: Parameters) -> float:
+        return gathers * weights.size(job.width) + reductions * weights.trained * 4
+
+    ways, in_node = settings.expert_ways, shards <= job.ranks_per_node
+    spread = traffic(shape.experts.weights) * (ways > 1)
+    sharding = sending(traffic(shape.whole) - spread, shards, in_node=in_node)
+    sharding += sending(spread / ways, shards // ways, in_node=in_node, at_once=min(ways, job.ranks_per_node))
     all_reduce = sending(
         8 * shape.whole.trained / shards,
         job.ranks // shards,
@@ -45,6 +55,11 @@ def step_seconds(job: Job, settings: Settings) -> float:
     recomputed = settings.recomputed_layers / max(1, shape.layers)
     exchanged = rank_tokens * shape.layers * job.attention_width * job.width * (2 + recomputed)
     computing += sending(exchanged, job.context, in_node=job.context <= job.ranks_per_node, at_once=job.ranks_per_node)
+    # Each token goes to its experts and comes back, and so does its gradient. A recomputation only sends it.
+    routed = rank_tokens * shape.experts.layers * shape.experts.active * shape.hidden * job.width * (4 + recomputed)
+    computing += sending(routed, ways, in_node=ways <= job.ranks_per_node, at_once=job.ranks_per_node)
+    if settings.offload_activations:
+        computing = max(computing, 3 * rank_tokens * shape.layers * shape.hidden * job.width / (_HOST_GB_PER_S * 1e9))
     if job.config.trainer.cpu_offload:
         sharding += 4 * (gathers * shape.whole.total + rounds * shape.whole.trained) / shards / (_HOST_GB_PER_S * 1e9)
         optimizer = 40 * shape.whole.trained / shards / (_HOST_GB_PER_S * 1e9)
@@ -65,6 +80,8 @@ def _micro_batch_seconds(job: Job, settings: Settings, tokens: float) -> float:
         return training_flops(shape.model.config, **counts, attention_pairs=pairs, lora=lora)
 
     layers = flops(computed=tokens) * (1 + recomputed / (2 if lora else 3))
+    if has_float8 := job.config.model.float8:
+        layers *= _FLOAT8_TIME[lora]
     efficiency = _FP32_PRODUCTS if job.width == 4 and card is not CPU else card.products
     tower = shape.tower.flops(tokens * work.pixels.mean, is_trained=job.config.model.train_vision)
     products = (layers + tower + flops(targets=tokens * supervised)) / efficiency
@@ -77,13 +94,19 @@ def _micro_batch_seconds(job: Job, settings: Settings, tokens: float) -> float:
     attention = flops(pairs=tokens * work.keys_per_query) * (1 + recomputed / 3) / min(efficiency, card.attention)
 
     passes = _HIDDEN_PASSES[settings.compile] * shape.hidden + _INNER_PASSES[settings.compile] * shape.inner
-    passes += lora * _ADAPTER_PASSES[settings.compile] * (7 * shape.hidden + 2 * shape.queries + 3 * shape.inner)
+    around_products = lora * _ADAPTER_PASSES[settings.compile] + has_float8 * _FLOAT8_PASSES[settings.compile]
+    passes += around_products * (7 * shape.hidden + 2 * shape.queries + 3 * shape.inner)
     logits = supervised * shape.vocabulary * (3 if settings.compile else 12)
     moved = tokens * job.width * (shape.layers * passes * (1 + recomputed / 3) + logits)
     # Casting or gathering the weights, and adding to their gradients, costs the same for any number of tokens.
-    moved += 24 * shape.whole.trained + 2 * job.width * shape.whole.total * (job.shards(settings.strategy) > 1)
+    held = job.gathered(shape.whole, shape.layers, settings)
+    moved += 24 * held.trained + 2 * job.width * held.total * (job.shards(settings.strategy) > 1)
     moved += shape.whole.quantized * job.width * (2 + recomputed)
 
     device = (products + attention) / (card.teraflops * 1e12) + moved / (_BANDWIDTH * card.memory_gb_per_s * 1e9)
     host = shape.layers * _LAUNCH_SECONDS[settings.compile] * (1 + lora) * (1 + recomputed / 2)
+    if settings.expert_ways > 1:
+        host += (
+            shape.experts.layers * shape.experts.count / settings.expert_ways * (4 + recomputed) * _COLLECTIVE_SECONDS
+        )
     return device + host if card is CPU else max(device, host)

@@ -42,6 +42,7 @@ SETTINGS_BEFORE_THEY_EXISTED: dict[str, Any] = {
     "EMA decay": None,
     "loss": "cross-entropy",
     "distill": None,
+    "model.float8": False,
 }
 
 
@@ -87,6 +88,7 @@ def changeable_settings(config: Config, plan: Plan) -> dict[str, Any]:
     settings = {f"{section}.{key}": value for section, values in sections.items() for key, value in values.items()} | {
         "data.exclude": sorted(config.data.exclude),
         "model.dropout": config.model.dropout,
+        "model.float8": config.model.float8,
         "lora.dropout": config.lora.dropout,
         "loss": loss_setting,
         "distill": _distillation(config),

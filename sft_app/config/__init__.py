@@ -105,6 +105,10 @@ class Config:
     def problems(self) -> Iterator[str]:
         if self.model.quantize and not self.lora.enabled:
             yield "model.quantize freezes the weights, so only adapters can be trained. Use lora=qlora."
+        if self.model.float8 and self.model.quantize:
+            yield "model.float8 does not work on 4-bit weights. Use lora=default, or model.float8=false."
+        if self.model.offload_activations is True and self.model.gradient_checkpointing is False:
+            yield "model.offload_activations recomputes the layers. Set model.gradient_checkpointing=auto."
         if self.model.config and self.lora.enabled and not self.export.merge_lora:
             yield "An adapter's folder cannot hold the changes of model.config. Use export.merge_lora=true."
         if self.export.gguf and self.lora.enabled and not self.export.merge_lora:

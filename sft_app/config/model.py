@@ -19,6 +19,10 @@ class ModelConfig:
     attention: str = option("auto", "Attention backend.", choices=("auto", "flash", "varlen", "portable"))
     dropout: float | None = option(0.0, "Replaces the model's dropout rates; `null` keeps them.", at_least=0, below=1)
     gradient_checkpointing: bool | Auto = option("auto", "Recompute layers to save memory. `auto`: as few as needed.")
+    offload_activations: bool | Auto = option(
+        "auto", "Recompute all layers, and keep their inputs on the host. `auto`: if nothing else fits."
+    )
+    float8: bool = option(False, "Train with float8 products in the linear layers. It changes the rounding.")
     lean_layers: bool = option(True, "Use memory-saving norms, MLPs and embeddings.")
     compile: bool | Auto = option("auto", "Compile the decoder layers. `auto`: where it saves time.")
     quantize: str | None = option(None, "4-bit base weights. Set by `lora=qlora`.", choices=("nf4",))

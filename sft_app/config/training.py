@@ -10,7 +10,7 @@ from sft_app.config.fields import All, Auto, option
 @dataclass
 class TrainerConfig:
     strategy: str = option(
-        "auto", "Parallelism over devices. Set by `trainer=`.", choices=("auto", "ddp", "fsdp", "hsdp")
+        "auto", "Parallelism over devices. Set by `trainer=`.", choices=("auto", "ddp", "fsdp", "hsdp", "deepspeed")
     )
     accelerator: str = option("auto", "Device type. `auto` prefers CUDA.", choices=("auto", "cpu", "gpu", "cuda"))
     devices: int | None = option(
@@ -19,6 +19,10 @@ class TrainerConfig:
     num_nodes: int | None = option(None, "Nodes. Default: the launcher's count, or 1.", at_least=1)
     shard_size: int | None = option(None, "Ranks per model copy under `hsdp`. Default: one node.", at_least=1)
     context_parallel: int = option(1, "Split each micro-batch over this many ranks.", at_least=1, below=10**4)
+    expert_parallel: int | Auto = option(
+        "auto", "Spread each layer's experts over this many ranks. `auto`: where it is faster.", at_least=1, below=10**4
+    )
+    zero_stage: int | None = option(None, "ZeRO stage under `deepspeed`: 1, 2 (its default) or 3.", at_least=1, below=4)
     cpu_offload: bool = option(False, "Keep sharded weights, gradients and optimizer state in CPU memory.")
     precision: str = option("auto", "Compute precision.", choices=("auto", "bf16-mixed", "16-mixed", "32-true"))
     memory_limit_gib: float | None = option(
@@ -51,16 +55,24 @@ class TrainerConfig:
     def assumed_layout(self) -> tuple[int, int]:
         """The ranks per node and the nodes that estimates assume, without asking a launcher or a device."""
         nodes = self.num_nodes or 1
-        return self.devices or -(-self.context_parallel // nodes), nodes
+        return self.devices or -(-max(self.context_parallel, self.least_expert_parallel) // nodes), nodes
+
+    @property
+    def least_expert_parallel(self) -> int:
+        return 1 if self.expert_parallel == "auto" else self.expert_parallel
 
     def problems(self) -> Iterator[str]:
-        if self.strategy in ("fsdp", "hsdp") and self.precision == "16-mixed":
+        if self.strategy in ("fsdp", "hsdp", "deepspeed") and self.precision == "16-mixed":
             yield (
                 f"trainer={self.strategy} cannot scale an fp16 loss. "
                 "Use trainer.precision=bf16-mixed or 32-true, or trainer=ddp."
             )
         if self.cpu_offload and (self.strategy == "ddp" or self.precision == "16-mixed"):
-            yield "trainer.cpu_offload needs FSDP. Use trainer=fsdp, and trainer.precision=bf16-mixed or 32-true."
+            yield "trainer.cpu_offload needs sharding. Use trainer=fsdp, and trainer.precision=bf16-mixed or 32-true."
+        if self.least_expert_parallel > 1 and (self.strategy in ("ddp", "deepspeed") or self.precision == "16-mixed"):
+            yield "trainer.expert_parallel needs FSDP. Use trainer=fsdp, and trainer.precision=bf16-mixed or 32-true."
+        if (self.zero_stage is None) == (self.strategy == "deepspeed"):
+            yield "trainer.zero_stage and trainer=deepspeed go together. Set both, or trainer.zero_stage=null."
         if self.shard_size is not None and self.strategy != "hsdp":
             yield "trainer.shard_size is for trainer=hsdp. Add trainer=hsdp, or set trainer.shard_size=null."
 

@@ -14,7 +14,7 @@ def divide_experts(model: nn.Module, ranks: int) -> set[Tensor]:
     for block, experts in expert_blocks(model):
         rows = {}
         for name, weight in list(experts.named_parameters(recurse=False)):
-            if weight.ndim != 3 or len(weight) % ranks == 0:
+            if weight.ndim != 3 or len(weight) % ranks == 0 or isinstance(weight, DTensor):  # the last are spread
                 continue
             if padding := -weight.shape[1] % ranks:
                 rows[name] = weight.shape[1]

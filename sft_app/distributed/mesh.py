@@ -1,4 +1,4 @@
-"""How a job's ranks are divided, and the one device mesh that serves sharding and context parallelism."""
+"""How a job's ranks are divided, and the device meshes of its weights and of its experts."""
 
 from dataclasses import dataclass
 from datetime import timedelta
@@ -10,6 +10,8 @@ from sft_app.config.training import TrainerConfig
 from sft_app.distributed.placement import Placement
 from sft_app.errors import InputError
 from sft_app.internals.torch import flatten_mesh
+
+EXPERT = "expert"
 
 
 @dataclass(frozen=True)
@@ -45,6 +47,20 @@ class ParallelDims:
             weights = mesh["replicate", "shard"] if "replicate" in sizes else weights
         elif self.shard == 1 < self.world_size:  # FSDP shards over a mesh's last dimension
             weights = init_device_mesh(device_type, (self.world_size, 1), mesh_dim_names=("replicate", "shard"))
-        for group in (*mesh.get_all_groups(), *weights.get_all_groups()) if max(mesh.ndim, weights.ndim) > 1 else ():
-            group.set_timeout(timedelta(minutes=timeout_minutes))  # they do not inherit the default group's
+        if max(mesh.ndim, weights.ndim) > 1:
+            _set_timeout(timeout_minutes, mesh, weights)
         return weights, mesh.get_group("context") if "context" in sizes else None
+
+    def build_expert_mesh(self, ways: int, device_type: str, timeout_minutes: float) -> DeviceMesh:
+        """Neighbouring ranks hold different experts, since they exchange the most. All ranks have to call this."""
+        sizes = {"replicate": self.world_size // self.shard} if self.shard < self.world_size else {}
+        sizes |= {"holders": self.shard // ways, EXPERT: ways}
+        mesh = init_device_mesh(device_type, tuple(sizes.values()), mesh_dim_names=tuple(sizes))
+        _set_timeout(timeout_minutes, mesh)
+        return mesh
+
+
+def _set_timeout(minutes: float, *meshes: DeviceMesh) -> None:
+    """A mesh's groups do not inherit the default group's."""
+    for group in (group for mesh in meshes for group in mesh.get_all_groups()):
+        group.set_timeout(timedelta(minutes=minutes))

@@ -51,7 +51,7 @@ def verify(spec: RunSpec, model: PackedLM) -> Verification:
         choice.mode, choice.can_share = "packed", choice.can_share or SHARING in choice.dropped
     else:
         enforce_demands(config, choice)
-        if spec.job.limit_gib or spec.settings.compile:
+        if spec.job.limit_gib or spec.settings.compile or spec.settings.offload_activations:
             spec = tune(spec, model, choice, real_tokens(spec), compare=True)
     crashed = any(verdict.checks[0].name.startswith(CRASH) for verdict in choice.unexpected)
     verdicts = []

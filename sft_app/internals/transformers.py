@@ -45,6 +45,17 @@ def set_experts_implementation(config: Any, implementation: str | None) -> None:
     config._experts_implementation = implementation
 
 
+def grouped_linear(rows: Any, weights: Any, *, offsets: Any, is_transposed: bool) -> Any:
+    """torch's grouped product where the device has it, and else a loop."""
+    function = _private(import_module("transformers.integrations.moe"), "_grouped_linear")
+    return function(rows, weights, offsets, is_transposed=is_transposed)
+
+
+def gated_activation(experts: Any, inner: Any) -> Any:
+    """What fused experts compute between their two products. The compiler has to trace this."""
+    return experts._apply_gate(inner) if experts.has_gate else experts.act_fn(inner)
+
+
 def uses_attention_interface(model: Any) -> bool:
     return bool(_private(model, "_can_set_attn_implementation")())
 

@@ -43,8 +43,8 @@ def _problems(callback: Callback, validates: bool, is_sharded: bool) -> Iterator
         yield f"{name} is not supported: {reason}"
     elif isinstance(callback, ModelCheckpoint) and is_sharded:
         yield (
-            "Under FSDP, no Trainer could load what ModelCheckpoint writes. Leave it out: the run saves its own "
-            "checkpoints, by checkpoint.every_steps, checkpoint.keep and checkpoint.keep_best."
+            "No Trainer could load what ModelCheckpoint writes under FSDP or DeepSpeed. Leave it out: the run saves "
+            "its own checkpoints, by checkpoint.every_steps, checkpoint.keep and checkpoint.keep_best."
         )
     elif isinstance(callback, ModelCheckpoint) and internals.saves_by_the_clock(callback):
         yield (

@@ -16,7 +16,7 @@ from lightning.pytorch import LightningModule
 from sft_app.checkpoint.identity import require_identity, run_identity
 from sft_app.checkpoint.state import TrainingState
 from sft_app.distributed.hardware import hardware_notices
-from sft_app.distributed.parallelism import DDP
+from sft_app.distributed.parallelism import DDP, PARALLELISMS
 from sft_app.errors import InputError
 from sft_app.lightning import trainer_settings
 from sft_app.lightning.callback_checks import check_callbacks
@@ -59,12 +59,16 @@ def prepare_run(module: Any) -> Run:
         raise InputError("This SftModule has been used. Make a new one, and a new Trainer, for each fit.")
     ranks, asked = ranks_of(trainer), parallelism_of(trainer)
     config = data.resolve(module.config, ranks)
-    kind = type(run.spec.parallelism) if is_used and asked.is_auto else asked
+    kind = PARALLELISMS[run.spec.settings.strategy] if is_used and asked.is_auto else asked
     spec, notices = make_spec(config, data.data, data.plan, ranks, kind, str(trainer.precision))
     ema_decay = next((callback.decay for callback in trainer.callbacks if isinstance(callback, EMA)), None)
+    if ema_decay and not spec.parallelism.holds_fp32_weights:
+        raise InputError(
+            f"trainer={kind.name} cannot keep an average of the weights. Use trainer=fsdp."
+        ).as_collective()
     run.prepare(replace(spec, automatic=data.automatic, ema_decay=ema_decay))
     if asked.is_auto and spec.parallelism.is_sharded:
-        switch_to_sharding(trainer, type(spec.parallelism))
+        switch_to_sharding(trainer, PARALLELISMS[spec.settings.strategy])
     # With a GPU at hand, the CPU was asked for: by the config, or by a plain Trainer.
     cpu_is_chosen = config.trainer.accelerator == "cpu" or torch.cuda.is_available()
     run.notify(*hardware_notices(ranks, cpu_is_chosen=cpu_is_chosen), *notices)

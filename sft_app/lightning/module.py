@@ -56,7 +56,8 @@ class SftModule(LightningModule):
 
     def configure_optimizers(self) -> Any:
         """The config's optimizer. Unless an override adds a scheduler, the config's schedule drives it."""
-        self.default_optimizer = make_optimizer(self.model, self.run.spec.config.optimizer)
+        spec = self.run.spec
+        self.default_optimizer = spec.parallelism.optimizer or make_optimizer(self.model, spec.config.optimizer)
         return self.default_optimizer
 
     def training_step(self, batch: StepBatch, batch_idx: int = 0) -> dict[str, Any]:
@@ -70,8 +71,9 @@ class SftModule(LightningModule):
             self.on_before_zero_grad(run.step.optimizer)
 
         internals.forget_logged(trainer, run.last_step.metrics if run.last_step else ())
+        counted = trainer.global_step
         result = run.train(require_step_batch(batch), self.manual_backward, update)
-        if not result.is_applied:
+        if trainer.global_step == counted:
             internals.count_skipped_step(trainer)
         log_metrics(self, result.metrics)
         return {"loss": torch.tensor(result.loss), "result": result}
@@ -87,7 +89,7 @@ class SftModule(LightningModule):
     def for_inference(self) -> Iterator[Any]:
         """The transformers model with its own attention, in eval mode, to call or to `generate` with."""
         if self.run.spec.parallelism.is_sharded:
-            raise InputError("Under FSDP no rank holds the model. Generate from the export, or use trainer=ddp.")
+            raise InputError("No rank holds all of a sharded model. Generate from the export, or use trainer=ddp.")
         was_training, switch = self.model.training, self.model.switch
         try:
             with (

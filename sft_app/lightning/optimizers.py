@@ -26,6 +26,11 @@ def start_optimizing(module: Any, configured: Any) -> Any:
     optimizer, options, steps = optimizers[0], run.spec.config.scheduler, run.spec.plan.total_steps
     given = [entry if isinstance(entry, dict) else {"scheduler": entry} for entry in schedulers]
     follows_config = optimizer is module.default_optimizer and not given
+    if optimizer is not module.default_optimizer and run.spec.parallelism.optimizer:
+        raise InputError(
+            f"trainer={run.spec.parallelism.name} runs the config's optimizer. Have configure_optimizers return "
+            "super().configure_optimizers(), or use trainer=fsdp."
+        ).as_collective()
     if optimizer is not module.default_optimizer:
         check_user_optimizer(optimizer, run.model)
         run.spec = replace(run.spec, automatic=tuple(key for key in run.spec.automatic if key != "optimizer.lr"))

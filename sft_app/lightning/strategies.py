@@ -1,5 +1,7 @@
 """Lightning's strategy, cluster environment and precision plug-in for a job."""
 
+import logging
+from contextlib import nullcontext
 from datetime import timedelta
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -10,6 +12,7 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.plugins.precision import Precision
 from lightning.pytorch.strategies import (
     DDPStrategy,
+    DeepSpeedStrategy,
     ModelParallelStrategy,
     ParallelStrategy,
     SingleDeviceStrategy,
@@ -17,9 +20,10 @@ from lightning.pytorch.strategies import (
 )
 
 from sft_app.config.training import TrainerConfig
-from sft_app.distributed.parallelism import DDP, Auto, Parallelism
+from sft_app.distributed.parallelism import DDP, Auto, DeepSpeed, Parallelism
 from sft_app.distributed.placement import Placement
 from sft_app.distributed.ranks import Ranks, backend_for, joined_ranks, open_group_of_one
+from sft_app.distributed.zero import import_deepspeed
 from sft_app.lightning import internals
 
 # An expert may get no token. Looking for unused parameters also stops DDP from regrouping its buckets after the first
@@ -54,6 +58,34 @@ class ShardedStrategy(ModelParallelStrategy):
 
     def model_to_device(self) -> None:
         """The shards are in their places, which may be on the host."""
+
+
+class ZeroStrategy(DeepSpeedStrategy):
+    """The run has built DeepSpeed's engine by the time that Lightning would, since its checks have to run under it."""
+
+    def __init__(self, device: torch.device, timeout: timedelta) -> None:
+        import_deepspeed(device)
+        super().__init__(timeout=timeout, logging_level=logging.ERROR)
+
+    def setup_environment(self) -> None:
+        """Lightning's would refuse a CPU, and open a second process group."""
+        ParallelStrategy.setup_environment(self)
+        open_group_of_one(self.world_size, self.root_device)
+        DDPStrategy.setup_distributed(self)
+
+    def model_sharded_context(self) -> Any:
+        return nullcontext()
+
+    def setup(self, trainer: Trainer) -> None:
+        assert self.accelerator
+        self.accelerator.setup(trainer)
+        if trainer.state.fn == "fit":
+            DDPStrategy.setup_optimizers(self, trainer)
+
+    def teardown(self) -> None:
+        """Lightning's would move the weights to the host, and so out of the engine's buffers."""
+        assert self.cluster_environment
+        self.cluster_environment.teardown()
 
 
 class AutoStrategy(DDPStrategy):
@@ -115,7 +147,9 @@ def lightning_strategy(kind: type[Parallelism], options: TrainerConfig, devices:
     """`devices` has one entry for each rank of this node."""
     timeout = timedelta(minutes=options.timeout_minutes)
     strategy: ParallelStrategy
-    if kind.is_sharded:
+    if kind is DeepSpeed:
+        strategy = ZeroStrategy(devices[0], timeout)
+    elif kind.is_sharded:
         strategy = ShardedStrategy(kind, timeout, offloads=options.cpu_offload)
     elif kind.is_replicated:
         strategy = (AutoStrategy if kind.is_auto else DDPStrategy)(timeout=timeout, **DDP_OPTIONS)
@@ -129,6 +163,8 @@ def parallelism_of(trainer: Trainer) -> type[Parallelism]:
     strategy = trainer.strategy
     if isinstance(strategy, ShardedStrategy):
         return strategy.kind
+    if isinstance(strategy, ZeroStrategy):
+        return DeepSpeed
     return Auto if isinstance(strategy, AutoStrategy) else DDP if isinstance(strategy, DDPStrategy) else Parallelism
 
 

@@ -18,7 +18,14 @@ from sft_app.distributed.parallelism import PARALLELISMS
 from sft_app.errors import InputError
 from sft_app.lightning import internals
 from sft_app.lightning.loggers.metrics_file import MetricsFile
-from sft_app.lightning.strategies import DDP_OPTIONS, AutoStrategy, ModelPrecision, ShardedStrategy
+from sft_app.lightning.strategies import (
+    DDP_OPTIONS,
+    AutoStrategy,
+    ModelPrecision,
+    ShardedStrategy,
+    ZeroStrategy,
+    parallelism_of,
+)
 from sft_app.notices import Notice, warning
 from sft_app.run.spec import RunSpec
 
@@ -131,20 +138,24 @@ def _hardware_problems(trainer: Trainer, options: TrainerConfig) -> Iterator[str
         and type(strategy) in (DDPStrategy, AutoStrategy)
         and internals.reruns_the_script(strategy)
     )
-    if not (is_plain_ddp or type(strategy) in (SingleDeviceStrategy, ShardedStrategy)):
+    sharding = {"cpu_offload": options.cpu_offload, "zero_stage": options.zero_stage}
+    asked = [
+        key for key, is_set in (sharding | {"expert_parallel": options.least_expert_parallel > 1}).items() if is_set
+    ]
+    if not (is_plain_ddp or type(strategy) in (SingleDeviceStrategy, ShardedStrategy, ZeroStrategy)):
         yield (
             f"SftModule is not tested under this {type(strategy).__name__}. Use Trainer(strategy='auto') or 'ddp' in "
-            f"a script, or trainer=fsdp with {_MAKE_TRAINER}."
+            f"a script, or trainer=fsdp or trainer=deepspeed with {_MAKE_TRAINER}."
         )
     elif isinstance(strategy, DDPStrategy) and internals.ddp_arguments(strategy).get("static_graph"):
         yield "DDP's static_graph does not allow a step of several micro-batches. Leave it out."
-    elif options.cpu_offload and not isinstance(strategy, ShardedStrategy):
-        yield f"trainer.cpu_offload needs {_MAKE_TRAINER}. Use that, or leave the key out."
+    elif asked and not parallelism_of(trainer).is_sharded:
+        yield f"trainer.{asked[0]} needs {_MAKE_TRAINER}. Use that, or leave the key out."
     elif PARALLELISMS[options.strategy].is_sharded and is_plain_ddp and trainer.world_size > 1:
         yield f"trainer={options.strategy} needs {_MAKE_TRAINER}, and this Trainer uses DDP. Or set trainer=ddp."
     for key, found in (("devices", trainer.world_size // trainer.num_nodes), ("num_nodes", trainer.num_nodes)):
-        if (asked := getattr(options, key)) not in (None, found):
-            yield f"The Trainer has {key}={found}, and the config has trainer.{key}={asked}. Make them agree."
+        if (given := getattr(options, key)) not in (None, found):
+            yield f"The Trainer has {key}={found}, and the config has trainer.{key}={given}. Make them agree."
 
     if type(plugin) not in (Precision, MixedPrecision, ModelPrecision) or precision not in _PRECISIONS:
         yield f"SftModule keeps fp32 weights, and cannot use {precision}. Use one of: {', '.join(_PRECISIONS)}."

@@ -20,6 +20,7 @@ class ForwardPath:
     loss: Loss = "fused"
     patches: tuple[type[Patch], ...] = ()
     compiled: bool = False  # the layers, and the element-wise work of the fused loss
+    offloads: bool = False  # the inputs of recomputed layers wait on the host
 
     def with_compiling(self) -> "ForwardPath":
         """This path with compiled layers, and without the patches that the compiler replaces."""

@@ -1,8 +1,8 @@
-"""Runs each decoder layer compiled or not, and recomputed in the backward pass or not."""
+"""Runs each decoder layer compiled or not, recomputed in the backward pass or not, and offloaded or not."""
 
 import os
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from functools import cache, partial, wraps
 from pathlib import Path
 from typing import Any
@@ -13,6 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 from sft_app.internals.torch import compiler_settings, uses_default_compiler_cache
 from sft_app.model.attention.current import Pack, current_pack, run_in
+from sft_app.model.offloading import Offloader
 
 
 class LayerRunner:
@@ -21,9 +22,11 @@ class LayerRunner:
     def __init__(self, layers: list[nn.Module], around_pass: Callable[[], AbstractContextManager[None]]) -> None:
         """The caller wraps each forward pass in `around_pass`, so a recomputation has to run in it too."""
         self._layers, self._around_pass = layers, around_pass
+        self._offloader: Offloader | None = None
 
-    def switch(self, *, compiled: bool, recomputed: int) -> None:
+    def switch(self, *, compiled: bool, recomputed: int, offloads: bool = False) -> None:
         """The first layers are recomputed: the backward pass reaches them when the others' activations are gone."""
+        self._offloader = Offloader() if offloads else None
         for index, layer in enumerate(self._layers):
             if compiled or index < recomputed:
                 layer.forward = partial(self._run, layer, compiled, index < recomputed)
@@ -39,7 +42,9 @@ class LayerRunner:
             return run(*args)
         pack = current_pack()
         calls = pack.link.calls if pack and pack.link else 0
-        return checkpoint(self._in_pass, pack, calls, run, *args, use_reentrant=False)
+        ends = {"is_first": layer is self._layers[0], "is_last": layer is self._layers[-1]}
+        with self._offloader.saving(args[0].shape, **ends) if self._offloader and args else nullcontext():
+            return checkpoint(self._in_pass, pack, calls, run, *args, use_reentrant=False)
 
     def _in_pass(self, pack: Pack | None, link_calls: int, *arguments: Any) -> Any:
         if pack and pack.link:

@@ -16,6 +16,7 @@ from sft_app.model.attention.context import ContextShard
 from sft_app.model.attention.current import Pack, run_in
 from sft_app.model.attention.segments import Segments
 from sft_app.model.batch import INPUT_ENCODERS, PackedBatch
+from sft_app.model.engine import Engine
 from sft_app.model.expert_load import expert_load, record_routes
 from sft_app.model.forward_path import ForwardPath
 from sft_app.model.head import LogitTransform, head_inputs
@@ -78,6 +79,7 @@ class PackedLM(nn.Module):
         )
         self.chunk_logits: int | None = None  # in a chunk of the fused loss, where the default is too few
         self.context_group: distributed.ProcessGroup | None = None
+        self.engine: Engine | None = None
         self._encoders = [encoder for kind in INPUT_ENCODERS if (encoder := kind(model)).applies()]
         self.image_encoder = ImageEncoder(model, processor) if processor else None
         self._trained_vision = [name for name, weight in other_modalities(model).items() if weight.requires_grad]
@@ -102,7 +104,9 @@ class PackedLM(nn.Module):
     @property
     def can_hold_prefixes(self) -> bool:
         models = (self, *self.objective.other_models)
-        return all(HoldPrefixes in model.path.patches for model in models) and self.context_group is None
+        # ZeRO-3 frees a layer's weights only if its backward pass follows its forward pass.
+        is_ruled_out = self.context_group or (self.engine and self.engine.partitions_weights)
+        return all(HoldPrefixes in model.path.patches for model in models) and not is_ruled_out
 
     @contextmanager
     def using(self, path: ForwardPath) -> Iterator[None]:
@@ -113,6 +117,11 @@ class PackedLM(nn.Module):
             yield
         finally:
             self.switch.use(before)
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        if self.engine:
+            self.engine.drain_gradients()
+        super().zero_grad(set_to_none)
 
     def set_objective(self, objective: Objective) -> None:
         vars(self)["objective"] = objective  # one that is an nn.Module must not become a submodule
@@ -182,7 +191,7 @@ class PackedLM(nn.Module):
             return None
         segments = Segments(batch, in_place=PrefixesInPlace in self.path.patches)
         shard, stateful = self.context_shard(len(batch.input_ids)), self.switch.mixers.stateful
-        pack = Pack(segments, backend, self.dtype, stateful, shard, bool(batch.host.images), link)
+        pack = Pack(segments, backend, self.dtype, stateful, shard, bool(batch.host.images), link, self.path.compiled)
         if only_targets and LastLayerAtTargets in self.path.patches:
             rows = np.unique(batch.host.target_positions) - (shard.start if shard else segments.held)
             rows = rows[(rows >= 0) & (rows < pack.tokens)]

@@ -9,7 +9,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from sft_app.internals.torch import forward_hooks
 
 ROUTER_NAMES = ("gate", "router")
-_LIBRARIES = ("sft_app", "torch", "transformers", "peft", "accelerate")
+_LIBRARIES = ("sft_app", "torch", "transformers", "peft", "accelerate", "deepspeed")
 _TEXT_MODEL = re.compile(r"\b(language_model|text_model)\.")
 _WRAPPERS = re.compile(r"\.(base_layer|token_adapter|original_module)\b")
 

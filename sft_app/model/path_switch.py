@@ -1,6 +1,7 @@
 """Lists the forward paths that a model offers, and puts the model on one of them."""
 
-from contextlib import nullcontext
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -15,7 +16,7 @@ from sft_app.model.forward_path import ForwardPath, Loss
 from sft_app.model.layer_runner import LayerRunner
 from sft_app.model.mixers.switch import Mixers
 from sft_app.model.parts import decoder_layers
-from sft_app.model.patches.base import PatchTarget
+from sft_app.model.patches.base import Patch, PatchTarget
 from sft_app.model.patches.casts import WeightCasts
 from sft_app.model.patches.registry import PATCHES
 from sft_app.model.precision import compute_dtype
@@ -53,18 +54,34 @@ class PathSwitch:
         self.recomputable_layers = len(layers) if model.supports_gradient_checkpointing else 0
         if options.gradient_checkpointing is True and not self.recomputable_layers:
             raise InputError(f"{options.name} has no gradient checkpointing. Set model.gradient_checkpointing=false.")
+        if options.offload_activations is True and not self.recomputable_layers:
+            raise InputError(f"{options.name} has no gradient checkpointing. Set model.offload_activations=false.")
         self.recomputed_layers = self.recomputable_layers if options.gradient_checkpointing is True else 0
         self.path = ForwardPath(self.stock_attention)
         self.use(self.paths("packed")[0])
 
     def paths(self, mode: str) -> list[ForwardPath]:
         """The ways to train in `mode`, the fastest first. The first has all of the model's patches, the last none."""
-        every = tuple(kind for kind in self._patches if mode == "packed" or not kind.needs_packs)
+        usable = (kind for kind in self._patches if not kind.is_asked_for)
+        every = tuple(kind for kind in usable if mode == "packed" or not kind.needs_packs)
         choices = dict.fromkeys([every, tuple(kind for kind in every if kind.is_needed_for_sharing), ()])
         if mode == "packed":
             return [ForwardPath(backend, patches=patches) for backend in self._backends for patches in choices]
         loss: Loss = "fused" if mode == "rows" else "full"
         return [ForwardPath(self.stock_attention, loss, patches) for patches in choices]
+
+    @property
+    def asked_for(self) -> list[type[Patch]]:
+        """The patches that `paths` leaves out, since they change the rounding."""
+        return [kind for kind in self._patches if kind.is_asked_for]
+
+    @contextmanager
+    def rounding_imitated(self) -> Iterator[None]:
+        """That of the current path's patches."""
+        with ExitStack() as stack:
+            for kind in self.path.patches:
+                stack.enter_context(self._patches[kind].rounding_imitated())
+            yield
 
     def use(self, path: ForwardPath) -> None:
         before, self.path = self.path, path
@@ -84,5 +101,5 @@ class PathSwitch:
 
     def recompute(self, layers: int) -> None:
         self.recomputed_layers = layers
-        self._runner.switch(compiled=self.path.compiled, recomputed=layers)
+        self._runner.switch(compiled=self.path.compiled, recomputed=layers, offloads=self.path.offloads)
         self._tower_runner.switch(compiled=False, recomputed=len(self._tower_layers) if layers else 0)

@@ -11,7 +11,7 @@ from sft_app.autotune.search import USABLE_SHARE, describe, gib, open_strategies
 from sft_app.autotune.speed import step_seconds
 from sft_app.config import Config
 from sft_app.distributed.mesh import ParallelDims
-from sft_app.distributed.parallelism import PARALLELISMS
+from sft_app.distributed.parallelism import choose_parallelism
 from sft_app.distributed.placement import Placement
 from sft_app.errors import InputError
 from sft_app.notices import Notice, warning
@@ -37,7 +37,7 @@ def estimated_job(config: Config, model: Any, workload: Workload) -> Job:
     """The job on an assumed GPU. No device is at hand, so `trainer.precision=auto` means bf16 if that GPU has it."""
     trainer, name = config.trainer, config.profile.gpu
     card = named_card(name) if name else CPU if trainer.accelerator == "cpu" else card_like("")
-    without_bf16 = "32-true" if PARALLELISMS[trainer.strategy].is_sharded or trainer.cpu_offload else "16-mixed"
+    without_bf16 = "32-true" if choose_parallelism(trainer, world_size=2).is_sharded else "16-mixed"
     precision = {"auto": "bf16-mixed" if card.has_bf16 else without_bf16}.get(trainer.precision, trainer.precision)
     if precision == "bf16-mixed" and not card.has_bf16:
         raise InputError(f"A {card.name} has no bf16. Use trainer.precision=16-mixed or trainer.precision=32-true.")

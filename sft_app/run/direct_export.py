@@ -41,7 +41,8 @@ def export_current_weights(run: Run, folder: Path) -> None:
     try:
         with run.averaged():
             files = run.reference_losses.files(run.model)
-            save_checkpoint(checkpoint, model_tensors(run.model.model), spec.data.tokenizer, files, ranks)
+            tensors = model_tensors(spec.parallelism.saved_model(run.model.model))
+            save_checkpoint(checkpoint, tensors, spec.data.tokenizer, files, ranks)
         ranks.on_rank_zero(export)
     finally:
         if ranks.rank == 0:

@@ -90,8 +90,11 @@ class RunFolder:
         resumption, ranks, state = self.resumption, spec.ranks, self.resumption.state
         if checkpoint := resumption.checkpoint:
             folder, averaged = checkpoint.folder, average.tensors if average else None
-            load = partial(load_training_state, model, step.optimizer, folder, ranks.host_group)
+            model = spec.parallelism.saved_model(model)
+            optimizer = spec.parallelism.saved_optimizer(model, step.optimizer)
+            load = partial(load_training_state, model, optimizer, folder, ranks.host_group)
             ranks.share_errors(lambda: load(updates=state.updates, average=averaged))
+            spec.parallelism.take_loaded(model, optimizer)
             ranks.share_errors(lambda: step.rate.restore(folder, resumption.changes))
             self._notify(Notice("resume", f"{'Branching' if resumption.is_branch else 'Resuming'} from {folder}."))
         for name, (old, new) in resumption.changes.items():

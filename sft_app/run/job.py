@@ -54,6 +54,8 @@ def _remedies(config: Config) -> Iterator[str]:
         yield "a lower batch.tokens_per_micro_batch, down to the longest sample: the same steps, in smaller pieces"
     if config.model.gradient_checkpointing is not True:
         yield "model.gradient_checkpointing=true: the same steps, a little slower"
+    if config.model.offload_activations is not True:
+        yield "model.offload_activations=true: the same steps, with the layers' inputs on the host"
     if config.trainer.strategy != "fsdp":
         yield "trainer=fsdp, on several GPUs: the same steps, with weights and optimizer divided among them"
     yield f"trainer.context_parallel={2 * split}, on so many GPUs: the same steps, with samples divided among them"

@@ -8,7 +8,7 @@ import torch
 
 from sft_app.autotune.live_memory import LiveMemory
 from sft_app.data.corpus import Corpus
-from sft_app.distributed.fsdp import named_tensors
+from sft_app.distributed.loading import named_tensors
 from sft_app.model.checks.probe import preserving_state
 from sft_app.model.packed_lm import PackedLM
 from sft_app.model.passes import run_passes
@@ -59,10 +59,11 @@ def _run(spec: RunSpec, model: PackedLM, options: LayoutOptions, packs: list[Pac
     config, parallelism, budget = spec.config, spec.parallelism, options.tokens_per_micro_batch
     has_one_pass = spec.ranks.world_size == 1 and options.packs and spec.plan.step_budget <= budget
     parallelism.release_weights(model)
-    trained = [weight for weight in model.parameters() if weight.requires_grad]
+    # An engine holds the gradients and the optimizer's state already.
+    trained = [weight for weight in model.parameters() if weight.requires_grad and not model.engine]
     state_size = state_bytes(config.optimizer, trained) + (local_bytes(trained) if spec.ema_decay else 0)
     with preserving_state(model):
-        state = torch.empty(state_size, dtype=torch.uint8, device=trained[0].device)
+        state = torch.empty(state_size, dtype=torch.uint8, device=trained[0].device if trained else None)
         for arrays in packs:
             for weight in trained:
                 weight.grad = None if has_one_pass else torch.zeros_like(weight)

@@ -66,7 +66,8 @@ class Run:
     def prepare(self, spec: RunSpec) -> None:
         """Takes the corpus, the plan and the settings. `make_spec` has checked all that needs no weights."""
         if hasattr(self, "model"):  # trainer.validate() after fit()
-            spec = replace(spec, vocabulary=self.spec.vocabulary, ema_decay=self.spec.ema_decay)
+            built = self.spec
+            spec = replace(spec, vocabulary=built.vocabulary, ema_decay=built.ema_decay, parallelism=built.parallelism)
         else:
             self.state = TrainingState(Schedule.of(spec.config.scheduler, spec.plan.total_steps))
         self.spec = spec
@@ -169,9 +170,9 @@ class Run:
         self.clock.pause()
         with self.averaged():
             files = files | self.reference_losses.files(self.model) | self.step.rate.files()
-        tensors = training_tensors(
-            self.model.model, self.step.optimizer, self.average.tensors if self.average else None
-        )
+        model = self.spec.parallelism.saved_model(self.model.model)
+        optimizer = self.spec.parallelism.saved_optimizer(model, self.step.optimizer)
+        tensors = training_tensors(model, optimizer, self.average.tensors if self.average else None)
         self.folder.save(self.spec, self.state_to_save(), tensors, files, blocking)
         self.clock.resume()
 

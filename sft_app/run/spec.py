@@ -15,16 +15,17 @@ from sft_app.config import Config
 from sft_app.data.prepare import PreparedData
 from sft_app.distributed.agreement import require_same
 from sft_app.distributed.network import measure_network
-from sft_app.distributed.parallelism import PARALLELISMS, Parallelism
+from sft_app.distributed.parallelism import Parallelism, make_parallelism
 from sft_app.distributed.ranks import Ranks
 from sft_app.errors import InputError, RunError
 from sft_app.hub.models import fetch_model, is_on_hub
 from sft_app.model.distillation import Distillation, HiddenStates
 from sft_app.model.losses.objective import build_objective
 from sft_app.model.memory import keep_freed_memory, limit_kernel_caches
-from sft_app.model.mixers.finding import find_mixers
+from sft_app.model.mixers.finding import opaque_mixer
 from sft_app.model.packability import ruled_out_modes
 from sft_app.model.packed_lm import PackedLM
+from sft_app.model.patches.float8 import require_float8
 from sft_app.model.precision import compute_dtype, resolve_precision
 from sft_app.model.traits import hidden_size, setting
 from sft_app.model.weights.adapter import SavedAdapter
@@ -36,6 +37,7 @@ from sft_app.notices import Notice, warning
 from sft_app.packing.layout import LayoutOptions
 from sft_app.packing.plan import Plan
 from sft_app.packing.planning import layout_options, longest_piece
+from sft_app.run.optim import make_optimizer
 
 
 @dataclass(frozen=True)
@@ -108,8 +110,10 @@ def make_spec(
         vocabulary, dtype = vocabulary_of(data, model_config, config.model.adapter), compute_dtype(precision)
         shape = ModelShape.of(trainable_model(config, vocabulary, dtype, empty=True))  # also shows wrong LoRA targets
         nodes = {"ranks_per_node": ranks.placement.ranks_per_node, "nodes": ranks.placement.nodes}
-        kind(config, ranks)  # refuses a mesh that does not divide the ranks
+        kind(config, ranks).require_usable(shape.model)  # making it refuses a mesh that does not divide the ranks
         require_splittable(config, shape.model, longest)
+        if config.model.float8:
+            require_float8(shape.model, precision=precision, device_type=ranks.device.type)
         trainer = replace(config.trainer, strategy=kind.name)
         strategies = open_strategies(trainer, **nodes, precision=precision) if ranks.world_size > 1 else (kind.name,)
         work = workload_of(config, data, plan)
@@ -119,8 +123,8 @@ def make_spec(
         settings = choose_settings(job)
         if limit_gib and (needed := gib(job, settings)) > SURELY_TOO_LARGE * limit_gib:
             raise RunError(does_not_fit(job, f"an estimated {needed:.3g} GiB at the least"))
-        job = replace(job, strategies=(settings.strategy,))
-        parallelism = PARALLELISMS[settings.strategy](config, ranks)
+        job = replace(job, strategies=(settings.strategy,), expert_ways=settings.expert_ways)
+        parallelism = make_parallelism(config, ranks, settings.strategy, settings.expert_ways)
         return RunSpec(config, model_config, data, plan, ranks, job.precision, job, settings, parallelism, vocabulary)
 
     return ranks.share_errors(check), notices
@@ -136,8 +140,8 @@ def require_splittable(config: Config, model: PreTrainedModel, longest: int) -> 
         return
     pack_length = config.planning.tokens_per_whole_micro_batch
     reason = ruled_out_modes(model, longest=longest, pack_length=pack_length).get("packed")
-    if mixers := find_mixers(model):
-        reason = f"its {type(mixers[0].module).__name__} mixes tokens outside our attention, and needs all of a sample"
+    if mixer := opaque_mixer(model):
+        reason = f"its {mixer} mixes tokens outside our attention, and needs all of a sample"
     if reason:
         raise InputError(
             f"{config.model.name} cannot be split over ranks: {reason}. Set trainer.context_parallel=1. "
@@ -224,7 +228,8 @@ def build_model(spec: RunSpec) -> PackedLM:
 
     model = ranks.share_errors(packed_model)
     parallelism.wrap(model)
-    parallelism.place(model, lambda send: load(take=None if reads_base_weights(model.model, config) else send))
+    streams, optimizer = not reads_base_weights(model.model, config), partial(make_optimizer, model, config.optimizer)
+    parallelism.place(model, lambda send: load(take=send if streams else None), optimizer)
     if ranks.device.type == "cpu":
         keep_freed_memory()
         limit_kernel_caches(spec.settings.tokens_per_micro_batch * config.trainer.context_parallel)

@@ -48,23 +48,29 @@ class TrainStep:
         with model.cached_weight_casts():
             losses = list(run_passes(model, batch.micro_batches, weighted_backward, before=seed))
 
-        # An optimizer skips a parameter with no gradient. Whether an unused one has None or zeros depends on the
-        # strategy, and the update must not.
-        trained = fill_missing_gradients(model)
-        self.scaler.unscale_(self.optimizer)
-        norm = spec.parallelism.clip_gradients(trained, spec.config.optimizer.max_grad_norm)
+        norm = None if model.engine else self._clip()
         sums = {name: total([getattr(loss, name) for loss in losses]) for name in _SUMMED}
         result = collect(ranks, batch, [loss.sample_losses for loss in losses], grad_norm=norm, **sums)
 
         if result.is_applied:
             update()
-            state.updates += 1
+        if model.engine:  # it clips within its update, and leaves that out if the norm is not finite
+            model.engine.drain_gradients()
+            result.scalars["grad_norm"] = [model.engine.last_norm()] * len(batch.layout.ranks)
+        state.updates += result.is_applied
         result.metrics["train/lr"] = float(self.optimizer.param_groups[0]["lr"])  # a hook in `update` may have set it
         self.scaler.update()
         spec.parallelism.zero_grad(model)
         state.step = batch.step.number
         self.rate.after_step()
         return result
+
+    def _clip(self) -> Tensor:
+        # An optimizer skips a parameter with no gradient. Whether an unused one has None or zeros depends on the
+        # strategy, and the update must not.
+        trained = fill_missing_gradients(self._model)
+        self.scaler.unscale_(self.optimizer)
+        return self._spec.parallelism.clip_gradients(trained, self._spec.config.optimizer.max_grad_norm)
 
     def is_overflow(self, result: StepResult) -> bool:
         """Whether a skipped step only shows that the fp16 loss scale is too high, which is how that finds its level."""

@@ -16,6 +16,7 @@ from sft_app.model.checks.images import image_samples
 from sft_app.model.checks.path_choice import PathChoice
 from sft_app.model.checks.probe import Probe, preserving_state
 from sft_app.model.checks.verdict import Check, Verdict
+from sft_app.model.forward_path import ForwardPath
 from sft_app.model.layer_runner import keep_compiled_code_in
 from sft_app.model.packed_lm import PackedLM
 from sft_app.model.patches.less_work import HoldPrefixes
@@ -31,10 +32,14 @@ _TRIAL_SLACK, _TRIALS = 1.03, 4
 
 
 def apply_settings(model: PackedLM, parallelism: Parallelism, job: Job, settings: Settings) -> None:
-    """All but compiling, which is a forward path."""
+    """All but those of `path_for`."""
     model.chunk_logits = job.chunk_logits
     model.switch.recompute(settings.recomputed_layers)
     parallelism.keep_gathered(model, settings.keep_gathered)
+
+
+def path_for(eager: ForwardPath, settings: Settings) -> ForwardPath:
+    return replace(eager.with_compiling() if settings.compile else eager, offloads=settings.offload_activations)
 
 
 def tune(spec: RunSpec, model: PackedLM, choice: PathChoice, tokens: Ints, *, compare: bool) -> RunSpec:
@@ -44,12 +49,12 @@ def tune(spec: RunSpec, model: PackedLM, choice: PathChoice, tokens: Ints, *, co
     while True:
         settings = choose_settings(job, allowance)
         spec = replace(spec, job=job, settings=settings)
-        if not (compare or settings.compile or job.limit_gib):
+        if not (compare or settings.compile or settings.offload_activations or job.limit_gib):
             return spec
         if settings.compile:
             keep_compiled_code_in(cache_folder(spec.config.data) / "compiled")
         apply_settings(model, spec.parallelism, job, settings)
-        model.switch.use(eager.with_compiling() if settings.compile else eager)
+        model.switch.use(path_for(eager, settings))
         # The trial comes first, so that the kernels are compiled for a real micro-batch and not for the probe's.
         peak, failed = _trial(spec, model, choice, tokens)
         if not failed and _holding_is_too_much(job, settings, peak) and choice.can_share and model.can_hold_prefixes:
@@ -62,7 +67,7 @@ def tune(spec: RunSpec, model: PackedLM, choice: PathChoice, tokens: Ints, *, co
             trials += 1
             allowance = tighter if trials < _TRIALS else 0
             continue
-        is_unchecked = settings.compile or (settings.recomputed_layers and not recomputation_is_checked)
+        is_unchecked = model.path != eager or (settings.recomputed_layers and not recomputation_is_checked)
         if not failed and compare and is_unchecked:
             failed = _check_again(spec, model, choice, tokens)
         if not failed:
@@ -151,9 +156,8 @@ def _without_what_failed(job: Job, settings: Settings, choice: PathChoice, faile
     assert failure is not None
     finding = f"{failure.name}: {failure.finding}"
     if not settings.compile:
-        raise RunError(
-            f"Recomputing this model's layers failed the check ({finding}). Set model.gradient_checkpointing=false."
-        )
+        key = "offload_activations" if settings.offload_activations else "gradient_checkpointing"
+        raise RunError(f"Recomputing this model's layers failed the check ({finding}). Set model.{key}=false.")
     choice.dropped[COMPILING] = finding
     choice.notices.append(warning("dropped_part", f"Compiling failed ({finding}). The layers run eagerly."))
     cause = "a fault of the compiler, or of its installation; model.compile=false passes"

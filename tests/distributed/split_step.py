@@ -25,6 +25,9 @@ MODELS = {
     "windows, sinks and the balance loss": ("gpt_oss", {}),
     "soft cap, with LoRA": ("gemma2", {}),
     "latent attention": ("deepseek_v3", {}),
+    "gated delta net": ("qwen3_5_text", {"layer_types": ["linear_attention", "full_attention"]}),
+    "Mamba-2, with two groups": ("bamba", {"attn_layer_indices": [1], "mamba_n_groups": 2}),
+    "short convolution": ("lfm2", {"layer_types": ["conv", "full_attention"]}),
 }
 
 

@@ -6,10 +6,8 @@ import pytest
 
 from sft_app.model.attention.context import heads_per_rank
 from tests.distributed.split_step import MODELS, Compare
-from tests.families import tiny_family_model
-from tests.helpers import tiny_tokenizer
 from tests.training import faults
-from tests.training.support import Run, assert_same_curve
+from tests.training.support import GENTLE, Run, assert_same_curve, saved
 
 slow = pytest.mark.slow
 
@@ -53,10 +51,13 @@ def test_beside_data_parallelism(run, unbroken, words):
     assert_same_curve(run, unbroken)
 
 
-def saved(folder, family):
-    tiny_family_model(family).save_pretrained(folder)
-    tiny_tokenizer().save_pretrained(folder)
-    return f"model.name={folder}"
+@pytest.mark.parametrize("ranks", [pytest.param(2, marks=pytest.mark.long), pytest.param(4, marks=slow)])
+def test_a_hybrid_trains_as_on_one_rank(run, tmp_path, ranks):
+    alone = run.at("alone", saved(tmp_path / "model", "qwen3_5_text"), "trainer.max_steps=5", GENTLE)
+    split = alone.at("split", f"trainer.context_parallel={ranks}", "trainer=fsdp", "verify.at_start=true")
+    assert (alone.train(), split.train_on_ranks(ranks, "model.gradient_checkpointing=true")) == (0, [0] * ranks)
+    assert "failed" not in split.output()
+    assert_same_curve(split, alone)
 
 
 @slow
@@ -71,7 +72,7 @@ def test_experts_train_and_verify(run, tmp_path):
 
 
 def test_what_cannot_be_split_is_refused_before_the_weights_load(run, tmp_path, monkeypatch, capsys):
-    hybrid = saved(tmp_path / "model", "lfm2")
+    hybrid = saved(tmp_path / "model", "jamba")
     faults.no_weights(monkeypatch)
     assert run.train("trainer.context_parallel=2") == 2
     assert "does not divide the 1 rank" in capsys.readouterr().err

@@ -29,7 +29,7 @@ from sft_app.config.training import DistillConfig, OptimizerConfig, TrainerConfi
 from sft_app.packing.layout import LayoutOptions
 from tests.families import tiny_config
 from tests.simulated_cuda import plants
-from tests.simulated_cuda.scenarios import ALL
+from tests.simulated_cuda.scenarios import ALL, FLOAT8
 
 # One long prompt with short answers: when it is shared, the varlen back end reads it in place.
 SAMPLES = product.Samples([np.concatenate([np.arange(100, 164), np.full(3 + n, n)]) for n in range(4)])
@@ -62,6 +62,8 @@ def train(scenario, folder, phases):
             attention=scenario.attention,
             gradient_checkpointing=scenario.recompute,
             quantize=scenario.quantize,
+            offload_activations=scenario.offload,
+            float8=scenario.float8,
         ),
         lora=LoraConfig(enabled=scenario.lora),
         distill=DistillConfig(folder if scenario.distill else None),
@@ -72,6 +74,7 @@ def train(scenario, folder, phases):
             shard_size=2 if scenario.strategy == "hsdp" else None,
             precision=scenario.precision,
             context_parallel=scenario.context_parallel,
+            expert_parallel=scenario.expert_parallel,
         ),
     )
     world_size = 1 if scenario.strategy == "single" else 4
@@ -109,7 +112,7 @@ def outcome(scenario):
 def main(result, *names):
     device.patch_torch()
     gc.freeze()  # collections would otherwise go through all that was imported, again and again
-    Path(result).write_text(json.dumps({name: outcome(ALL[name]) for name in names or ALL}))
+    Path(result).write_text(json.dumps({name: outcome((ALL | FLOAT8)[name]) for name in names or ALL}))
 
 
 if __name__ == "__main__":

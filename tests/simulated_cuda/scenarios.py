@@ -18,6 +18,9 @@ class Scenario:
     replay: bool = False
     keep_gathered: bool = False
     context_parallel: int = 1
+    expert_parallel: int = 1
+    offload: bool = False
+    float8: bool = False
     layers: int = 1
     # With two, validation runs between them, and the second finds Adam's moments and DDP's buckets in use.
     steps: int = 1
@@ -45,6 +48,10 @@ SCENARIOS = {
     "fsdp-recompute": Scenario("fsdp", recompute=True, layers=2, steps=2),
     "fsdp-lora-portable-prefixes": Scenario("fsdp", attention="portable", lora=True, share_prefixes=True),
     "fsdp-context-experts-prefixes": Scenario("fsdp", "qwen3_moe", share_prefixes=True, context_parallel=2, steps=2),
+    "fsdp-context-hybrid": Scenario("fsdp", "qwen3_5_text", context_parallel=2, layers=4),
+    "fsdp-spread-experts": Scenario("fsdp", "qwen3_moe", expert_parallel=4, recompute=True, steps=2),
+    "fsdp-spread-experts-lora": Scenario("fsdp", "gpt_oss", expert_parallel=2, lora=True, layers=2),
+    "fsdp-offloaded-activations": Scenario("fsdp", recompute=True, offload=True, layers=3),
     "fsdp-kept-gathered": Scenario("fsdp", keep_gathered=True, layers=2),
     "hsdp-experts-recompute-prefixes": Scenario("hsdp", "qwen3_moe", recompute=True, share_prefixes=True),
 }
@@ -60,4 +67,5 @@ PLANTS = {
     "item_in_backward": "host read",
     "item_before_update": "host read",
 }
+FLOAT8 = {"fsdp-float8": Scenario("fsdp", float8=True, steps=2)}  # it needs torchao
 ALL = SCENARIOS | {name: Scenario(plant=name) for name in PLANTS}

@@ -47,18 +47,28 @@ def test_the_scenario_runs_what_it_names(outcomes, name):
         "_amp_update_scale_": scenario.precision == "16-mixed",
         "embedding_dense_backward": not scenario.lora and scenario.strategy in ("fsdp", "hsdp"),
         # It merges a prefix that is read in place, and also a sink.
-        "logaddexp": scenario.share_prefixes and scenario.attention == "varlen",
-        "searchsorted": scenario.family not in ("qwen3_moe", "gpt_oss"),  # finds the targets once the tails are cut
+        "logaddexp": (scenario.share_prefixes or scenario.family == "gpt_oss") and scenario.attention == "varlen",
+        # It finds the targets once the tails are cut.
+        "searchsorted": scenario.family not in ("qwen3_moe", "gpt_oss") and scenario.context_parallel == 1,
         # The last layer ran on the targets alone. Beyond the held prefix, every token is one.
         "index_copy": scenario.family not in ("qwen3_moe", "gpt_oss") and not scenario.hold_prefixes,
         "_grouped_mm": scenario.family in ("qwen3_moe", "gpt_oss"),
         "_reduce_scatter_base_": scenario.strategy in ("fsdp", "hsdp"),
         "allreduce_": scenario.strategy in ("ddp", "hsdp") or scenario.context_parallel > 1,
-        "alltoall_base_": scenario.context_parallel > 1,
+        "alltoall_base_": max(scenario.context_parallel, scenario.expert_parallel) > 1,
     }
     assert {operator: operator in ran for operator in expected} == expected
     if scenario.attention == "varlen" and not scenario.share_prefixes:
         assert ran["_varlen_attn"] == ran["_varlen_attn_backward"] * (2 if scenario.recompute else 1)
+
+
+@pytest.mark.extras
+def test_float8_stays_on_the_device_and_out_of_validation(run_simulated, tmp_path):
+    run_simulated("tests.simulated_cuda.child", tmp_path / "outcomes.json", "fsdp-float8")
+    outcome = json.loads((tmp_path / "outcomes.json").read_text())["fsdp-float8"]
+    assert_stays_on_device(outcome)
+    products = [ran.get("_scaled_mm", 0) for ran in outcome["operators"].values()]
+    assert products == [2 * 7 * 2, 0, 2 * 7 * 2]  # for two micro-batches, seven layers' results and inputs' gradients
 
 
 def test_weights_that_are_kept_are_gathered_once_in_a_step(outcomes):

@@ -14,12 +14,15 @@ import torch
 from safetensors.torch import load_file
 
 import sft_app
-from tests.helpers import read_jsonl
+from tests.families import tiny_family_model
+from tests.helpers import read_jsonl, tiny_tokenizer
 
 # Importing the libraries takes far longer than a tiny run, so ranks are forked from a process that has done it.
 _FORKS = multiprocessing.get_context("forkserver")
 _FORKS.set_forkserver_preload(["tests.training.preload"])
 _PATIENCE = 180
+# At the usual rate, a tiny random delta net magnifies fp32's rounding a hundredfold in four steps, on one rank too.
+GENTLE = "optimizer.lr=1e-4"
 QUIET = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False, "enable_model_summary": False}
 
 
@@ -95,6 +98,13 @@ def _rank(rank, count, port, argv, fault, log):
     if fault:
         fault(pytest.MonkeyPatch())
     sys.exit(sft_app.main(argv))
+
+
+def saved(folder, family, **settings):
+    """The override that names a new tiny model of this family."""
+    tiny_family_model(family, **settings).save_pretrained(folder)
+    tiny_tokenizer().save_pretrained(folder)
+    return f"model.name={folder}"
 
 
 def config_of(run, *more):

@@ -176,6 +176,8 @@ def _drop_replaced(file: Values, chosen: Values) -> None:
         _section(file, group).pop(CHOICE_KEYS[group], None)
     if chosen.get("trainer", "hsdp") != "hsdp":
         _section(file, "trainer").pop("shard_size", None)
+    if chosen.get("trainer", "deepspeed") != "deepspeed":
+        _section(file, "trainer").pop("zero_stage", None)
     if "loss" in chosen:
         file.pop("loss", None)
     if "scheduler" in chosen and _section(file, "scheduler").get("_target_"):

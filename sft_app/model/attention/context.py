@@ -57,27 +57,50 @@ class ContextShard:
         self, kernel: Kernel, query: Tensor, key: Tensor, value: Tensor, segments: Segments, terms: AttentionTerms
     ) -> Tensor:
         """Runs `kernel` for this rank's tokens, by trading tokens for heads with the other ranks (Ulysses)."""
-        heads, key_heads = query.shape[1], key.shape[1]
-        rank_queries, rank_keys = heads_per_rank(heads, key_heads, self.ranks)
+        split = self.split_heads(segments, query.shape[1], key.shape[1])
+        if terms.sinks is not None:
+            terms = replace(terms, sinks=split.of_this_rank(terms.sinks))
+        query, key, value = map(split.all_tokens, (query, key, value))
+        return split.all_heads(kernel(query, key, value, segments, terms))
 
-        def build() -> tuple[Tensor, Tensor]:
+    def split_heads(self, segments: Segments, heads: int, key_heads: int) -> "HeadSplit":
+        def build() -> HeadSplit:
+            rank_queries, rank_keys = heads_per_rank(heads, key_heads, self.ranks)
             queries = np.arange(rank_queries * self.ranks).clip(max=heads - 1)
             keys = queries[:: rank_queries // rank_keys] // (heads // key_heads)
-            return segments.on_device(queries), segments.on_device(keys)
+            return HeadSplit(self, heads, segments.on_device(queries), segments.on_device(keys))
 
-        queries, keys = segments.derived(("heads", heads, key_heads), build)
-        if terms.sinks is not None:
-            terms = replace(terms, sinks=terms.sinks.index_select(0, queries.chunk(self.ranks)[self.group.rank()]))
-        inputs = self._by_heads(query, queries), self._by_heads(key, keys), self._by_heads(value, keys)
-        out = functional.pad(kernel(*inputs, segments, terms), (0, 0, 0, 0, 0, self.ranks * self.length - self.tokens))
-        return self._exchanged(out.unflatten(0, (self.ranks, -1))).transpose(0, 1).flatten(1, 2)[:, :heads]
+        return segments.derived(("heads", heads, key_heads), build)
 
-    def _by_heads(self, tensor: Tensor, heads: Tensor) -> Tensor:
+
+@dataclass(frozen=True)
+class HeadSplit:
+    """Which heads each rank computes: the indices of all ranks' query heads, and those of their key heads."""
+
+    shard: ContextShard
+    heads: int
+    queries: Tensor
+    keys: Tensor
+
+    def all_tokens(self, tensor: Tensor) -> Tensor:
+        """From (this rank's tokens, query or key heads, ...) to (tokens, this rank's heads, ...)."""
+        heads = self.queries if tensor.shape[1] == self.heads else self.keys
         tensor = tensor if len(heads) == tensor.shape[1] else tensor.index_select(1, heads)
-        return self._exchanged(tensor.unflatten(1, (self.ranks, -1)).transpose(0, 1)).flatten(0, 1)[: self.tokens]
+        parts = tensor.unflatten(1, (self.shard.ranks, -1)).transpose(0, 1)
+        return self._exchanged(parts).flatten(0, 1)[: self.shard.tokens]
+
+    def all_heads(self, tensor: Tensor) -> Tensor:
+        """The reverse of `all_tokens`, for query heads."""
+        shard = self.shard
+        tensor = functional.pad(tensor, (*[0] * (2 * tensor.ndim - 1), shard.ranks * shard.length - shard.tokens))
+        return self._exchanged(tensor.unflatten(0, (shard.ranks, -1))).transpose(0, 1).flatten(1, 2)[:, : self.heads]
+
+    def of_this_rank(self, weight: Tensor) -> Tensor:
+        """The rows of a weight that has one for each query head."""
+        return weight.index_select(0, self.queries.chunk(self.shard.ranks)[self.shard.group.rank()])
 
     def _exchanged(self, parts: Tensor) -> Tensor:
-        return cast(Tensor, _Exchange.apply(parts, self.group))  # type: ignore[no-untyped-call]
+        return cast(Tensor, _Exchange.apply(parts, self.shard.group))  # type: ignore[no-untyped-call]
 
 
 class _Exchange(torch.autograd.Function):

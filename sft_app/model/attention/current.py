@@ -24,6 +24,7 @@ class Pack:
     shard: ContextShard | None = None  # under context parallelism
     has_images: bool = False
     link: PrefixLink | None = None  # if it reads a held prefix, or is one
+    compiled: bool = False
     read_rows: Tensor | None = None  # the positions whose last hidden state is read. None: all
     # Each module that ran on those rows alone, with the count of attention calls before it.
     shortcuts: list[tuple[nn.Module, int]] = field(default_factory=list)

@@ -65,7 +65,7 @@ def make_reference(model: PackedLM, samples: Sequence[Sample], weights: NDArray[
     reference = Reference(samples, outputs, gradient, Tolerances(), routing)
     if model.dtype == torch.float32:
         return reference
-    with rounding_nudged(model):
+    with rounding_nudged(model), model.switch.rounding_imitated():
         again = run_reference(model, samples, routing, weights)
     factor = ROUNDING_FACTOR if routing.is_fixed else UNPINNED_ROUNDING_FACTOR
     # A sample's mean loss may come out equal by luck, so its tolerance is the error of a single token's.

@@ -4,12 +4,15 @@ Each tensor is cut into rows, which are added up with random signs. That is line
 percent, so two such sketches differ by about as much as the gradients do.
 """
 
+import math
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, Shard
-from torch.nn.utils import get_total_norm
+
+from sft_app.model.engine import Engine
+from sft_app.model.gradient_norm import total_norm
 
 _WIDTH = 1021  # a prime, so that the rows do not line up with a matrix's
 
@@ -30,14 +33,23 @@ class GradientSketch:
 @torch.no_grad()
 def take_gradient(model: nn.Module) -> GradientSketch:
     """Sketches the model's gradient, and then clears it."""
+    if engine := getattr(model, "engine", None):
+        return _drained(engine)
     gradients = {name: weight.grad for name, weight in model.named_parameters() if weight.grad is not None}
     model.zero_grad(set_to_none=True)
     return GradientSketch(_norm(list(gradients.values())), {name: _sketch(part) for name, part in gradients.items()})
 
 
+def _drained(engine: Engine) -> GradientSketch:
+    sketches: list[Tensor] = []
+    norm = engine.last_norm() if engine.drain_gradients(lambda part: sketches.append(_sketch(part))) else 0.0
+    parts = {str(index): DTensor.from_local(part, engine.mesh, [Shard(0)]) for index, part in enumerate(sketches)}
+    return GradientSketch(norm if math.isfinite(norm) else math.nan, dict(parts))
+
+
 def _sketch(gradient: Tensor) -> Tensor:
     if isinstance(gradient, DTensor):
-        placements = [Shard(0) if placement.is_shard() else placement for placement in gradient.placements]
+        placements = [placement if placement.is_replicate() else Shard(0) for placement in gradient.placements]
         return DTensor.from_local(_sketch(gradient.to_local()), gradient.device_mesh, placements)
     numbers = gradient.flatten().float()
     rows, rest = divmod(len(numbers), _WIDTH)
@@ -48,5 +60,4 @@ def _sketch(gradient: Tensor) -> Tensor:
 
 
 def _norm(tensors: list[Tensor]) -> float:
-    total = get_total_norm(tensors)
-    return float(total.full_tensor() if isinstance(total, DTensor) else total)
+    return float(total_norm(tensors))

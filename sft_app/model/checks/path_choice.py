@@ -71,6 +71,11 @@ def choose_path(
                 path = _path_for_sharing(choice, probe, paths[paths.index(path) :])
             _drop_backends(choice, probe, paths[: paths.index(path)], path)
             model.switch.use(_with_passing_patches(choice, probe, path, paths[0].patches))
+            for patch in model.switch.asked_for:
+                model.switch.use(replace(model.path, patches=(*model.path.patches, patch)))
+                probe = Probe(model, tokens, longest, compare=compare, with_images=with_images)  # with its tolerances
+                if failed := _failure(probe, model.path, choice.can_share):
+                    raise InputError(f"The {patch.name} failed the check: {failed.reason}. {patch.fix}.")
             choice.mode = mode
             choice.verdicts = [probe.attempt(model.path, share=shared) for shared in {False, choice.can_share}]
             return choice

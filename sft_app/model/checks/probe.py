@@ -9,7 +9,6 @@ from functools import partial
 import numpy as np
 import torch
 from torch import distributed
-from torch.distributed.fsdp import FSDPModule
 
 from sft_app.errors import RunError
 from sft_app.internals.torch import reset_fsdp_iteration
@@ -17,7 +16,7 @@ from sft_app.model.attention.interface import MaskRequest
 from sft_app.model.checks.compare import FP32_TOLERANCE, Reference, compare_outputs, judge, make_reference
 from sft_app.model.checks.isolation import check_isolation
 from sft_app.model.checks.kernel import RunLengths, check_kernel, full_length_pack
-from sft_app.model.checks.replay import SHORT_SAMPLE, device_of, run_as_in_training, run_packs
+from sft_app.model.checks.replay import SHORT_SAMPLE, device_of, is_sharded, run_as_in_training, run_packs
 from sft_app.model.checks.routing import PinnedRouting
 from sft_app.model.checks.verdict import WITH_IMAGES, Check, Verdict
 from sft_app.model.dropout import without_dropout
@@ -63,8 +62,7 @@ class Probe:
         length = min(longest, _longer_length(model))
         self._longer = _samples(tokens, (_LENGTHS[1], length), length) if length > SHORT_SAMPLE else []
         # Only ranks whose pass has crashed meet in this group. The others may be waiting for them in an all-gather.
-        sharded = isinstance(model, FSDPModule)
-        self._crashed = distributed.new_group(backend="gloo", timeout=CRASH_TIMEOUT) if sharded else None
+        self._crashed = distributed.new_group(backend="gloo", timeout=CRASH_TIMEOUT) if is_sharded(model) else None
         self._reference = make_reference(model, self._samples) if compare else None
         self._longer_reference: Reference | None = None
         self._attempts: dict[tuple[ForwardPath, bool], Verdict] = {}
@@ -170,12 +168,15 @@ class Probe:
                 f"The GPU faulted under {model.attention} attention ({_first_line(error)}), so nothing else can be "
                 "tried in this process. Name another back end, such as model.attention=varlen or portable."
             ) from error
-        if in_model and isinstance(model, FSDPModule):
+        if in_model and is_sharded(model):
             try:
                 distributed.barrier(self._crashed)
             except RuntimeError:
                 raise error from None  # the fault is this rank's alone, and only its exit frees the others
-            reset_fsdp_iteration(model)
+            if not model.engine:
+                reset_fsdp_iteration(model)
+            elif not model.engine.recover():
+                raise error from None
         model.zero_grad(set_to_none=True)
 
 

@@ -42,6 +42,11 @@ def device_of(model: PackedLM) -> torch.device:
     return torch.device("cuda", torch.cuda.current_device()) if model.device_type == "cuda" else torch.device("cpu")
 
 
+def is_sharded(model: PackedLM) -> bool:
+    """Whether its passes need all ranks, and average their gradients."""
+    return isinstance(model, FSDPModule) or model.engine is not None
+
+
 def logit_columns(model: PackedLM) -> Tensor:
     vocabulary = model.text_config.vocab_size
     return torch.arange(0, vocabulary, -(-vocabulary // _LOGIT_COLUMNS), device=device_of(model))
@@ -85,7 +90,7 @@ def run_as_in_training(model: PackedLM, arrays: PackArrays, routing: PinnedRouti
 
 def _average_over_shards(model: PackedLM) -> None:
     """Averages the gradients of a context-parallel group, as DDP will."""
-    if torch.is_grad_enabled() and not isinstance(model, FSDPModule) and (shard := model.context_shard(0)):
+    if torch.is_grad_enabled() and not is_sharded(model) and (shard := model.context_shard(0)):
         for weight in (weight for weight in model.parameters() if weight.requires_grad):
             weight.grad = shard.summed(torch.zeros_like(weight) if weight.grad is None else weight.grad) / shard.ranks
 

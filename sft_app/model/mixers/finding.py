@@ -32,9 +32,13 @@ def find_mixers(model: nn.Module) -> list[Mixer]:
     return [mixer for layer in decoder_layers(model) for child in layer.children() for mixer in _within(child)]
 
 
+def opaque_mixer(model: nn.Module) -> str | None:
+    """The class of a mixer whose state we cannot reach, and which so runs on one whole sample at a time."""
+    return next((type(mixer.module).__name__ for mixer in find_mixers(model) if not mixer.functions), None)
+
+
 def sharing_obstacle(model: nn.Module) -> str | None:
-    whole = next((mixer for mixer in find_mixers(model) if not mixer.functions), None)
-    return f"its {type(whole.module).__name__} cannot start from the state that a prefix leaves" if whole else None
+    return (name := opaque_mixer(model)) and f"its {name} cannot start from the state that a prefix leaves"
 
 
 def _within(module: nn.Module) -> list[Mixer]:

@@ -28,7 +28,7 @@ class _BySample:
 def run_per_sample(mixer: Mixer, stock_attention: str, /, *args: Any, **kwargs: Any) -> Any:
     pack, module = current_pack(), mixer.module
     assert pack is not None
-    if pack.segments.shares_prefixes:
+    if pack.segments.shares_prefixes or pack.shard:
         raise NotPackable(f"its {type(module).__name__} runs on one whole sample at a time")
     pack.mixer_calls += 1
     lengths = [end - start for start, end in pairwise(pack.segments.offsets)]

@@ -12,6 +12,7 @@ from sft_app.model.attention.current import Pack, current_pack
 from sft_app.model.mixers import kernels, states
 from sft_app.model.mixers.finding import CONVOLUTION, DELTA_RULE, FUSED, KIMI_DELTA_RULE, MAMBA2, find_mixers
 from sft_app.model.mixers.per_sample import run_per_sample
+from sft_app.model.mixers.split import over_ranks
 from sft_app.notices import Notice, warning
 
 _PACKED: dict[str, Callable[..., Any]] = {
@@ -78,6 +79,8 @@ def _dispatcher(name: str, original: Callable[..., Any]) -> Callable[..., Any]:
             return original(*args, **kwargs)
         pack.mixer_calls += name != _PADDING_MASK
         function = partial(pack.stateful[name], original, pack.segments)
+        if pack.shard and name != _PADDING_MASK:
+            return over_ranks(name, function, pack.shard, pack.segments, *args, **kwargs)
         if pack.link and name != _PADDING_MASK:
             return _after_held_tokens(pack, function, 2 if name == CONVOLUTION else 1, args, kwargs)
         return function(*args, **kwargs)

@@ -1,6 +1,7 @@
 """The interface of a fast path. A new one is a subclass of `Patch`, listed in `registry.PATCHES`."""
 
 from abc import ABC, abstractmethod
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -34,6 +35,8 @@ class Patch(ABC):
     is_lean: ClassVar[bool] = False  # `model.lean_layers` switches it
     is_replaced_by_compiling: ClassVar[bool] = False
     mixes_rounding_of_samples: ClassVar[bool] = False  # if so, the check for leaks has to allow a rounding error
+    # If so, it rounds more coarsely. It is checked after the others, and its failure ends the run with `fix`.
+    is_asked_for: ClassVar[bool] = False
 
     def __init__(self, target: PatchTarget) -> None:
         self.target = target
@@ -47,3 +50,7 @@ class Patch(ABC):
 
     @abstractmethod
     def revert(self) -> None: ...
+
+    def rounding_imitated(self) -> AbstractContextManager[None]:
+        """Inside, the unmodified model has noise of the size of this patch's rounding, which sets the tolerances."""
+        return nullcontext()

@@ -35,6 +35,10 @@ class GroupedExperts(Patch):
             set_experts_implementation(config, original)
 
 
+def is_grouped(experts: Any) -> bool:
+    return experts_implementation(experts.config) == _IMPLEMENTATION
+
+
 class _WithCastWeights:
     def __init__(self, experts: Any) -> None:
         self.experts = experts

@@ -21,6 +21,7 @@ Replacements = Iterator[tuple[nn.Module, Callable[..., Any]]]
 class LeanPatch(Patch):
     fix = "model.lean_layers=false passes"
     is_lean = True
+    makes_products = False  # so that it would go round those of `model.float8`
 
     @abstractmethod
     def replacements(self, model: Any, dtype: torch.dtype) -> Replacements:
@@ -28,7 +29,8 @@ class LeanPatch(Patch):
 
     def applies(self) -> bool:
         target = self.target
-        found = self.replacements(target.model, target.casts.dtype) if target.options.lean_layers else ()
+        is_on = target.options.lean_layers and not (self.makes_products and target.options.float8)
+        found = self.replacements(target.model, target.casts.dtype) if is_on else ()
         self._forwards = {module: forward for module, forward in found if "forward" not in vars(module)}
         return bool(self._forwards)
 
@@ -55,6 +57,7 @@ class LeanNorms(LeanPatch):
 
 class LeanMlps(LeanPatch):
     name = "lean MLPs"
+    makes_products = True
     is_replaced_by_compiling = True
 
     def replacements(self, model: Any, dtype: torch.dtype) -> Replacements:
@@ -65,6 +68,7 @@ class LeanMlps(LeanPatch):
 
 class ReusedCasts(LeanPatch):
     name = "reused weight casts"
+    makes_products = True
     is_replaced_by_compiling = True
 
     def replacements(self, model: Any, dtype: torch.dtype) -> Replacements:

@@ -2,6 +2,7 @@
 
 from sft_app.model.patches.base import Patch
 from sft_app.model.patches.experts import GroupedExperts
+from sft_app.model.patches.float8 import Float8Products
 from sft_app.model.patches.layers import HalfRotary, InPlaceEmbeddings, LeanMlps, LeanNorms, ReusedCasts
 from sft_app.model.patches.less_work import HoldPrefixes, LastLayerAtTargets, PrefixesInPlace, SkipTails
 from sft_app.model.patches.mixers import MixerKernels, PackedMixers
@@ -22,4 +23,5 @@ PATCHES: list[type[Patch]] = [
     HoldPrefixes,
     SkipTails,
     LastLayerAtTargets,
+    Float8Products,
 ]

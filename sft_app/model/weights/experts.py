@@ -13,7 +13,7 @@ from sft_app.model.parts import base_layer
 from sft_app.model.traits import is_fused_experts
 
 
-def expert_blocks(module: nn.Module) -> Iterator[tuple[nn.Module, nn.Module]]:
+def expert_blocks(module: nn.Module) -> Iterator[tuple[nn.Module, Any]]:
     """For each layer's experts: the module that the layer calls, which may be an adapter, and the experts."""
     for child in module.children():
         yield from [(child, base_layer(child))] if is_fused_experts(base_layer(child)) else expert_blocks(child)

@@ -1,0 +1,1 @@
+"""Expert parallelism within a layer: each rank computes some of the experts, for the tokens of all."""

@@ -1,0 +1,85 @@
+"""The forward pass of fused experts whose weights are spread over ranks."""
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, distributed, nn
+
+from sft_app.internals.peft import adapter_is_transposed
+from sft_app.internals.torch import replaced_weights
+from sft_app.internals.transformers import gated_activation, grouped_linear
+from sft_app.model.attention.current import current_pack
+from sft_app.model.patches.experts import is_grouped
+from sft_app.model.spread.exchange import Exchange
+
+
+def compute_over(group: distributed.ProcessGroup, block: Any, experts: Any) -> None:
+    """`block` is the experts, or peft's adapters around them. Each weight has to be a DTensor by the first call."""
+    adapters, outer = [], block
+    while outer is not experts:
+        adapters.append(outer)
+        outer = outer.base_layer
+    experts.forward = torch.compiler.disable(partial(_forward, experts, adapters, group))
+    if adapters:  # peft would add the adapters of all experts to the weights of a few, and before FSDP gathers them
+        block.forward = experts.__call__
+
+
+def _forward(
+    experts: Any,
+    adapters: list[Any],
+    group: distributed.ProcessGroup,
+    /,
+    hidden_states: Tensor,
+    top_k_index: Tensor,
+    top_k_weights: Tensor,
+) -> Tensor:
+    pack = current_pack()
+    compiled = bool(pack and pack.compiled and torch.is_grad_enabled())
+    exchange = Exchange(top_k_index, experts.num_experts, group, compiled=compiled)
+    weights = {name: weight.to_local() for name, weight in experts.named_parameters(recurse=False)}
+    for adapter in adapters:
+        weights[adapter.parameter_name] = _adapted(weights[adapter.parameter_name], adapter, group.rank())
+    dtype = next(iter(weights.values())).dtype
+    rows, scales = exchange.dispatch(hidden_states.to(dtype)), exchange.dispatch_weights(top_k_weights)
+    is_plain = not getattr(experts, "has_post_expert_norm", False)
+    compute = _grouped if is_grouped(experts) and is_plain else _by_the_models_code
+    return exchange.combine(compute(experts, weights, rows, scales, exchange).to(dtype)).to(hidden_states.dtype)
+
+
+def _adapted(weight: Tensor, adapter: Any, rank: int) -> Tensor:
+    """peft stacks A's rows by expert, and interleaves B's columns."""
+    (name,), mine = adapter.active_adapters, slice(rank * len(weight), (rank + 1) * len(weight))
+    down = adapter.lora_A[name].weight.unflatten(0, (adapter.num_experts, -1))[mine]
+    up = adapter.lora_B[name].weight.unflatten(1, (-1, adapter.num_experts)).permute(2, 0, 1)[mine]
+    factors = (down.mT, up.mT) if adapter_is_transposed(adapter) else (up, down)
+    return torch.baddbmm(weight, *(factor.to(weight.dtype) for factor in factors), alpha=adapter.scaling[name])
+
+
+def _by_the_models_code(
+    experts: Any, weights: dict[str, Tensor], rows: Tensor, scales: Tensor, exchange: Exchange
+) -> Any:
+    """Each row is a token with one expert."""
+    count, experts.num_experts = experts.num_experts, len(exchange.offsets)
+    try:
+        with replaced_weights(experts, weights):
+            return type(experts).forward(experts, rows, exchange.expert_ids[:, None], scales)
+    finally:
+        experts.num_experts = count
+
+
+def _grouped(experts: Any, weights: dict[str, Tensor], rows: Tensor, scales: Tensor, exchange: Exchange) -> Tensor:
+    """The rows are sorted already. The router's weights scale the narrow activations, so no output has to be kept."""
+    first = "gate_up_proj" if experts.has_gate else "up_proj"
+    biases = [
+        weights[f"{name}_bias"][exchange.expert_ids] if experts.has_bias else None for name in (first, "down_proj")
+    ]
+    product = partial(grouped_linear, offsets=exchange.offsets, is_transposed=experts.is_transposed)
+    inner = exchange.fused(_activated)(experts, product(rows, weights[first]), biases[0], scales)
+    result: Tensor = product(inner, weights["down_proj"])
+    return result if biases[1] is None else result.addcmul(biases[1], scales.to(result.dtype))
+
+
+def _activated(experts: nn.Module, inner: Tensor, bias: Tensor | None, scales: Tensor) -> Tensor:
+    active: Tensor = gated_activation(experts, inner if bias is None else inner + bias)
+    return (active * scales).to(inner.dtype)
