@@ -13,10 +13,10 @@ from qualify.results import CheckResult
 from sft_app.errors import InputError
 from sft_app.model.attention.backends import AttentionNeeds, Backend, choose_backend
 
-STEPS, LEARNING_RATE = 8, 5e-4
+STEPS, LEARNING_RATE, FLOAT8 = 8, 5e-4, "float8"
 PRECISION_NAMES = {FP32: "fp32", BF16: "bf16", FP16: "fp16"}
 # The largest relative error of any step's loss, and of its gradient norm.
-TOLERANCES = {FP32: (2e-4, 2e-3), BF16: (1e-2, 5e-2), FP16: (2e-3, 2e-2)}
+TOLERANCES = {FP32: (2e-4, 2e-3), BF16: (1e-2, 5e-2), FP16: (2e-3, 2e-2), FLOAT8: (2e-2, 1e-1)}
 Curves = tuple[list[float], list[float]]  # the loss and the gradient norm, by step
 
 

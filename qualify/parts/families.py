@@ -37,6 +37,11 @@ def run(context: Context) -> None:
         name: make_inputs(context, replace(shape, name=name, family=name, settings=own))
         for name, own in families.items()
     }
+    with context.check(f"qwen3_5_text, context parallelism, 2 ranks over {context.machine.transport}") as check:
+        words = [*inputs["qwen3_5_text"].overrides, _LEARNING_RATE]
+        expected = curves(Run(context, "whole", [*words, f"trainer.precision={FP32}"]).command("train"))
+        split = Run(context, "split", [*words, "trainer.context_parallel=2"], 2).command("train")
+        compare_curves(check, split, expected, context.machine.half_precision)
     for family, own in inputs.items():
         with context.check(f"{family}, {half}") as check:
             _verify_and_train(context, check, own, family)

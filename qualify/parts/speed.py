@@ -17,6 +17,7 @@ from qualify.commands import Run
 from qualify.context import Context, NotRun, require
 from qualify.data import WORDS, Row, write_jsonl
 from qualify.machine import ROOT, Machine
+from qualify.parts.float8 import need_float8
 from qualify.results import NOT_RUN, CheckResult
 from qualify.small_runs import backend_labels, require_fast_path
 
@@ -35,6 +36,7 @@ class Workload:
     sample_tokens: int = 512
     lora: bool = False  # with one pack to a micro-batch, as other trainers' figures have it
     ranks: int = 1  # several run FSDP
+    float8: bool = False
 
     @property
     def step_tokens(self) -> int:
@@ -52,6 +54,7 @@ def workloads(machine: Machine) -> list[Workload]:
     full = [Workload("full", shape, 4096, ranks=ranks) for shape in models.QWENS]
     chosen = [
         Workload("LoRA", models.QWEN_7B, 4096, lora=True),
+        Workload("float8", models.QWEN_7B, 4096, lora=True, float8=True),
         next((workload for workload in full if workload.needed_gib <= machine.free_gib), full[-1]),
         Workload("small", models.SMOLLM2, 2048),
     ]
@@ -67,6 +70,8 @@ def run(context: Context, name: str) -> None:
     with context.check(title) as check:
         if machine.cards and workload.needed_gib > machine.free_gib:
             raise NotRun(f"needs {workload.needed_gib:.0f} GiB on a card, and {machine.free_gib:.0f} are free")
+        if workload.float8:
+            need_float8(context)
         context.call(models.save_config, model, workload.shape)
         simulation = _start_simulation(context, model, workload)
         try:
@@ -89,6 +94,7 @@ def _measure(context: Context, check: CheckResult, model: Path, workload: Worklo
     words = [
         f"model.name={model}",
         "model.compile=true",  # which `auto` would skip in so short a run
+        f"model.float8={workload.float8}",
         f"lora={'default' if workload.lora else 'none'}",
         f"data.path={write_jsonl(model / 'chats.jsonl', chats)}",
         f"data.max_length={workload.tokens}",
@@ -136,6 +142,7 @@ def _start_simulation(context: Context, model: Path, workload: Workload) -> subp
     command = [sys.executable, "-m", "benchmarks.simulate", str(model), "--json", f"--ranks={workload.ranks}"]
     command += [f"--tokens={workload.tokens}", f"--sample-tokens={workload.sample_tokens}"]
     command += ["--lora", "--compile"] if workload.lora else [f"--auto={workload.step_tokens}"]
+    command += ["--float8"] * workload.float8
     environment = os.environ | {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
     return subprocess.Popen(
         command, cwd=ROOT, env=environment, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True

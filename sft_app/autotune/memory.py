@@ -133,8 +133,9 @@ def _kept_by_a_layer(job: Job, settings: Settings, stream: int) -> int:
         attention += shape.experts.active * shape.hidden + shape.inner
     if settings.compile:
         return shape.hidden * stream + (2 * shape.hidden + attention + 2 * shape.inner) * width
-    if job.lean and job.config.model.lean_layers and not (shape.has_experts or job.config.model.float8):
-        return (4 * shape.hidden + attention + (3 if job.config.lora.enabled else 2) * shape.inner) * width
+    if job.lean and job.config.model.lean_layers and not shape.has_experts:
+        keeps_product = job.config.lora.enabled or job.config.model.float8
+        return (4 * shape.hidden + attention + (2 + keeps_product) * shape.inner) * width
     # Two norms keep their input and output in fp32. Under autocast, each of five projections casts its own input.
     inputs = 2 if width == _FP32 else 5
     return 4 * shape.hidden * _FP32 + (inputs * shape.hidden + attention + 4 * shape.inner) * width

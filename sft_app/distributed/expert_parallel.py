@@ -42,7 +42,7 @@ def spreading_obstacle(config: Config, model: Any, ways: int, shards: int) -> st
 
 
 def spread(model: PackedLM, mesh: DeviceMesh, config: Config) -> None:
-    """Gives each layer's experts an FSDP group of their own. `mesh` ends with the dimension of the experts."""
+    """`mesh` ends with the dimension of the experts. They get FSDP groups only if there is something to send."""
     assert mesh.mesh_dim_names
     ways, holders = mesh[EXPERT], mesh[mesh.mesh_dim_names[:-1]]
 
@@ -53,9 +53,11 @@ def spread(model: PackedLM, mesh: DeviceMesh, config: Config) -> None:
         for name, weight in list(experts.named_parameters()):
             part = distribute_tensor(weight.detach(), ways, [Shard(0)], src_data_rank=None)
             setattr(experts, name, nn.Parameter(part, weight.requires_grad))
-        compute_over(ways.get_group(), block, experts)
-        options = fsdp.policies(model, mesh.device_type, config)
-        fully_shard(experts, mesh=holders, shard_placement_fn=placement, **options)
+        compute_over(ways.get_group(), model.dtype, block, experts)
+        if holders.size() > 1 or config.trainer.cpu_offload:
+            fully_shard(
+                experts, mesh=holders, shard_placement_fn=placement, **fsdp.policies(model, mesh.device_type, config)
+            )
 
 
 def is_spread(weight: Tensor) -> bool:
@@ -69,9 +71,10 @@ def receive_experts(device: torch.device, target: Any, whole: Tensor | None) -> 
     for owner in range(mesh.size(-1)):
         part = None if whole is None else whole[owner * count : (owner + 1) * count]
         received = from_rank_zero(part, (count, *target.shape[1:]), target.dtype, device)
+        if mesh.ndim > 1:
+            received = received.chunk(mesh.size(-2), target.placements[-2].dim)[mesh.get_local_rank(mesh.ndim - 2)]
         if owner == mesh.get_local_rank(EXPERT):
-            shards = received.chunk(mesh.size(-2), target.placements[-2].dim)
-            target.to_local().copy_(shards[mesh.get_local_rank(mesh.ndim - 2)])
+            target.to_local().copy_(received)
 
 
 def _sharded_dim(weight: Tensor, ways: int, holders: int) -> int | None:

@@ -30,6 +30,9 @@ def shard(model: PackedLM, mesh: DeviceMesh, config: Config) -> None:
     by_rows = divide_experts(model.model, mesh.shape[-1]) if divides else set()
     options = policies(model, mesh.device_type, config)
     options |= {"mesh": mesh, "shard_placement_fn": lambda weight: Shard(1) if weight in by_rows else None}
+    options["ignored_params"] = {
+        weight for weight in model.parameters() if isinstance(weight, DTensor)
+    }  # spread experts
     *layers, root = groups = [*decoder_layers(model.model), model]
     for group in groups:
         fully_shard(group, **options)

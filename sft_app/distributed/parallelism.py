@@ -192,10 +192,7 @@ class ExpertParallel(FSDP):
         super().wrap(model)
 
     def clip_gradients(self, weights: list[nn.Parameter], max_norm: float | None) -> Tensor:
-        """An expert's gradient is a sum over `ways` ranks' tokens, and has to become their mean.
-
-        FSDP's `set_gradient_divide_factor` divides twice where a single rank holds an expert.
-        """
+        """An expert's gradient is a sum over the tokens of `ways` ranks, and has to become their mean."""
         for weight in filter(expert_parallel.is_spread, weights):
             assert weight.grad is not None
             weight.grad.div_(self.ways)

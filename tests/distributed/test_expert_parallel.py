@@ -137,7 +137,11 @@ class CountBytes:
 def test_each_of_four_ranks_holds_a_quarter_of_the_experts(run, tmp_path):
     layers, experts, inner = 24, 8, 256
     model = saved(
-        tmp_path / "model", "qwen3_moe", num_hidden_layers=layers, num_local_experts=experts, moe_intermediate_size=inner
+        tmp_path / "model",
+        "qwen3_moe",
+        num_hidden_layers=layers,
+        num_local_experts=experts,
+        moe_intermediate_size=inner,
     )
     words = ("trainer.expert_parallel=4", "trainer.max_steps=1", "export.check=false", "data.val_fraction=0")
     assert run.train_on_ranks(4, model, *words, fault=CountBytes()) == [0] * 4

@@ -82,7 +82,8 @@ def _attend(
     # The model's eager attention obeys the mask, so the mask wins where both give a window.
     window = sliding_window if attention_mask is None else attention_mask.window
     terms = AttentionTerms(query.shape[3] ** -0.5 if scaling is None else scaling, window, softcap, dropout, s_aux)
-    query, key, value = (t[0].transpose(0, 1).to(pack.dtype) for t in (query, key, value))
+    # Not t[0], whose backward pass would copy the gradient into zeros.
+    query, key, value = (t.squeeze(0).transpose(0, 1).to(pack.dtype) for t in (query, key, value))
     pack.attention_calls += 1
     with torch.autocast(query.device.type, enabled=False):
         if pack.shard:

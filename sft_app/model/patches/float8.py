@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
-from functools import partial
+from functools import cache
 from importlib.util import find_spec
 from typing import Any
 
@@ -18,7 +18,7 @@ from sft_app.model.patches.base import Patch
 
 # It scales by row, and makes the weights' gradient in bf16. In float8, its scales would span a pack's samples.
 _RECIPE = "rowwise_with_gw_hp"
-_ALIGNMENT, _OLDEST_CARD = 16, (8, 9)
+_ALIGNMENT, OLDEST_CARD = 16, (8, 9)
 _ROUNDING = 0.04  # the root mean square of a product's relative error, with three bits of mantissa in each factor
 
 
@@ -32,20 +32,15 @@ class Float8Products(Patch):
 
     def applies(self) -> bool:
         self._layers = float8_layers(self.target.model) if self.target.options.float8 else []
-        self._matmul: Callable[[Tensor, Tensor], Tensor] | None = None
         return bool(self._layers)
 
     def apply(self) -> None:
-        from torchao.float8 import Float8LinearConfig
-
-        config = replace(Float8LinearConfig.from_recipe_name(_RECIPE), emulate=self.target.device_type != "cuda")
-        matmul = self._matmul = self._matmul or float8_matmul(config)  # another function would be compiled again
-        for layer in self._layers:
-            vars(layer)["forward"] = partial(_linear, matmul, layer)
+        for layer in self._layers:  # with a `forward` of its own, each layer would be compiled anew
+            layer.__class__ = _float8_linear(_RECIPE, emulate=self.target.device_type != "cuda")
 
     def revert(self) -> None:
         for layer in self._layers:
-            del layer.forward
+            layer.__class__ = nn.Linear
 
     @contextmanager
     def rounding_imitated(self) -> Iterator[None]:
@@ -77,7 +72,7 @@ def require_float8(model: Any, *, precision: str, device_type: str) -> None:
     """`model` needs no weights."""
     if not find_spec("torchao"):
         raise InputError("model.float8 needs torchao. Install it with: pip install 'sft-app[float8]'")
-    if device_type == "cuda" and torch.cuda.get_device_capability() < _OLDEST_CARD:
+    if device_type == "cuda" and torch.cuda.get_device_capability() < OLDEST_CARD:
         raise InputError(f"model.float8 needs an Ada or Hopper GPU, or a later one. {Float8Products.fix}.")
     if precision != "bf16-mixed":
         raise InputError(f"model.float8 does not go with {precision}. Set trainer.precision=bf16-mixed.")
@@ -86,6 +81,19 @@ def require_float8(model: Any, *, precision: str, device_type: str) -> None:
             f"model.float8 needs linear layers whose sizes are multiples of {_ALIGNMENT}, and this model has none. "
             f"{Float8Products.fix}."
         )
+
+
+@cache
+def _float8_linear(recipe: str, *, emulate: bool) -> type[nn.Linear]:
+    from torchao.float8 import Float8LinearConfig
+
+    matmul = float8_matmul(replace(Float8LinearConfig.from_recipe_name(recipe), emulate=emulate))
+
+    class Float8Linear(nn.Linear):
+        def forward(self, input: Tensor) -> Tensor:
+            return _linear(matmul, self, input)
+
+    return Float8Linear
 
 
 def _linear(matmul: Callable[[Tensor, Tensor], Tensor], layer: nn.Linear, inputs: Tensor) -> Tensor:

@@ -21,7 +21,6 @@ Replacements = Iterator[tuple[nn.Module, Callable[..., Any]]]
 class LeanPatch(Patch):
     fix = "model.lean_layers=false passes"
     is_lean = True
-    makes_products = False  # so that it would go round those of `model.float8`
 
     @abstractmethod
     def replacements(self, model: Any, dtype: torch.dtype) -> Replacements:
@@ -29,8 +28,7 @@ class LeanPatch(Patch):
 
     def applies(self) -> bool:
         target = self.target
-        is_on = target.options.lean_layers and not (self.makes_products and target.options.float8)
-        found = self.replacements(target.model, target.casts.dtype) if is_on else ()
+        found = self.replacements(target.model, target.casts.dtype) if target.options.lean_layers else ()
         self._forwards = {module: forward for module, forward in found if "forward" not in vars(module)}
         return bool(self._forwards)
 
@@ -57,7 +55,6 @@ class LeanNorms(LeanPatch):
 
 class LeanMlps(LeanPatch):
     name = "lean MLPs"
-    makes_products = True
     is_replaced_by_compiling = True
 
     def replacements(self, model: Any, dtype: torch.dtype) -> Replacements:
@@ -68,12 +65,11 @@ class LeanMlps(LeanPatch):
 
 class ReusedCasts(LeanPatch):
     name = "reused weight casts"
-    makes_products = True
     is_replaced_by_compiling = True
 
     def replacements(self, model: Any, dtype: torch.dtype) -> Replacements:
         for module in _with_one_input(*decoder_layers(model)):
-            if type(module) is nn.Linear and dtype != torch.float32:
+            if type(module) is nn.Linear and dtype != torch.float32 and not self.target.options.float8:
                 yield module, partial(self.target.casts.linear, module)
 
     def apply(self) -> None:

@@ -25,7 +25,7 @@ class Exchange:
         ranks, self._group, self._ids = group.size(), group, chosen.flatten()
         local, self._compiled = experts // ranks, compiled
         order = (self._ids % local * ranks + self._ids // local).argsort(stable=True)
-        self._tokens, self._places = order // chosen.shape[1], order.argsort().view_as(chosen)
+        self._places = order.argsort().view_as(chosen)  # of each token's copies, among the rows that leave
         sent = self._ids.new_zeros(experts).index_add_(0, self._ids, torch.ones_like(self._ids)).view(ranks, local)
         self._counts = _all_to_all(sent, None, None, group)
         self._sent, self._received = read_counts(sent, self._counts, len(order))
@@ -62,11 +62,13 @@ class Exchange:
     def _to_experts(self, hidden: Tensor) -> Tensor:
         rows = hidden.new_empty(self._rows + _SPARE_ROWS, hidden.shape[1])
         rows[self._rows :].zero_()
-        self._send(hidden.index_select(0, self._tokens), self._sent, rows[: self._rows], self._received)
+        with torch.no_grad():
+            leaving = self.fused(_copies)(hidden.detach(), self._places)
+        self._send(leaving, self._sent, rows[: self._rows], self._received)
         return rows
 
     def _to_tokens(self, rows: Tensor) -> Tensor:
-        returned = rows.new_empty(len(self._tokens), rows.shape[1])
+        returned = rows.new_empty(self._places.numel(), rows.shape[1])
         self._send(rows.contiguous()[: self._rows], self._received, returned, self._sent)
         with torch.no_grad(), torch.autocast(rows.device.type, enabled=False):
             return self.fused(_sum_by_token)(returned, self._places)
@@ -86,6 +88,11 @@ def read_counts(sent: Tensor, received: Tensor, rows: int) -> tuple[Counts, Coun
     to_others, from_others = torch.stack([sent.T, received.T]).tolist()
     assert sum(map(sum, to_others)) == rows
     return to_others, from_others
+
+
+def _copies(hidden: Tensor, places: Tensor) -> Tensor:
+    """A scatter reads each token once, and a gather would once for each of its experts."""
+    return hidden.new_empty(places.numel(), hidden.shape[1]).index_put_((places,), hidden[:, None])
 
 
 def _sum_by_token(rows: Tensor, places: Tensor) -> Tensor:

@@ -1,7 +1,7 @@
 """The forward pass of fused experts whose weights are spread over ranks."""
 
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, distributed, nn
@@ -10,17 +10,18 @@ from sft_app.internals.peft import adapter_is_transposed
 from sft_app.internals.torch import replaced_weights
 from sft_app.internals.transformers import gated_activation, grouped_linear
 from sft_app.model.attention.current import current_pack
+from sft_app.model.patches.embeddings import takes_gradient_in_place
 from sft_app.model.patches.experts import is_grouped
 from sft_app.model.spread.exchange import Exchange
 
 
-def compute_over(group: distributed.ProcessGroup, block: Any, experts: Any) -> None:
+def compute_over(group: distributed.ProcessGroup, dtype: torch.dtype, block: Any, experts: Any) -> None:
     """`block` is the experts, or peft's adapters around them. Each weight has to be a DTensor by the first call."""
     adapters, outer = [], block
     while outer is not experts:
         adapters.append(outer)
         outer = outer.base_layer
-    experts.forward = torch.compiler.disable(partial(_forward, experts, adapters, group))
+    experts.forward = torch.compiler.disable(partial(_forward, experts, adapters, group, dtype))
     if adapters:  # peft would add the adapters of all experts to the weights of a few, and before FSDP gathers them
         block.forward = experts.__call__
 
@@ -29,6 +30,7 @@ def _forward(
     experts: Any,
     adapters: list[Any],
     group: distributed.ProcessGroup,
+    dtype: torch.dtype,
     /,
     hidden_states: Tensor,
     top_k_index: Tensor,
@@ -37,14 +39,35 @@ def _forward(
     pack = current_pack()
     compiled = bool(pack and pack.compiled and torch.is_grad_enabled())
     exchange = Exchange(top_k_index, experts.num_experts, group, compiled=compiled)
-    weights = {name: weight.to_local() for name, weight in experts.named_parameters(recurse=False)}
+    weights = {name: _local(weight, dtype) for name, weight in experts.named_parameters(recurse=False)}
     for adapter in adapters:
         weights[adapter.parameter_name] = _adapted(weights[adapter.parameter_name], adapter, group.rank())
-    dtype = next(iter(weights.values())).dtype
     rows, scales = exchange.dispatch(hidden_states.to(dtype)), exchange.dispatch_weights(top_k_weights)
     is_plain = not getattr(experts, "has_post_expert_norm", False)
     compute = _grouped if is_grouped(experts) and is_plain else _by_the_models_code
     return exchange.combine(compute(experts, weights, rows, scales, exchange).to(dtype)).to(hidden_states.dtype)
+
+
+def _local(weight: Any, dtype: torch.dtype) -> Tensor:
+    if weight.dtype != dtype and takes_gradient_in_place(weight):
+        return cast(Tensor, _Cast.apply(weight, dtype))  # type: ignore[no-untyped-call]
+    return cast(Tensor, weight.to_local().to(dtype))
+
+
+class _Cast(torch.autograd.Function):
+    """Adds to the weight's gradient directly. Autograd would first make a copy in fp32, in each micro-batch."""
+
+    @staticmethod
+    def forward(ctx: Any, weight: Any, dtype: torch.dtype) -> Any:
+        ctx.weight = weight
+        return weight.to_local().to(dtype)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[None, None]:
+        if ctx.weight.grad is None:
+            ctx.weight.grad = torch.zeros_like(ctx.weight)
+        ctx.weight.grad.to_local().add_(grad)
+        return None, None
 
 
 def _adapted(weight: Tensor, adapter: Any, rank: int) -> Tensor:
