@@ -1,5 +1,5 @@
 # @package _global_
-# The data of code_7b_fsdp, on all weights of a 30B mixture of experts, on two or more nodes of eight 80 GB GPUs.
+# The data of code_7b_fsdp, on all weights of a 30B mixture of experts, on one or more nodes of eight 80 GB GPUs.
 defaults:
   - code_7b_fsdp
 

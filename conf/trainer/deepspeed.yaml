@@ -1,6 +1,5 @@
-# DeepSpeed's ZeRO. Stage 1 shards the optimizer's state, stage 2 also the gradients, and stage 3 also the weights.
+# DeepSpeed's ZeRO, at trainer.zero_stage.
 strategy: deepspeed
-zero_stage: 2
 accelerator: auto
 devices: null # the launcher's count, or every GPU
 num_nodes: null

@@ -222,7 +222,7 @@ class Job:
     def gathers_weights(self, strategy: str) -> bool:
         """Whether a layer's weights are on the card only while it runs."""
         trainer = self.config.trainer
-        return trainer.zero_stage == 3 if trainer.zero_stage else self.shards(strategy) > 1 or trainer.cpu_offload
+        return trainer.deepspeed_stage == 3 if trainer.zero_stage else self.shards(strategy) > 1 or trainer.cpu_offload
 
     def gathered(self, weights: Parameters, layers: int, settings: Settings) -> Parameters:
         """Those of `weights` that a rank gathers. They include the experts of so many `layers`."""

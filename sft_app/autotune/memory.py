@@ -34,7 +34,7 @@ def estimate_memory(job: Job, settings: Settings) -> MemoryEstimate:
     }
     if offloads := job.config.trainer.cpu_offload:
         parts = dict.fromkeys(parts, 0.0)
-    if stage := job.config.trainer.zero_stage:
+    if stage := job.config.trainer.deepspeed_stage:
         parts = _under_zero(job, stage, shards, parts)
     moments = (
         dict(zip(("working copies of weights", "activations", "loss"), sizes, strict=True))
@@ -76,7 +76,7 @@ def _moments(job: Job, settings: Settings) -> list[tuple[float, float, float]]:
     shape, width, recomputed = job.shape, job.width, settings.recomputed_layers
     tokens = _tokens(job, settings)
     head, layer = shape.vocabulary * shape.hidden, job.gathered(shape.largest_layer, 1, settings)
-    is_sharded, is_zero = job.gathers_weights(settings.strategy), bool(job.config.trainer.zero_stage)
+    is_sharded, is_zero = job.gathers_weights(settings.strategy), bool(job.config.trainer.deepspeed_stage)
     trains_head = not job.config.lora.enabled
     is_half = is_sharded or is_zero or job.config.lora.enabled
     stream = width if is_half else _FP32  # the residual stream has the weights' type

@@ -65,7 +65,7 @@ def _relaxed_settings(job: Job) -> Iterator[tuple[str, dict[str, dict[str, Any]]
         yield "model.gradient_checkpointing=auto", {"model": {"gradient_checkpointing": "auto"}}
     if config.model.offload_activations is False and job.card is not CPU:
         yield "model.offload_activations=auto", {"model": {"offload_activations": "auto"}}
-    if config.trainer.zero_stage in (1, 2):
+    if config.trainer.deepspeed_stage in (1, 2):
         yield "trainer.zero_stage=3", {"trainer": {"zero_stage": 3}}
     elif job.ranks > 1 and job.strategies[-1] != "fsdp" and job.precision != "16-mixed":
         yield "trainer=fsdp", {"trainer": _FSDP}

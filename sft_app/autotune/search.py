@@ -28,7 +28,7 @@ _MOST_TOKENS = 2**16
 
 
 def open_strategies(trainer: TrainerConfig, *, ranks_per_node: int, nodes: int, precision: str) -> tuple[str, ...]:
-    if trainer.zero_stage:
+    if trainer.deepspeed_stage:
         return (trainer.strategy,)
     if trainer.cpu_offload or trainer.least_expert_parallel > 1:
         return ("hsdp",) if trainer.strategy == "hsdp" else ("fsdp",)
@@ -120,7 +120,7 @@ def _fastest(job: Job, allowance: float, *, compile: bool, offloads: bool) -> Se
 def _layouts(job: Job, compile: bool, offloads: bool) -> Iterator[Settings]:
     ways = {strategy: _expert_ways(job, strategy) for strategy in job.strategies}
     for tokens, strategy in product(_micro_batch_sizes(job), job.strategies):
-        can_keep = job.shards(strategy) > 1 and not job.config.trainer.zero_stage
+        can_keep = job.shards(strategy) > 1 and not job.config.trainer.deepspeed_stage
         for keep_gathered, expert_ways in product((False, True)[: 1 + can_keep], ways[strategy]):
             yield Settings(strategy, tokens, 0, keep_gathered, compile, expert_ways, offloads)
 
@@ -135,7 +135,7 @@ def _expert_ways(job: Job, strategy: str) -> list[int]:
         if asked > 1 and (reason := obstacle(asked)):
             raise InputError(f"trainer.expert_parallel={asked} cannot be used: {reason}. Change it, or leave it out.")
         return [asked]
-    if job.card is CPU or job.config.trainer.zero_stage or not job.shape.experts.layers:
+    if job.card is CPU or job.config.trainer.deepspeed_stage or not job.shape.experts.layers:
         return [1]
     in_node = (ways for ways in range(job.ranks_per_node, 1, -1) if job.ranks_per_node % ways == 0)
     return [1, *islice(filterfalse(obstacle, in_node), 1)]

@@ -36,7 +36,7 @@ def step_seconds(job: Job, settings: Settings) -> float:
         return size * (ranks - 1) / ranks / (_BANDWIDTH * rate * 1e9)
 
     gathers = 1 if settings.keep_gathered else 2 * rounds
-    gathers, reductions = {1: (1, 2), 2: (1, rounds)}.get(job.config.trainer.zero_stage or 0, (gathers, rounds))
+    gathers, reductions = {1: (1, 2), 2: (1, rounds)}.get(job.config.trainer.deepspeed_stage, (gathers, rounds))
 
     def traffic(weights: Parameters) -> float:
         return gathers * weights.size(job.width) + reductions * weights.trained * 4

@@ -22,7 +22,7 @@ class TrainerConfig:
     expert_parallel: int | Auto = option(
         "auto", "Spread each layer's experts over this many ranks. `auto`: where it is faster.", at_least=1, below=10**4
     )
-    zero_stage: int | None = option(None, "ZeRO stage under `deepspeed`: 1, 2 (its default) or 3.", at_least=1, below=4)
+    zero_stage: int | None = option(None, "ZeRO stage under `deepspeed`: 1, 2 or 3. Default: 2.", at_least=1, below=4)
     cpu_offload: bool = option(False, "Keep sharded weights, gradients and optimizer state in CPU memory.")
     precision: str = option("auto", "Compute precision.", choices=("auto", "bf16-mixed", "16-mixed", "32-true"))
     memory_limit_gib: float | None = option(
@@ -61,6 +61,11 @@ class TrainerConfig:
     def least_expert_parallel(self) -> int:
         return 1 if self.expert_parallel == "auto" else self.expert_parallel
 
+    @property
+    def deepspeed_stage(self) -> int:
+        """It is 0 under any other strategy."""
+        return (self.zero_stage or 2) if self.strategy == "deepspeed" else 0
+
     def problems(self) -> Iterator[str]:
         if self.strategy in ("fsdp", "hsdp", "deepspeed") and self.precision == "16-mixed":
             yield (
@@ -71,8 +76,8 @@ class TrainerConfig:
             yield "trainer.cpu_offload needs sharding. Use trainer=fsdp, and trainer.precision=bf16-mixed or 32-true."
         if self.least_expert_parallel > 1 and (self.strategy in ("ddp", "deepspeed") or self.precision == "16-mixed"):
             yield "trainer.expert_parallel needs FSDP. Use trainer=fsdp, and trainer.precision=bf16-mixed or 32-true."
-        if (self.zero_stage is None) == (self.strategy == "deepspeed"):
-            yield "trainer.zero_stage and trainer=deepspeed go together. Set both, or trainer.zero_stage=null."
+        if self.zero_stage is not None and not self.deepspeed_stage:
+            yield "trainer.zero_stage is for trainer=deepspeed. Add trainer=deepspeed, or set trainer.zero_stage=null."
         if self.shard_size is not None and self.strategy != "hsdp":
             yield "trainer.shard_size is for trainer=hsdp. Add trainer=hsdp, or set trainer.shard_size=null."
 

@@ -211,7 +211,7 @@ class DeepSpeed(Parallelism):
     is_sharded = True
 
     def require_usable(self, model: Any) -> None:
-        config, stage = self.config, self.config.trainer.zero_stage
+        config, stage = self.config, self.config.trainer.deepspeed_stage
         import_deepspeed(self.ranks.device)
         has_loose_experts = expert_counts(model.config.get_text_config())[0] and not any(expert_blocks(model))
         refused = {

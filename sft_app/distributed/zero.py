@@ -38,7 +38,7 @@ def import_deepspeed(device: torch.device) -> Any:
 
 def engine_config(config: Config, dtype: torch.dtype, device: torch.device) -> dict[str, Any]:
     """Gradients are added up and reduced in fp32, as under the other strategies."""
-    stage, host = config.trainer.zero_stage, {"device": "cpu", "pin_memory": device.type == "cuda"}
+    stage, host = config.trainer.deepspeed_stage, {"device": "cpu", "pin_memory": device.type == "cuda"}
     offloaded = ("offload_optimizer", "offload_param")[: 1 + (stage == 3)] if config.trainer.cpu_offload else ()
     buckets = dict.fromkeys(("reduce_bucket_size", "allgather_bucket_size"), BUCKET)
     return {
@@ -78,7 +78,7 @@ class Zero:
         """`model` is on the meta device. Its weights are zeros until `receive` has set them."""
         deepspeed, settings = import_deepspeed(device), engine_config(config, model.dtype, device)
         self.mesh, self._device, self._inner, self._utils = mesh, device, optimizer, deepspeed.utils
-        self.partitions_weights = config.trainer.zero_stage == 3
+        self.partitions_weights = config.trainer.deepspeed_stage == 3
         self.optimizer = _EngineOptimizer(optimizer, self._update)
         self._shapes: dict[Tensor, torch.Size] = {weight: weight.shape for weight in model.parameters()}
         self._has_gradients, self._gathered = False, deepspeed.zero.GatheredParameters

@@ -138,10 +138,9 @@ def _hardware_problems(trainer: Trainer, options: TrainerConfig) -> Iterator[str
         and type(strategy) in (DDPStrategy, AutoStrategy)
         and internals.reruns_the_script(strategy)
     )
-    sharding = {"cpu_offload": options.cpu_offload, "zero_stage": options.zero_stage}
-    asked = [
-        key for key, is_set in (sharding | {"expert_parallel": options.least_expert_parallel > 1}).items() if is_set
-    ]
+    sharding = {".cpu_offload": options.cpu_offload, "=deepspeed": options.deepspeed_stage}
+    sharding[".expert_parallel"] = options.least_expert_parallel > 1
+    asked = [key for key, is_set in sharding.items() if is_set]
     if not (is_plain_ddp or type(strategy) in (SingleDeviceStrategy, ShardedStrategy, ZeroStrategy)):
         yield (
             f"SftModule is not tested under this {type(strategy).__name__}. Use Trainer(strategy='auto') or 'ddp' in "
@@ -150,7 +149,7 @@ def _hardware_problems(trainer: Trainer, options: TrainerConfig) -> Iterator[str
     elif isinstance(strategy, DDPStrategy) and internals.ddp_arguments(strategy).get("static_graph"):
         yield "DDP's static_graph does not allow a step of several micro-batches. Leave it out."
     elif asked and not parallelism_of(trainer).is_sharded:
-        yield f"trainer.{asked[0]} needs {_MAKE_TRAINER}. Use that, or leave the key out."
+        yield f"trainer{asked[0]} needs {_MAKE_TRAINER}. Use that, or leave the key out."
     elif PARALLELISMS[options.strategy].is_sharded and is_plain_ddp and trainer.world_size > 1:
         yield f"trainer={options.strategy} needs {_MAKE_TRAINER}, and this Trainer uses DDP. Or set trainer=ddp."
     for key, found in (("devices", trainer.world_size // trainer.num_nodes), ("num_nodes", trainer.num_nodes)):

@@ -70,6 +70,38 @@ def test_a_model_that_no_card_holds_is_sharded():
     assert gib(job, settings) < 0.9 * 78 < gib(job, replace(settings, strategy="ddp"))
 
 
+@pytest.mark.parametrize(("shape", "recipe"), [("moe30b", "code_moe"), ("moe235b", "code_moe_235b")])
+def test_the_recipes_for_experts_spread_them_and_fit(shape, recipe):
+    job = job_of(shape, f"+experiment={recipe} profile.gpu=H100")
+    settings = choose_settings(job)
+    assert (settings.expert_ways, settings.offload_activations) == (8, False)
+    assert gib(job, settings) < 0.9 * 78
+
+
+def test_experts_stay_whole_where_they_cannot_be_spread():
+    words = "+experiment=code_moe profile.gpu=H100 trainer.num_nodes=2"
+    for more in ("trainer.expert_parallel=1", "optimizer._target_=torchao.optim.AdamW8bit", "trainer=deepspeed"):
+        assert choose_settings(job_of("moe30b", f"{words} {more}")).expert_ways == 1
+
+
+def test_activations_are_offloaded_only_where_nothing_else_fits():
+    def picked(length, more=""):
+        job = job_of("qwen7b", f"lora=default profile.gpu=L40S data.max_length={length} {more}")
+        return choose_settings(job).offload_activations, gib(job, choose_settings(job)) <= 0.9 * 44
+
+    assert picked(32768) == (False, True)
+    assert picked(65536) == (True, True)
+    assert picked(65536, "model.offload_activations=false") == (False, False)
+
+
+def test_each_stage_of_zero_needs_less_memory():
+    jobs = [job_of("qwen7b", f"trainer=deepspeed trainer.zero_stage={n} trainer.devices=8") for n in (1, 2, 3)]
+    first, second, third = (gib(job, Settings("deepspeed", 2048, 28)) for job in jobs)
+    weights = 7.6e9 / 2**30
+    assert first - second == pytest.approx((6 - 4 / 8) * weights, rel=0.02)  # whole gradients, in bf16 and in fp32
+    assert 0.3 * weights < second - third < 2 * weights
+
+
 def test_no_more_layers_are_recomputed_than_memory_calls_for():
     job = job_of("qwen7b", "+experiment=code_7b_lora profile.gpu=RTX4090")
     settings = choose_settings(job)

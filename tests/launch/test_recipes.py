@@ -13,7 +13,7 @@ from tests.helpers import random_chats, read_jsonl, write_jsonl
 @pytest.mark.parametrize(
     ("recipe", "strategy", "devices", "lora"),
     [
-        *((name, "fsdp", 8, False) for name in ("code_7b_fsdp", "code_hybrid", "code_moe")),
+        *((name, "fsdp", 8, False) for name in ("code_7b_fsdp", "code_hybrid", "code_moe", "code_moe_235b")),
         ("code_7b_hsdp", "hsdp", 8, False),
         *((name, "auto", 1, True) for name in ("code_7b_lora", "code_7b_qlora")),
     ],
@@ -29,7 +29,7 @@ def test_recipe_trains(recipe, strategy, devices, lora, tiny_model, tmp_path):
         rows = [{source.columns.prompt: text, source.columns.response: text} for text in texts]
         words.append(f"data.sources.{name}.path={write_jsonl(tmp_path / f'{name}.jsonl', rows)}")
     words += [f"data.cache_dir={tmp_path / 'cache'}", "trainer.devices=1", "logger=none", "logger.report=false"]
-    words += ["trainer.max_steps=1", "batch.samples_per_step=16"]
+    words += ["trainer.max_steps=1", "batch.samples_per_step=16", "trainer.num_nodes=1", "trainer.expert_parallel=1"]
     assert main(["train", *words]) == 0
 
     last = read_jsonl(tmp_path / "run" / "metrics.jsonl")[-1]

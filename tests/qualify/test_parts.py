@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 from dataclasses import replace
+from importlib.util import find_spec
 from functools import partial
 from itertools import pairwise
 from unittest import mock
@@ -14,6 +15,8 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from qualify import models
+from qualify.commands import Run
+from qualify.context import Context
 from qualify.machine import ROOT, Machine, preload
 from qualify.parts import PARTS, attention, speed
 from sft_app.lightning import module
@@ -90,7 +93,7 @@ def test_attention_fails_exactly_the_cases_that_a_kernel_gets_wrong(qualify, mon
 
 @pytest.mark.long
 @pytest.mark.parametrize(
-    ("name", "checks"), [("resume", 3), ("one_rank", 3), ("trees", 2), ("distill", 1), ("replay", 1)]
+    ("name", "checks"), [("resume", 3), ("one_rank", 3), ("trees", 2), ("distill", 1), ("replay", 1), ("offloading", 1)]
 )
 def test_the_part_passes_at_toy_size(qualify, name, checks):
     found = qualify(PART[name])
@@ -116,16 +119,19 @@ def test_training_fails_only_in_the_precision_whose_gradient_is_wrong(qualify, m
     assert [check["status"] for check in found.checks.values()] == ["passed", "failed", "passed"], found.table
 
 
-def test_one_card_runs_no_parallel_check(qualify):
-    found = qualify(PART["parallel"], machine=Machine("NVIDIA H100", 1, 78.0, True, {}, "fork"))
-    assert found.parts == {"parallel": "not run"}
+@pytest.mark.parametrize(("cards", "hosts", "local_ranks"), [(1, 2, [0, 0]), (2, 1, [0, 1])])
+def test_ranks_that_share_a_card_pose_as_nodes(tmp_path, cards, hosts, local_ranks):
+    context = Context(Machine("NVIDIA H100", cards, 78.0, True, {}, "fork"), tmp_path, tmp_path / "log")
+    environments = [Run(context, "run", [], 2)._environment(rank, 1234) for rank in range(2)]
+    assert len({environment.get("NCCL_HOSTID") for environment in environments}) == hosts
+    assert [environment["LOCAL_RANK"] for environment in environments] == local_ranks
 
 
 @pytest.mark.parametrize(
     ("cards", "free_gib", "largest"), [(1, 22, "0.5B"), (1, 44, "1.5B"), (1, 78, "3B"), (8, 78, "7B")]
 )
 def test_full_fine_tuning_takes_the_largest_shape_that_fits(cards, free_gib, largest):
-    lora, full, _ = speed.workloads(Machine("card", cards, free_gib, True, {}, "fork"))
+    lora, _, full, _ = speed.workloads(Machine("card", cards, free_gib, True, {}, "fork"))
     assert (full.shape.name, full.ranks) == (f"Qwen2.5-{largest}", cards)
     assert lora.needed_gib < free_gib
 
@@ -150,5 +156,7 @@ def test_the_whole_command_passes_without_the_optional_libraries(tmp_path):
     done = subprocess.run([sys.executable, "-m", "qualify", "--out", tmp_path / "out"], cwd=ROOT, env=environment)
     record = json.loads((tmp_path / "out" / "results.json").read_text())
     wanted = dict.fromkeys(PART, "passed") | {"trl": "not run"}
+    wanted |= dict.fromkeys(("float8", "speed-float8"), "not run") if not find_spec("torchao") else {}
+    wanted |= {} if find_spec("deepspeed") else {"deepspeed": "not run"}
     assert {part["name"]: part["status"] for part in record["parts"]} == wanted
     assert done.returncode == 0

@@ -55,6 +55,8 @@ def test_compiling_leaves_the_products_and_fuses_the_rest(run_simulated):
         "qwen7b --layers=3 --ranks=8 --context-parallel=8 --tokens=65536 --sample-tokens=524288 --checkpointing",
         "qwen7b --layers=3 --lora --tokens=65536 --checkpointing --compile",
         "hybrid4b --layers=8 --ranks=8",
+        "moe30b --ranks=8 --auto=262144",
+        "qwen7b --layers=12 --lora --tokens=65536 --checkpointing --offload-activations --compile",
     ],
 )
 def test_the_memory_estimate_is_near_the_simulated_peak(run_simulated, words):
