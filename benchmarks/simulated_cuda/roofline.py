@@ -3,7 +3,6 @@
 from collections import Counter, defaultdict
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 

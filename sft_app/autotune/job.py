@@ -221,8 +221,9 @@ class Job:
 
     def gathers_weights(self, strategy: str) -> bool:
         """Whether a layer's weights are on the card only while it runs."""
-        trainer = self.config.trainer
-        return trainer.deepspeed_stage == 3 if trainer.zero_stage else self.shards(strategy) > 1 or trainer.cpu_offload
+        if stage := self.config.trainer.deepspeed_stage:
+            return stage == 3
+        return self.shards(strategy) > 1 or self.config.trainer.cpu_offload
 
     def gathered(self, weights: Parameters, layers: int, settings: Settings) -> Parameters:
         """Those of `weights` that a rank gathers. They include the experts of so many `layers`."""

@@ -23,7 +23,7 @@ def turn_off_shared_memory() -> None:
 
 
 def give_state(engine: Any, optimizer: Any, new_state: Callable[[Any], dict[str, Any]]) -> None:
-    """Stages 1 and 2 link weights to their state after the first group's first update, and so would miss the others'."""
+    """Stages 1 and 2 link weights to their state after the first group's update, and would miss later groups'."""
     zero, is_flat = engine.optimizer, engine.zero_optimization_stage() < 3
     in_groups = [partition for group in optimizer.param_groups for partition in group["params"]]
     for partition in in_groups if is_flat else _private(zero, "fp32_partitioned_groups_flat"):

@@ -5,8 +5,8 @@ import os
 import subprocess
 import sys
 from dataclasses import replace
-from importlib.util import find_spec
 from functools import partial
+from importlib.util import find_spec
 from itertools import pairwise
 from unittest import mock
 
