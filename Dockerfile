@@ -30,7 +30,7 @@ RUN if [ -n "$FLASH_ATTN" ]; then \
 COPY pyproject.toml ./
 # All that the shipped recipes and groups need. The kernels of `mamba` are compiled against the torch above too.
 # MLflow's server does not install beside constraints.txt, so the image has its client and its SQLite store.
-ARG EXTRAS="8bit compressed gcs hybrid mamba qlora s3 tensorboard vision"
+ARG EXTRAS="8bit compressed deepspeed float8 gcs hybrid mamba qlora s3 tensorboard vision"
 RUN python3 -c "import os, tomllib; p = tomllib.load(open('pyproject.toml', 'rb'))['project']; \
 extras = [r for e in os.environ['EXTRAS'].split() for r in p['optional-dependencies'][e]]; \
 print(*p['dependencies'], file=open('requirements.txt', 'w'), sep=chr(10)); print(*extras, sep=chr(10))" > extras.txt \

@@ -18,7 +18,7 @@ from sft_app.distributed import expert_parallel, fsdp
 from sft_app.distributed.loading import LoadWeights, fill_from_rank_zero
 from sft_app.distributed.mesh import EXPERT, ParallelDims
 from sft_app.distributed.ranks import Ranks, open_group_of_one
-from sft_app.distributed.zero import Zero, import_deepspeed
+from sft_app.distributed.zero import Zero, allocate, import_deepspeed
 from sft_app.distributed.zero_checkpoints import ShardedCopy
 from sft_app.errors import InputError, RunError
 from sft_app.model.checks.exchange import check_exchange
@@ -213,14 +213,15 @@ class DeepSpeed(Parallelism):
     def require_usable(self, model: Any) -> None:
         config, stage = self.config, self.config.trainer.deepspeed_stage
         import_deepspeed(self.ranks.device)
-        has_loose_experts = expert_counts(model.config.get_text_config())[0] and not any(expert_blocks(model))
+        experts = expert_counts(model.config.get_text_config())[0]
+        are_stacked = any(expert_blocks(model)) or any(w.ndim == 3 and len(w) == experts for w in model.parameters())
         refused = {
             f"optimizer._target_={config.optimizer._target_}": config.optimizer._target_ != "torch.optim.AdamW",
             "optimizer.amsgrad": config.optimizer.arguments.get("amsgrad"),
             "lora=qlora": stage == 3 and config.model.quantize,
-            # From stage 2 on, all ranks have to make their gradients in one order.
+            # All ranks have to make gradients for the same weights, and from stage 2 on in the same order.
             "model.train_vision": stage != 1 and config.model.train_vision,
-            "experts that are separate modules": stage != 1 and has_loose_experts,
+            "experts that are separate modules": experts and not are_stacked,
         }
         if name := next((name for name, is_used in refused.items() if is_used), None):
             raise InputError(f"DeepSpeed's stage {stage} does not work with {name}. Use trainer=fsdp.")
@@ -231,7 +232,7 @@ class DeepSpeed(Parallelism):
 
     def place(self, model: PackedLM, load: LoadWeights, make_optimizer: MakeOptimizer | None = None) -> None:
         if make_optimizer is None:  # each rank holds a whole teacher
-            fsdp.allocate(model, self.ranks.device, offload=False)
+            allocate(model, self.ranks.device)
             fill_from_rank_zero(model.model, load, self.ranks, partial(fsdp.receive_shard, self.ranks.device))
             return
         self._engine = Zero(model, make_optimizer(), self._mesh, self.ranks.device, self.config)

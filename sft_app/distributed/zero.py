@@ -88,10 +88,10 @@ class Zero:
         deepspeed.init_distributed(auto_mpi_discovery=False, verbose=False)
         root = _Root(model)
         for part in (*root.layers, root):  # a layer at a time, so that stage 3 never holds the model
-            _allocate(part, model.dtype, device)
+            allocate(part, device, model.dtype)
             if self.partitions_weights:
                 deepspeed.zero.Init(module=part, config_dict_or_path=settings, mem_efficient_linear=False)
-        _allocate(model, model.dtype, device)
+        allocate(model, device, model.dtype)
         if self.partitions_weights:
             deepspeed.utils.set_z3_leaf_modules(root, list({type(layer) for layer in root.layers}))
             # A layer's gradients are reduced once its input has one. Without, that would happen before they exist.
@@ -194,7 +194,7 @@ def _new_state(partition: Tensor) -> dict[str, Tensor]:
     return {"step": partition.new_zeros(()), **{name: torch.zeros_like(partition) for name in MOMENTS}}
 
 
-def _allocate(model: nn.Module, dtype: torch.dtype, device: torch.device) -> None:
+def allocate(model: nn.Module, device: torch.device, dtype: torch.dtype | None = None) -> None:
     """Unlike `to_empty`, this keeps each parameter's identity, by which the optimizer and tied layers know it."""
     for weight in (weight for weight in model.parameters() if weight.is_meta):
         zeros = torch.zeros_like(weight, device=device, dtype=dtype if weight.is_floating_point() else None)

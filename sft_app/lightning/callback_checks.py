@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from lightning.pytorch import Callback
+from lightning.pytorch import Callback, LightningModule
 from lightning.pytorch.callbacks import (
     BaseFinetuning,
     BatchSizeFinder,
@@ -16,7 +16,9 @@ from lightning.pytorch.callbacks import (
 
 from sft_app.errors import InputError
 from sft_app.lightning import internals
+from sft_app.lightning.ema import EMA
 
+_GRADIENT_HOOKS = ("on_after_backward", "on_before_optimizer_step")
 _AVERAGING = "its average would reach neither the checkpoints nor the export. Use callbacks=ema, or sft_app.EMA()"
 _REFUSED: dict[type, str] = {
     WeightAveraging: _AVERAGING,
@@ -35,6 +37,16 @@ def check_callbacks(callbacks: Sequence[Callback], *, validates: bool, is_sharde
     for callback in callbacks:
         if isinstance(callback, ModelCheckpoint) and not validates:
             internals.save_without_validation(callback)
+
+
+def refuse_what_reads_weights(module: LightningModule, callbacks: Sequence[Callback], strategy: str) -> None:
+    """Under an engine, the model has no gradients and only rounded weights. A hook would silently do nothing."""
+    problems = ["cannot keep an average of the weights" for callback in callbacks if isinstance(callback, EMA)]
+    for owner, base in ((module, LightningModule), *((callback, Callback) for callback in callbacks)):
+        hooks = (name for name in _GRADIENT_HOOKS if getattr(type(owner), name) is not getattr(base, name))
+        problems += [f"has no gradients to show {type(owner).__name__}.{name}" for name in hooks]
+    if problems:
+        raise InputError(f"trainer={strategy} {problems[0]}. Leave that out, or use trainer=fsdp.").as_collective()
 
 
 def _problems(callback: Callback, validates: bool, is_sharded: bool) -> Iterator[str]:

@@ -19,7 +19,7 @@ from sft_app.distributed.hardware import hardware_notices
 from sft_app.distributed.parallelism import DDP, PARALLELISMS
 from sft_app.errors import InputError
 from sft_app.lightning import trainer_settings
-from sft_app.lightning.callback_checks import check_callbacks
+from sft_app.lightning.callback_checks import check_callbacks, refuse_what_reads_weights
 from sft_app.lightning.datamodule import SftDataModule
 from sft_app.lightning.ema import EMA
 from sft_app.lightning.optimizers import start_optimizing
@@ -62,10 +62,8 @@ def prepare_run(module: Any) -> Run:
     kind = PARALLELISMS[run.spec.settings.strategy] if is_used and asked.is_auto else asked
     spec, notices = make_spec(config, data.data, data.plan, ranks, kind, str(trainer.precision))
     ema_decay = next((callback.decay for callback in trainer.callbacks if isinstance(callback, EMA)), None)
-    if ema_decay and not spec.parallelism.holds_fp32_weights:
-        raise InputError(
-            f"trainer={kind.name} cannot keep an average of the weights. Use trainer=fsdp."
-        ).as_collective()
+    if not kind.holds_fp32_weights:
+        refuse_what_reads_weights(module, trainer.callbacks, kind.name)
     run.prepare(replace(spec, automatic=data.automatic, ema_decay=ema_decay))
     if asked.is_auto and spec.parallelism.is_sharded:
         switch_to_sharding(trainer, PARALLELISMS[spec.settings.strategy])

@@ -45,6 +45,11 @@ class _SavedInput:
             self._on_host = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=tensor.is_cuda)
             self._start_copy(self._on_host, tensor)
 
+    def __del__(self) -> None:
+        """After a backward pass that failed, a copy may still be writing to the memory that is about to be freed."""
+        if self._on_device is not None and hasattr(self, "_copied"):
+            self.release()
+
     def release(self) -> None:
         if self._on_host is not None:
             self._streams.current_stream().wait_event(self._copied)

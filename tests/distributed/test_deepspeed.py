@@ -4,7 +4,15 @@ import signal
 
 import pytest
 import torch
+from lightning import Callback
 
+from sft_app import load_config
+from sft_app.distributed import zero
+from sft_app.distributed.parallelism import DeepSpeed
+from sft_app.distributed.placement import Placement
+from sft_app.distributed.ranks import Ranks
+from sft_app.errors import InputError
+from tests.families import tiny_family_model
 from tests.helpers import random_chats, write_jsonl
 from tests.training import faults
 from tests.training.support import GENTLE, Run, assert_same_curve, saved
@@ -28,9 +36,23 @@ def alone(base_words, tmp_path_factory):
     return run
 
 
+def as_if_large(patch):
+    """Tiny weights would all stay gathered, and fit into one bucket."""
+    small = {"stage3_param_persistence_threshold": 100, "stage3_max_reuse_distance": 0}
+    engine_config = zero.engine_config
+
+    def with_small_limits(*arguments):
+        config = engine_config(*arguments)
+        config["zero_optimization"] |= small
+        return config
+
+    patch.setattr(zero, "BUCKET", 10_000)
+    patch.setattr(zero, "engine_config", with_small_limits)
+
+
 def assert_trains_like(alone, name, ranks, *words):
     run = alone.at(name, *words)
-    assert run.train_on_ranks(ranks) == [0] * ranks
+    assert run.train_on_ranks(ranks, fault=as_if_large) == [0] * ranks
     assert "Check passed" in run.output()
     assert "failed" not in run.output()
     assert_same_curve(run, alone)
@@ -68,6 +90,13 @@ def test_adapters_experts_and_hybrids_on_shared_prefixes(run, tmp_path, stage, f
     assert_trains_like(alone, "zero", 2, *under(stage))
 
 
+def test_a_teacher_whose_head_is_tied(run, tmp_path):
+    teacher = saved(tmp_path / "teacher", "llama", tie_word_embeddings=True).partition("=")[2]
+    alone = run.at("alone", f"distill.teacher={teacher}", "trainer.max_steps=2")
+    assert alone.train() == 0
+    assert_trains_like(alone, "zero", 2, *under(3))
+
+
 def test_beside_context_parallelism(alone):
     assert_trains_like(alone, "context", 2, *under(3), "trainer.context_parallel=2")
 
@@ -97,11 +126,11 @@ def test_a_killed_run_moves_between_deepspeed_and_fsdp(run, unbroken, stage):
 def test_a_gradient_that_is_not_finite_on_one_rank_skips_the_step(run, stage, precision):
     skips, words = run.at("skips", FIVE), (f"trainer.precision={precision}",)
     assert skips.train_on_ranks(2, "trainer=fsdp", *words, fault=faults.InfiniteGradient((2,), rank=1)) == [0, 0]
-    zero = skips.at("zero", *under(stage))
-    assert zero.train_on_ranks(2, *words, fault=faults.InfiniteGradient((2,), rank=1)) == [0, 0]
-    assert zero.series("train/skipped") == [1]
-    assert zero.series("step") == skips.series("step")
-    assert zero.series("train/loss") == pytest.approx(skips.series("train/loss"), rel=1e-3)
+    engine = skips.at("zero", *under(stage))
+    assert engine.train_on_ranks(2, *words, fault=faults.InfiniteGradient((2,), rank=1)) == [0, 0]
+    assert engine.series("train/skipped") == [1]
+    assert engine.series("step") == skips.series("step")
+    assert engine.series("train/loss") == pytest.approx(skips.series("train/loss"), rel=1e-3)
 
 
 def wrong_backward_pass(patch):
@@ -119,12 +148,26 @@ def test_the_check_sees_the_engine_s_gradients(alone, stage):
     assert_same_curve(run, alone)
 
 
+class Masking(Callback):
+    def on_after_backward(self, trainer, module):
+        module.zero_grad()
+
+
+def test_experts_that_a_rank_may_skip_are_refused():
+    model, ranks = tiny_family_model("llama"), Ranks(Placement("self"), torch.device("cpu"))
+    model.config.num_experts = 4
+    with pytest.raises(InputError, match="experts that are separate modules"):
+        DeepSpeed(load_config(under(1)), ranks).require_usable(model)
+    DeepSpeed(load_config(under(2)), ranks).require_usable(tiny_family_model("llama4_text"))
+
+
 @pytest.mark.parametrize(
     ("words", "cause"),
     [
         (["optimizer._target_=torch.optim.SGD"], "does not work with optimizer._target_=torch.optim.SGD"),
         (["lora=qlora"], "does not work with lora=qlora"),
         (["callbacks=ema"], "cannot keep an average"),
+        (["callbacks.mask._target_=tests.distributed.test_deepspeed.Masking"], "no gradients to show Masking"),
         (["trainer.precision=16-mixed"], "cannot scale an fp16 loss"),
     ],
     ids=str,
