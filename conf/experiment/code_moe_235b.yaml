@@ -6,6 +6,7 @@ defaults:
 name: code_moe_235b
 model:
   name: Qwen/Qwen3-235B-A22B-Instruct-2507
+  offload_activations: true # larger micro-batches then fit, and each one gathers the experts from the other nodes
 trainer:
   num_nodes: 8
   expert_parallel: 8

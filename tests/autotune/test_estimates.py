@@ -74,7 +74,7 @@ def test_a_model_that_no_card_holds_is_sharded():
 def test_the_recipes_for_experts_spread_them_and_fit(shape, recipe):
     job = job_of(shape, f"+experiment={recipe} profile.gpu=H100")
     settings = choose_settings(job)
-    assert (settings.expert_ways, settings.offload_activations) == (8, False)
+    assert settings.expert_ways == 8
     assert gib(job, settings) < 0.9 * 78
 
 

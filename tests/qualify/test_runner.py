@@ -146,4 +146,4 @@ def test_named_parts_join_the_results_of_the_same_machine_only(qualify, tmp_path
 
 def test_every_part_fits_a_piece_of_five_minutes():
     assert max(part.estimate for part in PARTS) < 240
-    assert [part.name for part in parts_named("speed")] == ["speed-lora", "speed-full", "speed-small"]
+    assert [part.name for part in parts_named("speed")] == ["speed-lora", "speed-float8", "speed-full", "speed-small"]
