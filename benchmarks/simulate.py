@@ -62,6 +62,7 @@ def main() -> None:
     parser.add_argument("--float8", action="store_true", help="model.float8=true")
     parser.add_argument("--keep-gathered", action="store_true", help="keep sharded weights whole during a step")
     parser.add_argument("--auto", type=positive, metavar="TOKENS_PER_STEP", help="let `auto` pick the settings above")
+    parser.add_argument("--adam-8bit", action="store_true", help="optimizer=adamw_8bit")
     parser.add_argument("--lora", action="store_true", help="lora=default")
     parser.add_argument("--qlora", action="store_true", help="lora=qlora")
     parser.add_argument(

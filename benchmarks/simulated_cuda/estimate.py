@@ -22,7 +22,7 @@ from sft_app.config import Config
 from sft_app.config.data import DataConfig
 from sft_app.config.model import LoraConfig, ModelConfig
 from sft_app.config.packing import ProfileConfig
-from sft_app.config.training import TrainerConfig
+from sft_app.config.training import OptimizerConfig, TrainerConfig
 from sft_app.distributed.parallelism import make_parallelism
 from sft_app.errors import InputError
 from sft_app.model.batch import PackedBatch
@@ -51,6 +51,7 @@ def estimate(
     context_parallel: int,
     expert_parallel: int | None,
     float8: bool,
+    adam_8bit: bool,
     attention: str,
     **chosen: Any,
 ) -> dict[str, Any]:
@@ -73,6 +74,7 @@ def estimate(
                 precision="bf16-mixed",
                 context_parallel=context_parallel,
             ),
+            optimizer=OptimizerConfig("torchao.optim.AdamW8bit") if adam_8bit else OptimizerConfig(),
             profile=ProfileConfig(gpu="H100"),
         )
         step_tokens = auto or 2 * ranks * chosen["tokens_per_micro_batch"]
@@ -96,7 +98,7 @@ def estimate(
                 packed = product.build_model(config, parallelism)
             apply_settings(packed, parallelism, job, settings)
             packed.switch.use(path_for(packed.path, settings))
-            _run(packed, arrays, roofline, settings)
+            _run(packed, arrays, roofline, settings, torch.uint8 if adam_8bit else torch.float32)
 
     seconds = sum(roofline.seconds.values())
     flops = training_flops(
@@ -141,13 +143,13 @@ def _shape(model: str, layers: int | None) -> Any:
     return config
 
 
-def _run(model: PackedLM, arrays: PackArrays, roofline: Roofline, settings: Settings) -> None:
+def _run(model: PackedLM, arrays: PackArrays, roofline: Roofline, settings: Settings, state: torch.dtype) -> None:
     """A step of two micro-batches. Their mean counts, since the first gathers and the second adds to its gradients."""
     shards = [(getattr(weight, "_local_tensor", weight), weight.requires_grad) for weight in model.parameters()]
     for shard, _ in shards:
         roofline.follow(shard)
     with roofline, roofline.following_resizes(), model.cached_weight_casts():
-        adam_moments = [torch.empty_like(shard) for shard, trained in shards * 2 if trained]
+        adam_moments = [torch.empty_like(shard, dtype=state) for shard, trained in shards * 2 if trained]
         batch = PackedBatch.from_arrays(arrays).to(device.DEVICE)
         for is_last in (False, True):
             if isinstance(model, FSDPModule):

@@ -9,7 +9,6 @@ from sft_app.model.losses.chunking import chunk_rows
 _FP32 = 4
 _KL_TENSORS = 5  # of a chunk's size, beyond those of cross-entropy
 _ZERO_BUCKETS = 3  # two that gradients are reduced in, and one that is being sent
-_EXCHANGED_COPIES = 3
 
 
 @dataclass(frozen=True)
@@ -88,8 +87,8 @@ def _moments(job: Job, settings: Settings) -> list[tuple[float, float, float]]:
     wide = 7 if settings.compile and job.config.lora.enabled else 3
     gradients = (wide * shape.inner + 4 * shape.hidden) * width
     backward: float = tokens * (per_layer * (recomputed == shape.layers) + gradients)
-    if settings.expert_ways > 1:  # the rows that leave, those that arrive, and their gradients
-        backward += tokens * _EXCHANGED_COPIES * shape.experts.active * shape.hidden * width
+    if shape.experts.layers:  # each token's copies and their gradients, and also those that are on their way
+        backward += tokens * (2 + (settings.expert_ways > 1)) * shape.experts.active * shape.hidden * width
     if (mixers := job.mixers).counted:
         beyond_attention = max(0, mixers.kept - job.attention_width * width)
         kept += tokens * beyond_attention * mixers.counted * (1 - recomputed / shape.layers)
@@ -107,7 +106,11 @@ def _moments(job: Job, settings: Settings) -> list[tuple[float, float, float]]:
     if is_zero and not is_sharded:
         return [(0, kept, loss), (layer.trained * width, kept + backward, trains_head * head * width)]
     if not is_sharded:
-        casts = 0 if width == _FP32 else trains_head * head + (0 if settings.compile else shape.in_layers.trained)
+        casts = (
+            0
+            if width == _FP32
+            else trains_head * head + (shape.experts.weights if settings.compile else shape.in_layers).trained
+        )
         gradient = layer.trained * _FP32  # of one layer, before it joins the others
         return [(casts * width, kept, loss), (casts * width + gradient, kept + backward, 0)]
     outside, outside_trained = shape.whole.total - shape.in_layers.total, shape.whole.trained - shape.in_layers.trained
@@ -129,7 +132,7 @@ def _kept_by_a_layer(job: Job, settings: Settings, stream: int) -> int:
     """The bytes that a layer saves for each token, given an attention kernel that stores no scores."""
     shape, width = job.shape, job.width
     attention = job.attention_width + shape.queries * (job.context > 1)  # the result, also once it is exchanged
-    if settings.expert_ways > 1:  # each token's copies, and the activations, which the compiler does not see whole
+    if shape.experts.layers:  # each token's copies, and the activations, which the compiler does not see whole
         attention += shape.experts.active * shape.hidden + shape.inner
     if settings.compile:
         return shape.hidden * stream + (2 * shape.hidden + attention + 2 * shape.inner) * width

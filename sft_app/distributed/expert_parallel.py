@@ -34,8 +34,9 @@ def spreading_obstacle(config: Config, model: Any, ways: int, shards: int) -> st
         return f"a rank's experts do not divide evenly among the {shards // ways} ranks that would share them"
     if any(list(part.parameters()) for _, experts in blocks for part in experts.children()):
         return "its experts have weights in common"
-    if not config.optimizer._target_.startswith("torch.optim."):
-        return f"{config.optimizer._target_} cannot hold the state of spread experts"
+    target, is_sharded_twice = config.optimizer._target_, shards > ways or config.trainer.cpu_offload
+    if not (target.startswith("torch.optim.") or (target.startswith("torchao.optim.") and not is_sharded_twice)):
+        return f"{target} cannot hold the state of experts that are divided in this way"
     if reads_base_weights(model, config):
         return "these adapters start from the base model's weights, so one rank would have to load all the experts"
     return None

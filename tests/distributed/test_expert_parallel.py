@@ -109,6 +109,18 @@ def test_a_killed_run_moves_between_spread_experts_and_plain_fsdp(run):
     torch.testing.assert_close(moved.weights(), alone.weights(), rtol=0, atol=2e-4)
 
 
+@pytest.mark.extras
+def test_an_8_bit_optimizer_s_state_moves_between_spread_experts_and_fsdp(run, tmp_path):
+    model = saved(tmp_path / "model", "qwen3_moe", num_hidden_layers=1, moe_intermediate_size=64)
+    plain = run.at("plain", model, "optimizer=adamw_8bit", "trainer=fsdp", "trainer.max_steps=4")
+    moved = plain.at("moved")
+    assert plain.train_on_ranks(2) == [0, 0]
+    assert moved.train_on_ranks(2, "trainer.expert_parallel=2", fault=faults.Signal(2)) == [75, 75]
+    assert moved.train_on_ranks(2) == [0, 0]
+    for key in ("train/loss", "train/grad_norm"):
+        assert moved.series(key) == pytest.approx(plain.series(key), rel=1e-4)
+
+
 @dataclass
 class CountBytes:
     """Prints the most that the rank's tensors took while it loaded, and its experts' bytes in step 2."""

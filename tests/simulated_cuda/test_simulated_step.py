@@ -48,8 +48,8 @@ def test_the_scenario_runs_what_it_names(outcomes, name):
         "embedding_dense_backward": not scenario.lora and scenario.strategy in ("fsdp", "hsdp"),
         # It merges a prefix that is read in place, and also a sink.
         "logaddexp": (scenario.share_prefixes or scenario.family == "gpt_oss") and scenario.attention == "varlen",
-        # It finds the targets once the tails are cut.
-        "searchsorted": scenario.family not in ("qwen3_moe", "gpt_oss") and scenario.context_parallel == 1,
+        # It finds the targets once the tails are cut, or each expert's rows.
+        "searchsorted": scenario.family in ("qwen3_moe", "gpt_oss") or scenario.context_parallel == 1,
         # The last layer ran on the targets alone. Beyond the held prefix, every token is one.
         "index_copy": scenario.family not in ("qwen3_moe", "gpt_oss") and not scenario.hold_prefixes,
         "_grouped_mm": scenario.family in ("qwen3_moe", "gpt_oss"),

@@ -19,7 +19,7 @@ def check_exchange(group: distributed.ProcessGroup, device: torch.device) -> Che
         torch.randn(tokens, width, generator=generator).to(device).requires_grad_()
         for width in (_WIDTH, _TOP_K, _WIDTH)
     )
-    exchange = Exchange(chosen, experts, group, compiled=False)
+    exchange = Exchange(chosen, experts, group)
     factors = (exchange.expert_ids + rank * _LOCAL_EXPERTS + 1)[:, None]
     found = exchange.combine(exchange.dispatch(hidden) * exchange.dispatch_weights(weights) * factors)
     wanted = hidden * (weights * (chosen + 1)).sum(1, keepdim=True)

@@ -8,6 +8,7 @@ from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS, grouped_mm_expe
 
 from sft_app.internals.transformers import experts_implementation, set_experts_implementation
 from sft_app.model.patches.base import Patch
+from sft_app.model.routes import Routes, grouped_products, is_plain, weight_names
 from sft_app.model.traits import is_fused_experts
 
 _IMPLEMENTATION = "sft_app_grouped"
@@ -48,13 +49,19 @@ class _WithCastWeights:
         if not (isinstance(value, Tensor) and value.ndim == 3):
             return value
         # A weight with its adapter added is a new tensor in each call.
-        is_lasting = not torch.compiler.is_compiling() and isinstance(value, nn.Parameter)
-        return casts.of(value) if is_lasting else value.to(casts.dtype)
+        return casts.of(value) if isinstance(value, nn.Parameter) else value.to(casts.dtype)
 
 
-def _grouped(experts: Any, hidden: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+@torch.compiler.disable  # type: ignore[untyped-decorator]  # `Routes` compiles the parts that gain
+def _grouped(experts: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
     module: Any = _WithCastWeights(experts)
-    return grouped_mm_experts_forward(module, hidden.to(experts.weight_casts.dtype), *args, **kwargs).to(hidden.dtype)
+    hidden = hidden_states.to(experts.weight_casts.dtype)
+    if not is_plain(experts):
+        return grouped_mm_experts_forward(module, hidden, top_k_index, top_k_weights).to(hidden_states.dtype)
+    routes = Routes(top_k_index, experts.num_experts)
+    weights = {name: getattr(module, name) for name in weight_names(experts)}
+    rows = grouped_products(experts, weights, routes.dispatch(hidden), routes.dispatch_weights(top_k_weights), routes)
+    return routes.combine(rows).to(hidden_states.dtype)
 
 
 ALL_EXPERTS_FUNCTIONS.register(_IMPLEMENTATION, _grouped)

@@ -4,14 +4,13 @@ from functools import partial
 from typing import Any, cast
 
 import torch
-from torch import Tensor, distributed, nn
+from torch import Tensor, distributed
 
 from sft_app.internals.peft import adapter_is_transposed
 from sft_app.internals.torch import replaced_weights
-from sft_app.internals.transformers import gated_activation, grouped_linear
-from sft_app.model.attention.current import current_pack
 from sft_app.model.patches.embeddings import takes_gradient_in_place
 from sft_app.model.patches.experts import is_grouped
+from sft_app.model.routes import grouped_products, is_plain
 from sft_app.model.spread.exchange import Exchange
 
 
@@ -36,15 +35,12 @@ def _forward(
     top_k_index: Tensor,
     top_k_weights: Tensor,
 ) -> Tensor:
-    pack = current_pack()
-    compiled = bool(pack and pack.compiled and torch.is_grad_enabled())
-    exchange = Exchange(top_k_index, experts.num_experts, group, compiled=compiled)
+    exchange = Exchange(top_k_index, experts.num_experts, group)
     weights = {name: _local(weight, dtype) for name, weight in experts.named_parameters(recurse=False)}
     for adapter in adapters:
         weights[adapter.parameter_name] = _adapted(weights[adapter.parameter_name], adapter, group.rank())
     rows, scales = exchange.dispatch(hidden_states.to(dtype)), exchange.dispatch_weights(top_k_weights)
-    is_plain = not getattr(experts, "has_post_expert_norm", False)
-    compute = _grouped if is_grouped(experts) and is_plain else _by_the_models_code
+    compute = grouped_products if is_grouped(experts) and is_plain(experts) else _by_the_models_code
     return exchange.combine(compute(experts, weights, rows, scales, exchange).to(dtype)).to(hidden_states.dtype)
 
 
@@ -64,9 +60,10 @@ class _Cast(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[None, None]:
+        put: Any = Tensor.add_
         if ctx.weight.grad is None:
-            ctx.weight.grad = torch.zeros_like(ctx.weight)
-        ctx.weight.grad.to_local().add_(grad)
+            put, ctx.weight.grad = Tensor.copy_, torch.empty_like(ctx.weight)
+        put(ctx.weight.grad.to_local(), grad)
         return None, None
 
 
@@ -89,20 +86,3 @@ def _by_the_models_code(
             return type(experts).forward(experts, rows, exchange.expert_ids[:, None], scales)
     finally:
         experts.num_experts = count
-
-
-def _grouped(experts: Any, weights: dict[str, Tensor], rows: Tensor, scales: Tensor, exchange: Exchange) -> Tensor:
-    """The rows are sorted already. The router's weights scale the narrow activations, so no output has to be kept."""
-    first = "gate_up_proj" if experts.has_gate else "up_proj"
-    biases = [
-        weights[f"{name}_bias"][exchange.expert_ids] if experts.has_bias else None for name in (first, "down_proj")
-    ]
-    product = partial(grouped_linear, offsets=exchange.offsets, is_transposed=experts.is_transposed)
-    inner = exchange.fused(_activated)(experts, product(rows, weights[first]), biases[0], scales)
-    result: Tensor = product(inner, weights["down_proj"])
-    return result if biases[1] is None else result.addcmul(biases[1], scales.to(result.dtype))
-
-
-def _activated(experts: nn.Module, inner: Tensor, bias: Tensor | None, scales: Tensor) -> Tensor:
-    active: Tensor = gated_activation(experts, inner if bias is None else inner + bias)
-    return (active * scales).to(inner.dtype)
