@@ -1,6 +1,5 @@
 """Prompts that the data answers in several ways."""
 
-import hashlib
 from collections import defaultdict
 
 from sft_app.data.corpus import Corpus
@@ -14,9 +13,7 @@ def find_conflicts(corpus: Corpus) -> list[Conflict]:
     by_prompt = defaultdict[bytes, list[int]](list)
     for index in range(len(corpus)):
         if (start := answer_spans(corpus, index)[-1][0]) > 1:
-            prompt = hashlib.blake2b(corpus.tokens(index)[:start].data, digest_size=16)
-            prompt.update("".join(image.file.hash for image in corpus.images(index)).encode())
-            by_prompt[prompt.digest()].append(index)
+            by_prompt[corpus.content_hash(index, start)].append(index)
     conflicts = []
     for samples in (samples for samples in by_prompt.values() if len(samples) > 1):
         by_answer = defaultdict[bytes, list[int]](list)

@@ -115,6 +115,11 @@ class ModelShape:
         )
 
     @cached_property
+    def has_head_norms(self) -> bool:
+        """Whether queries and keys are normalized, as in Qwen3."""
+        return any(name.endswith(".q_norm") for name, _ in self.model.named_modules())
+
+    @cached_property
     def is_packable(self) -> bool:
         """Whether its modules allow packing. It is cached, because a search asks hundreds of times."""
         return obstacle_in_modules(self.model) is None

@@ -77,6 +77,7 @@ def _moments(job: Job, settings: Settings) -> list[tuple[float, float, float]]:
     head, layer = shape.vocabulary * shape.hidden, job.gathered(shape.largest_layer, 1, settings)
     is_sharded, is_zero = job.gathers_weights(settings.strategy), bool(job.config.trainer.deepspeed_stage)
     trains_head = not job.config.lora.enabled
+    is_alone = job.shards(settings.strategy) == settings.expert_ways  # so FSDP does not free a rank's experts
     is_half = is_sharded or is_zero or job.config.lora.enabled
     stream = width if is_half else _FP32  # the residual stream has the weights' type
 
@@ -97,6 +98,8 @@ def _moments(job: Job, settings: Settings) -> list[tuple[float, float, float]]:
     if shape.has_experts and job.config.lora.enabled:
         kept += 0 if layer.quantized else (shape.layers - recomputed) * layer.total * width
         backward += 3 * layer.total * width
+    elif settings.expert_ways > 1 and not settings.keep_gathered:  # a layer keeps its experts' half-precision copies
+        kept += (1 - recomputed / shape.layers) * shape.experts.weights.total / settings.expert_ways * width * is_alone
     elif layer.quantized:
         backward += shape.inner * shape.hidden * width
     logits = shape.vocabulary * min(tokens, chunk_rows(shape.vocabulary, job.chunk_logits))
@@ -132,6 +135,7 @@ def _kept_by_a_layer(job: Job, settings: Settings, stream: int) -> int:
     """The bytes that a layer saves for each token, given an attention kernel that stores no scores."""
     shape, width = job.shape, job.width
     attention = job.attention_width + shape.queries * (job.context > 1)  # the result, also once it is exchanged
+    attention += (shape.queries + shape.keys) * shape.has_head_norms
     if shape.experts.layers:  # each token's copies, and the activations, which the compiler does not see whole
         attention += shape.experts.active * shape.hidden + shape.inner
     if settings.compile:

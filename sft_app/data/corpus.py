@@ -124,9 +124,9 @@ class Corpus:
         spans = [np.arange(image.start, image.end) for image in self.images(index)]
         return np.delete(self.tokens(index), np.concatenate(spans)) if spans else self.tokens(index)
 
-    def content_hash(self, index: int) -> bytes:
-        """Equal for samples with the same tokens and the same images."""
-        content = hashlib.blake2b(self.tokens(index).data, digest_size=16)
+    def content_hash(self, index: int, end: int | None = None) -> bytes:
+        """Equal for samples with the same images, and the same tokens up to `end`."""
+        content = hashlib.blake2b(self.tokens(index)[:end].data, digest_size=16)
         content.update("".join(image.file.hash for image in self.images(index)).encode())
         return content.digest()
 
