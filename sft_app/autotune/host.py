@@ -82,9 +82,8 @@ def estimate_host(job: Job, settings: Settings, plan: Plan, *, validates: bool) 
     if settings.offload_activations:  # pinned memory comes in powers of two
         inputs = 1 << (settings.tokens_per_micro_batch * job.shape.hidden * job.width - 1).bit_length()
         offloaded += inputs * job.shape.layers * job.ranks_per_node
-    copies = config.checkpoint.background + bool(
-        config.trainer.deepspeed_stage
-    )  # DeepSpeed's shards are rearranged there
+    # DeepSpeed's shards are rearranged on the host before they are saved.
+    copies = config.checkpoint.background + bool(config.trainer.deepspeed_stage)
     memory = offloaded + max(loading, copies * saved * share)
     most, export = disk_needs(job, plan, validates=validates)[1], export_bytes(job)
     disk = max(most.while_training, most.at_the_end + export)

@@ -77,7 +77,7 @@ def _moments(job: Job, settings: Settings) -> list[tuple[float, float, float]]:
     head, layer = shape.vocabulary * shape.hidden, job.gathered(shape.largest_layer, 1, settings)
     is_sharded, is_zero = job.gathers_weights(settings.strategy), bool(job.config.trainer.deepspeed_stage)
     trains_head = not job.config.lora.enabled
-    is_alone = job.shards(settings.strategy) == settings.expert_ways  # so FSDP does not free a rank's experts
+    holds_whole_experts = 1 < settings.expert_ways == job.shards(settings.strategy)
     is_half = is_sharded or is_zero or job.config.lora.enabled
     stream = width if is_half else _FP32  # the residual stream has the weights' type
 
@@ -98,8 +98,8 @@ def _moments(job: Job, settings: Settings) -> list[tuple[float, float, float]]:
     if shape.has_experts and job.config.lora.enabled:
         kept += 0 if layer.quantized else (shape.layers - recomputed) * layer.total * width
         backward += 3 * layer.total * width
-    elif settings.expert_ways > 1 and not settings.keep_gathered:  # a layer keeps its experts' half-precision copies
-        kept += (1 - recomputed / shape.layers) * shape.experts.weights.total / settings.expert_ways * width * is_alone
+    elif holds_whole_experts and not settings.keep_gathered:  # FSDP does not free their half-precision copies
+        kept += (1 - recomputed / shape.layers) * shape.experts.weights.total / settings.expert_ways * width
     elif layer.quantized:
         backward += shape.inner * shape.hidden * width
     logits = shape.vocabulary * min(tokens, chunk_rows(shape.vocabulary, job.chunk_logits))
@@ -109,11 +109,8 @@ def _moments(job: Job, settings: Settings) -> list[tuple[float, float, float]]:
     if is_zero and not is_sharded:
         return [(0, kept, loss), (layer.trained * width, kept + backward, trains_head * head * width)]
     if not is_sharded:
-        casts = (
-            0
-            if width == _FP32
-            else trains_head * head + (shape.experts.weights if settings.compile else shape.in_layers).trained
-        )
+        cast_in_layers = shape.experts.weights if settings.compile else shape.in_layers
+        casts = 0 if width == _FP32 else trains_head * head + cast_in_layers.trained
         gradient = layer.trained * _FP32  # of one layer, before it joins the others
         return [(casts * width, kept, loss), (casts * width + gradient, kept + backward, 0)]
     outside, outside_trained = shape.whole.total - shape.in_layers.total, shape.whole.trained - shape.in_layers.trained

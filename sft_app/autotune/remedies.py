@@ -95,10 +95,8 @@ def _more_ranks(job: Job) -> Iterator[tuple[str, Job]]:
         grows_in_node = per_node < _CARDS_PER_NODE
         per_node, nodes = (min(2 * per_node, _CARDS_PER_NODE), nodes) if grows_in_node else (per_node, nodes + 1)
         words = f"trainer=fsdp trainer.devices={per_node}" + f" trainer.num_nodes={nodes}" * (nodes > 1)
-        yield (
-            f"{words}: the same steps",
-            replace(_changed(job, trainer=_FSDP), ranks_per_node=per_node, nodes=nodes, strategies=("fsdp",)),
-        )
+        larger = replace(_changed(job, trainer=_FSDP), ranks_per_node=per_node, nodes=nodes, strategies=("fsdp",))
+        yield f"{words}: the same steps", larger
 
 
 def _smaller_optimizer(job: Job) -> Iterator[tuple[str, Job]]:

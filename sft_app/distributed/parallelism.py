@@ -181,9 +181,8 @@ class ExpertParallel(FSDP):
         self.dims, self.ways = ParallelDims.of(config.trainer, strategy, ranks.placement), ways
 
     def wrap(self, model: PackedLM) -> None:
-        if not expert_parallel.spreading_obstacle(
-            self.config, model.model, self.ways, self.dims.shard
-        ):  # a teacher may have one
+        # A teacher may have no experts, or a number that cannot be spread. It is then sharded as under FSDP.
+        if not expert_parallel.spreading_obstacle(self.config, model.model, self.ways, self.dims.shard):
             mesh = self.dims.build_expert_mesh(self.ways, self.ranks.device.type, self.config.trainer.timeout_minutes)
             for check in self.ranks.gather(check_exchange(mesh.get_group(EXPERT), self.ranks.device)):
                 if not check.passed:
