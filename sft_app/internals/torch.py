@@ -1,6 +1,6 @@
 """Every use of a private name of torch. Those of the compiler are looked up on use, since it is slow to import."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from functools import cache, partial
 from importlib import import_module
@@ -112,6 +112,17 @@ def compiler_settings(*, dynamo: dict[str, Any], shapes: dict[str, Any], autogra
                 _imported(module, name)
             stack.enter_context(_imported(module, "patch")(**settings))
         yield
+
+
+def inductor(graph: Any, inputs: list[Any], options: dict[str, Any]) -> Callable[..., Any]:
+    """What `torch.compile` does with a traced graph by default."""
+    compiled: Callable[..., Any] = _imported("_inductor", "compile")(graph, inputs, options)
+    return compiled
+
+
+def mark_static(tensor: Tensor, dim: int) -> None:
+    """The compiler then takes that size for a constant."""
+    _imported("_dynamo", "mark_static")(tensor, dim)
 
 
 def turn_off_autograd_cache() -> None:

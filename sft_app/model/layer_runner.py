@@ -1,18 +1,16 @@
 """Runs each decoder layer compiled or not, recomputed in the backward pass or not, and offloaded or not."""
 
-import os
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from functools import cache, partial, wraps
-from pathlib import Path
+from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from sft_app.internals.torch import compiler_settings, uses_default_compiler_cache
 from sft_app.model.attention.current import Pack, current_pack, run_in
+from sft_app.model.compiler import compile_once
 from sft_app.model.offloading import Offloader
 
 
@@ -51,28 +49,3 @@ class LayerRunner:
             pack.link.calls = link_calls
         with self._around_pass():
             return run_in(pack, *arguments)
-
-
-@cache
-def compile_once(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Compiles one graph for all layers and all counts of tokens. Kernels are tuned for the first call's size."""
-    # This fusion is chosen by the count of tokens, so a smaller micro-batch would be compiled again.
-    compiled = torch.compile(function, dynamic=True, options={"triton.mix_order_reduction": False})
-
-    @wraps(function)
-    def call(*args: Any, **kwargs: Any) -> Any:
-        with compiler_settings(
-            # Attention splits a layer into several graphs, and the wrappers of transformers see all of them.
-            dynamo={"recompile_limit": 64, "specialize_float": True, "optimize_ddp": False},
-            shapes={"use_duck_shape": False},  # a count of tokens may equal a width by chance
-            autograd={"aggressive_recomputation": True},  # keep the products' results, and little else
-        ):
-            return compiled(*args, **kwargs)
-
-    return call
-
-
-def keep_compiled_code_in(folder: Path) -> None:
-    """Caches compiled code in `folder`, unless the user chose one. A restarted job seldom finds torch's in /tmp."""
-    if uses_default_compiler_cache():
-        os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(folder)

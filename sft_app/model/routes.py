@@ -1,7 +1,7 @@
 """Fused experts as two grouped products, on a copy of each token for each of its experts."""
 
 from collections.abc import Callable, Mapping
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, cast
 
 import torch
@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from sft_app.internals.transformers import gated_activation, grouped_linear
 from sft_app.model.attention.current import current_pack
-from sft_app.model.layer_runner import compile_once
+from sft_app.model.compiler import compile_for_rows
 
 Map = Callable[[Tensor], Tensor]
 
@@ -21,10 +21,20 @@ class Routes:
         """`chosen` has each token's experts, as (tokens, top k)."""
         pack = current_pack()
         self._is_compiled = bool(pack and pack.compiled and torch.is_grad_enabled())
-        self.expert_ids, self._order = chosen.flatten().sort(stable=True)
+        self._experts, self._order = chosen.flatten().sort(stable=True)
         self._places = self._order.argsort().view_as(chosen)  # of each token's copies among the rows
-        every_expert = torch.arange(experts, device=chosen.device)
-        self.offsets = torch.searchsorted(self.expert_ids, every_expert, right=True, out_int32=True)  # where each ends
+        every_expert = torch.arange(experts + 1, device=chosen.device)
+        self._bounds = torch.searchsorted(self._experts, every_expert, out_int32=True)
+
+    @cached_property
+    def offsets(self) -> Tensor:
+        """Where each expert's rows end."""
+        return self._bounds[1:].clone()  # kernels want aligned memory
+
+    @cached_property
+    def expert_ids(self) -> Tensor:
+        """Of each row."""
+        return self._experts
 
     def dispatch(self, hidden: Tensor) -> Tensor:
         """From (tokens, width) to (rows, width)."""
@@ -39,7 +49,7 @@ class Routes:
         return linear_map(rows, self._to_tokens, self._to_experts)
 
     def fused(self, function: Callable[..., Tensor]) -> Callable[..., Tensor]:
-        return compile_once(function) if self._is_compiled else function
+        return compile_for_rows(function) if self._is_compiled else function
 
     def _to_experts(self, hidden: Tensor) -> Tensor:
         with torch.no_grad():

@@ -16,8 +16,8 @@ from sft_app.model.checks.images import image_samples
 from sft_app.model.checks.path_choice import PathChoice
 from sft_app.model.checks.probe import Probe, preserving_state
 from sft_app.model.checks.verdict import Check, Verdict
+from sft_app.model.compiler import keep_compiled_code_in
 from sft_app.model.forward_path import ForwardPath
-from sft_app.model.layer_runner import keep_compiled_code_in
 from sft_app.model.packed_lm import PackedLM
 from sft_app.model.patches.less_work import HoldPrefixes
 from sft_app.notices import Notice, warning

@@ -9,7 +9,7 @@ from torch._dynamo.utils import counters
 from torch.utils.flop_counter import FlopCounterMode
 
 from sft_app.config.model import LoraConfig
-from sft_app.model import layer_runner
+from sft_app.model import compiler
 from sft_app.model.weights.lora import add_lora
 from sft_app.packing.assemble import pack_samples
 from tests.families import tiny_family_model
@@ -64,10 +64,9 @@ def test_recomputing_leaves_out_a_layers_last_product(llama):
 )
 def test_compiled_layers_equal_the_reference_and_are_compiled_once(llama, monkeypatch, backend, lora, steps):
     torch.compiler.reset()
-    layer_runner.compile_once.cache_clear()
+    compiler.compile_once.cache_clear()
     if backend != "inductor":
-        real = torch.compile
-        monkeypatch.setattr(torch, "compile", lambda function, options, **rest: real(function, backend=backend, **rest))
+        monkeypatch.setattr(compiler, "inductor", lambda graph, inputs, options: graph.forward)
     if lora:
         add_lora(llama, LoraConfig(enabled=True, rank=4))
         for weight in filter(lambda weight: weight.requires_grad, llama.parameters()):
@@ -84,5 +83,5 @@ def test_compiled_layers_equal_the_reference_and_are_compiled_once(llama, monkey
         samples = random_samples(lengths, prefix=rng.integers(0, 9), seed=step)
         packs = packs_for("packed", samples, share=step % 2 == 0) + [pack_samples([])] * (step % 3 == 0)
         assert max(errors(training_step(model, packs), reference_step(reference, samples))) < 1e-5
-    layer_runner.compile_once.cache_clear()
+    compiler.compile_once.cache_clear()
     assert counters["stats"]["unique_graphs"] == compiled

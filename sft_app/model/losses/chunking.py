@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from sft_app.model.compiler import compile_once
 from sft_app.model.head import LogitTransform
-from sft_app.model.layer_runner import compile_once
 from sft_app.model.losses.per_token import TokenLoss, losses_and_gradient
 from sft_app.model.patches.casts import WeightCasts
 from sft_app.model.patches.embeddings import takes_gradient_in_place

@@ -1,6 +1,7 @@
 """The load-balancing loss of a mixture of experts."""
 
 from collections.abc import Sequence
+from functools import reduce
 
 import numpy as np
 import torch
@@ -15,11 +16,13 @@ def load_balancing_loss(
 ) -> Tensor:
     """Each sample's loss, as if it ran alone, times its count of targets. No layout can change their sum."""
     count, device = len(batch.sample_ids), batch.input_ids.device
-    probabilities = [layer.flatten(0, -2).softmax(-1) for layer in router_logits]
-    chosen = [torch.zeros_like(c).scatter_(1, c.topk(experts_per_token).indices, 1.0) for c in probabilities]
+    layers = [layer.flatten(0, -2).softmax(-1) for layer in router_logits]
+    choices = torch.cat([layer.detach().topk(experts_per_token).indices for layer in layers], 1)
+    probabilities = reduce(torch.add, (layer.float() for layer in layers))  # a stack would copy every layer's
+    chosen = torch.zeros_like(probabilities).scatter_add_(1, choices, probabilities.new_ones(choices.shape))
 
-    def over_layers(layers: list[Tensor]) -> Tensor:
-        mean = torch.stack(layers).float().mean(0)
+    def over_layers(total: Tensor) -> Tensor:
+        mean = total / len(layers)
         return mean if pack is None else pack.shard.joined(mean) if pack.shard else pack.with_held(mean)
 
     probability, share = over_layers(probabilities), over_layers(chosen)

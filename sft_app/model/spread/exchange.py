@@ -1,5 +1,7 @@
 """Sends each token to the ranks that hold its experts, and adds up what comes back."""
 
+from functools import cached_property
+
 import torch
 from torch import Tensor, distributed
 
@@ -20,15 +22,19 @@ class Exchange(Routes):
     def __init__(self, chosen: Tensor, experts: int, group: distributed.ProcessGroup) -> None:
         ranks, self._group, self._chosen = group.size(), group, chosen.flatten()
         local = experts // ranks
-        super().__init__(chosen % local * ranks + chosen // local, experts)  # they leave by local expert, then by rank
-        sent = self.offsets.diff(prepend=self.offsets.new_zeros(1)).long().view(local, ranks).T.contiguous()
+        # The rows leave by local expert, then by rank.
+        super().__init__(torch.add(chosen // local, chosen % local, alpha=ranks), experts)
+        sent = self._bounds.diff().view(local, ranks).T.contiguous()
         self._counts = _all_to_all(sent, None, None, group)
+        self._sizes = self._counts.sum(0, dtype=torch.int32)
+        self._sizes[-1:].add_(_SPARE_ROWS)
+        self.offsets = self._sizes.cumsum(0, dtype=torch.int32)
         self._sent, self._received = read_counts(sent, self._counts, chosen.numel())
         self._rows = sum(map(sum, self._received))
-        sizes = self._counts.sum(0)
-        sizes[-1:] += _SPARE_ROWS
-        self.offsets = sizes.cumsum(0, dtype=torch.int32)
-        self.expert_ids = torch.repeat_interleave(sizes, output_size=self._rows + _SPARE_ROWS)
+
+    @cached_property
+    def expert_ids(self) -> Tensor:
+        return torch.repeat_interleave(self._sizes.long(), output_size=self._rows + _SPARE_ROWS)
 
     def dispatch_weights(self, weights: Tensor) -> Tensor:
         """They are small, so they travel together and are sorted on arrival."""
