@@ -14,7 +14,8 @@ MODELS = {
     "windows, sinks and the balance loss": ("gpt_oss", {"num_hidden_layers": 2}),
     "windows and a soft cap, with LoRA": ("gemma2", {"num_hidden_layers": 2}),
     "keys that layers share": ("gemma4_text", {}),
-    "delta rule": ("qwen3_5_text", {}),
+    # A random head's result is near zero. Normalized with the usual epsilon, its rounding moves the gradient by 1e-5.
+    "delta rule": ("qwen3_5_text", {"rms_norm_eps": 1e-4}),
     "Mamba 2, with LoRA": ("bamba", {"num_hidden_layers": 2, "attn_layer_indices": [1]}),
     "short convolution": ("lfm2", {}),
 }

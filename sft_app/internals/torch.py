@@ -115,8 +115,9 @@ def compiler_settings(*, dynamo: dict[str, Any], shapes: dict[str, Any], autogra
 
 
 def inductor(graph: Any, inputs: list[Any], options: dict[str, Any]) -> Callable[..., Any]:
-    """What `torch.compile` does with a traced graph by default."""
-    compiled: Callable[..., Any] = _imported("_inductor", "compile")(graph, inputs, options)
+    """What `torch.compile` does with a traced graph by default. The options are for speed, and 2.11 lacks one."""
+    known = {name: options[name] for name in _imported("_inductor", "list_options")() if name in options}
+    compiled: Callable[..., Any] = _imported("_inductor", "compile")(graph, inputs, known)
     return compiled
 
 
